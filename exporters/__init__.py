@@ -1,0 +1,1 @@
+"""Ways out of staticgraph, and back in: ONNX and standalone C."""

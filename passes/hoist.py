@@ -1,0 +1,39 @@
+"""Taking work on weights that stand still out of the call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from staticgraph.ir.program import sources
+from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.leaves import Input
+from staticgraph.passes.groups import Group
+from staticgraph.passes.layout import Places
+
+MOST_GROWTH = 16  # A result that is much larger than its operands is not worth keeping between calls.
+SMALL_BYTES = 1 << 16
+
+
+def hoist(
+    groups: Sequence[Group], places: Places, outputs: Sequence[Tensor], updated: Collection[Tensor]
+) -> tuple[list[Group], list[Group]]:
+    """Split groups, producers first, into the setup and the step."""
+    returned = {value for output in outputs for value in sources(output)}
+    ready: set[Tensor] = set()
+    setup, step = [], []
+
+    def steady(value: Tensor) -> bool:
+        return value in ready or (
+            value.op.kind is Kind.LEAF and not isinstance(value.op, Input) and value not in updated
+        )
+
+    for group in groups:
+        own = all(places[value].base is value and value not in returned for value in group.outputs)
+        allowance = SMALL_BYTES + MOST_GROWTH * sum(value.nbytes for value in group.needs)
+        small = sum(value.nbytes for value in group.outputs) <= allowance
+        if own and small and not group.may_refuse and all(map(steady, group.needs)):
+            setup.append(group)
+            ready.update(group.outputs)
+        else:
+            step.append(group)
+    return setup, step

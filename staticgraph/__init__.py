@@ -1,0 +1,87 @@
+"""staticgraph compiles a whole neural-network training step ahead of time."""
+
+import importlib as _importlib
+import os as _os
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if not _os.path.isdir(_os.path.join(__path__[0], "passes")):  # A source tree without the symlinks.
+    __path__.append(_os.path.dirname(__path__[0]))
+
+from staticgraph import functions, nn, optim
+from staticgraph.errors import (
+    ArgumentError,
+    BackendError,
+    BoundsError,
+    DTypeError,
+    Error,
+    FormatError,
+    MemoryLimitError,
+    NumericsError,
+    PlanError,
+    ShapeError,
+)
+from staticgraph.function import Function, compile
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.variable import Variable
+from staticgraph.ops.custom import CustomOp
+from staticgraph.ops.random import seed
+from staticgraph.passes.autodiff import grad
+from staticgraph.placeholders import constant, input, parameter, state
+from staticgraph.views.plan import Plan
+from staticgraph.views.profile import Profile
+
+__version__ = "0.1.0"
+
+# Loaded at first use, since importing onnx takes longer than all the rest.
+_LAZY = {
+    "check_gradients": "gradient_check",
+    "export_c": "exporters.c_export",
+    "export_onnx": "exporters.onnx_export",
+    "import_onnx": "exporters.onnx_import",
+}
+
+if _TYPE_CHECKING:
+    from staticgraph.exporters.c_export import export_c
+    from staticgraph.exporters.onnx_export import export_onnx
+    from staticgraph.exporters.onnx_import import import_onnx
+    from staticgraph.gradient_check import check_gradients
+else:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'staticgraph' has no attribute {name!r}")
+        return getattr(_importlib.import_module(f"staticgraph.{_LAZY[name]}"), name)
+
+
+__all__ = [
+    "ArgumentError",
+    "BackendError",
+    "BoundsError",
+    "CustomOp",
+    "DTypeError",
+    "Error",
+    "FormatError",
+    "Function",
+    "MemoryLimitError",
+    "NumericsError",
+    "Plan",
+    "PlanError",
+    "Profile",
+    "ShapeError",
+    "Tensor",
+    "Variable",
+    "check_gradients",
+    "compile",
+    "constant",
+    "export_c",
+    "export_onnx",
+    "functions",
+    "grad",
+    "import_onnx",
+    "input",
+    "nn",
+    "optim",
+    "parameter",
+    "seed",
+    "state",
+]

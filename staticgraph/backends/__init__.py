@@ -1,0 +1,71 @@
+"""The executors, and the choice between them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import os
+import warnings
+from pathlib import Path
+
+from staticgraph.backends.protocol import Backend
+from staticgraph.errors import ArgumentError, BackendError
+
+CLASSES = {"native": "NativeBackend", "numpy": "NumpyBackend", "cupy": "CupyBackend"}
+MOST_THREADS = 256
+
+
+def _cgroup_cores() -> float:
+    """The CPU quota under cgroup v2 or v1."""
+    root = Path("/sys/fs/cgroup")
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0 and period > 0:
+            return quota / period
+    return math.inf
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, _cgroup_cores(), MOST_THREADS))
+
+
+def thread_count(threads: int | None = None) -> int:
+    given = os.environ.get("STATICGRAPH_THREADS") or None if threads is None else threads
+    if given is None:
+        return usable_cores()
+    if not str(given).strip().isdecimal() or not 1 <= int(given) <= MOST_THREADS:
+        name = "STATICGRAPH_THREADS" if threads is None else "threads"
+        raise ArgumentError(f"got {name}={given!r}, expected a whole number from 1 to {MOST_THREADS}")
+    return int(given)
+
+
+def make_backend(name: str, threads: int) -> Backend:
+    """A backend that can plan and print source, whether or not it can run here."""
+    if not isinstance(name, str) or name not in CLASSES:
+        raise ArgumentError(f"got backend={name!r}, expected one of {', '.join(CLASSES)}")
+    backend: Backend = getattr(importlib.import_module(f"{__name__}.{name}.backend"), CLASSES[name])(threads)
+    return backend
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"staticgraph runs on the slower numpy backend: {reason}", RuntimeWarning, stacklevel=5)
+
+
+def choose_backend(name: str | None, threads: int) -> Backend:
+    """A backend that was asked for works or raises. Only the default gives way to NumPy."""
+    name = os.environ.get("STATICGRAPH_BACKEND") or None if name is None else name
+    backend = make_backend("native" if name is None else name, threads)
+    try:
+        backend.check()
+    except BackendError as error:
+        if name is not None:
+            raise
+        _warn_once(str(error))
+        return make_backend("numpy", threads)
+    return backend

@@ -1,0 +1,1 @@
+"""The NumPy executor, which needs no compiler."""

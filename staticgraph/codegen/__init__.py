@@ -1,0 +1,1 @@
+"""Loop nests, index arithmetic and scalar code, as C and CUDA share them."""

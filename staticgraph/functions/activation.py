@@ -1,0 +1,72 @@
+"""Activations and dropout."""
+
+from __future__ import annotations
+
+import math
+
+from staticgraph.errors import ArgumentError
+from staticgraph.functions.arguments import Axes, Operand, floats, number, some_axes
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.cast import Identity, cast, widen
+from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.random import random_bits
+from staticgraph.ops.softmax import LogSoftmax, Softmax, Softplus
+
+
+def relu(x: Operand) -> Tensor:
+    """``max(x, 0)``; NaN stays NaN."""
+    return apply("relu", x)
+
+
+def leaky_relu(x: Operand, slope: float = 0.2) -> Tensor:
+    """``x`` where ``x > 0``, else ``slope * x``."""
+    x = floats("leaky_relu", x)
+    return where(x > 0, x, x * number("leaky_relu", "slope", slope))
+
+
+def tanh(x: Operand) -> Tensor:
+    """The hyperbolic tangent."""
+    return apply("tanh", x)
+
+
+def sigmoid(x: Operand) -> Tensor:
+    """``1 / (1 + exp(-x))``."""
+    return apply("sigmoid", x)
+
+
+def softplus(x: Operand, beta: float = 1.0) -> Tensor:
+    """``log(1 + exp(beta * x)) / beta``, without overflow."""
+    x = floats("softplus", x)
+    if number("softplus", "beta", beta) == 0:
+        raise ArgumentError("softplus: got beta=0, expected any other number")
+    return cast(Softplus()(widen(x)) if beta == 1 else Softplus()(widen(x) * beta) / beta, x.dtype)
+
+
+def gelu(x: Operand) -> Tensor:
+    """``x * (1 + erf(x / sqrt(2))) / 2``."""
+    x = floats("gelu", x)
+    wide = widen(x)
+    return cast(wide * ((1 + apply("erf", wide * math.sqrt(0.5))) * 0.5), x.dtype)
+
+
+def softmax(x: Operand, axis: Axes = 1) -> Tensor:
+    """``exp(x) / sum(exp(x))`` along ``axis``, without overflow."""
+    x = floats("softmax", x)
+    return cast(Softmax(some_axes("softmax", axis, x.ndim))(widen(x)), x.dtype)
+
+
+def log_softmax(x: Operand, axis: Axes = 1) -> Tensor:
+    """``x - log(sum(exp(x)))`` along ``axis``, without overflow."""
+    x = floats("log_softmax", x)
+    return cast(LogSoftmax(some_axes("log_softmax", axis, x.ndim))(widen(x)), x.dtype)
+
+
+def dropout(x: Operand, ratio: float = 0.5) -> Tensor:
+    """Zero each element with probability ``ratio``, and divide the rest by ``1 - ratio``. Always on."""
+    x = floats("dropout", x)
+    if not 0 <= number("dropout", "ratio", ratio) < 1:
+        raise ArgumentError(f"dropout: got ratio={ratio}, expected at least 0 and below 1")
+    if ratio == 0:
+        return Identity()(x)
+    kept = random_bits(x.shape) >= int(float(ratio) * 2**32) - 2**31
+    return cast(where(kept, widen(x) * (1 / (1 - float(ratio))), 0), x.dtype)

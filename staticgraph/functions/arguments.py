@@ -1,0 +1,111 @@
+"""Checks that many functions share."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from staticgraph.errors import ArgumentError, DTypeError, ShapeError
+from staticgraph.ir.dtypes import Array
+from staticgraph.ir.sizes import Shape
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.cast import Identity
+from staticgraph.ops.elementwise import same_dtype
+from staticgraph.ops.leaves import as_tensor
+from staticgraph.ops.shaping import Ints
+from staticgraph.ops.window import Window, output_size
+
+Operand: TypeAlias = Tensor | Array | float | list[Any]
+Axes: TypeAlias = int | Iterable[int] | None
+PerAxis: TypeAlias = int | Iterable[int]
+
+
+def floats(where: str, x: Any) -> Tensor:
+    return same_dtype(where, [x])[0]
+
+
+def integers(where: str, x: Any, what: str) -> Tensor:
+    tensor = as_tensor(x, where)
+    if tensor.dtype.kind != "i" or tensor.dtype.itemsize < 4:
+        raise DTypeError(f"{where}: got {what} of {tensor.dtype}, expected int32 or int64")
+    return tensor
+
+
+def whole(where: str, name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ShapeError(f"{where}: got {name}={value!r}, expected an int") from None
+
+
+def number(where: str, name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise DTypeError(f"{where}: got {name}={value!r}, expected a Python number")
+    return float(value)
+
+
+def within(where: str, name: str, value: Any, low: float, high: float = math.inf) -> float:
+    if not low <= number(where, name, value) <= high:
+        expected = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise ArgumentError(f"{where}: got {name}={value!r}, expected {expected}")
+    return float(value)
+
+
+def one_axis(where: str, axis: Any, ndim: int) -> int:
+    if not -ndim <= whole(where, "axis", axis) < ndim:
+        raise ShapeError(f"{where}: got axis {axis}, expected one of {ndim} axes, from {-ndim} to {ndim - 1}")
+    return int(axis) % ndim
+
+
+def some_axes(where: str, axis: Axes, ndim: int) -> Ints:
+    """Sorted; ``None`` means all."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = [one_axis(where, item, ndim) for item in (axis if isinstance(axis, Iterable) else [axis])]
+    if len(set(axes)) != len(axes):
+        raise ShapeError(f"{where}: got axis {axis}, expected each axis at most once")
+    return tuple(sorted(axes))
+
+
+def per_axis(where: str, name: str, value: PerAxis, ndim: int, least: int) -> Ints:
+    values = tuple(value) if isinstance(value, Iterable) else (value,) * ndim
+    if len(values) != ndim:
+        raise ShapeError(f"{where}: got {name}={value!r}, expected an int or {ndim} of them, one for each spatial axis")
+    if any(whole(where, name, item) < least for item in values):
+        raise ShapeError(f"{where}: got {name}={value!r}, expected at least {least}")
+    return tuple(map(int, values))
+
+
+def check_image(where: str, x: Tensor, spatial: int | None) -> None:
+    """``spatial`` is the number of spatial axes, or ``None`` for one or more."""
+    if x.ndim < 3 if spatial is None else x.ndim != 2 + spatial:
+        expected = "(n, c, d...) with at least one spatial axis" if spatial is None else "(n, c, h, w)"
+        raise ShapeError(f"{where}: got x of shape {x.shape}, expected {expected}")
+
+
+def make_window(
+    where: str,
+    size: Shape,
+    ksize: PerAxis,
+    stride: PerAxis,
+    pad: PerAxis,
+    dilate: PerAxis = 1,
+    cover_all: bool = False,
+    out: Shape | None = None,
+) -> Window:
+    options = (("ksize", ksize, 1), ("stride", stride, 1), ("pad", pad, 0), ("dilate", dilate, 1))
+    kernel, strides, pads, dilates = (per_axis(where, name, value, len(size), least) for name, value, least in options)
+    if out is None:
+        each = zip(size, kernel, strides, pads, dilates, strict=True)
+        out = tuple(output_size(d, k, s, 2 * p, r, bool(cover_all)) for d, k, s, p, r in each)
+    window = Window(size, kernel, strides, pads, pads, dilates, out)
+    window.check(where)
+    return window
+
+
+def fresh(y: Tensor, *operands: Tensor) -> Tensor:
+    """A result is never its own operand, since it starts a new base for ``as_strided``."""
+    return Identity()(y) if any(y is operand for operand in operands) else y

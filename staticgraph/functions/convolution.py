@@ -1,0 +1,144 @@
+"""Convolutions, deconvolutions and the convolution with unshared weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from staticgraph.errors import ShapeError
+from staticgraph.functions.arguments import Operand, PerAxis, check_image, floats, make_window, per_axis, whole
+from staticgraph.functions.products import biased, weight
+from staticgraph.ir.sizes import as_shape, differ, is_static
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.cast import Copy, expect, widen
+from staticgraph.ops.convolution import Convolution, Deconvolution
+from staticgraph.ops.einsum import einsum
+from staticgraph.ops.patches import Unfold
+from staticgraph.ops.shaping import ints, resized, transpose
+
+
+def _operands(where: str, x: Operand, W: Operand, groups: int, spatial: int | None) -> tuple[Tensor, Tensor, int]:
+    x = floats(where, x)
+    w = weight(where, W, x)
+    check_image(where, x, spatial)
+    if w.ndim != x.ndim or not is_static(w.shape[2:]):
+        raise ShapeError(f"{where}: got x of {x.shape} and W of {w.shape}, expected equal ranks and a fixed kernel")
+    groups = whole(where, "groups", groups)
+    if groups < 1 or differ(w.shape[0] % groups, 0):
+        raise ShapeError(f"{where}: got groups={groups} for W of {w.shape}, expected a divisor of {w.shape[0]}")
+    return x, expect(w, resized(w.shape, 0, w.shape[0] // groups * groups), f"{where}: W"), groups
+
+
+def _convolve(
+    where: str, spatial: int | None, x: Operand, W: Operand, b: Operand | None, groups: int, *options: Any
+) -> Tensor:
+    x, w, groups = _operands(where, x, W, groups, spatial)
+    what = f"{where}: for W of shape {w.shape} and groups={groups}, x"
+    x = expect(x, resized(x.shape, 1, w.shape[1] * groups), what)
+    y = Convolution(make_window(where, x.shape[2:], ints(w.shape[2:]), *options), groups)(widen(x), w)
+    return biased(where, y, b, x, y.shape[1:2], x.ndim - 2)
+
+
+def convolution_2d(
+    x: Operand,
+    W: Operand,
+    b: Operand | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    cover_all: bool = False,
+    *,
+    dilate: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Correlate x of ``(n, ci, h, w)`` with W of ``(co, ci/groups, kh, kw)``, and add b of ``(co,)``."""
+    return _convolve("convolution_2d", 2, x, W, b, groups, stride, pad, dilate, cover_all)
+
+
+def convolution_nd(
+    x: Operand,
+    W: Operand,
+    b: Operand | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    cover_all: bool = False,
+    dilate: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Correlate x of ``(n, ci, d...)`` with W of ``(co, ci/groups, k...)``, and add b of ``(co,)``."""
+    return _convolve("convolution_nd", None, x, W, b, groups, stride, pad, dilate, cover_all)
+
+
+def _deconvolve(
+    where: str,
+    spatial: int | None,
+    x: Operand,
+    W: Operand,
+    b: Operand | None,
+    groups: int,
+    stride: PerAxis,
+    pad: PerAxis,
+    dilate: PerAxis,
+    outsize: Any,
+) -> Tensor:
+    x, w, groups = _operands(where, x, W, groups, spatial)
+    x = expect(x, resized(x.shape, 1, w.shape[0]), f"{where}: for W of shape {w.shape}, x")
+    ndim, kernel = x.ndim - 2, ints(w.shape[2:])
+    stride, dilate = per_axis(where, "stride", stride, ndim, 1), per_axis(where, "dilate", dilate, ndim, 1)
+    pad = per_axis(where, "pad", pad, ndim, 0)
+    if outsize is None:
+        each = zip(x.shape[2:], kernel, stride, pad, dilate, strict=True)
+        outsize = [s * (d - 1) + r * (k - 1) + 1 - 2 * p for d, k, s, p, r in each]
+    single = isinstance(outsize, str) or not isinstance(outsize, Iterable)
+    size = as_shape(outsize, where) * (ndim if single else 1)
+    if len(size) != ndim:
+        raise ShapeError(f"{where}: got outsize={outsize!r}, expected {ndim} sizes, one for each spatial axis")
+    Deconvolution.check_size(where, size)
+    window = make_window(f"{where}: outsize", size, kernel, stride, pad, dilate, out=x.shape[2:])
+    y = Deconvolution(window, groups, strict=True)(widen(x), w)
+    return biased(where, y, b, x, y.shape[1:2], ndim)
+
+
+def deconvolution_2d(
+    x: Operand,
+    W: Operand,
+    b: Operand | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    outsize: Any = None,
+    *,
+    dilate: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The transposed convolution of x of ``(n, ci, h, w)`` with W of ``(ci, co/groups, kh, kw)``, plus b."""
+    return _deconvolve("deconvolution_2d", 2, x, W, b, groups, stride, pad, dilate, outsize)
+
+
+def deconvolution_nd(
+    x: Operand,
+    W: Operand,
+    b: Operand | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    outsize: Any = None,
+    dilate: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The transposed convolution of x of ``(n, ci, d...)`` with W of ``(ci, co/groups, k...)``, plus b."""
+    return _deconvolve("deconvolution_nd", None, x, W, b, groups, stride, pad, dilate, outsize)
+
+
+def local_convolution_2d(x: Operand, W: Operand, b: Operand | None = None, stride: PerAxis = 1) -> Tensor:
+    """A convolution with its own weights at each position: W is ``(co, oh, ow, ci, kh, kw)``, b ``(co, oh, ow)``."""
+    where = "local_convolution_2d"
+    x = floats(where, x)
+    w = weight(where, W, x)
+    check_image(where, x, 2)
+    if w.ndim != 6 or not is_static(w.shape[4:]):
+        raise ShapeError(f"{where}: got W of shape {w.shape}, expected (co, oh, ow, ci, kh, kw) with a fixed kernel")
+    window = make_window(where, x.shape[2:], ints(w.shape[4:]), stride, 0)
+    shape = (w.shape[0], *window.out, x.shape[1], *window.kernel)
+    fitted = expect(w, shape, f"{where}: for x of shape {x.shape}, W")
+    # With the batch innermost, each position is a small matmul that reads its weights where they lie.
+    patches = Unfold(window, lead=1)(Copy()(transpose(widen(x), (1, 2, 3, 0))))
+    y = transpose(einsum(fitted, "uijckl", patches, "cklijn", "uijn"), (3, 0, 1, 2))
+    return biased(where, y, b, x, shape[:3])

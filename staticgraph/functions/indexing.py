@@ -1,0 +1,150 @@
+"""NumPy's indexing, and embeddings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import ArgumentError, DTypeError, ShapeError
+from staticgraph.functions.arguments import Operand, floats, integers, whole
+from staticgraph.functions.strided import view_of, viewing
+from staticgraph.ir.dtypes import BOOL, INT64
+from staticgraph.ir.sizes import Dim, Size, as_dim, below, is_static, larger, product, smaller
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.broadcast import common_shape
+from staticgraph.ops.cast import cast, expect
+from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.indexing import CheckIndex, Take
+from staticgraph.ops.leaves import Constant, as_tensor, constant
+from staticgraph.ops.shaping import Reshape, Slice, ints, reshape, transpose
+
+
+def slice_bounds(name: str, span: slice, size: Dim) -> tuple[Dim, int, Dim]:
+    """The start, step and count that ``span`` selects."""
+    step = 1 if span.step is None else whole(name, "step", span.step)
+    if step == 0:
+        raise ArgumentError(f"{name}: got a slice with step 0, expected any other step")
+    ends = (None if end is None else as_dim(end, name) for end in (span.start, span.stop))
+    start, stop = (end + size if end is not None and below(end, 0) else end for end in ends)
+    if step > 0:
+        first = 0 if start is None else start if start == span.start else larger(start, 0)
+        distance = (size if stop is None else smaller(stop, size)) - first
+    else:
+        first = size - 1 if start is None else smaller(start, size - 1)
+        distance = first - (-1 if stop is None else larger(stop, -1))
+    count = larger((distance + abs(step) - 1) // abs(step), 0)
+    return (0 if count == 0 else first), step, count
+
+
+def _as_index(item: Any) -> Any:
+    """None, an ellipsis, a slice, a size, an integer tensor or a bool array."""
+    if item is None or item is Ellipsis or isinstance(item, slice | Size):
+        return item
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return int(item)
+    if isinstance(item, Tensor) and isinstance(item.op, Constant):
+        item = item.op.reference()
+    if isinstance(item, Tensor):
+        if item.dtype == BOOL:
+            raise DTypeError("get_item: got a computed mask, expected a constant one; select with F.where instead")
+        return integers("get_item", item, "an index")
+    try:
+        array = np.asarray(item)
+    except ValueError:
+        raise ShapeError(f"get_item: got the index {item!r}, expected a rectangular array") from None
+    if array.dtype == BOOL:
+        return array
+    if array.dtype.kind not in "iu" and (array.size or isinstance(item, np.ndarray)):
+        raise DTypeError(f"get_item: got an index of {array.dtype}, expected integers, slices, None, ... or a mask")
+    return constant((np.minimum(array, np.uint64(2**62)) if array.dtype == np.uint64 else array).astype(INT64))
+
+
+def _axes_used(item: Any) -> int:
+    return item.ndim if isinstance(item, np.ndarray) else int(item is not None and item is not Ellipsis)
+
+
+def get_item(x: Operand, slices: Any) -> Tensor:
+    """``x[slices]`` by NumPy's rules: ints, slices, ``None``, ``...``, integer arrays or tensors, constant masks."""
+    x = as_tensor(x, "get_item")
+    items = [_as_index(item) for item in (slices if isinstance(slices, tuple) else (slices,))]
+    used, ellipses = sum(map(_axes_used, items)), sum(item is Ellipsis for item in items)
+    if used > x.ndim or ellipses > 1:
+        got = f"{used} indices" if used > x.ndim else f"{ellipses} ellipses"
+        raise ShapeError(f"get_item: got {got} for shape {x.shape}, expected at most {x.ndim} indices and one ellipsis")
+    advanced = any(isinstance(item, Tensor | np.ndarray) for item in items)
+    cells, shape = view_of(x).cells, x.shape
+    bounds: list[tuple[Dim, int, Dim]] = []  # For each axis of x.
+    kept: list[tuple[Dim, Dim]] = []  # The size and logical stride of each axis after the basic indices.
+    arrays: dict[int, Tensor] = {}  # The advanced index on some of those.
+    places: list[int] = []
+
+    def keep(span: slice = slice(None)) -> None:
+        bounds.append(slice_bounds("get_item", span, shape[len(bounds)]))
+        kept.append((bounds[-1][2], cells.strides[len(bounds) - 1] * bounds[-1][1]))
+
+    for place, item in enumerate(items if ellipses else [*items, Ellipsis]):
+        if item is None:
+            kept.append((1, 0))
+        elif item is Ellipsis:
+            for _ in range(x.ndim - used):
+                keep()
+        elif isinstance(item, slice):
+            keep(item)
+        elif not advanced:
+            bounds.append((item + x.shape[len(bounds)] if below(item, 0) else item, 1, 1))
+        else:
+            places.append(place)
+            if not isinstance(item, np.ndarray):
+                arrays[len(kept)] = as_tensor(item, "get_item", INT64)
+                keep()
+            elif item.ndim == 0:
+                arrays[len(kept)] = constant(np.zeros(int(item), INT64))
+                kept.append((1, 0))
+            else:
+                axis = len(bounds)
+                masked = x.shape[:axis] + item.shape + x.shape[axis + item.ndim :]
+                x = expect(x, masked, f"get_item: for a mask of shape {item.shape}, x")
+                for index in item.nonzero():
+                    arrays[len(kept)] = constant(index.astype(INT64))
+                    keep()
+    starts, steps, counts = (tuple(bound[part] for bound in bounds) for part in range(3))
+    y = Reshape(tuple(size for size, _ in kept))(Slice(starts, tuple(map(int, steps)), counts)(x))
+    if advanced:
+        return _take(y, arrays, together=places[-1] - places[0] == len(places) - 1)
+    offset = cells.offset + sum(start * stride for start, stride in zip(starts, cells.strides, strict=True))
+    return viewing(y, x, tuple(stride for _, stride in kept), offset)
+
+
+def _checked(index: Tensor, low: Dim, high: Dim, what: str) -> Tensor:
+    check = CheckIndex(low, high, what)
+    if isinstance(index.op, Constant) and is_static((low, high)):
+        return constant(check.reference(index.op.reference()))
+    return check(index)
+
+
+def _take(x: Tensor, arrays: dict[int, Tensor], together: bool) -> Tensor:
+    """The indexed axes' result stands where they stood if they stood together, else first."""
+    shape = common_shape("get_item", [index.shape for index in arrays.values()])
+    row = constant(np.zeros(ints(shape) if 0 in shape and is_static(shape) else (), INT64))
+    for axis, index in arrays.items() if row.size else ():
+        size = x.shape[axis]
+        index = cast(_checked(index, -size, size, "get_item: index"), INT64)
+        row = row * size + where(index < 0, index + size, index)
+    rest = [axis for axis in range(x.ndim) if axis not in arrays]
+    rows = product(x.shape[axis] for axis in arrays)
+    y = Take()(reshape(transpose(x, [*arrays, *rest]), [rows, *(x.shape[axis] for axis in rest)]), row)
+    before = min(arrays) if together else 0
+    return transpose(y, [*range(row.ndim, row.ndim + before), *range(row.ndim), *range(row.ndim + before, y.ndim)])
+
+
+def embed_id(x: Operand, W: Operand, ignore_label: int | None = None) -> Tensor:
+    """``W[x]`` for integer ids ``x`` and ``W`` of ``(vocabulary, size)``. ``ignore_label`` gives zeros."""
+    ids, table = integers("embed_id", x, "ids"), floats("embed_id", W)
+    if table.ndim != 2:
+        raise ShapeError(f"embed_id: got W of shape {table.shape}, expected (vocabulary, size)")
+    if ignore_label is None:
+        return Take()(table, _checked(ids, 0, table.shape[0], "embed_id: id"))
+    counted = apply("not_equal", ids, whole("embed_id", "ignore_label", ignore_label))
+    rows = Take()(table, _checked(where(counted, ids, 0), 0, table.shape[0], "embed_id: id"))
+    return where(reshape(counted, (*ids.shape, 1)), rows, 0)

@@ -1,0 +1,98 @@
+"""Batch and layer normalization."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from staticgraph.errors import DTypeError, ShapeError
+from staticgraph.functions.arguments import Axes, Operand, some_axes, within
+from staticgraph.ir.sizes import Shape, larger
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.variable import Variable
+from staticgraph.ops.cast import cast, expect, widen
+from staticgraph.ops.elementwise import same_dtype
+from staticgraph.ops.normalization import FixedNormalization, Normalization
+from staticgraph.ops.reductions import BatchMean, Variance, extent
+from staticgraph.ops.shaping import Ints, reshape
+
+
+def _shared_axes(where: str, x: Tensor, gamma: Tensor, axis: Axes) -> Ints:
+    if axis is not None:
+        return some_axes(where, axis, x.ndim)
+    if gamma.ndim >= x.ndim:
+        raise ShapeError(f"{where}: got x of shape {x.shape} and gamma of {gamma.shape}, expected more axes on x")
+    return (0, *range(gamma.ndim + 1, x.ndim))
+
+
+def _own_shape(x: Tensor, shared: Ints) -> Shape:
+    return tuple(size for axis, size in enumerate(x.shape) if axis not in shared)
+
+
+def _aligned(where: str, x: Tensor, shared: Ints, **operands: Tensor) -> list[Tensor]:
+    shape = [1 if axis in shared else size for axis, size in enumerate(x.shape)]
+    what = f"{where}: for x of shape {x.shape},"
+    return [reshape(widen(expect(v, _own_shape(x, shared), f"{what} {name}")), shape) for name, v in operands.items()]
+
+
+def _moving_average(new: Tensor, decay: float) -> Callable[[Tensor], Tensor]:
+    def next_value(old: Tensor) -> Tensor:
+        wide = widen(old)
+        return cast(wide * decay + cast(reshape(new, old.shape), wide.dtype) * (1 - decay), old.dtype)
+
+    return next_value
+
+
+def batch_normalization(
+    x: Operand,
+    gamma: Operand,
+    beta: Operand,
+    *,
+    eps: float = 2e-5,
+    running_mean: Variable | None = None,
+    running_var: Variable | None = None,
+    decay: float = 0.9,
+    axis: Axes = None,
+) -> Tensor:
+    """Normalize by the batch's statistics over ``axis``: by default axis 0 and those after ``gamma``'s.
+
+    The running pair are ``sg.state``s, which every function that holds the result updates.
+    """
+    where = "batch_normalization"
+    x, gamma, beta = same_dtype(where, (x, gamma, beta))
+    axes, wide = _shared_axes(where, x, gamma, axis), widen(x)
+    affine = _aligned(where, x, axes, gamma=gamma, beta=beta)
+    mean, var, count = BatchMean(axes)(wide), Variance(axes)(wide), extent(x, axes)
+    decay = within(where, "decay", decay, 0, 1)
+    unbiased = var * count / larger(count - 1, 1)
+    for name, state, new in (("running_mean", running_mean, mean), ("running_var", running_var, unbiased)):
+        if state is None:
+            continue
+        if not isinstance(state, Variable) or state.dtype.kind != "f":
+            raise DTypeError(f"{where}: got {type(state).__name__} as {name}, expected an sg.state of floats")
+        expect(state, _own_shape(x, axes), f"{where}: {name}")
+        # On the variance, which the result and its gradient both need.
+        var.attached += ((state, _moving_average(new, decay)),)
+    return cast(Normalization(axes, within(where, "eps", eps, 0))(wide, *affine, mean, var), x.dtype)
+
+
+def fixed_batch_normalization(
+    x: Operand, gamma: Operand, beta: Operand, mean: Operand, var: Operand, eps: float = 2e-5, axis: Axes = None
+) -> Tensor:
+    """``gamma * (x - mean) / sqrt(var + eps) + beta``, with given statistics in ``gamma``'s shape."""
+    where = "fixed_batch_normalization"
+    x, gamma, beta, mean, var = same_dtype(where, (x, gamma, beta, mean, var))
+    axes = _shared_axes(where, x, gamma, axis)
+    operands = _aligned(where, x, axes, gamma=gamma, beta=beta, mean=mean, var=var)
+    return cast(FixedNormalization(axes, within(where, "eps", eps, 0))(widen(x), *operands), x.dtype)
+
+
+def layer_normalization(x: Operand, gamma: Operand, beta: Operand, eps: float = 1e-5) -> Tensor:
+    """Normalize over the last axis. ``gamma`` and ``beta`` are vectors of its length."""
+    where = "layer_normalization"
+    x, gamma, beta = same_dtype(where, (x, gamma, beta))
+    if x.ndim < 2:
+        raise ShapeError(f"{where}: got x of shape {x.shape}, expected at least two axes")
+    axes, wide = (x.ndim - 1,), widen(x)
+    affine = _aligned(where, x, tuple(range(x.ndim - 1)), gamma=gamma, beta=beta)
+    normalize = Normalization(axes, within(where, "eps", eps, 0))
+    return cast(normalize(wide, *affine, BatchMean(axes)(wide), Variance(axes)(wide)), x.dtype)

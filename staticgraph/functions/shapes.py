@@ -1,0 +1,138 @@
+"""Functions that rearrange elements, of any dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.functions.arguments import Axes, Operand, fresh, one_axis, some_axes, whole
+from staticgraph.functions.indexing import slice_bounds
+from staticgraph.functions.strided import view_of, viewing
+from staticgraph.ir.dtypes import as_array
+from staticgraph.ir.sizes import as_shape, below, differ, product, row_major
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops import shaping
+from staticgraph.ops.broadcast import Broadcast
+from staticgraph.ops.cast import expect
+from staticgraph.ops.elementwise import ANY, same_dtype
+from staticgraph.ops.leaves import as_tensor, constant
+from staticgraph.ops.shaping import Concat, Pad, Reshape, Slice, narrow, resized
+
+
+def reshape(x: Operand, shape: Any) -> Tensor:
+    """The same elements in row-major order, in ``shape``. One size may be -1, and sizes may be named."""
+    x, sizes = as_tensor(x, "reshape"), as_shape(shape, "reshape")
+    if -1 in sizes:
+        known = product(size for size in sizes if size != -1)
+        if sizes.count(-1) > 1 or below(known, 1) or differ(x.size % known, 0):
+            raise ShapeError(f"reshape: got {sizes} for a tensor of shape {x.shape}, expected {x.size} elements")
+        sizes = resized(sizes, sizes.index(-1), x.size // known)
+    y, cells = Reshape(sizes)(x), view_of(x).cells
+    each = zip(x.shape, cells.strides, row_major(x.shape), strict=True)
+    contiguous = all(size == 1 or stride == dense for size, stride, dense in each)
+    return viewing(y, x, row_major(sizes), cells.offset) if contiguous else y
+
+
+def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
+    """Axis ``i`` of the result is axis ``axes[i]`` of ``x``; by default the axes are reversed."""
+    x = as_tensor(x, "transpose")
+    given = range(x.ndim - 1, -1, -1) if axes is None else axes if isinstance(axes, Iterable) else [axes]
+    order = [one_axis("transpose", axis, x.ndim) for axis in given]
+    if sorted(order) != list(range(x.ndim)):
+        raise ShapeError(f"transpose: got axes {axes} for shape {x.shape}, expected each axis once")
+    cells = view_of(x).cells
+    return viewing(shaping.transpose(x, order), x, tuple(cells.strides[axis] for axis in order), cells.offset)
+
+
+def broadcast_to(x: Operand, shape: Any) -> Tensor:
+    """``x`` repeated along new leading axes and along those of length 1."""
+    x = as_tensor(x, "broadcast_to")
+    y, cells = Broadcast(as_shape(shape, "broadcast_to"))(x), view_of(x).cells
+    kept = tuple(0 if size == 1 else stride for size, stride in zip(x.shape, cells.strides, strict=True))
+    return viewing(y, x, (0,) * (y.ndim - x.ndim) + kept, cells.offset)
+
+
+def squeeze(x: Operand, axis: Axes = None) -> Tensor:
+    """Remove axes of length 1: those given, else all that are known to be."""
+    x = as_tensor(x, "squeeze")
+    axes = [a for a in some_axes("squeeze", axis, x.ndim) if axis is not None or x.shape[a] == 1]
+    x = expect(x, tuple(1 if a in axes else size for a, size in enumerate(x.shape)), "squeeze: x")
+    return Reshape(tuple(size for a, size in enumerate(x.shape) if a not in axes))(x)
+
+
+def expand_dims(x: Operand, axis: int | Sequence[int]) -> Tensor:
+    """Insert an axis of length 1 at each given place in the result."""
+    x = as_tensor(x, "expand_dims")
+    shape = list(x.shape)
+    for place in some_axes("expand_dims", axis, x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)):
+        shape.insert(place, 1)
+    return Reshape(tuple(shape))(x)
+
+
+def flip(x: Operand, axis: Axes) -> Tensor:
+    """Reverse the order along ``axis``."""
+    x = as_tensor(x, "flip")
+    axes = some_axes("flip", axis, x.ndim)
+    starts = tuple(size - 1 if a in axes else 0 for a, size in enumerate(x.shape))
+    return Slice(starts, tuple(-1 if a in axes else 1 for a in range(x.ndim)), x.shape)(x)
+
+
+def _several(where: str, xs: Iterable[Operand]) -> list[Tensor]:
+    values = list(xs)
+    if not values:
+        raise ShapeError(f"{where}: got no tensors, expected at least one")
+    return same_dtype(where, values, ANY)
+
+
+def concat(xs: Iterable[Operand], axis: int = 1) -> Tensor:
+    """Join tensors along an axis that they have."""
+    tensors = _several("concat", xs)
+    return Concat(one_axis("concat", axis, tensors[0].ndim))(*tensors)
+
+
+def stack(xs: Iterable[Operand], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    tensors = _several("stack", xs)
+    axis = one_axis("stack", axis, tensors[0].ndim + 1)
+    alike = (expect(x, tensors[0].shape, f"stack: tensor {place}") for place, x in enumerate(tensors))
+    return Concat(axis)(*(expand_dims(x, axis) for x in alike))
+
+
+def split_axis(
+    x: Operand, indices_or_sections: int | Iterable[int], axis: int, force_tuple: bool = True
+) -> tuple[Tensor, ...] | Tensor:
+    """``numpy.split``, as a tuple. With ``force_tuple=False`` a single part comes bare."""
+    x = as_tensor(x, "split_axis")
+    axis = one_axis("split_axis", axis, x.ndim)
+    size = x.shape[axis]
+    if isinstance(indices_or_sections, Iterable) and np.ndim(indices_or_sections) > 0:  # type: ignore[arg-type]
+        cuts = list(indices_or_sections)
+        ranges = (slice(start, stop) for start, stop in zip([None, *cuts], [*cuts, None], strict=True))
+        parts = [narrow(x, axis, *slice_bounds("split_axis", span, size)[::2]) for span in ranges]
+    else:
+        sections = whole("split_axis", "indices_or_sections", indices_or_sections)
+        if sections < 1 or differ(size % sections, 0):
+            raise ShapeError(f"split_axis: got {sections} sections of size {size}, expected a number that divides it")
+        even = expect(x, resized(x.shape, axis, size // sections * sections), f"split_axis: x, in {sections} sections,")
+        parts = shaping.split(even, axis, [size // sections] * sections)
+    return tuple(parts) if force_tuple or len(parts) > 1 else parts[0]
+
+
+def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Tensor:
+    """``numpy.pad`` with one constant value."""
+    x = as_tensor(x, "pad")
+    if mode != "constant" or np.ndim(constant_values) != 0:
+        raise ArgumentError(f"pad: got mode={mode!r} with {constant_values!r}, expected 'constant' and one scalar")
+    problem = ShapeError(f"pad: got pad_width={pad_width!r} for shape {x.shape}, expected (before, after) ints >= 0")
+    try:
+        widths = np.broadcast_to(pad_width, (x.ndim, 2))
+    except ValueError:
+        raise problem from None
+    if widths.size and (widths.dtype.kind not in "iu" or widths.min() < 0):
+        raise problem
+    shape = tuple(size + int(width.sum()) for size, width in zip(x.shape, widths, strict=True))
+    fill = constant(as_array(constant_values, "pad", x.dtype))
+    return fresh(x, x) if shape == x.shape else Pad(tuple(map(int, widths[:, 0])), (1,) * x.ndim, shape)(x, fill)

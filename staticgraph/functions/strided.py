@@ -1,0 +1,42 @@
+"""Logical views, and the function that addresses the storage behind them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from staticgraph.errors import ShapeError
+from staticgraph.functions.arguments import Operand, fresh
+from staticgraph.ir.sizes import Dim, Shape, as_dim, as_shape, below, row_major
+from staticgraph.ir.tensor import Cells, LogicalView, Tensor
+from staticgraph.ops.leaves import Input, as_tensor
+from staticgraph.ops.strided import AsStrided
+
+
+def _declared(x: Tensor) -> Cells | None:
+    return x.op.declared if isinstance(x.op, Input) else None
+
+
+def view_of(x: Tensor) -> LogicalView:
+    return x.view or LogicalView(x, _declared(x) or Cells(x.shape, row_major(x.shape), 0))
+
+
+def viewing(y: Tensor, x: Tensor, strides: Shape, offset: Dim) -> Tensor:
+    """Record that ``y``, just built from ``x``, keeps its base."""
+    y = fresh(y, x)
+    y.view = LogicalView(view_of(x).base, Cells(y.shape, strides, offset))
+    return y
+
+
+def as_strided(x: Operand, shape: Iterable[Any], strides: Iterable[Any], storage_offset: Any = None) -> Tensor:
+    """``y[i] = base[storage_offset + sum(i * strides)]``, where ``base`` is the row of cells behind ``x``.
+
+    Strides and the offset count elements. The offset counts from the start of the base, and defaults to that of x.
+    """
+    x = as_tensor(x, "as_strided")
+    base, cells = view_of(x)
+    sizes, steps = as_shape(shape, "as_strided"), as_shape(strides, "as_strided")
+    if len(sizes) != len(steps) or any(below(size, 0) for size in sizes):
+        raise ShapeError(f"as_strided: got shape {sizes} and strides {steps}, expected one stride for each size >= 0")
+    offset = cells.offset if storage_offset is None else as_dim(storage_offset, "as_strided")
+    return viewing(AsStrided(Cells(sizes, steps, offset), cells, _declared(base))(x, base), x, steps, offset)

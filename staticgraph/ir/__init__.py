@@ -1,0 +1,1 @@
+"""The graph that users build, and the program that backends run."""

@@ -1,0 +1,104 @@
+"""What backends run: kernels in order, over buffers at fixed offsets of one arena."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from staticgraph.ir.dtypes import DType
+from staticgraph.ir.tensor import Kind, Tensor
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A run of bytes: the memory of ``home``, if that is a variable or a constant, else a part of the arena."""
+
+    nbytes: int
+    home: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Access:
+    """Element ``i`` lies ``offset + sum(i * strides)`` elements into the buffer."""
+
+    buffer: Buffer
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+
+@dataclass(eq=False)
+class Kernel:
+    """One pass over ``shape``.
+
+    ``body`` is evaluated for each element, operands first. With an ``anchor`` (a heavy or host
+    operator) the body is its epilogue, and ``loads`` are the nodes that it evaluates while it
+    reads its operands. Any other operand is in ``reads``, as are all operands of a gather.
+    """
+
+    shape: tuple[int, ...]
+    body: tuple[Tensor, ...]
+    reads: dict[Tensor, Access]
+    writes: dict[Tensor, Access]
+    anchor: Tensor | None = None
+    loads: tuple[Tensor, ...] = ()
+    workspace: Buffer | None = None  # Scratch memory, of the size that the target asked for.
+
+    @property
+    def nodes(self) -> tuple[Tensor, ...]:
+        return self.loads + (() if self.anchor is None else (self.anchor,)) + self.body
+
+    def buffers(self) -> Iterator[Buffer]:
+        for access in (*self.reads.values(), *self.writes.values()):
+            yield access.buffer
+        if self.workspace is not None:
+            yield self.workspace
+
+
+@dataclass(eq=False)
+class Program:
+    """The first ``setup`` kernels read only state that the program does not update, and constants.
+
+    They need to run again only when that state has changed, or the arena has served another program.
+    """
+
+    kernels: list[Kernel]
+    inputs: dict[Tensor, Access]  # Those that are used.
+    outputs: list[tuple[Tensor, Access]]  # Dense and row-major.
+    updates: dict[Tensor, Tensor]  # The node that each updated variable holds at the end.
+    setup: int = 0
+    offsets: dict[Buffer, int] = field(default_factory=dict)
+    arena_bytes: int = 0
+    live_bytes: int = 0
+
+    @cached_property
+    def lifetimes(self) -> dict[Buffer, tuple[int, int]]:
+        """The first and the last kernel during which each buffer of the arena must stay as it is."""
+        end = max(0, len(self.kernels) - 1)
+        spans = {access.buffer: (0, self.setup) for access in self.inputs.values()}
+        for index, kernel in enumerate(self.kernels):
+            for buffer in kernel.buffers():
+                first, last = spans.get(buffer, (index, index))
+                hoisted = first < self.setup <= index and buffer not in self._input_buffers
+                spans[buffer] = (first, end if hoisted else max(last, index))
+        for _, access in self.outputs:
+            spans[access.buffer] = (spans.get(access.buffer, (0, 0))[0], end)
+        return {buffer: (first, min(last, end)) for buffer, (first, last) in spans.items() if buffer.home is None}
+
+    @cached_property
+    def _input_buffers(self) -> set[Buffer]:
+        return {access.buffer for access in self.inputs.values()}
+
+
+def sources(node: Tensor) -> list[Tensor]:
+    """The leaves and computed values whose memory ``node`` addresses."""
+    found, pending = [], [node]
+    while pending:
+        node = pending.pop()
+        if node.op.kind in (Kind.VIEW, Kind.CONCAT):
+            pending += node.inputs
+        else:
+            found.append(node)
+    return found

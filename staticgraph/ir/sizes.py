@@ -1,0 +1,247 @@
+"""Named sizes, and integer arithmetic on them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from staticgraph.errors import ShapeError
+
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": lambda a, b: a // b if b else 0, "max": max, "min": min}
+
+
+@dataclass(frozen=True)
+class Atom:
+    """A name with no operands, or ``floordiv``, ``max`` or ``min`` of two sizes."""
+
+    name: str
+    operands: tuple[Dim, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.name}({self.operands[0]}, {self.operands[1]})" if self.operands else self.name
+
+
+Terms: TypeAlias = dict[tuple[Atom, ...], int]
+
+
+class Size(str):
+    """A size that is bound at each call: a polynomial of atoms, with whole coefficients.
+
+    It is also its own text, so a shape compares equal to ``("batch", 10)``.
+    """
+
+    terms: Terms
+    __array_ufunc__ = None  # NumPy integers defer to the reflected operators below.
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self.terms == other.terms if isinstance(other, Size) else str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __add__(self, other: Any) -> Any:
+        if type(other) is str:
+            return str(self) + other
+        return _arithmetic(_add, self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return _arithmetic(_add, other, self)
+
+    def __sub__(self, other: Any) -> Any:
+        return _arithmetic(lambda a, b: _add(a, -b), self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return _arithmetic(_add, other, -self)
+
+    def __neg__(self) -> Dim:
+        return _multiply(self, -1)
+
+    def __mul__(self, other: Any) -> Any:
+        return _arithmetic(_multiply, self, other)
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: Any) -> Any:
+        return _arithmetic(_floordiv, self, other)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return _arithmetic(_floordiv, other, self)
+
+    def __mod__(self, other: Any) -> Any:
+        return self - self // other * other
+
+    def __rmod__(self, other: Any) -> Any:
+        return other - other // self * self
+
+    def __lt__(self, other: Any) -> bool:
+        raise ShapeError(f"the named size {self} has no value until the function is called")
+
+    __le__ = __gt__ = __ge__ = __lt__
+
+    def __deepcopy__(self, memo: object) -> Size:
+        return self
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def named(name: str) -> Size:
+    size = Size(name)
+    size.terms = {(Atom(name),): 1}
+    return size
+
+
+def _terms(dim: Dim) -> Terms:
+    return dim.terms if isinstance(dim, Size) else {(): dim}
+
+
+def _from_terms(terms: Terms) -> Dim:
+    ordered = sorted((item for item in terms.items() if item[1]), key=lambda item: (not item[0], str(item[0])))
+    if not any(atoms for atoms, _ in ordered):
+        return terms.get((), 0)
+    texts = ["*".join([str(factor)] * (factor != 1 or not atoms) + list(map(str, atoms))) for atoms, factor in ordered]
+    size = Size(" + ".join(texts).replace("+ -", "- "))
+    size.terms = dict(ordered)
+    return size
+
+
+def _arithmetic(function: Callable[[Dim, Dim], Dim], a: Any, b: Any) -> Any:
+    try:
+        a, b = (value if isinstance(value, Size) else operator.index(value) for value in (a, b))
+    except TypeError:
+        return NotImplemented
+    return function(a, b)
+
+
+def _add(a: Dim, b: Dim) -> Dim:
+    terms = dict(_terms(a))
+    for atoms, factor in _terms(b).items():
+        terms[atoms] = terms.get(atoms, 0) + factor
+    return _from_terms(terms)
+
+
+def _multiply(a: Dim, b: Dim) -> Dim:
+    terms: Terms = {}
+    for left, p in _terms(a).items():
+        for right, q in _terms(b).items():
+            atoms = tuple(sorted(left + right, key=str))
+            terms[atoms] = terms.get(atoms, 0) + p * q
+    return _from_terms(terms)
+
+
+def _opaque(name: str, a: Dim, b: Dim) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return _FUNCTIONS[name](a, b)
+    return _from_terms({(Atom(name, (a, b)),): 1})
+
+
+def _floordiv(a: Dim, b: Dim) -> Dim:
+    """Long division as far as it is exact, so that a flatten keeps the batch free."""
+    if b == 0:
+        raise ShapeError(f"cannot divide the size {a} by zero")
+
+    def leading(dim: Dim) -> tuple[tuple[Atom, ...], int]:
+        return max(_terms(dim).items(), key=lambda item: (len(item[0]), [str(atom) for atom in item[0]]))
+
+    divisor, scale = leading(b)
+    quotient: Dim = 0
+    while a != 0:
+        atoms, factor = leading(a)
+        rest = list(atoms)
+        for atom in divisor:
+            if atom in rest:
+                rest.remove(atom)
+        if factor % scale or len(rest) != len(atoms) - len(divisor):
+            return _add(quotient, _opaque("floordiv", a, b))
+        part = _from_terms({tuple(rest): factor // scale})
+        quotient, a = _add(quotient, part), _add(a, -_multiply(part, b))
+    return quotient
+
+
+def _never_negative(dim: Dim) -> bool:
+    def plain(atom: Atom) -> bool:
+        return (any if atom.name == "max" and atom.operands else all)(map(_never_negative, atom.operands))
+
+    return all(factor >= 0 and all(map(plain, atoms)) for atoms, factor in _terms(dim).items())
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    return a if _never_negative(a - b) else b if _never_negative(b - a) else _opaque("max", a, b)
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    return b if _never_negative(a - b) else a if _never_negative(b - a) else _opaque("min", a, b)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
+    if not isinstance(dim, Size):
+        return dim
+    total = 0
+    for atoms, factor in dim.terms.items():
+        for atom in atoms:
+            if atom.operands:
+                factor *= _FUNCTIONS[atom.name](*(evaluate(operand, sizes) for operand in atom.operands))
+            elif atom.name in sizes:
+                factor *= sizes[atom.name]
+            else:
+                raise ShapeError(f"the named size {atom.name!r} is in the shape of no input, so it has no value")
+        total += factor
+    return total
+
+
+def plain_name(dim: Dim) -> str | None:
+    """The name, if ``dim`` is just one."""
+    return str(dim) if isinstance(dim, Size) and dim.terms == {(Atom(str(dim)),): 1} else None
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are unequal whatever the names are bound to."""
+    gap = a - b
+    return isinstance(gap, int) and gap != 0
+
+
+def shapes_differ(a: Shape, b: Shape) -> bool:
+    return a != b and (len(a) != len(b) or any(map(differ, a, b)))
+
+
+def below(dim: Dim, limit: Dim) -> bool:
+    """Whether ``dim`` is already known to be less than ``limit``."""
+    gap = dim - limit
+    return isinstance(gap, int) and gap < 0
+
+
+def is_static(dims: Iterable[Dim]) -> bool:
+    return not any(isinstance(dim, Size) for dim in dims)
+
+
+def row_major(shape: Shape) -> Shape:
+    """The strides, in elements, of a dense array."""
+    strides: list[Dim] = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def as_dim(value: Any, where: str) -> Dim:
+    if isinstance(value, str):
+        return value if isinstance(value, Size) else named(value)
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ShapeError(f"{where}: got {value!r} as a size, expected an int or the name of a size") from None
+
+
+def as_shape(value: Any, where: str) -> Shape:
+    single = isinstance(value, str) or not isinstance(value, Iterable)
+    return tuple(as_dim(item, where) for item in ((value,) if single else value))

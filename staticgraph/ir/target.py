@@ -1,0 +1,34 @@
+"""What the passes need to know about a backend."""
+
+from __future__ import annotations
+
+from staticgraph.ir.graph import Graph
+from staticgraph.ir.program import Kernel
+from staticgraph.ir.tensor import Tensor
+
+
+class Target:
+    """The defaults suit a backend that runs each heavy operator alone, on row-major arrays."""
+
+    channels_last = False  # Convolutions write their channels innermost.
+    recomputes = False  # Cheap values are computed again in each kernel that needs them, not kept.
+
+    def lower(self, graph: Graph) -> Graph:
+        """Replace primitives by the backend's own operators."""
+        return graph
+
+    def epilogue_columns(self, anchor: Tensor) -> tuple[int, ...] | None:
+        """If elementwise work can run on blocks of this heavy result, the axes that sums in it must keep."""
+        return None
+
+    def fuses_load(self, anchor: Tensor, operand: int) -> bool:
+        """Whether this heavy operator can evaluate elementwise work while it reads that operand."""
+        return False
+
+    def workspace_bytes(self, kernel: Kernel) -> int:
+        """Scratch memory to plan in the arena."""
+        return 0
+
+    def transient_bytes(self, kernel: Kernel) -> int:
+        """A bound on what the kernel allocates outside the arena while it runs."""
+        return 0

@@ -1,0 +1,28 @@
+"""Layers that own their weights, with the arguments and weight names of Chainer's links."""
+
+from staticgraph.nn.convolution import (
+    Convolution2D,
+    ConvolutionND,
+    Deconvolution2D,
+    DeconvolutionND,
+    LocalConvolution2D,
+)
+from staticgraph.nn.dense import SRU, Dropout, EmbedID, Linear
+from staticgraph.nn.module import Module, Sequential
+from staticgraph.nn.normalization import BatchNormalization, LayerNormalization
+
+__all__ = [
+    "SRU",
+    "BatchNormalization",
+    "Convolution2D",
+    "ConvolutionND",
+    "Deconvolution2D",
+    "DeconvolutionND",
+    "Dropout",
+    "EmbedID",
+    "LayerNormalization",
+    "Linear",
+    "LocalConvolution2D",
+    "Module",
+    "Sequential",
+]

@@ -1,0 +1,143 @@
+"""The base of all layers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from staticgraph.errors import ArgumentError, DTypeError
+from staticgraph.ir.dtypes import Array
+from staticgraph.ir.origin import NO_LAYER, Layer, current_layer
+from staticgraph.ir.variable import Variable, turn
+
+_training: ContextVar[bool] = ContextVar("training", default=False)
+_paths: ContextVar[dict[int, str]] = ContextVar("paths")
+
+
+@functools.cache
+def _takes_train(forward: Callable[..., Any]) -> bool:
+    return "train" in inspect.signature(forward).parameters
+
+
+class Module:
+    """Subclasses keep layers, parameters and state as attributes (lists and dicts too), and write ``forward``.
+
+    ``forward`` may take a ``train`` argument, or read ``self.training``.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    @property
+    def training(self) -> bool:
+        """The ``train`` of the call in progress."""
+        return _training.get()
+
+    @property
+    def built(self) -> bool:
+        """False while this layer's weights wait for the size of its first input."""
+        return True
+
+    def __call__(self, *args: Any, train: bool | None = None, **kwargs: Any) -> Any:
+        """Build this layer's part of the graph. ``train`` defaults to that of the calling module, else False."""
+        if train is None and len(args) == 2 and isinstance(args[1], bool):
+            train, args = args[1], args[:1]
+        outer = current_layer.get()
+        paths = {id(module): path for path, module in self.named_modules()} if outer is NO_LAYER else _paths.get({})
+        layer = Layer(paths.get(id(self), outer.path), self if outer is NO_LAYER else outer.root)
+        tokens = current_layer.set(layer), _paths.set(paths), _training.set(self.training if train is None else train)
+        try:
+            if _takes_train(type(self).forward):
+                kwargs["train"] = self.training
+            return self.forward(*args, **kwargs)
+        finally:
+            current_layer.reset(tokens[0])
+            _paths.reset(tokens[1])
+            _training.reset(tokens[2])
+
+    def members(self) -> Mapping[str, Any]:
+        """What this module holds, by the name that it has in a path."""
+        return vars(self)
+
+    def _walk(self) -> Iterator[tuple[str, Module | Variable]]:
+        """Every module and variable once, by its first path."""
+        seen: set[int] = set()
+        pending: list[tuple[str, Any]] = [("", self)]
+        while pending:
+            path, item = pending.pop()
+            if id(item) in seen or not isinstance(item, Module | Variable | list | tuple | dict):
+                continue
+            seen.add(id(item))
+            if isinstance(item, Module | Variable):
+                yield path, item
+            if not isinstance(item, Variable):
+                holder = item.members() if isinstance(item, Module) else item
+                children = holder.items() if isinstance(holder, Mapping) else enumerate(holder)
+                pending += reversed([(f"{path}.{key}" if path else str(key), child) for key, child in children])
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        return [(path, item) for path, item in self._walk() if isinstance(item, Module)]
+
+    def named_variables(self) -> list[tuple[str, Variable]]:
+        """The parameters and state that exist so far, each by its path."""
+        return [(path, item) for path, item in self._walk() if isinstance(item, Variable)]
+
+    def _all_variables(self) -> list[tuple[str, Variable]]:
+        for path, module in self.named_modules():
+            if not module.built:
+                raise ArgumentError(
+                    f"layer {path + ' ' if path else ''}({type(module).__name__}) has no weights yet, since its "
+                    "input size is None; call the model on an input first"
+                )
+        return self.named_variables()
+
+    def named_parameters(self) -> list[tuple[str, Variable]]:
+        return [(path, variable) for path, variable in self._all_variables() if variable.trainable]
+
+    def parameters(self) -> list[Variable]:
+        return [variable for _, variable in self.named_parameters()]
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of all parameters and state, by path."""
+        with turn:
+            return {path: variable.value for path, variable in self._all_variables()}
+
+
+class Sequential(Module):
+    """Applies layers, and functions of one tensor, in turn. They are named by their position."""
+
+    def __init__(self, *layers: Callable[..., Any]) -> None:
+        self.layers: list[Callable[..., Any]] = []
+        for layer in layers:
+            self.append(layer)
+
+    def append(self, layer: Callable[..., Any]) -> None:
+        if not callable(layer):
+            raise DTypeError(
+                f"Sequential: got {type(layer).__name__}, expected layers or functions as separate arguments"
+            )
+        self.layers.append(layer)
+
+    def members(self) -> Mapping[str, Any]:
+        others = {name: value for name, value in vars(self).items() if name != "layers"}
+        return {str(place): layer for place, layer in enumerate(self.layers)} | others
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __getitem__(self, place: int) -> Callable[..., Any]:
+        return self.layers[place]
+
+    def forward(self, *values: Any) -> Any:
+        outer = current_layer.get()
+        result: Any = values[0] if len(values) == 1 else values
+        for place, layer in enumerate(self.layers):
+            token = current_layer.set(outer._replace(path=f"{outer.path}.{place}" if outer.path else str(place)))
+            try:
+                result = layer(*result) if isinstance(result, tuple) else layer(result)
+            finally:
+                current_layer.reset(token)
+        return result

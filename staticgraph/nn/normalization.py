@@ -1,0 +1,102 @@
+"""Normalization layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import staticgraph.functions as F
+from staticgraph.errors import ShapeError
+from staticgraph.functions.arguments import Axes, Operand, floats, some_axes
+from staticgraph.ir.sizes import Shape, as_shape
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.variable import Variable
+from staticgraph.nn.module import Module
+from staticgraph.nn.weights import make_weight
+from staticgraph.ops.broadcast import full
+
+
+class BatchNormalization(Module):
+    """Uses the batch's statistics in training, and the running ``avg_mean`` and ``avg_var`` otherwise."""
+
+    avg_mean: Variable
+    avg_var: Variable
+
+    def __init__(
+        self,
+        size: int | tuple[int, ...] | None = None,
+        decay: float = 0.9,
+        eps: float = 2e-5,
+        dtype: Any = None,
+        use_gamma: bool = True,
+        use_beta: bool = True,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+        axis: Axes = None,
+        initial_avg_mean: Any = None,
+        initial_avg_var: Any = None,
+    ) -> None:
+        self.decay, self.eps, self.axis, self.dtype = decay, eps, axis, np.float32 if dtype is None else dtype
+        self.use_gamma, self.use_beta = use_gamma, use_beta
+        given = (initial_gamma, initial_beta, initial_avg_mean, initial_avg_var)
+        self._initial = [usual if value is None else value for value, usual in zip(given, (1, 0, 0, 1), strict=True)]
+        if size is not None:
+            self._build(as_shape(size, "BatchNormalization"))
+
+    @property
+    def built(self) -> bool:
+        return "avg_var" in vars(self)
+
+    def _build(self, shape: Shape) -> None:
+        gamma, beta, mean, var = (make_weight(self, shape, initial, self.dtype) for initial in self._initial)
+        self.gamma, self.beta = gamma if self.use_gamma else None, beta if self.use_beta else None
+        mean.trainable = var.trainable = False
+        self.avg_mean, self.avg_var = mean, var
+
+    def forward(self, x: Operand) -> Tensor:
+        x = floats("BatchNormalization", x)
+        if not self.built:
+            shared = some_axes("BatchNormalization", (0, *range(2, x.ndim)) if self.axis is None else self.axis, x.ndim)
+            self._build(tuple(size for axis, size in enumerate(x.shape) if axis not in shared))
+        mean, var = self.avg_mean, self.avg_var
+        gamma = full(mean.shape, 1, mean.dtype) if self.gamma is None else self.gamma
+        beta = full(mean.shape, 0, mean.dtype) if self.beta is None else self.beta
+        if not self.training:
+            return F.fixed_batch_normalization(x, gamma, beta, mean, var, self.eps, self.axis)
+        return F.batch_normalization(
+            x, gamma, beta, eps=self.eps, running_mean=mean, running_var=var, decay=self.decay, axis=self.axis
+        )
+
+
+class LayerNormalization(Module):
+    """``F.layer_normalization`` over the last axis."""
+
+    def __init__(
+        self,
+        size: int | None = None,
+        eps: float = 1e-6,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+        *,
+        dtype: Any = "float32",
+    ) -> None:
+        self.eps, self.dtype = eps, dtype
+        self._initial = (1 if initial_gamma is None else initial_gamma, 0 if initial_beta is None else initial_beta)
+        if size is not None:
+            self._build((size,))
+
+    @property
+    def built(self) -> bool:
+        return "beta" in vars(self)
+
+    def _build(self, shape: Shape) -> None:
+        self.gamma, self.beta = (make_weight(self, shape, initial, self.dtype) for initial in self._initial)
+
+    def forward(self, x: Operand) -> Tensor:
+        x = floats("LayerNormalization", x)
+        if x.ndim < 2:
+            raise ShapeError(f"LayerNormalization: got x of shape {x.shape}, expected at least two axes")
+        if not self.built:
+            self._build(x.shape[-1:])
+        return F.layer_normalization(x, self.gamma, self.beta, self.eps)

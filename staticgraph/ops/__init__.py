@@ -1,0 +1,1 @@
+"""Operators. The shape rule, NumPy reference and gradient of each stand together."""

@@ -1,0 +1,95 @@
+"""Changes of dtype, and the operators that change nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from staticgraph.errors import ShapeError
+from staticgraph.ir.dtypes import FLOAT16, FLOAT32, Array, DType
+from staticgraph.ir.sizes import Shape, shapes_differ
+from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    kind = Kind.MAP
+    dtype: DType
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape, self.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return x.astype(self.dtype)
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor | None]:
+        return (cast(gy, x.dtype) if x.dtype.kind == "f" else None,)
+
+
+@dataclass(frozen=True)
+class Identity(Op):
+    """A new tensor with the same value."""
+
+    kind = Kind.COMPOSITE
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def expand(self, x: Tensor) -> Tensor:
+        return x
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor | None]:
+        return (gy,)
+
+
+@dataclass(frozen=True)
+class StopGradient(Identity):
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[None]:
+        return (None,)
+
+
+@dataclass(frozen=True)
+class Expect(Identity):
+    """A check of a shape that has to wait for named sizes."""
+
+    shape: Shape
+    what: str
+
+    def infer(self, x: Tensor) -> Spec:
+        if shapes_differ(x.shape, self.shape):
+            raise ShapeError(f"{self.what} has shape {x.shape}, expected {self.shape}")
+        return Spec(self.shape, x.dtype)
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+        return (expect(gy, x.shape, self.what),)
+
+
+@dataclass(frozen=True)
+class Copy(Op):
+    """The same value in memory of its own, in row-major order."""
+
+    kind = Kind.MAP
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return x.copy()
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+        return (gy,)
+
+    def flops(self, node: Tensor) -> int:
+        return 0
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else Cast(dtype)(x)
+
+
+def widen(x: Tensor) -> Tensor:
+    """float16 as float32. Operators that accumulate never see float16."""
+    return cast(x, FLOAT32) if x.dtype == FLOAT16 else x
+
+
+def expect(x: Tensor, shape: Shape, what: str) -> Tensor:
+    return x if x.shape == shape else Expect(shape, what)(x)

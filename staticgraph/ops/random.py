@@ -1,0 +1,50 @@
+"""Randomness. Masks hash a key, a step count and a position, so every backend draws the same ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from staticgraph.errors import ArgumentError
+from staticgraph.ir.dtypes import INT32
+from staticgraph.ir.sizes import Shape
+from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+from staticgraph.ops.elementwise import apply
+from staticgraph.ops.leaves import Iota
+from staticgraph.ops.shaping import reshape, split
+
+_generator = np.random.default_rng()
+
+
+def seed(n: int) -> None:
+    """Fix the initial weights and the random streams of what is built next."""
+    global _generator
+    if not isinstance(n, int | np.integer) or n < 0:
+        raise ArgumentError(f"seed: got {n!r}, expected an int of at least 0")
+    _generator = np.random.default_rng(n)
+
+
+def generator() -> np.random.Generator:
+    return _generator
+
+
+@dataclass(frozen=True)
+class RandomStream(Op):
+    """Stands for the state ``[key, step]``. Each compiled function keeps its own, and counts its calls in it."""
+
+    kind = Kind.LEAF
+    key: int
+
+    def infer(self) -> Spec:
+        return Spec((2,), INT32)
+
+
+def random_bits(shape: Shape) -> Tensor:
+    """Uniform int32 values, new at each call."""
+    stream = RandomStream(int(_generator.integers(2**31)))()
+    key, step = (reshape(part, ()) for part in split(stream, 0, (1, 1)))
+    first = apply("scramble", apply("scramble", step, 0), key)
+    second = apply("scramble", first, step)
+    # Two rounds, since after one the streams would be shuffles of each other.
+    return apply("scramble", apply("scramble", Iota(shape, INT32)(), first), second)

@@ -1,0 +1,49 @@
+"""The linear recurrence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from staticgraph.errors import ShapeError
+from staticgraph.ir.dtypes import Array
+from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+from staticgraph.ops.broadcast import full
+from staticgraph.ops.shaping import narrow, pad, resized
+
+
+@dataclass(frozen=True)
+class Recurrence(Op):
+    """The carry *before* each step: ``p[0] = start[0]`` and ``p[t + 1] = a[t] * p[t] + b[t]`` along ``axis``.
+
+    All operands have one shape. In this form the gradient is the same scan the other way round, and
+    neither needs a shifted operand, so both fuse with the elementwise work around them.
+    """
+
+    kind = Kind.SCAN
+    axis: int
+    reverse: bool = False
+
+    def infer(self, a: Tensor, b: Tensor, start: Tensor) -> Spec:
+        if a.shape[self.axis] == 0:
+            raise ShapeError(f"recurrence: got shape {a.shape}, expected at least one step on axis {self.axis}")
+        return Spec(a.shape, a.dtype)
+
+    def reference(self, a: Array, b: Array, start: Array) -> Array:
+        result = np.empty_like(b)
+        direction = -1 if self.reverse else 1
+        a, b, start, p = (np.moveaxis(x, self.axis, 0)[::direction] for x in (a, b, start, result))
+        p[0] = start[0]
+        for t in range(len(p) - 1):
+            p[t + 1] = a[t] * p[t] + b[t]
+        return result
+
+    def gradient(self, gp: Tensor, p: Tensor, a: Tensor, b: Tensor, start: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        later = Recurrence(self.axis, not self.reverse)(a, gp, full(a.shape, 0, a.dtype))
+        first = a.shape[self.axis] - 1 if self.reverse else 0
+        gp0, a0, later0 = (narrow(x, self.axis, first, 1) for x in (gp, a, later))
+        return later * p, later, pad(gp0 + a0 * later0, resized((0,) * a.ndim, self.axis, first), a.shape)
+
+    def flops(self, node: Tensor) -> int:
+        return 2 * node.count

@@ -1,0 +1,96 @@
+"""The softmax family, each with a gradient that stays finite."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+from staticgraph.ops.broadcast import Reduce, sum_over
+from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.leaves import positions
+from staticgraph.ops.reductions import Max
+from staticgraph.ops.shaping import Ints
+
+
+def _shifted(x: Tensor, axes: Ints) -> Tensor:
+    return x - Max(axes)(x) if x.size != 0 else x
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    kind = Kind.COMPOSITE
+    axes: Ints
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def expand(self, x: Tensor) -> Tensor:
+        weights = apply("exp", _shifted(x, self.axes))
+        return weights / sum_over(weights, self.axes)
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+        return (y * (gy - sum_over(gy * y, self.axes)),)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Softmax):
+    def expand(self, x: Tensor) -> Tensor:
+        shifted = _shifted(x, self.axes)
+        return shifted - apply("log", sum_over(apply("exp", shifted), self.axes))
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+        return (gy - Softmax(self.axes)(x) * sum_over(gy, self.axes),)
+
+
+@dataclass(frozen=True)
+class LogSumExp(Reduce):
+    kind = Kind.COMPOSITE
+
+    def expand(self, x: Tensor) -> Tensor:
+        if x.size == 0:
+            return apply("log", sum_over(x, self.axes))
+        top = Max(self.axes)(x)
+        shift = where(abs(top) < np.inf, top, 0)
+        return shift + apply("log", sum_over(apply("exp", x - shift), self.axes))
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+        return (gy * Softmax(self.axes)(x),)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Op):
+    """``-log_softmax(x)[t]`` along axis 1, where ``t`` and ``counted`` have length 1; 0 where not counted."""
+
+    kind = Kind.COMPOSITE
+
+    def infer(self, x: Tensor, t: Tensor, counted: Tensor) -> Spec:
+        return Spec(t.shape, x.dtype)
+
+    def expand(self, x: Tensor, t: Tensor, counted: Tensor) -> Tensor:
+        shifted = _shifted(x, (1,))
+        picked = sum_over(where(self._chosen(x, t), shifted, 0), (1,))
+        return where(counted, apply("log", sum_over(apply("exp", shifted), (1,))) - picked, 0)
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor, t: Tensor, counted: Tensor) -> tuple[Tensor, None, None]:
+        p = Softmax((1,))(x)
+        return where(counted, gy * where(self._chosen(x, t), p - 1, p), 0), None, None
+
+    @staticmethod
+    def _chosen(x: Tensor, t: Tensor) -> Tensor:
+        return apply("equal", positions(x.shape, 1, t.dtype), t)
+
+
+@dataclass(frozen=True)
+class Softplus(Op):
+    kind = Kind.COMPOSITE
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def expand(self, x: Tensor) -> Tensor:
+        return apply("relu", x) + apply("log1p", apply("exp", -abs(x)))
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+        return (gy * apply("sigmoid", x),)

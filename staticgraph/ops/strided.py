@@ -1,0 +1,116 @@
+"""``as_strided``: addressing the row of cells behind a tensor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from staticgraph.errors import ShapeError
+from staticgraph.ir.dtypes import INT64, Array
+from staticgraph.ir.sizes import Dim, Shape, below, is_static, product
+from staticgraph.ir.tensor import Cells, Kind, Op, Spec, Tensor
+from staticgraph.ops.broadcast import full
+from staticgraph.ops.cast import cast, widen
+from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.indexing import Take, scatter_add
+from staticgraph.ops.leaves import Iota, constant
+from staticgraph.ops.shaping import Ints, View, ints, reshape
+
+
+def cell_range(cells: Cells) -> tuple[Dim, Dim]:
+    """The lowest and highest cell in use. A stride that is a named size counts as positive."""
+    low = high = cells.offset
+    for size, stride in zip(cells.shape, cells.strides, strict=True):
+        if below(stride, 0):
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low, high
+
+
+def _check_cells(cells: Cells, length: Dim) -> None:
+    if not is_static(cells.shape + cells.strides) or product(cells.shape) == 0:
+        return
+    low, high = cell_range(cells)
+    if below(low, 0) or below(length - 1, high):
+        raise ShapeError(
+            f"as_strided: shape {cells.shape}, strides {cells.strides} and offset {cells.offset} use cells "
+            f"{low} to {high}, expected cells 0 to {length - 1}"
+        )
+
+
+@dataclass(frozen=True)
+class ReadCells(View):
+    """A view of a vector."""
+
+    cells: Cells
+
+    def infer(self, row: Tensor) -> Spec:
+        _check_cells(self.cells, row.shape[0])
+        return Spec(self.cells.shape, row.dtype)
+
+    def reference(self, row: Array) -> Array:
+        strides, _ = self.restride(row.shape, row.strides)
+        start = row[int(self.cells.offset) :]
+        return np.lib.stride_tricks.as_strided(start, ints(self.cells.shape), strides, writeable=False)
+
+    def gradient(self, gy: Tensor, y: Tensor, row: Tensor) -> tuple[Tensor]:
+        return (add_into_cells(gy, self.cells, row.shape[0]),)
+
+    def restride(self, shape: Ints, strides: Ints) -> tuple[Ints, int]:
+        return tuple(stride * strides[0] for stride in ints(self.cells.strides)), int(self.cells.offset) * strides[0]
+
+
+def add_into_cells(x: Tensor, cells: Cells, length: Dim) -> Tensor:
+    return scatter_add(x, ReadCells(cells)(Iota((length,), INT64)()), length)
+
+
+@dataclass(frozen=True)
+class AsStrided(Op):
+    """Reads ``result`` from the cells behind ``base``. x covers ``operand``, and matters only to the gradient."""
+
+    kind = Kind.COMPOSITE
+    result: Cells
+    operand: Cells
+    declared: Cells | None  # The view of an input whose base is unseen.
+
+    def _length(self, shape: Shape) -> Dim:
+        if self.declared is None or product(shape) == 0:
+            return product(shape)
+        return cell_range(self.declared)[1] + 1
+
+    def infer(self, x: Tensor, base: Tensor) -> Spec:
+        _check_cells(self.result, self._length(base.shape))
+        return Spec(self.result.shape, x.dtype)
+
+    def expand(self, x: Tensor, base: Tensor) -> Tensor:
+        row = reshape(base, (base.size,))
+        if self.declared is not None and base.size != 0:
+            length = self._length(base.shape)
+            if not is_static((length, *base.shape)):
+                raise ShapeError(f"as_strided: the declared input {base.name!r} needs its named sizes bound")
+            covered = ReadCells(self.declared).reference(np.arange(int(length)))
+            cells, first = np.unique(covered, return_index=True)
+            source = np.full(int(length), -1, INT64)
+            source[cells] = first
+            row = where(constant(source >= 0), Take()(row, constant(np.maximum(source, 0))), 0)
+        return ReadCells(self.result)(row)
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor, base: Tensor) -> tuple[Tensor, Tensor | None]:
+        length = self._length(base.shape)
+        sums = add_into_cells(widen(gy), self.result, length)
+        if x is base and self.declared is None:
+            return cast(reshape(sums, x.shape), x.dtype), None
+
+        def crowd(cells: Cells) -> Tensor:
+            return add_into_cells(full(cells.shape, 1, sums.dtype), cells, length)
+
+        def share(totals: Tensor, cells: Cells) -> Tensor:
+            return cast(ReadCells(cells)(totals / apply("maximum", crowd(cells), 1)), x.dtype)
+
+        if x is base:
+            return share(sums, self.operand), None
+        uncovered = where(crowd(self.operand) > 0, 0, sums)
+        rest = share(uncovered, self.declared) if self.declared else cast(reshape(uncovered, base.shape), x.dtype)
+        return share(sums, self.operand), rest

@@ -1,0 +1,137 @@
+"""The update rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import staticgraph.functions as F
+from staticgraph.errors import ArgumentError
+from staticgraph.functions.arguments import within
+from staticgraph.ir.dtypes import INT64
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.variable import Variable
+from staticgraph.ops.cast import cast
+from staticgraph.optim.base import Optimizer, Updates
+
+
+class SGD(Optimizer):
+    """``v = momentum * v + g + weight_decay * w``, then ``w -= lr * v``."""
+
+    label = "sgd"
+
+    def __init__(
+        self,
+        params: Iterable[Variable],
+        lr: float,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        *,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__(params, lr)
+        self.momentum, self.nesterov = within("SGD", "momentum", momentum, 0), nesterov
+        self.weight_decay = within("SGD", "weight_decay", weight_decay, 0)
+
+    def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
+        if self.weight_decay:
+            g = g + w * self.weight_decay
+        if self.momentum:
+            velocity = self.slot(parameter, "v")
+            updates[velocity] = velocity * self.momentum + g
+            g = g + updates[velocity] * self.momentum if self.nesterov else updates[velocity]
+        return w - lr * g
+
+
+class Adam(Optimizer):
+    """Adam as in the paper: ``eps`` is added after the bias correction."""
+
+    label = "adam"
+
+    def __init__(
+        self,
+        params: Iterable[Variable],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(params, lr)
+        where = type(self).__name__
+        self.betas = tuple(within(where, "betas", beta, 0) for beta in betas)
+        if len(self.betas) != 2 or max(self.betas) >= 1:
+            raise ArgumentError(f"{where}: got betas={betas}, expected two numbers below 1")
+        self.eps, self.weight_decay = within(where, "eps", eps, 0), within(where, "weight_decay", weight_decay, 0)
+
+    def _decayed(self, w: Tensor, g: Tensor, lr: Tensor) -> tuple[Tensor, Tensor]:
+        return w, g + w * self.weight_decay
+
+    def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
+        if self.weight_decay:
+            w, g = self._decayed(w, g, lr)
+        count, m, v = self.slot(None, "t", INT64), self.slot(parameter, "m"), self.slot(parameter, "v")
+        t = cast(updates.setdefault(count, count + 1), w.dtype)
+        first, second = self.betas
+        updates[m] = m * first + g * (1 - first)
+        updates[v] = v * second + g * g * (1 - second)
+        denominator = F.sqrt(updates[v]) * F.rsqrt(_correction(second, t)) + self.eps
+        return w - lr / _correction(first, t) * updates[m] / denominator
+
+
+def _correction(beta: float, t: Tensor) -> Tensor:
+    """``1 - beta**t``, in a form that does not cancel in float32 while t is small."""
+    half = F.tanh(t * (-0.5 * math.log(beta) if beta else math.inf))
+    return half * 2 / (half + 1)
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the weights directly."""
+
+    def __init__(
+        self,
+        params: Iterable[Variable],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)
+
+    def _decayed(self, w: Tensor, g: Tensor, lr: Tensor) -> tuple[Tensor, Tensor]:
+        return w * (1 - lr * self.weight_decay), g
+
+
+class RMSprop(Optimizer):
+    """Divides the gradient by the root of a moving average of its square."""
+
+    label = "rmsprop"
+
+    def __init__(
+        self,
+        params: Iterable[Variable],
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+    ) -> None:
+        super().__init__(params, lr)
+        self.alpha, self.eps = within("RMSprop", "alpha", alpha, 0, 1), within("RMSprop", "eps", eps, 0)
+        self.weight_decay = within("RMSprop", "weight_decay", weight_decay, 0)
+        self.momentum, self.centered = within("RMSprop", "momentum", momentum, 0), centered
+
+    def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
+        if self.weight_decay:
+            g = g + w * self.weight_decay
+        square = self.slot(parameter, "ms")
+        spread = updates[square] = square * self.alpha + g * g * (1 - self.alpha)
+        if self.centered:
+            mean = self.slot(parameter, "mg")
+            updates[mean] = mean * self.alpha + g * (1 - self.alpha)
+            spread = spread - updates[mean] * updates[mean]
+        direction = g / (F.sqrt(spread) + self.eps)
+        if self.momentum:
+            velocity = self.slot(parameter, "v")
+            direction = updates[velocity] = velocity * self.momentum + direction
+        return w - lr * direction

@@ -1,0 +1,181 @@
+"""What a compiled function computes: its inputs, outputs and updates, with a name for all its state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import ArgumentError, DTypeError, ShapeError
+from staticgraph.ir.dtypes import INT32
+from staticgraph.ir.graph import Graph, moved
+from staticgraph.ir.origin import inheriting
+from staticgraph.ir.sizes import plain_name
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.variable import Variable
+from staticgraph.ops.cast import expect
+from staticgraph.ops.leaves import Input, as_tensor, constant
+from staticgraph.ops.random import RandomStream
+
+
+@dataclass(frozen=True)
+class Step:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    output_names: tuple[str | None, ...]  # The keys, where outputs came in a dict.
+    updates: dict[Variable, Tensor]  # Those that layers attached too.
+    state: dict[str, Variable]  # All that is read or updated, in graph order.
+    size_names: tuple[str, ...]
+    arrange: Callable[[list[Any]], Any]  # Gives results the structure that the outputs came in.
+    trains: bool
+
+    @property
+    def graph(self) -> Graph:
+        """Its outputs are the function's, then the next value of each updated state."""
+        return Graph([*self.outputs, *self.updates.values()])
+
+
+def make_step(inputs: Iterable[Tensor] | Tensor, outputs: Any, updates: Any) -> Step:
+    placeholders = _check_inputs(inputs)
+    named_outputs = list(_flatten(outputs))
+    results = [as_tensor(value, "compile: an output") for _, value in named_outputs]
+    next_values = _check_updates(updates)
+    attached = _attached_updates(Graph([*results, *next_values.values()]), next_values)
+    trains = bool(attached) or any(variable.trainable for variable in next_values)
+    next_values |= attached
+    written = Graph([*results, *next_values.values(), *next_values])
+    known = set(placeholders)
+    for node in written.nodes:
+        if isinstance(node.op, Input) and node not in known:
+            raise ArgumentError(
+                f"compile: the graph needs the input {node.name!r} ({node.origin}), which is not listed"
+            )
+
+    streams = {node: _stream_state(node.op) for node in written.nodes if isinstance(node.op, RandomStream)}
+    if streams:
+        rebuilt = written.rebuild(lambda node, operands: streams[node] if node in streams else moved(node, operands))
+        results, rest = list(rebuilt.outputs[: len(results)]), rebuilt.outputs[len(results) :]
+        next_values = dict(zip(next_values, rest, strict=False))
+        for node, stream in streams.items():
+            with inheriting(node.origin):
+                next_values[stream] = stream + constant(np.array([0, 1], INT32))
+    variables = [node for node in written.nodes if isinstance(node, Variable)] + list(streams.values())
+    sizes = dict.fromkeys(name for x in placeholders for size in x.shape if (name := plain_name(size)) is not None)
+    return Step(
+        placeholders,
+        tuple(results),
+        tuple(name for name, _ in named_outputs),
+        next_values,
+        _name_state(variables, written),
+        tuple(sizes),
+        _arranger(outputs),
+        trains,
+    )
+
+
+def _check_inputs(inputs: Iterable[Tensor] | Tensor) -> tuple[Tensor, ...]:
+    placeholders = tuple(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, Tensor) else (inputs,)
+    names: set[str | None] = set()
+    for x in placeholders:
+        if not isinstance(x, Tensor) or not isinstance(x.op, Input):
+            raise ArgumentError(f"compile: got {x!r} among the inputs, expected only tensors from sg.input")
+        if x.name in names:
+            raise ArgumentError(f"compile: got two inputs named {x.name!r}, expected a different name for each")
+        names.add(x.name)
+    return placeholders
+
+
+def _flatten(outputs: Any, name: str | None = None) -> Iterator[tuple[str | None, Any]]:
+    if isinstance(outputs, Mapping):
+        for key, value in outputs.items():
+            yield from _flatten(value, str(key) if name is None else f"{name}.{key}")
+    elif isinstance(outputs, list | tuple):
+        for place, value in enumerate(outputs):
+            yield from _flatten(value, None if name is None else f"{name}.{place}")
+    elif outputs is not None:
+        yield name, outputs
+
+
+def _arranger(outputs: Any) -> Callable[[list[Any]], Any]:
+    def fill(template: Any, results: Iterator[Any]) -> Any:
+        if isinstance(template, Mapping):
+            return {key: fill(value, results) for key, value in template.items()}
+        if isinstance(template, list | tuple):
+            items = [fill(value, results) for value in template]
+            return getattr(template, "_make", list if isinstance(template, list) else tuple)(items)
+        return None if template is None else next(results)
+
+    if isinstance(outputs, Tensor):
+        return list.pop
+    template = fill(outputs, (0 for _ in _flatten(outputs)))  # The caller may change its own list later.
+    return lambda results: fill(template, iter(results))
+
+
+def _check_updates(updates: Any) -> dict[Variable, Tensor]:
+    pairs = updates.items() if isinstance(updates, Mapping) else () if updates is None else updates
+    checked: dict[Variable, Tensor] = {}
+    if not isinstance(pairs, Iterable) or isinstance(pairs, Tensor):
+        raise DTypeError(f"compile: got {type(updates).__name__} as updates, expected a dict of state to next value")
+    for variable, value in pairs:
+        if not isinstance(variable, Variable) or variable in checked:
+            raise ArgumentError(
+                f"compile: got an update of {variable!r}, expected each parameter or state at most once"
+            )
+        what = f"compile: the next value of {variable!r}"
+        tensor = as_tensor(value, what, variable.dtype)
+        if tensor.dtype != variable.dtype:
+            raise DTypeError(f"{what} has dtype {tensor.dtype}, expected {variable.dtype}")
+        if tensor.ndim != variable.ndim:
+            raise ShapeError(f"{what} has shape {tensor.shape}, expected {variable.shape}")
+        checked[variable] = expect(tensor, variable.shape, what)
+    return checked
+
+
+def _attached_updates(graph: Graph, explicit: Mapping[Variable, Tensor]) -> dict[Variable, Tensor]:
+    """A layer that is used twice updates its state twice, in order. The user's own update wins."""
+    updates: dict[Variable, Tensor] = {}
+    for node in graph.nodes:
+        for variable, next_value in node.attached:
+            if isinstance(variable, Variable) and variable not in explicit:
+                with inheriting(node.origin):
+                    updates[variable] = next_value(updates.get(variable, variable))
+    return updates
+
+
+def _stream_state(stream: RandomStream) -> Variable:
+    variable = Variable(np.array([stream.key, 0], INT32))
+    variable.role = "random"
+    return variable
+
+
+def _name_state(variables: Sequence[Variable], graph: Graph) -> dict[str, Variable]:
+    """By the user, else by the path in a module or by the owner, else by the place in the graph."""
+    roots = {id(root): root for node in graph.nodes if (root := node.origin.layer.root) is not None}
+    paths: dict[Variable, str] = {}
+    for root in roots.values():
+        for path, variable in root.named_variables():
+            paths.setdefault(variable, path)
+    names: dict[Variable, str] = {}
+    taken: set[str] = set()
+    for variable in variables:
+        if variable.name is not None:
+            if variable.name in taken:
+                raise ArgumentError(f"compile: two parameters or states are named {variable.name!r}; rename one")
+            names[variable] = variable.name
+            taken.add(variable.name)
+    suffixes: dict[str, int] = {}
+    for variable in variables:  # An owner is older than its slots, so it has its name by then.
+        if variable in names:
+            continue
+        stem = paths.get(variable) or variable.role or ("parameter" if variable.trainable else "state")
+        if variable.owner in names:
+            stem = f"{names[variable.owner]}.{stem}"
+        name = stem
+        while name in taken:
+            suffixes[stem] = suffixes.get(stem, 0) + 1
+            name = f"{stem}_{suffixes[stem]}"
+        names[variable] = name
+        taken.add(name)
+    return {names[variable]: variable for variable in variables}
