@@ -1,0 +1,6 @@
+"""Labelled images from IDX and ``.npz`` files, and shuffled batches."""
+
+from staticgraph.data.batching import batches
+from staticgraph.data.dataset import Dataset, load
+
+__all__ = ["Dataset", "batches", "load"]

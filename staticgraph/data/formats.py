@@ -1,0 +1,143 @@
+"""Readers of IDX folders and ``.npz`` files. Neither trusts a header with an allocation."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import lzma
+import math
+import re
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple
+
+import numpy as np
+
+from staticgraph.errors import FormatError
+from staticgraph.ir.dtypes import Array
+
+# Each array of a data set, with its split and its content.
+PARTS = {
+    "x_train": ("train", "images"),
+    "y_train": ("train", "labels"),
+    "x_test": ("test", "images"),
+    "y_test": ("test", "labels"),
+}
+IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+IDX_NAME = re.compile(r"(.*[-_.])?(train|test|t10k)[-_.](image|label)s?(?:[-_.]idx\d?)?(?:[-_.]ubyte)?(?:\.gz)?")
+CHUNK_BYTES = 1 << 22
+# What gzip, zipfile and NumPy's header parser raise for a damaged file.
+DAMAGE = (
+    ValueError,
+    TypeError,
+    RuntimeError,
+    SyntaxError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+    zlib.error,
+    lzma.LZMAError,
+)
+
+
+class Stored(NamedTuple):
+    source: str  # How a message names it.
+    array: Array
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Turn any failure to read into a ``FormatError`` that names ``source``."""
+    try:
+        yield
+    except FormatError:
+        raise
+    except (EOFError, struct.error):
+        raise FormatError(f"{source}: the file is truncated") from None
+    except DAMAGE as error:
+        raise FormatError(f"{source}: the file is damaged ({error})") from None
+    except OSError as error:
+        raise FormatError(f"{source}: cannot be read ({error.strerror or error})") from None
+
+
+def _read_values(
+    source: str, stream: IO[bytes] | io.BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype[Any], fortran: bool
+) -> Stored:
+    claimed, held = math.prod(shape) * dtype.itemsize, bytearray()
+    # Memory grows only with what is really there. Reading to the end also checks a compressed file's checksum.
+    while len(held) <= claimed and (chunk := stream.read(CHUNK_BYTES)):
+        held += chunk
+    if len(held) != claimed:
+        found = f"is truncated: it holds {len(held)} bytes" if len(held) < claimed else "holds more data"
+        raise FormatError(f"{source}: the file {found}, but its header claims {claimed} bytes, for shape {shape}")
+    order: Literal["C", "F"] = "F" if fortran else "C"
+    return Stored(source, np.frombuffer(held, dtype).reshape(shape, order=order))
+
+
+def _read_idx(path: Path) -> Stored:
+    with reading(path), path.open("rb") as file:
+        # Browsers unpack a download and keep its name, so the content decides.
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        zeros, code, ndim = struct.unpack(">HBB", stream.read(4))
+        if zeros or code not in IDX_DTYPES:
+            raise FormatError(f"{path}: not an IDX file; it starts with the bytes {zeros:04x}{code:02x}{ndim:02x}")
+        shape = struct.unpack(f">{ndim}I", stream.read(4 * ndim))
+        return _read_values(str(path), stream, shape, np.dtype(IDX_DTYPES[code]), False)
+
+
+def _find_idx(folder: Path, files: list[Path], split: str, content: str) -> Path:
+    found: dict[tuple[Path, str | None], Path] = {}
+    for path in files:  # Sorted, so an unpacked file comes before its .gz.
+        match = IDX_NAME.fullmatch(path.name.lower())
+        if match and (match[2].replace("t10k", "test"), match[3] + "s") == (split, content):
+            found.setdefault((path.parent, match[1]), path)
+    if not found:
+        usual = f"{split.replace('test', 't10k')}-{content}-idx{3 if content == 'images' else 1}-ubyte"
+        raise FormatError(f"{folder / usual}: no such file, gzipped or not")
+    if len(found) > 1:
+        names = ", ".join(str(path.relative_to(folder)) for path in found.values())
+        raise FormatError(f"{folder}: the {split} {content} are ambiguous ({names}); keep one data set in a folder")
+    return next(iter(found.values()))
+
+
+def read_idx_folder(folder: Path) -> dict[str, Stored]:
+    with reading(folder):
+        entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        files = [path for path in entries if path.is_file()]
+        if not any(IDX_NAME.fullmatch(path.name.lower()) for path in files):  # Archives unpack into subfolders.
+            files = [path for entry in entries for path in sorted(entry.glob("[!.]*")) if path.is_file()]
+    paths = {part: _find_idx(folder, files, *PARTS[part]) for part in PARTS}
+    return {part: _read_idx(path) for part, path in paths.items()}
+
+
+def _read_npy(source: str, archive: zipfile.ZipFile, member: str) -> Stored:
+    with reading(source), archive.open(member) as stream:
+        first = np.lib.format.read_magic(stream) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read_header(stream)
+        if dtype.kind not in "biuf":
+            raise FormatError(f"{source}: got dtype {dtype}, expected numbers")
+        return _read_values(source, stream, shape, dtype, fortran)
+
+
+def read_npz(path: Path) -> dict[str, Stored]:
+    with reading(path), path.open("rb") as file:
+        if file.read(2) != b"PK":
+            raise FormatError(f"{path}: not an .npz file; expected one, or a folder that holds four IDX files")
+        if not zipfile.is_zipfile(file):
+            raise FormatError(f"{path}: the file is truncated or damaged; it has no index at its end")
+        with zipfile.ZipFile(file) as archive:
+            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+            stored = {}
+            for part, (split, content) in PARTS.items():
+                spellings = (part, part.capitalize(), f"{split}_{part[0]}", f"{split}_{content}")
+                name = next((name for name in spellings if name in members), None)
+                if name is None:
+                    raise FormatError(f"{path}: has no array {part}; got {list(members)}, expected {list(PARTS)}")
+                stored[part] = _read_npy(f"{path} ({name})", archive, members[name])
+            return stored
