@@ -2,44 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
 from functools import cached_property
 
-from staticgraph.ir.program import Kernel, Program
+from staticgraph.errors import ArgumentError
+from staticgraph.ir.program import Program
 from staticgraph.ir.sizes import evaluate, product
 from staticgraph.ir.target import Target
-from staticgraph.ir.tensor import Kind
 from staticgraph.ops.leaves import Constant
+from staticgraph.passes.memory import blocks_of, live_profile
 from staticgraph.step import Step
+from staticgraph.views.graph_picture import graph_height, graph_svg
+from staticgraph.views.kernels import KernelInfo, describe
+from staticgraph.views.memory_picture import HEIGHT, WIDTH, memory_svg
+from staticgraph.views.text import (
+    FONT,
+    Rows,
+    as_path,
+    escaped,
+    format_bytes,
+    format_shape,
+    format_table,
+    html_table,
+    shortened,
+    svg_document,
+    write_text,
+)
 
-
-@dataclass(frozen=True)
-class KernelInfo:
-    name: str
-    ops: tuple[str, ...]
-    flops: int
-    shape: tuple[int, ...]
-    layers: tuple[str, ...]
-    sources: tuple[str, ...]  # As "file.py:12".
-    backward: bool
-    hoisted: bool  # Runs only when the state that it reads has changed.
-
-
-def describe(kernel: Kernel, hoisted: bool) -> KernelInfo:
-    nodes = kernel.nodes
-    main = kernel.anchor or next((node for node in nodes if node.op.kind is not Kind.MAP), nodes[-1])
-    origins = [node.origin for node in (main, *nodes)]
-    return KernelInfo(
-        name=main.op.name + (f"+{len(nodes) - 1}" if len(nodes) > 1 else ""),
-        ops=tuple(node.op.name for node in nodes),
-        flops=sum(node.op.flops(node) for node in nodes),
-        shape=kernel.shape,
-        layers=tuple(dict.fromkeys(origin.layer.path for origin in origins if origin.layer.path)),
-        sources=tuple(dict.fromkeys(origin.source for origin in origins)),
-        backward=main.origin.backward,
-        hoisted=hoisted,
-    )
+NUMBER_COLUMNS = (0, 4, 5)
 
 
 def memory_outside(step: Step, sizes: Mapping[str, int], target: Target, program: Program) -> dict[str, int]:
@@ -52,24 +43,6 @@ def memory_outside(step: Step, sizes: Mapping[str, int], target: Target, program
         "outputs": sum(node.nbytes for node, _ in program.outputs),
         "temporaries": max(map(target.transient_bytes, program.kernels), default=0),
     }
-
-
-def format_bytes(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 1000:
-            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:.1f} TB"
-
-
-def format_table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> str:
-    """Columns whose index is in ``right`` are aligned to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-    def cell(index: int, text: str) -> str:
-        return text.rjust(widths[index]) if index in right else text.ljust(widths[index])
-
-    return "\n".join("  ".join(cell(index, text) for index, text in enumerate(row)).rstrip() for row in rows)
 
 
 class Plan:
@@ -85,20 +58,59 @@ class Plan:
 
     @cached_property
     def kernels(self) -> list[KernelInfo]:
-        return [describe(kernel, index < self.program.setup) for index, kernel in enumerate(self.program.kernels)]
+        return describe(self.program)
 
     @property
     def flops(self) -> int:
         """Of one call, counting convolutions by the direct algorithm."""
-        return sum(kernel.flops for kernel in self.kernels if not kernel.hoisted)
+        return sum(kernel.flops for kernel in self.kernels if kernel.phase != "setup")
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Write the memory over time and the fused graph to an ``.svg`` file, or with the table to an ``.html`` one."""
+        file = as_path(path, "draw")
+        if file.suffix.lower() == ".svg":
+            parts = [memory_svg(self), f'<g transform="translate(0 {HEIGHT})">{graph_svg(self)}</g>']
+            text = svg_document(WIDTH, HEIGHT + graph_height(self), self._summary, parts)
+        elif file.suffix.lower() in (".html", ".htm"):
+            head = f'<meta charset="utf-8"><title>Plan: {escaped(self._summary)}</title>'
+            text = f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>\n{self.to_html()}\n</body></html>\n'
+        else:
+            raise ArgumentError(f"draw: got {file.name!r}, expected a name that ends in .svg or .html")
+        write_text(file, text, "draw")
+
+    def to_html(self) -> str:
+        """The pictures and the table as one ``<div>``, which needs no script, style sheet or other file."""
+        return self._html(graph_open=True)
+
+    def _repr_html_(self) -> str:
+        return self._html(graph_open=False)
+
+    def _html(self, graph_open: bool) -> str:
+        return (
+            f'<div style="font:14px {FONT};max-width:{WIDTH}px;margin:auto"><p>{escaped(self._summary)}</p>\n'
+            f"{memory_svg(self)}\n"
+            f"<details{' open' * graph_open}><summary>The fused graph</summary>{graph_svg(self)}</details>\n"
+            f"<details><summary>The table</summary>{html_table(self._rows, NUMBER_COLUMNS)}</details></div>"
+        )
+
+    @property
+    def _rows(self) -> Rows:
+        rows = [("#", "phase", "kernel", "shape", "MFLOP", "live", "layer", "source")]
+        live = live_profile(blocks_of(self.program)) + [0] * len(self.kernels)
+        for index, k in enumerate(self.kernels):
+            figures = format_shape(k.shape), f"{k.flops / 1e6:.2f}", format_bytes(live[index])
+            rows.append((str(index), k.phase, k.name, *figures, shortened(", ".join(k.layers), 40), k.sources[0]))
+        return rows
+
+    @property
+    def _summary(self) -> str:
+        sizes = "".join(f", {name}={size}" for name, size in self.sizes.items())
+        return f"{len(self.kernels)} kernels on {self.backend}{sizes}, {self.flops / 1e9:.3g} GFLOP"
 
     def __str__(self) -> str:
-        rows = [("#", "kernel", "shape", "MFLOP", "layer", "source")]
-        for index, k in enumerate(self.kernels):
-            shape = "x".join(map(str, k.shape))
-            rows.append((str(index), k.name, shape, f"{k.flops / 1e6:.2f}", ", ".join(k.layers), k.sources[0]))
         parts = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in self.memory.items() if nbytes)
-        return f"{format_table(rows, (0, 3))}\n{self!r}\npeak memory {format_bytes(self.peak_bytes)}: {parts}"
+        table = format_table(self._rows, NUMBER_COLUMNS)
+        return f"{table}\n{self._summary}\npeak memory {format_bytes(self.peak_bytes)}: {parts}"
 
     def __repr__(self) -> str:
-        return f"<Plan: {len(self.kernels)} kernels on {self.backend}, {self.flops / 1e9:.3g} GFLOP>"
+        return f"<Plan: {self._summary}, peak memory {format_bytes(self.peak_bytes)}>"

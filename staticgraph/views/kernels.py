@@ -1,0 +1,75 @@
+"""Kernels in the user's terms: the operators, layers and source lines behind them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from staticgraph.ir.program import Kernel, Program
+from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ir.variable import Variable
+
+MOST_NAMED = 3  # Operators in a kernel's name.
+PHASE_COLOURS = {
+    "setup": "#b9a3dc",
+    "forward": "#7db4e6",
+    "recompute": "#7fcfa8",
+    "backward": "#f5b36b",
+    "update": "#e58f9e",
+}
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    name: str
+    ops: tuple[str, ...]  # The primitives that are fused into it.
+    flops: int
+    shape: tuple[int, ...]
+    layers: tuple[str, ...]
+    sources: tuple[str, ...]  # As "file.py:12".
+    phase: str  # A key of PHASE_COLOURS. Setup runs only when the state that it reads has changed.
+
+
+def written_as(node: Tensor) -> str:
+    """The operator that the user wrote, and that this node is a part of, or a part of the gradient of."""
+    return node.op.name if node.op.kind is Kind.HEAVY else node.origin.composite or node.op.name
+
+
+def _main(kernel: Kernel) -> Tensor:
+    if kernel.anchor is not None:
+        return kernel.anchor
+    return next((node for node in kernel.body if node.op.kind is not Kind.MAP), kernel.body[-1])
+
+
+def _name(kernel: Kernel) -> str:
+    names = list(dict.fromkeys(map(written_as, (_main(kernel), *kernel.body[::-1], *kernel.loads[::-1]))))
+    return "+".join(names[:MOST_NAMED]) + (f"+{len(names) - MOST_NAMED}" if len(names) > MOST_NAMED else "")
+
+
+def _phase(kernel: Kernel, main: Tensor, written: set[Tensor]) -> str:
+    if written.issuperset(kernel.writes):
+        return "recompute"
+    homes = (access.buffer.home for access in kernel.writes.values())
+    if main.op.kind is Kind.MAP and any(isinstance(home, Variable) and home.trainable for home in homes):
+        return "update"
+    return "backward" if main.origin.backward else "forward"
+
+
+def describe(program: Program) -> list[KernelInfo]:
+    written: set[Tensor] = set()
+    described = []
+    for index, kernel in enumerate(program.kernels):
+        main = _main(kernel)
+        origins = [node.origin for node in (main, *kernel.nodes)]
+        described.append(
+            KernelInfo(
+                name=_name(kernel),
+                ops=tuple(node.op.name for node in kernel.nodes),
+                flops=sum(node.op.flops(node) for node in kernel.nodes),
+                shape=kernel.shape,
+                layers=tuple(dict.fromkeys(origin.layer.path for origin in origins if origin.layer.path)),
+                sources=tuple(dict.fromkeys(origin.source for origin in origins)),
+                phase="setup" if index < program.setup else _phase(kernel, main, written),
+            )
+        )
+        written.update(kernel.writes)
+    return described
