@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph import checkpoint
 from staticgraph.arguments import bind_sizes, check_sizes, convert, in_order
 from staticgraph.backends import choose_backend, make_backend, thread_count
 from staticgraph.backends.numpy.interpreter import Interpreter
 from staticgraph.backends.protocol import Backend, Executable
+from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import ArgumentError, BackendError, ShapeError
 from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Tensor
@@ -196,6 +198,16 @@ class Function:
                 self._clock.ticks += 1
                 for variable, value in before.items():
                     variable.value = value
+
+    def save_state(self, path: PathLike, metadata: Mapping[str, str] | None = None) -> None:
+        """Write all of ``state``, and notes such as the epoch, to one safetensors file, replaced atomically."""
+        checkpoint.write(path, self.step.state, metadata)
+
+    def load_state(self, path: PathLike) -> dict[str, str]:
+        """Read what ``save_state`` wrote, and return its metadata. A load that fails changes nothing."""
+        stored = checkpoint.read(path)
+        checkpoint.assign(self.step.state, stored.arrays, str(path), exact=True)
+        return stored.metadata
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{x.name}: {x.dtype}{x.shape}" for x in self.step.inputs)

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from staticgraph import checkpoint
+from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import ArgumentError, DTypeError
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import Array, as_array
 from staticgraph.ir.origin import NO_LAYER, Layer, current_layer
 from staticgraph.ir.variable import Variable, turn
 
@@ -104,6 +106,28 @@ class Module:
         """Copies of all parameters and state, by path."""
         with turn:
             return {path: variable.value for path, variable in self._all_variables()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take every parameter and state from ``state``, or raise and change nothing."""
+        from staticgraph.nn.loading import load_arrays  # It knows the layers, which derive from this class.
+
+        if not isinstance(state, Mapping):
+            raise DTypeError(f"load_state_dict: got {type(state).__name__}, expected a dict of names to arrays")
+        arrays = {str(name): as_array(value, f"load_state_dict: {name}") for name, value in state.items()}
+        load_arrays(self, arrays, "the state dict")
+
+    def save(self, path: PathLike, metadata: Mapping[str, str] | None = None) -> None:
+        """Write all parameters and state to one safetensors file, which is replaced atomically."""
+        checkpoint.write(path, dict(self._all_variables()), metadata)
+
+    def load(self, path: PathLike, *, prefix: str = "") -> dict[str, str]:
+        """Read a file of ``save``, ``Function.save_state`` or Chainer's ``save_npz``, and return its metadata.
+
+        ``prefix`` picks one part of a larger model, such as ``"encoder"``. A load that fails changes nothing.
+        """
+        from staticgraph.nn.loading import load_file
+
+        return load_file(self, path, prefix)
 
 
 class Sequential(Module):

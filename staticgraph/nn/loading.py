@@ -1,0 +1,122 @@
+"""Loading weights into a module, which may still wait for its sizes, or have been saved by Chainer."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Mapping
+
+from staticgraph import checkpoint
+from staticgraph.checkpoint.files import PathLike
+from staticgraph.checkpoint.npz import is_npz, read_npz
+from staticgraph.errors import ShapeError
+from staticgraph.functions.arguments import per_axis
+from staticgraph.ir.dtypes import Array
+from staticgraph.nn.convolution import ConvolutionND, DeconvolutionND, LocalConvolution2D
+from staticgraph.nn.dense import SRU, Linear
+from staticgraph.nn.module import Module, Sequential
+from staticgraph.nn.normalization import BatchNormalization, LayerNormalization
+from staticgraph.ops.random import generator
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _build(layer: Module, path: str, arrays: Mapping[str, Array]) -> None:
+    """Give a layer the input size that its stored weights imply, if they imply one."""
+    shapes = {name: arrays[key].shape for name in ("W", "avg_var", "beta") if (key := _joined(path, name)) in arrays}
+    match layer, shapes:
+        case Linear() | SRU(), {"W": (_, size)}:
+            layer._build(size)
+        case ConvolutionND(), {"W": (_, channels, *_)}:
+            layer._build(channels * layer.groups)
+        case DeconvolutionND(), {"W": (channels, *_)}:
+            layer._build(channels)
+        case LocalConvolution2D(), {"W": (_, rows, columns, channels, _, _)}:
+            ksize, stride = (per_axis(path, name, getattr(layer, name), 2, 1) for name in ("ksize", "stride"))
+            layer._build(
+                channels, tuple((n - 1) * s + k for n, s, k in zip((rows, columns), stride, ksize, strict=True))
+            )
+        case (BatchNormalization(), {"avg_var": shape}) | (LayerNormalization(), {"beta": (_,) as shape}):
+            layer._build(shape)
+
+
+def load_arrays(module: Module, arrays: Mapping[str, Array], source: str) -> None:
+    waiting = [(path, layer, dict(vars(layer))) for path, layer in module.named_modules() if not layer.built]
+    randomness = generator().bit_generator.state
+    try:
+        absent = []
+        for path, layer, _ in waiting:
+            what = f"weights that give layer {path + ' ' if path else ''}({type(layer).__name__}) its input size"
+            try:
+                _build(layer, path, arrays)
+            except ShapeError as error:
+                what += f" ({error})"
+            if not layer.built:
+                absent.append(what)
+        checkpoint.assign(dict(module.named_variables()), arrays, source, exact=False, absent=absent)
+    except BaseException:
+        for _, layer, attributes in waiting:
+            vars(layer).clear()
+            vars(layer).update(attributes)
+        generator().bit_generator.state = randomness
+        raise
+
+
+def _chainer_paths(module: Module) -> dict[str, str]:
+    """Each layer's path by the one that Chainer gives it, whose ``Sequential`` numbers only the links."""
+    numbers: dict[str, str] = {}
+    for path, layer in module.named_modules():
+        if isinstance(layer, Sequential):
+            places = [place for place, member in enumerate(layer.layers) if _is_link(member)]
+            numbers |= {_joined(path, str(place)): str(number) for number, place in enumerate(places)}
+    paths = {}
+    for path, layer in module.named_modules():
+        if _is_link(layer):
+            parts = path.split(".")
+            paths[".".join(numbers.get(".".join(parts[: i + 1]), part) for i, part in enumerate(parts))] = path
+    return paths
+
+
+def _is_link(member: object) -> bool:
+    """What has no weights, such as dropout, is a function in Chainer."""
+    return isinstance(member, Module) and (
+        bool(member.named_variables()) or not all(layer.built for _, layer in member.named_modules())
+    )
+
+
+def _from_chainer(module: Module, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Rename the arrays in the way that finds most of the module's layers."""
+    layers = {path: layer for path, layer in module.named_modules() if _is_link(layer)}
+    owners = {path for path, layer in layers.items() if not layer.built}
+    owners |= {path.rpartition(".")[0] for path, _ in module.named_variables()}
+    columns = zip(*(key.split(".")[:-1] for key in arrays), strict=False)
+    shared = list(itertools.takewhile(lambda parts: len(set(parts)) == 1, columns))  # A Classifier's "predictor".
+    candidates = []
+    for depth in range(len(shared) + 1):
+        for paths in ({}, _chainer_paths(module)):
+            split = [(".".join(key.split(".")[depth:-1]), key.rpartition(".")[2]) for key in arrays]
+            names = [_joined(paths.get(path, path), name) for path, name in split]
+            if len(set(names)) == len(names):
+                candidates.append(dict(zip(names, arrays.values(), strict=True)))
+    best = max(candidates, key=lambda renamed: len(owners & {key.rpartition(".")[0] for key in renamed}))
+    # Chainer's BatchNormalization counts its fine-tuning batches in N.
+    counts = {_joined(path, "N") for path, layer in layers.items() if isinstance(layer, BatchNormalization)}
+    return {key: array for key, array in best.items() if key not in counts}
+
+
+def load_file(module: Module, path: PathLike, prefix: str) -> dict[str, str]:
+    start = _joined(prefix.strip("/.").replace("/", "."), "")
+    if is_npz(path):
+        arrays = _from_chainer(module, {key.removeprefix(start): a for key, a in read_npz(path, start).items()})
+        metadata = {}
+    else:
+        stored = checkpoint.read(path)
+        # A function's state holds more than weights, and in it the user's names come before paths.
+        paths = {v.name: name for name, v in module.named_variables() if start + name not in stored.arrays}
+        kept = (key for key in stored.arrays if key not in stored.auxiliary and (key.startswith(start) or key in paths))
+        arrays = {paths.get(key, key.removeprefix(start)): stored.arrays[key] for key in kept}
+        metadata = stored.metadata
+    load_arrays(module, arrays, os.fspath(path))
+    return metadata
