@@ -6,12 +6,14 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
+import numpy as np
+
 from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
-from staticgraph.ops.cast import expect
+from staticgraph.ops.cast import StopGradient, expect
 from staticgraph.ops.leaves import Constant, as_tensor
 from staticgraph.ops.shaping import Concat, Pad, resized
 
@@ -25,6 +27,11 @@ def grad(ys: Any, xs: Any, grad_outputs: Any = None) -> Tensor | list[Tensor | N
 
     ``grad_outputs`` seeds each of ``ys``: with ones by default, and with nothing where an entry is ``None``.
     An ``x`` that no seeded output depends on gives ``None``.
+
+    >>> x = sg.input("x", ("batch",))
+    >>> slope = sg.grad(x**3, x)
+    >>> sg.compile([x], [slope, sg.grad(slope, x)], backend="numpy")([1.0, 2.0])
+    [array([ 3., 12.], dtype=float32), array([ 6., 12.], dtype=float32)]
     """
     outputs, targets = _tensors(ys, "ys"), _tensors(xs, "xs")
     for x in targets:
@@ -40,7 +47,7 @@ def grad(ys: Any, xs: Any, grad_outputs: Any = None) -> Tensor | list[Tensor | N
     wanted = set(targets)
     dependent = set(wanted)
     for node in nodes:
-        if node.dtype.kind == "f" and not dependent.isdisjoint(node.inputs):
+        if node.dtype.kind == "f" and not isinstance(node.op, StopGradient) and not dependent.isdisjoint(node.inputs):
             dependent.add(node)
     results: dict[Tensor, Tensor] = {}
     for node in reversed(nodes):
@@ -67,7 +74,7 @@ def _tensors(value: Any, name: str) -> list[Tensor]:
 
 
 def _is_list_of_seeds(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 1 and not isinstance(value[0], int | float | list)
+    return isinstance(value, list | tuple) and len(value) == 1 and not isinstance(value[0], list)
 
 
 def _seeds(outputs: list[Tensor], given: Any) -> list[tuple[Tensor, Tensor]]:
@@ -80,7 +87,7 @@ def _seeds(outputs: list[Tensor], given: Any) -> list[tuple[Tensor, Tensor]]:
     for y, seed in zip(outputs, seeds, strict=True):
         if seed is not None and y.dtype.kind == "f":
             tensor = as_tensor(seed, "grad", y.dtype)
-            tensor = broadcast(tensor, y.shape) if isinstance(seed, int | float) else tensor
+            tensor = broadcast(tensor, y.shape) if isinstance(seed, int | float | np.generic) else tensor
             pairs.append((y, _fitted(tensor, y, "grad: an entry of grad_outputs")))
     return pairs
 

@@ -6,11 +6,11 @@ import math
 import numbers
 import operator
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.sizes import Shape
+from staticgraph.ir.sizes import Dim, Shape, Size, below, is_many
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import Identity
 from staticgraph.ops.elementwise import same_dtype
@@ -20,7 +20,7 @@ from staticgraph.ops.window import Window, output_size
 
 Operand: TypeAlias = Tensor | Array | float | list[Any]
 Axes: TypeAlias = int | Iterable[int] | None
-PerAxis: TypeAlias = int | Iterable[int]
+PerAxis: TypeAlias = Dim | Iterable[Dim]
 
 
 def floats(where: str, x: Any) -> Tensor:
@@ -54,6 +54,11 @@ def within(where: str, name: str, value: Any, low: float, high: float = math.inf
     return float(value)
 
 
+def listed(value: Any, repeats: int = 1) -> tuple[Any, ...]:
+    """The items of ``value``; a single one is repeated."""
+    return tuple(value) if is_many(value) else (value,) * repeats
+
+
 def one_axis(where: str, axis: Any, ndim: int) -> int:
     if not -ndim <= whole(where, "axis", axis) < ndim:
         raise ShapeError(f"{where}: got axis {axis}, expected one of {ndim} axes, from {-ndim} to {ndim - 1}")
@@ -64,19 +69,22 @@ def some_axes(where: str, axis: Axes, ndim: int) -> Ints:
     """Sorted; ``None`` means all."""
     if axis is None:
         return tuple(range(ndim))
-    axes = [one_axis(where, item, ndim) for item in (axis if isinstance(axis, Iterable) else [axis])]
+    axes = [one_axis(where, item, ndim) for item in listed(axis)]
     if len(set(axes)) != len(axes):
         raise ShapeError(f"{where}: got axis {axis}, expected each axis at most once")
     return tuple(sorted(axes))
 
 
 def per_axis(where: str, name: str, value: PerAxis, ndim: int, least: int) -> Ints:
-    values = tuple(value) if isinstance(value, Iterable) else (value,) * ndim
+    """``ksize`` and ``stride`` may hold named sizes, which the window checks once they are bound."""
+    values = listed(value, ndim)
     if len(values) != ndim:
         raise ShapeError(f"{where}: got {name}={value!r}, expected an int or {ndim} of them, one for each spatial axis")
-    if any(whole(where, name, item) < least for item in values):
+    free = name in ("ksize", "stride")
+    sizes = tuple(item if free and isinstance(item, Size) else whole(where, name, item) for item in values)
+    if any(below(size, least) for size in sizes):
         raise ShapeError(f"{where}: got {name}={value!r}, expected at least {least}")
-    return tuple(map(int, values))
+    return cast(Ints, sizes)
 
 
 def check_image(where: str, x: Tensor, spatial: int | None) -> None:

@@ -6,12 +6,14 @@ from typing import Any
 
 from staticgraph.errors import ArgumentError
 from staticgraph.functions.arguments import Operand, floats, number
-from staticgraph.ir.dtypes import as_dtype
+from staticgraph.ir.dtypes import FLOAT64, as_dtype
+from staticgraph.ir.sizes import Size
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops import elementwise
-from staticgraph.ops.cast import Cast, Identity, StopGradient
+from staticgraph.ops.cast import Cast, Identity, StopGradient, widen
+from staticgraph.ops.cast import cast as convert
 from staticgraph.ops.elementwise import apply
-from staticgraph.ops.leaves import as_tensor
+from staticgraph.ops.leaves import as_tensor, is_untyped
 
 
 def add(a: Operand, b: Operand) -> Tensor:
@@ -66,7 +68,8 @@ def sqrt(x: Operand) -> Tensor:
 
 def rsqrt(x: Operand) -> Tensor:
     """``1 / sqrt(x)``."""
-    return 1 / apply("sqrt", floats("rsqrt", x))
+    x = floats("rsqrt", x)
+    return convert(1 / apply("sqrt", widen(x)), x.dtype)
 
 
 def sin(x: Operand) -> Tensor:
@@ -109,7 +112,7 @@ def clip(x: Operand, x_min: float | None, x_max: float | None) -> Tensor:
     y = floats("clip", x)
     low = None if x_min is None else number("clip", "x_min", x_min)
     high = None if x_max is None else number("clip", "x_max", x_max)
-    if (low is None and high is None) or (low is not None and high is not None and low > high):
+    if (low is None and high is None) or (low is not None and high is not None and not low <= high):
         raise ArgumentError(f"clip: got x_min={x_min} and x_max={x_max}, expected one or both, with x_min <= x_max")
     y = y if low is None else apply("maximum", y, low)
     return y if high is None else apply("minimum", y, high)
@@ -120,9 +123,12 @@ def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
     return elementwise.where(condition, x, y)
 
 
-def cast(x: Operand, typ: Any) -> Tensor:
+def cast(x: Operand | Size, typ: Any) -> Tensor:
     """``x`` in another dtype: rounded between floats, truncated to integers, and ``x != 0`` for bool."""
-    tensor, dtype = as_tensor(x, "cast"), as_dtype(typ, "cast")
+    dtype = as_dtype(typ, "cast")
+    # Python's own numbers must not pass through float32 on the way.
+    plain = not isinstance(x, Size) and is_untyped(x)
+    tensor = as_tensor(x, "cast", (FLOAT64 if dtype.kind == "f" else None) if plain else dtype)
     return Identity()(tensor) if tensor.dtype == dtype else Cast(dtype)(tensor)
 
 

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import Operand, PerAxis, check_image, floats, make_window, per_axis, whole
+from staticgraph.functions.arguments import Operand, PerAxis, check_image, floats, listed, make_window, per_axis, whole
 from staticgraph.functions.products import biased, weight
-from staticgraph.ir.sizes import as_shape, differ, is_static
+from staticgraph.ir.sizes import as_shape, differ
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import Copy, expect, widen
 from staticgraph.ops.convolution import Convolution, Deconvolution
 from staticgraph.ops.einsum import einsum
 from staticgraph.ops.patches import Unfold
-from staticgraph.ops.shaping import ints, resized, transpose
+from staticgraph.ops.shaping import resized, transpose
 
 
 def _operands(where: str, x: Operand, W: Operand, groups: int, spatial: int | None) -> tuple[Tensor, Tensor, int]:
     x = floats(where, x)
     w = weight(where, W, x)
     check_image(where, x, spatial)
-    if w.ndim != x.ndim or not is_static(w.shape[2:]):
-        raise ShapeError(f"{where}: got x of {x.shape} and W of {w.shape}, expected equal ranks and a fixed kernel")
+    if w.ndim != x.ndim:
+        raise ShapeError(f"{where}: got x of {x.shape} and W of {w.shape}, expected equal ranks")
     groups = whole(where, "groups", groups)
     if groups < 1 or differ(w.shape[0] % groups, 0):
         raise ShapeError(f"{where}: got groups={groups} for W of {w.shape}, expected a divisor of {w.shape[0]}")
@@ -35,7 +34,7 @@ def _convolve(
     x, w, groups = _operands(where, x, W, groups, spatial)
     what = f"{where}: for W of shape {w.shape} and groups={groups}, x"
     x = expect(x, resized(x.shape, 1, w.shape[1] * groups), what)
-    y = Convolution(make_window(where, x.shape[2:], ints(w.shape[2:]), *options), groups)(widen(x), w)
+    y = Convolution(make_window(where, x.shape[2:], w.shape[2:], *options), groups)(widen(x), w)
     return biased(where, y, b, x, y.shape[1:2], x.ndim - 2)
 
 
@@ -82,14 +81,13 @@ def _deconvolve(
 ) -> Tensor:
     x, w, groups = _operands(where, x, W, groups, spatial)
     x = expect(x, resized(x.shape, 1, w.shape[0]), f"{where}: for W of shape {w.shape}, x")
-    ndim, kernel = x.ndim - 2, ints(w.shape[2:])
+    ndim, kernel = x.ndim - 2, w.shape[2:]
     stride, dilate = per_axis(where, "stride", stride, ndim, 1), per_axis(where, "dilate", dilate, ndim, 1)
     pad = per_axis(where, "pad", pad, ndim, 0)
     if outsize is None:
         each = zip(x.shape[2:], kernel, stride, pad, dilate, strict=True)
         outsize = [s * (d - 1) + r * (k - 1) + 1 - 2 * p for d, k, s, p, r in each]
-    single = isinstance(outsize, str) or not isinstance(outsize, Iterable)
-    size = as_shape(outsize, where) * (ndim if single else 1)
+    size = as_shape(listed(outsize, ndim), where)
     if len(size) != ndim:
         raise ShapeError(f"{where}: got outsize={outsize!r}, expected {ndim} sizes, one for each spatial axis")
     Deconvolution.check_size(where, size)
@@ -133,9 +131,9 @@ def local_convolution_2d(x: Operand, W: Operand, b: Operand | None = None, strid
     x = floats(where, x)
     w = weight(where, W, x)
     check_image(where, x, 2)
-    if w.ndim != 6 or not is_static(w.shape[4:]):
-        raise ShapeError(f"{where}: got W of shape {w.shape}, expected (co, oh, ow, ci, kh, kw) with a fixed kernel")
-    window = make_window(where, x.shape[2:], ints(w.shape[4:]), stride, 0)
+    if w.ndim != 6:
+        raise ShapeError(f"{where}: got W of shape {w.shape}, expected (co, oh, ow, ci, kh, kw)")
+    window = make_window(where, x.shape[2:], w.shape[4:], stride, 0)
     shape = (w.shape[0], *window.out, x.shape[1], *window.kernel)
     fitted = expect(w, shape, f"{where}: for x of shape {x.shape}, W")
     # With the batch innermost, each position is a small matmul that reads its weights where they lie.

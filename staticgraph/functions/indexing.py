@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.errors import ArgumentError, DTypeError, ShapeError
+from staticgraph.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from staticgraph.functions.arguments import Operand, floats, integers, whole
 from staticgraph.functions.strided import view_of, viewing
 from staticgraph.ir.dtypes import BOOL, INT64
-from staticgraph.ir.sizes import Dim, Size, as_dim, below, is_static, larger, product, smaller
+from staticgraph.ir.sizes import Dim, Size, as_dim, at_most, is_static, larger, positive, product, smaller
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import common_shape
 from staticgraph.ops.cast import cast, expect
@@ -20,21 +20,29 @@ from staticgraph.ops.leaves import Constant, as_tensor, constant
 from staticgraph.ops.shaping import Reshape, Slice, ints, reshape, transpose
 
 
+def _from_start(index: Dim, size: Dim) -> Dim:
+    """A negative index counts from the end. The sign of a named one is known only once it is bound."""
+    if at_most(0, index) or index in (size, size - 1):
+        return index
+    return index + size * positive(-index)
+
+
 def slice_bounds(name: str, span: slice, size: Dim) -> tuple[Dim, int, Dim]:
     """The start, step and count that ``span`` selects."""
     step = 1 if span.step is None else whole(name, "step", span.step)
     if step == 0:
         raise ArgumentError(f"{name}: got a slice with step 0, expected any other step")
-    ends = (None if end is None else as_dim(end, name) for end in (span.start, span.stop))
-    start, stop = (end + size if end is not None and below(end, 0) else end for end in ends)
+    if span.start is None and span.stop is None and abs(step) == 1:
+        return (0 if step == 1 or size == 0 else size - 1), step, size
+    start, stop = (None if end is None else _from_start(as_dim(end, name), size) for end in (span.start, span.stop))
     if step > 0:
-        first = 0 if start is None else start if start == span.start else larger(start, 0)
+        first = 0 if start is None else larger(start, 0)
         distance = (size if stop is None else smaller(stop, size)) - first
     else:
         first = size - 1 if start is None else smaller(start, size - 1)
         distance = first - (-1 if stop is None else larger(stop, -1))
     count = larger((distance + abs(step) - 1) // abs(step), 0)
-    return (0 if count == 0 else first), step, count
+    return (0 if count == 0 else first), (1 if at_most(count, 1) else step), count
 
 
 def _as_index(item: Any) -> Any:
@@ -42,6 +50,8 @@ def _as_index(item: Any) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice | Size):
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        if abs(int(item)) >= 2**63:
+            raise BoundsError(f"get_item: index {item} is out of range, expected one that int64 holds")
         return int(item)
     if isinstance(item, Tensor) and isinstance(item.op, Constant):
         item = item.op.reference()
@@ -92,7 +102,7 @@ def get_item(x: Operand, slices: Any) -> Tensor:
         elif isinstance(item, slice):
             keep(item)
         elif not advanced:
-            bounds.append((item + x.shape[len(bounds)] if below(item, 0) else item, 1, 1))
+            bounds.append((_from_start(item, shape[len(bounds)]), 1, 1))
         else:
             places.append(place)
             if not isinstance(item, np.ndarray):

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import Operand, PerAxis, check_image, floats, make_window, number, per_axis
-from staticgraph.ir.sizes import as_shape, differ, is_static
+from staticgraph.functions.arguments import Operand, PerAxis, check_image, floats, listed, make_window, number, per_axis
+from staticgraph.ir.sizes import as_shape, differ
 from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.cast import expect
 from staticgraph.ops.patches import Col2im, Im2col
-from staticgraph.ops.shaping import ints, reshape
+from staticgraph.ops.shaping import reshape, resized
 
 
 def _unfold(where: str, spatial: int | None, x: Operand, pval: float, *options: Any) -> Tensor:
@@ -48,11 +49,12 @@ def im2col_nd(
 
 
 def _fold(where: str, col: Tensor, stride: PerAxis, pad: PerAxis, dims: Any, dilate: PerAxis) -> Tensor:
-    size = as_shape(dims, where)
-    ndim = len(size)
-    if not size or col.ndim != 2 + 2 * ndim or not is_static(col.shape[2 : 2 + ndim]):
-        raise ShapeError(f"{where}: got col of {col.shape} for dims {size}, expected (n, c, k..., out...) to match")
-    kernel = ints(col.shape[2 : 2 + ndim])
+    ndim = col.ndim // 2 - 1
+    if ndim < 1 or col.ndim % 2:
+        raise ShapeError(f"{where}: got col of shape {col.shape}, expected (n, c, k..., out...)")
+    size, kernel = as_shape(listed(dims, ndim), where), col.shape[2 : 2 + ndim]
+    if len(size) != ndim:
+        raise ShapeError(f"{where}: got dims={dims!r}, expected {ndim} sizes, one for each spatial axis of col")
     return Col2im(make_window(where, size, kernel, stride, pad, dilate, out=col.shape[2 + ndim :]))(col)
 
 
@@ -63,7 +65,9 @@ def col2im(col: Operand, ksize: PerAxis, stride: PerAxis, pad: PerAxis, dims: An
     if col.ndim != 4 or differ(col.shape[1] % (kh * kw), 0):
         raise ShapeError(f"col2im: got col of shape {col.shape}, expected (n, c*{kh}*{kw}, oh, ow)")
     n, depth, oh, ow = col.shape
-    return _fold("col2im", reshape(col, (n, depth // (kh * kw), kh, kw, oh, ow)), stride, pad, dims, dilate)
+    channels = depth // (kh * kw)
+    col = expect(col, resized(col.shape, 1, channels * kh * kw), f"col2im: for ksize {(kh, kw)}, col")
+    return _fold("col2im", reshape(col, (n, channels, kh, kw, oh, ow)), stride, pad, dims, dilate)
 
 
 def col2im_nd(col: Operand, stride: PerAxis, pad: PerAxis, dims: Any, dilate: PerAxis = 1) -> Tensor:

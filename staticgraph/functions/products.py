@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from staticgraph.errors import ShapeError
 from staticgraph.functions.arguments import Operand, floats, whole
-from staticgraph.ir.sizes import Shape, below, differ, product
+from staticgraph.ir.sizes import Dim, Shape, below, differ, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, common_shape, full
 from staticgraph.ops.cast import cast, expect, widen
@@ -27,15 +27,23 @@ def biased(where: str, y: Tensor, b: Operand | None, x: Tensor, shape: Shape, tr
     return cast(y, x.dtype)
 
 
+def count_features(where: str, x: Tensor, n_batch_axes: int) -> Dim:
+    if not 1 <= whole(where, "n_batch_axes", n_batch_axes) < x.ndim:
+        raise ShapeError(
+            f"{where}: got x of shape {x.shape} with n_batch_axes={n_batch_axes}, "
+            "expected at least one batch axis and one axis after them"
+        )
+    return product(x.shape[n_batch_axes:])
+
+
 def linear(x: Operand, W: Operand, b: Operand | None = None, n_batch_axes: int = 1) -> Tensor:
     """``x @ W.T + b`` for ``W`` of ``(out, in)``. The axes of x after the first ``n_batch_axes`` flatten to ``in``."""
     x = floats("linear", x)
     w = weight("linear", W, x)
-    if not 1 <= whole("linear", "n_batch_axes", n_batch_axes) < x.ndim:
-        raise ShapeError(f"linear: got n_batch_axes={n_batch_axes} for x of shape {x.shape}, expected 1 to ndim - 1")
-    features = product(x.shape[n_batch_axes:])
+    features = count_features("linear", x, n_batch_axes)
     if w.ndim != 2 or differ(w.shape[1], features):
         raise ShapeError(f"linear: got W of shape {w.shape} for x of shape {x.shape}, expected (out, {features})")
+    w = expect(w, (w.shape[0], features), f"linear: for x of shape {x.shape}, W")
     rows = reshape(widen(x), (*x.shape[:n_batch_axes], features))
     batch = range(n_batch_axes)
     return biased("linear", einsum(rows, [*batch, "i"], w, "oi", [*batch, "o"]), b, x, w.shape[:1])
@@ -55,7 +63,7 @@ def matmul(a: Operand, b: Operand, transa: bool = False, transb: bool = False) -
         own = [axis for axis, size in enumerate(x.shape[:-2], len(stack) - len(x.shape[:-2])) if size != 1]
         matrix = x.shape[-len(axes) :]
         squeezed = reshape(widen(x), (*(size for size in x.shape[:-2] if size != 1), *matrix))
-        return broadcast(squeezed, (*(stack[axis] for axis in own), *matrix)), [*own, *axes]
+        return broadcast(squeezed, (*(stack[axis] for axis in own), *matrix), "matmul"), [*own, *axes]
 
     inner = a.shape[a_axes.index("k") - len(a_axes)], b.shape[b_axes.index("k") - len(b_axes)]
     if differ(*inner):
@@ -82,15 +90,15 @@ def sru(
     ``x``, ``h`` and ``c`` are ``(batch, f, time)``, ``W`` is ``(3f, f)`` and ``b`` is ``(2f,)``. ``c0``, ``mask_x``
     and ``c_last`` are ``(batch, f)``.
     """
-    given = {name: v for name, v in {"x": x, "W": W, "b": b, "c0": c0, "mask_x": mask_x}.items() if v is not None}
+    given = {"x": x, "W": W, "b": b} | {name: v for name, v in (("c0", c0), ("mask_x", mask_x)) if v is not None}
     tensors = dict(zip(given, same_dtype("sru", list(given.values())), strict=True))
     x = tensors["x"]
-    if x.ndim != 3 or below(x.shape[2], 1) or not {"W", "b"} <= given.keys():
-        raise ShapeError(f"sru: got x of shape {x.shape}, expected (batch, f, time) with at least one step, W and b")
+    if x.ndim != 3 or below(x.shape[2], 1):
+        raise ShapeError(f"sru: got x of shape {x.shape}, expected (batch, f, time) with at least one step")
     batch, width, time = x.shape
 
     def operand(name: str, shape: Shape) -> Tensor:
-        return widen(expect(tensors[name], shape, f"sru: {name}"))
+        return widen(expect(tensors[name], shape, f"sru: for x of shape {tensors['x'].shape}, {name}"))
 
     def each_step(name: str) -> Tensor:
         return reshape(operand(name, (batch, width)), (batch, 1, width))

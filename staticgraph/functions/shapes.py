@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.errors import ArgumentError, ShapeError
-from staticgraph.functions.arguments import Axes, Operand, fresh, one_axis, some_axes, whole
+from staticgraph.errors import ArgumentError, DTypeError, ShapeError
+from staticgraph.functions.arguments import Axes, Operand, fresh, listed, one_axis, some_axes, whole
 from staticgraph.functions.indexing import slice_bounds
 from staticgraph.functions.strided import view_of, viewing
 from staticgraph.ir.dtypes import as_array
-from staticgraph.ir.sizes import as_shape, below, differ, product, row_major
+from staticgraph.ir.sizes import as_shape, below, differ, is_many, positive, product, row_major
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops import shaping
 from staticgraph.ops.broadcast import Broadcast
@@ -39,7 +39,7 @@ def reshape(x: Operand, shape: Any) -> Tensor:
 def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
     """Axis ``i`` of the result is axis ``axes[i]`` of ``x``; by default the axes are reversed."""
     x = as_tensor(x, "transpose")
-    given = range(x.ndim - 1, -1, -1) if axes is None else axes if isinstance(axes, Iterable) else [axes]
+    given = range(x.ndim - 1, -1, -1) if axes is None else listed(axes)
     order = [one_axis("transpose", axis, x.ndim) for axis in given]
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"transpose: got axes {axes} for shape {x.shape}, expected each axis once")
@@ -51,7 +51,8 @@ def broadcast_to(x: Operand, shape: Any) -> Tensor:
     """``x`` repeated along new leading axes and along those of length 1."""
     x = as_tensor(x, "broadcast_to")
     y, cells = Broadcast(as_shape(shape, "broadcast_to"))(x), view_of(x).cells
-    kept = tuple(0 if size == 1 else stride for size, stride in zip(x.shape, cells.strides, strict=True))
+    each = zip(x.shape, y.shape[y.ndim - x.ndim :], cells.strides, strict=True)
+    kept = tuple(stride if old == new else stride * positive(old - 1) for old, new, stride in each)
     return viewing(y, x, (0,) * (y.ndim - x.ndim) + kept, cells.offset)
 
 
@@ -66,8 +67,8 @@ def squeeze(x: Operand, axis: Axes = None) -> Tensor:
 def expand_dims(x: Operand, axis: int | Sequence[int]) -> Tensor:
     """Insert an axis of length 1 at each given place in the result."""
     x = as_tensor(x, "expand_dims")
-    shape = list(x.shape)
-    for place in some_axes("expand_dims", axis, x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)):
+    shape, places = list(x.shape), listed(axis)
+    for place in some_axes("expand_dims", places, x.ndim + len(places)):
         shape.insert(place, 1)
     return Reshape(tuple(shape))(x)
 
@@ -81,6 +82,8 @@ def flip(x: Operand, axis: Axes) -> Tensor:
 
 
 def _several(where: str, xs: Iterable[Operand]) -> list[Tensor]:
+    if not is_many(xs):
+        raise DTypeError(f"{where}: got {type(xs).__name__}, expected a list of tensors")
     values = list(xs)
     if not values:
         raise ShapeError(f"{where}: got no tensors, expected at least one")
@@ -108,8 +111,8 @@ def split_axis(
     x = as_tensor(x, "split_axis")
     axis = one_axis("split_axis", axis, x.ndim)
     size = x.shape[axis]
-    if isinstance(indices_or_sections, Iterable) and np.ndim(indices_or_sections) > 0:  # type: ignore[arg-type]
-        cuts = list(indices_or_sections)
+    if is_many(indices_or_sections):
+        cuts = listed(indices_or_sections)
         ranges = (slice(start, stop) for start, stop in zip([None, *cuts], [*cuts, None], strict=True))
         parts = [narrow(x, axis, *slice_bounds("split_axis", span, size)[::2]) for span in ranges]
     else:

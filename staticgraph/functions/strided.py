@@ -7,7 +7,7 @@ from typing import Any
 
 from staticgraph.errors import ShapeError
 from staticgraph.functions.arguments import Operand, fresh
-from staticgraph.ir.sizes import Dim, Shape, as_dim, as_shape, below, row_major
+from staticgraph.ir.sizes import Dim, Shape, as_dim, as_shape, row_major
 from staticgraph.ir.tensor import Cells, LogicalView, Tensor
 from staticgraph.ops.leaves import Input, as_tensor
 from staticgraph.ops.strided import AsStrided
@@ -36,7 +36,7 @@ def as_strided(x: Operand, shape: Iterable[Any], strides: Iterable[Any], storage
     x = as_tensor(x, "as_strided")
     base, cells = view_of(x)
     sizes, steps = as_shape(shape, "as_strided"), as_shape(strides, "as_strided")
-    if len(sizes) != len(steps) or any(below(size, 0) for size in sizes):
-        raise ShapeError(f"as_strided: got shape {sizes} and strides {steps}, expected one stride for each size >= 0")
+    if len(sizes) != len(steps):
+        raise ShapeError(f"as_strided: got shape {sizes} and strides {steps}, expected one stride for each size")
     offset = cells.offset if storage_offset is None else as_dim(storage_offset, "as_strided")
     return viewing(AsStrided(Cells(sizes, steps, offset), cells, _declared(base))(x, base), x, steps, offset)

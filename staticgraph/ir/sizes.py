@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from staticgraph.errors import ShapeError
 
@@ -74,12 +75,20 @@ class Size(str):
         return self - self // other * other
 
     def __rmod__(self, other: Any) -> Any:
-        return other - other // self * self
+        return NotImplemented if type(other) is str else other - other // self * self
 
-    def __lt__(self, other: Any) -> bool:
-        raise ShapeError(f"the named size {self} has no value until the function is called")
+    def __truediv__(self, other: Any) -> Any:
+        return self._unbound() if isinstance(other, int | float | Size) else NotImplemented
 
-    __le__ = __gt__ = __ge__ = __lt__
+    __rtruediv__ = __pow__ = __truediv__
+
+    def _unbound(self, *other: Any) -> NoReturn:
+        raise ShapeError(
+            f"the named size {self} has no value until the function is called; "
+            "it takes + - * // % with ints, and F.cast(size, dtype) makes it a tensor"
+        )
+
+    __lt__ = __le__ = __gt__ = __ge__ = __int__ = __float__ = _unbound
 
     def __deepcopy__(self, memo: object) -> Size:
         return self
@@ -113,6 +122,8 @@ def _arithmetic(function: Callable[[Dim, Dim], Dim], a: Any, b: Any) -> Any:
     try:
         a, b = (value if isinstance(value, Size) else operator.index(value) for value in (a, b))
     except TypeError:
+        if isinstance(a, float) or isinstance(b, float):
+            (a if isinstance(a, Size) else b)._unbound()
         return NotImplemented
     return function(a, b)
 
@@ -162,19 +173,60 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
     return quotient
 
 
-def _never_negative(dim: Dim) -> bool:
-    def plain(atom: Atom) -> bool:
-        return (any if atom.name == "max" and atom.operands else all)(map(_never_negative, atom.operands))
+def _least_of_atom(atom: Atom) -> float:
+    if not atom.operands:
+        return 0
+    a, b = map(_least, atom.operands)
+    if atom.name != "floordiv":
+        return max(a, b) if atom.name == "max" else min(a, b)
+    if isinstance(atom.operands[1], int) and b > 0 and math.isfinite(a):
+        return a // b
+    return 0 if min(a, b) >= 0 else -math.inf
 
-    return all(factor >= 0 and all(map(plain, atoms)) for atoms, factor in _terms(dim).items())
+
+def _least(dim: Dim) -> float:
+    """A lower bound, since every name is at least 0."""
+    total: float = 0
+    for atoms, factor in _terms(dim).items():
+        if atoms and factor < 0:
+            return -math.inf
+        bounds = [_least_of_atom(atom) for atom in atoms]
+        if len(bounds) > 1 and min(bounds) < 0:
+            return -math.inf
+        total += factor * math.prod(bounds)
+    return total
+
+
+def _operands_of(name: str, dim: Dim) -> tuple[Dim, ...]:
+    """The operands of ``dim``, if it is just one ``max`` or ``min``."""
+    (atoms, factor), *others = _terms(dim).items()
+    return atoms[0].operands if not others and factor == 1 and len(atoms) == 1 and atoms[0].name == name else ()
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether ``a <= b`` is certain, whatever the names are bound to."""
+    if _least(b - a) >= 0:
+        return True
+    if parts := _operands_of("max", a):
+        return all(at_most(part, b) for part in parts)
+    if parts := _operands_of("min", b):
+        return all(at_most(a, part) for part in parts)
+    return any(at_most(part, b) for part in _operands_of("min", a)) or any(
+        at_most(a, part) for part in _operands_of("max", b)
+    )
 
 
 def larger(a: Dim, b: Dim) -> Dim:
-    return a if _never_negative(a - b) else b if _never_negative(b - a) else _opaque("max", a, b)
+    return a if at_most(b, a) else b if at_most(a, b) else _opaque("max", a, b)
 
 
 def smaller(a: Dim, b: Dim) -> Dim:
-    return b if _never_negative(a - b) else a if _never_negative(b - a) else _opaque("min", a, b)
+    return b if at_most(b, a) else a if at_most(a, b) else _opaque("min", a, b)
+
+
+def positive(dim: Dim) -> Dim:
+    """1 where ``dim`` is above 0, else 0."""
+    return smaller(larger(dim, 0), 1)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -235,13 +287,17 @@ def row_major(shape: Shape) -> Shape:
 
 def as_dim(value: Any, where: str) -> Dim:
     if isinstance(value, str):
-        return value if isinstance(value, Size) else named(value)
+        return value if isinstance(value, Size) else named(str(value))
     try:
         return operator.index(value)
     except TypeError:
         raise ShapeError(f"{where}: got {value!r} as a size, expected an int or the name of a size") from None
 
 
+def is_many(value: Any) -> bool:
+    """Whether ``value`` lists several values. A name does not, nor does an array without axes."""
+    return isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+
+
 def as_shape(value: Any, where: str) -> Shape:
-    single = isinstance(value, str) or not isinstance(value, Iterable)
-    return tuple(as_dim(item, where) for item in ((value,) if single else value))
+    return tuple(as_dim(item, where) for item in (value if is_many(value) else (value,)))

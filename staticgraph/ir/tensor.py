@@ -187,6 +187,9 @@ class Tensor:
     __or__, __ror__ = _binary("logical_or"), _binary("logical_or", True)
     __getitem__ = _binary("get_item")
 
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise DTypeError("a tensor is immutable; build a new one with F.where, or assign to a parameter's .value")
+
     def __neg__(self) -> Tensor:
         return OPERATORS["negative"](self)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import staticgraph.functions as F
@@ -27,12 +26,18 @@ class _Sliding(Weighted):
         initial: tuple[Any, Any],
         dtype: Any,
     ) -> None:
-        in_channels, self.out_channels, ksize = (None, *sizes[:2]) if sizes[2] is None else sizes
-        self.ndim, self.ksize = ndim, per_axis(type(self).__name__, "ksize", ksize, ndim, 1)
+        where = type(self).__name__
+        in_channels, out_channels, ksize = (None, *sizes[:2]) if sizes[2] is None else sizes
+        if whole(where, "ndim", ndim) < 1:
+            raise ShapeError(f"{where}: got ndim={ndim}, expected at least 1")
+        self.out_channels = whole(where, "out_channels", out_channels)
+        self.ndim, self.ksize = ndim, per_axis(where, "ksize", ksize, ndim, 1)
+        for name, value, least in (("stride", stride, 1), ("pad", pad, 0), ("dilate", dilate, 1)):
+            per_axis(where, name, value, ndim, least)
         self.stride, self.pad, self.dilate, self.groups = stride, pad, dilate, groups
         self.nobias, self.dtype, self._initial = nobias, dtype, initial
         if in_channels is not None:
-            self._build(in_channels)
+            self._build(whole(where, "in_channels", in_channels))
 
     def _channel_axes(self, in_channels: Dim) -> Shape:
         raise NotImplementedError
@@ -184,7 +189,7 @@ class LocalConvolution2D(Weighted):
         self.out_channels, self.ksize, self.stride, self.nobias, self.dtype = out_channels, ksize, stride, nobias, dtype
         self._initial = (initialW, initial_bias)
         if in_channels is not None and in_size is not None:
-            self._build(in_channels, tuple(in_size) if isinstance(in_size, Iterable) else (in_size, in_size))
+            self._build(in_channels, per_axis("LocalConvolution2D", "in_size", in_size, 2, 1))
 
     def _build(self, in_channels: Dim, size: Shape) -> None:
         window = make_window("LocalConvolution2D", size, self.ksize, self.stride, 0)

@@ -7,11 +7,13 @@ from typing import Any
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, ShapeError
 from staticgraph.functions.arguments import Operand, floats, number
-from staticgraph.ir.sizes import Dim, product
+from staticgraph.functions.products import count_features
+from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ir.variable import Variable
 from staticgraph.nn.module import Module
 from staticgraph.nn.weights import make_bias, make_weight
+from staticgraph.ops.cast import cast
 
 
 class Weighted(Module):
@@ -54,7 +56,7 @@ class Linear(Weighted):
     def forward(self, x: Operand, n_batch_axes: int = 1) -> Tensor:
         x = floats("Linear", x)
         if not self.built:
-            self._build(product(x.shape[n_batch_axes:]))
+            self._build(count_features("Linear", x, n_batch_axes))
         return F.linear(x, self.W, self.b, n_batch_axes)
 
 
@@ -108,7 +110,7 @@ class SRU(Weighted):
             raise ShapeError(f"SRU: got x of shape {x.shape}, expected (batch, size, time)")
         if not self.built:
             self._build(x.shape[1])
-        return F.sru(x, self.W, self.b, c0, use_tanh=self.use_tanh, mask_x=mask_x)
+        return F.sru(x, cast(self.W, x.dtype), cast(self.b, x.dtype), c0, use_tanh=self.use_tanh, mask_x=mask_x)
 
 
 class Dropout(Module):

@@ -8,13 +8,14 @@ import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import Axes, Operand, floats, some_axes
+from staticgraph.functions.arguments import Axes, Operand, floats, some_axes, within
 from staticgraph.ir.sizes import Shape, as_shape
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ir.variable import Variable
 from staticgraph.nn.module import Module
 from staticgraph.nn.weights import make_weight
 from staticgraph.ops.broadcast import full
+from staticgraph.ops.cast import cast, widen
 
 
 class BatchNormalization(Module):
@@ -37,7 +38,9 @@ class BatchNormalization(Module):
         initial_avg_mean: Any = None,
         initial_avg_var: Any = None,
     ) -> None:
-        self.decay, self.eps, self.axis, self.dtype = decay, eps, axis, np.float32 if dtype is None else dtype
+        self.decay = within("BatchNormalization", "decay", decay, 0, 1)
+        self.eps = within("BatchNormalization", "eps", eps, 0)
+        self.axis, self.dtype = axis, np.float32 if dtype is None else dtype
         self.use_gamma, self.use_beta = use_gamma, use_beta
         given = (initial_gamma, initial_beta, initial_avg_mean, initial_avg_var)
         self._initial = [usual if value is None else value for value, usual in zip(given, (1, 0, 0, 1), strict=True)]
@@ -57,16 +60,21 @@ class BatchNormalization(Module):
     def forward(self, x: Operand) -> Tensor:
         x = floats("BatchNormalization", x)
         if not self.built:
+            if self.axis is None and x.ndim < 2:
+                raise ShapeError(f"BatchNormalization: got x of shape {x.shape}, expected (n, c, d...)")
             shared = some_axes("BatchNormalization", (0, *range(2, x.ndim)) if self.axis is None else self.axis, x.ndim)
             self._build(tuple(size for axis, size in enumerate(x.shape) if axis not in shared))
-        mean, var = self.avg_mean, self.avg_var
-        gamma = full(mean.shape, 1, mean.dtype) if self.gamma is None else self.gamma
-        beta = full(mean.shape, 0, mean.dtype) if self.beta is None else self.beta
-        if not self.training:
-            return F.fixed_batch_normalization(x, gamma, beta, mean, var, self.eps, self.axis)
-        return F.batch_normalization(
-            x, gamma, beta, eps=self.eps, running_mean=mean, running_var=var, decay=self.decay, axis=self.axis
-        )
+        mean, var, wide = self.avg_mean, self.avg_var, widen(x)
+        gamma = full(mean.shape, 1, wide.dtype) if self.gamma is None else cast(self.gamma, wide.dtype)
+        beta = full(mean.shape, 0, wide.dtype) if self.beta is None else cast(self.beta, wide.dtype)
+        if self.training:
+            y = F.batch_normalization(
+                wide, gamma, beta, eps=self.eps, running_mean=mean, running_var=var, decay=self.decay, axis=self.axis
+            )
+        else:
+            statistics = cast(mean, wide.dtype), cast(var, wide.dtype)
+            y = F.fixed_batch_normalization(wide, gamma, beta, *statistics, self.eps, self.axis)
+        return cast(y, x.dtype)
 
 
 class LayerNormalization(Module):
@@ -81,7 +89,7 @@ class LayerNormalization(Module):
         *,
         dtype: Any = "float32",
     ) -> None:
-        self.eps, self.dtype = eps, dtype
+        self.eps, self.dtype = within("LayerNormalization", "eps", eps, 0), dtype
         self._initial = (1 if initial_gamma is None else initial_gamma, 0 if initial_beta is None else initial_beta)
         if size is not None:
             self._build((size,))
@@ -99,4 +107,6 @@ class LayerNormalization(Module):
             raise ShapeError(f"LayerNormalization: got x of shape {x.shape}, expected at least two axes")
         if not self.built:
             self._build(x.shape[-1:])
-        return F.layer_normalization(x, self.gamma, self.beta, self.eps)
+        wide = widen(x)
+        y = F.layer_normalization(wide, cast(self.gamma, wide.dtype), cast(self.beta, wide.dtype), self.eps)
+        return cast(y, x.dtype)

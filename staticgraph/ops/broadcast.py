@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import FLOAT64, Array, DType
-from staticgraph.ir.sizes import Dim, Shape, below, is_static, larger, plain_name
+from staticgraph.ir.sizes import Dim, Shape, below, is_static, larger
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.leaves import constant
@@ -19,12 +19,13 @@ from staticgraph.ops.shaping import Ints, View, ints, reshape
 @dataclass(frozen=True)
 class Broadcast(View):
     shape: Shape
+    where: str = field(default="broadcast_to", compare=False, repr=False)  # The operator that a refusal names.
 
     def infer(self, x: Tensor) -> Spec:
         pairs = zip(reversed(x.shape), reversed(self.shape), strict=False)
         clash = any(is_static((old, new)) and old not in (1, new) for old, new in pairs)
         if clash or x.ndim > len(self.shape) or any(below(size, 0) for size in self.shape):
-            raise ShapeError(f"broadcast_to: got {x.shape}, expected a shape that broadcasts to {self.shape}")
+            raise ShapeError(f"{self.where}: got {x.shape}, expected a shape that broadcasts to {self.shape}")
         return Spec(self.shape, x.dtype)
 
     def reference(self, x: Array) -> Array:
@@ -82,8 +83,8 @@ class SumTo(Op):
         return (broadcast(gy, x.shape),)
 
 
-def broadcast(x: Tensor, shape: Shape) -> Tensor:
-    return x if x.shape == shape else Broadcast(shape)(x)
+def broadcast(x: Tensor, shape: Shape, where: str = "broadcast_to") -> Tensor:
+    return x if x.shape == shape else Broadcast(shape, where)(x)
 
 
 def sum_over(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -106,6 +107,6 @@ def common_shape(where: str, shapes: Sequence[Shape]) -> Shape:
                 raise ShapeError(f"{where}: got {' and '.join(map(str, shapes))}, expected shapes that broadcast")
             if known == 1 or isinstance(size, int):
                 result[axis] = size
-            elif plain_name(size) and plain_name(known):
+            elif not isinstance(known, int):
                 result[axis] = larger(known, size)
     return tuple(result)

@@ -70,7 +70,7 @@ def same_dtype(where: str, values: Sequence[Any], accepts: str = FLOATS) -> list
 
 def _broadcasting(function: str, tensors: Sequence[Tensor]) -> Tensor:
     shape = common_shape(function, [tensor.shape for tensor in tensors])
-    return Elementwise(function)(*(broadcast(tensor, shape) for tensor in tensors))
+    return Elementwise(function)(*(broadcast(tensor, shape, function) for tensor in tensors))
 
 
 def apply(function: str, *values: Any) -> Tensor:

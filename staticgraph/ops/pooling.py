@@ -100,6 +100,10 @@ class Unpool(Pooling):
 class SumPooling(Pooling):
     kind = Kind.COMPOSITE
 
+    def infer(self, x: Tensor, *choice: Tensor) -> Spec:
+        self.window.check("average_pooling")
+        return super().infer(x)
+
     def expand(self, x: Tensor) -> Tensor:
         sums = sum_over(Im2col(self.window)(x), range(2, 2 + self.window.ndim))
         return reshape(sums, x.shape[:2] + self.window.out)

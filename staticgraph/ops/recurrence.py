@@ -27,7 +27,7 @@ class Recurrence(Op):
 
     def infer(self, a: Tensor, b: Tensor, start: Tensor) -> Spec:
         if a.shape[self.axis] == 0:
-            raise ShapeError(f"recurrence: got shape {a.shape}, expected at least one step on axis {self.axis}")
+            raise ShapeError("sru: got a sequence of 0 steps, expected at least one")
         return Spec(a.shape, a.dtype)
 
     def reference(self, a: Array, b: Array, start: Array) -> Array:

@@ -91,7 +91,10 @@ def _check_range(starts: Shape, steps: Ints, counts: Shape, shape: Shape) -> Non
             for index in (int(start), int(start + step * (count - 1))):
                 if not 0 <= index < int(size):
                     shown = index - int(size) if index < 0 else index
-                    raise BoundsError(f"get_item: index {shown} is out of range for axis {axis} of size {size}")
+                    raise BoundsError(
+                        f"get_item: index {shown} is out of range on axis {axis}, "
+                        f"expected at least {-int(size)} and below {size}"
+                    )
 
 
 def _slices(starts: Shape, steps: Ints, counts: Shape) -> tuple[slice, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import INT64, Array
-from staticgraph.ir.sizes import Dim, Shape, below, is_static, product
+from staticgraph.ir.sizes import Dim, Shape, at_most, below, is_static, larger, product
 from staticgraph.ir.tensor import Cells, Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
@@ -19,10 +19,10 @@ from staticgraph.ops.shaping import Ints, View, ints, reshape
 
 
 def cell_range(cells: Cells) -> tuple[Dim, Dim]:
-    """The lowest and highest cell in use. A stride that is a named size counts as positive."""
+    """The lowest and highest cell in use. A stride of unknown sign counts as positive."""
     low = high = cells.offset
     for size, stride in zip(cells.shape, cells.strides, strict=True):
-        if below(stride, 0):
+        if at_most(stride, 0):
             low += (size - 1) * stride
         else:
             high += (size - 1) * stride
@@ -30,6 +30,8 @@ def cell_range(cells: Cells) -> tuple[Dim, Dim]:
 
 
 def _check_cells(cells: Cells, length: Dim) -> None:
+    if any(below(size, 0) for size in cells.shape):
+        raise ShapeError(f"as_strided: got shape {cells.shape}, expected sizes of at least 0")
     if not is_static(cells.shape + cells.strides) or product(cells.shape) == 0:
         return
     low, high = cell_range(cells)
@@ -51,15 +53,18 @@ class ReadCells(View):
         return Spec(self.cells.shape, row.dtype)
 
     def reference(self, row: Array) -> Array:
-        strides, _ = self.restride(row.shape, row.strides)
-        start = row[int(self.cells.offset) :]
+        strides, offset = self.restride(row.shape, (1,))
+        start, strides = row[offset:], tuple(stride * row.strides[0] for stride in strides)
         return np.lib.stride_tricks.as_strided(start, ints(self.cells.shape), strides, writeable=False)
 
     def gradient(self, gy: Tensor, y: Tensor, row: Tensor) -> tuple[Tensor]:
         return (add_into_cells(gy, self.cells, row.shape[0]),)
 
     def restride(self, shape: Ints, strides: Ints) -> tuple[Ints, int]:
-        return tuple(stride * strides[0] for stride in ints(self.cells.strides)), int(self.cells.offset) * strides[0]
+        # No check limits a stride that is never taken, so it must not reach any address arithmetic.
+        sizes, spacing = ints(self.cells.shape), 0 if 0 in self.cells.shape else strides[0]
+        steps = (0 if size == 1 else step for size, step in zip(sizes, ints(self.cells.strides), strict=True))
+        return tuple(step * spacing for step in steps), int(self.cells.offset) * spacing
 
 
 def add_into_cells(x: Tensor, cells: Cells, length: Dim) -> Tensor:
@@ -78,7 +83,7 @@ class AsStrided(Op):
     def _length(self, shape: Shape) -> Dim:
         if self.declared is None or product(shape) == 0:
             return product(shape)
-        return cell_range(self.declared)[1] + 1
+        return larger(cell_range(self.declared)[1] + 1, 0)
 
     def infer(self, x: Tensor, base: Tensor) -> Spec:
         _check_cells(self.result, self._length(base.shape))

@@ -17,7 +17,7 @@ from staticgraph.ops.shaping import Ints, ints
 
 def output_size(size: Dim, kernel: int, stride: int, padding: int, dilate: int, cover_all: bool) -> Dim:
     """``padding`` counts both ends."""
-    return (size + padding - dilate * (kernel - 1) - 1 + (stride - 1) * cover_all) // stride + 1
+    return (size + padding - dilate * (kernel - 1) - 1 + (stride - 1) * cover_all) // (stride or 1) + 1
 
 
 class Axis(NamedTuple):
@@ -39,7 +39,7 @@ class Window:
     """On each axis, position ``o < out`` and offset ``j < kernel`` read index ``o*stride - pad + j*dilate``.
 
     Anything outside ``[0, size)`` is padding. ``pad_end`` serves only to check ``out``, which may
-    count a last partial window.
+    count a last partial window. Until sizes are bound, ``kernel`` and ``stride`` may hold named sizes too.
     """
 
     size: Shape
@@ -67,9 +67,11 @@ class Window:
         for axis, (size, out) in enumerate(zip(self.size, self.out, strict=True)):
             options = (self.kernel[axis], self.stride[axis], self.pad[axis] + self.pad_end[axis], self.dilate[axis])
             allowed = sorted({output_size(size, *options, cover_all) for cover_all in (False, True)}, key=str)
-            if below(out, 1) or below(size, 0):
+            if below(options[0], 1) or below(options[1], 1):
+                problem = "has no window, expected a ksize and stride of at least 1"
+            elif below(out, 1) or below(size, 0):
                 problem = f"gives {out} positions, expected at least 1"
-            elif is_static((size, out)) and out not in allowed:
+            elif is_static((size, out, *options)) and out not in allowed:
                 problem = f"gives {' or '.join(map(str, allowed))} positions, expected {out}"
             else:
                 continue

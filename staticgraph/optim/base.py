@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, ClassVar, overload
 
 import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, DTypeError
-from staticgraph.functions.arguments import within
+from staticgraph.functions.arguments import floats, within
 from staticgraph.ir.dtypes import FLOAT32, FLOAT64, DType
 from staticgraph.ir.origin import current_origin, inheriting
 from staticgraph.ir.tensor import Tensor
@@ -27,6 +27,12 @@ def working_dtype(parameters: Iterable[Tensor]) -> DType:
     return FLOAT64 if any(parameter.dtype == FLOAT64 for parameter in parameters) else FLOAT32
 
 
+def _listed(where: str, values: Any, expected: str) -> list[Any]:
+    if isinstance(values, Tensor | np.ndarray) or not isinstance(values, Iterable):
+        raise DTypeError(f"{where}: got {type(values).__name__}, expected a list {expected}")
+    return list(values)
+
+
 class Optimizer:
     """Subclasses write ``step``, which gives one parameter's next value."""
 
@@ -34,9 +40,7 @@ class Optimizer:
 
     def __init__(self, params: Iterable[Variable], lr: float) -> None:
         where = type(self).__name__
-        if isinstance(params, Tensor) or not isinstance(params, Iterable):
-            raise DTypeError(f"{where}: got {type(params).__name__}, expected a list such as model.parameters()")
-        self.params = list(params)
+        self.params: list[Variable] = _listed(where, params, "such as model.parameters()")
         if not self.params:
             raise ArgumentError(f"{where}: got no parameters, expected at least one")
         for parameter in self.params:
@@ -53,16 +57,21 @@ class Optimizer:
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self.rate.value = within(type(self).__name__, "lr", value, 0)
+        self.rate.value = within(type(self).__name__, "lr", value, 0, float(np.finfo(FLOAT32).max))
 
-    def slot(self, parameter: Variable | None, role: str, dtype: DType | None = None) -> Variable:
-        """State that starts at zero: in a parameter's shape, or with ``None`` a scalar of the optimizer."""
+    def slot(
+        self, parameter: Variable | None, role: str, dtype: DType | None = None, shape: tuple[int, ...] = ()
+    ) -> Variable:
+        """State that starts at zero: in a parameter's shape, or with ``None`` the optimizer's own, of ``shape``."""
         if (parameter, role) not in self._slots:
-            shape, served = ((), self.params) if parameter is None else (parameter.dims, [parameter])
+            shape, served = (shape, self.params) if parameter is None else (parameter.dims, [parameter])
             variable = Variable(np.broadcast_to(np.zeros((), working_dtype(served) if dtype is None else dtype), shape))
             variable.owner, variable.role = parameter, f"{self.label}.{role}"
             self._slots[parameter, role] = variable
         return self._slots[parameter, role]
+
+    def _begin(self, moving: Collection[Variable], updates: Updates) -> None:
+        """Add the updates that all parameters of one step share."""
 
     def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         """The next value of ``w``, the parameter in its working dtype. Slots add theirs to ``updates``."""
@@ -75,16 +84,19 @@ class Optimizer:
     def apply(self, grads: Iterable[Any] | Mapping[Variable, Any]) -> Updates:
         """The updates of one step, given a gradient for each parameter. ``None`` leaves one as it is."""
         where = f"{type(self).__name__}.apply"
-        listed = [grads.get(parameter) for parameter in self.params] if isinstance(grads, Mapping) else list(grads)
+        if isinstance(grads, Mapping):
+            grads = [grads.get(parameter) for parameter in self.params]
+        listed = _listed(where, grads, "with a gradient for each parameter")
         if len(listed) != len(self.params):
             raise ArgumentError(f"{where}: got {len(listed)} gradients, expected {len(self.params)}")
         if all(gradient is None for gradient in listed):
             raise ArgumentError(f"{where}: every gradient is None, so the loss depends on none of these parameters")
         updates: Updates = {}
-        for parameter, given in zip(self.params, listed, strict=True):
-            if given is None or parameter in updates:
-                continue
-            gradient = expect(as_tensor(given, where, parameter.dtype), parameter.shape, f"{where}: a gradient")
+        moving = {parameter: given for parameter, given in zip(self.params, listed, strict=True) if given is not None}
+        self._begin(moving, updates)
+        for parameter, given in moving.items():
+            gradient = floats(where, as_tensor(given, where, parameter.dtype))
+            gradient = expect(gradient, parameter.shape, f"{where}: the gradient of {parameter!r}")
             with inheriting(current_origin()._replace(layer=gradient.origin.layer)):
                 w = widen(parameter)
                 stepped = self.step(parameter, w, cast(gradient, w.dtype), cast(self.rate, w.dtype), updates)
@@ -92,15 +104,25 @@ class Optimizer:
         return updates
 
 
-def clip_by_global_norm(grads: Iterable[Tensor | None], limit: float) -> list[Tensor | None]:
-    """The gradients, scaled together so that their joint L2 norm is at most ``limit``."""
-    listed = [None if g is None else as_tensor(g, "clip_by_global_norm") for g in grads]
+@overload
+def clip_by_global_norm(  # type: ignore[overload-overlap]
+    grads: Mapping[Variable, Tensor | None], limit: float
+) -> dict[Variable, Tensor | None]: ...
+@overload
+def clip_by_global_norm(grads: Iterable[Tensor | None], limit: float) -> list[Tensor | None]: ...
+def clip_by_global_norm(grads: Any, limit: float) -> Any:
+    """The gradients, a list or a dict, scaled together so that their joint L2 norm is at most ``limit``."""
+    if isinstance(grads, Mapping):
+        return dict(zip(grads, clip_by_global_norm(grads.values(), limit), strict=True))
+    where = "clip_by_global_norm"
+    listed = [None if g is None else floats(where, g) for g in _listed(where, grads, "of gradients")]
     present = [g for g in listed if g is not None]
-    if within("clip_by_global_norm", "limit", limit, 0) == 0:
-        raise ArgumentError("clip_by_global_norm: got limit=0, expected more than 0")
+    if within(where, "limit", limit, 0) == 0:
+        raise ArgumentError(f"{where}: got limit=0, expected more than 0")
     if not present:
         return listed
+    # The squares of an exploding gradient would overflow float32.
+    squares = (F.sum(wide * wide) for wide in (cast(g, FLOAT64) for g in present))
     dtype = working_dtype(present)
-    squares = (F.sum(wide * wide) for wide in (cast(g, dtype) for g in present))
-    scale = limit / F.maximum(F.sqrt(functools.reduce(F.add, squares)), limit)
+    scale = cast(1 / F.maximum(F.sqrt(functools.reduce(F.add, squares)) / limit, 1), dtype)
     return [None if g is None else cast(cast(g, dtype) * scale, g.dtype) for g in listed]

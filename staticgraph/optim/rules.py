@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+
+import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError
@@ -32,6 +34,8 @@ class SGD(Optimizer):
         super().__init__(params, lr)
         self.momentum, self.nesterov = within("SGD", "momentum", momentum, 0), nesterov
         self.weight_decay = within("SGD", "weight_decay", weight_decay, 0)
+        if nesterov and not momentum:
+            raise ArgumentError("SGD: got nesterov=True and momentum=0, expected a momentum above 0")
 
     def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         if self.weight_decay:
@@ -58,10 +62,16 @@ class Adam(Optimizer):
     ) -> None:
         super().__init__(params, lr)
         where = type(self).__name__
-        self.betas = tuple(within(where, "betas", beta, 0) for beta in betas)
+        self.betas = tuple(within(where, "betas", beta, 0) for beta in (betas if isinstance(betas, Iterable) else ()))
         if len(self.betas) != 2 or max(self.betas) >= 1:
             raise ArgumentError(f"{where}: got betas={betas}, expected two numbers below 1")
         self.eps, self.weight_decay = within(where, "eps", eps, 0), within(where, "weight_decay", weight_decay, 0)
+        self._places = {parameter: place for place, parameter in enumerate(dict.fromkeys(self.params))}
+        # Each parameter counts its own steps, so one that joins the training late gets its own bias correction.
+        self._steps = self.slot(None, "t", INT64, (len(self._places),))
+
+    def _begin(self, moving: Collection[Variable], updates: Updates) -> None:
+        updates[self._steps] = self._steps + np.array([parameter in moving for parameter in self._places], INT64)
 
     def _decayed(self, w: Tensor, g: Tensor, lr: Tensor) -> tuple[Tensor, Tensor]:
         return w, g + w * self.weight_decay
@@ -69,18 +79,19 @@ class Adam(Optimizer):
     def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         if self.weight_decay:
             w, g = self._decayed(w, g, lr)
-        count, m, v = self.slot(None, "t", INT64), self.slot(parameter, "m"), self.slot(parameter, "v")
-        t = cast(updates.setdefault(count, count + 1), w.dtype)
+        m, v, place = self.slot(parameter, "m"), self.slot(parameter, "v"), self._places[parameter]
+        # The corrections of all parameters are one vector, which is computed once.
+        t = F.maximum(cast(updates[self._steps], w.dtype), 1)
         first, second = self.betas
         updates[m] = m * first + g * (1 - first)
         updates[v] = v * second + g * g * (1 - second)
-        denominator = F.sqrt(updates[v]) * F.rsqrt(_correction(second, t)) + self.eps
-        return w - lr / _correction(first, t) * updates[m] / denominator
+        denominator = F.sqrt(updates[v]) * F.rsqrt(_correction(second, t))[place] + self.eps
+        return w - (lr / _correction(first, t))[place] * updates[m] / denominator
 
 
 def _correction(beta: float, t: Tensor) -> Tensor:
     """``1 - beta**t``, in a form that does not cancel in float32 while t is small."""
-    half = F.tanh(t * (-0.5 * math.log(beta) if beta else math.inf))
+    half = F.tanh(t * (-0.5 * math.log(max(beta, 1e-30))))
     return half * 2 / (half + 1)
 
 
