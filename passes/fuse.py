@@ -162,7 +162,7 @@ def _join_producers(groups: list[Group], home: dict[Tensor, Group], places: Plac
     A group joins another only if all else that it reads comes from shallower ones, which rules out a cycle.
     """
     levels: dict[Group, int] = {}
-    readers: dict[Tensor, list[Group]] = defaultdict(list)
+    readers: dict[Tensor | Group, list[Group]] = defaultdict(list)
     for group in groups:
         operands = list(group.operands())
         direct: dict[Group, None] = {}  # Producers whose values it could take from registers.
@@ -172,8 +172,11 @@ def _join_producers(groups: list[Group], home: dict[Tensor, Group], places: Plac
                 direct[home[x]] = None
             else:
                 floor = max([floor, *(levels[home[value]] for value in sources(x) if value in home)])
+        shared: list[Tensor | Group]
         shared = [x for x, _ in operands if is_wide(x, places) and (x.count > 1 or math.prod(group.shape) == 1)]
-        siblings = [other for x in shared for other in readers[x][-SIBLINGS_TRIED:] if other.anchor is None]
+        # Small steps that follow the sums of one kernel, as a normalization's do, are siblings too.
+        shared += [home[x] for x, _ in operands if x in home and x.op.kind is Kind.REDUCE]
+        siblings = [other for key in shared for other in readers[key][-SIBLINGS_TRIED:] if other.anchor is None]
         for into in dict.fromkeys([*direct, *siblings] if group.anchor is None else ()):
             deepest = max([floor, *(levels[other] for other in direct if other is not into)])
             if deepest < levels[into] and _fits(group, into, target):
@@ -183,6 +186,6 @@ def _join_producers(groups: list[Group], home: dict[Tensor, Group], places: Plac
         else:
             into = group
             levels[group] = 1 + max([floor, *(levels[other] for other in direct)])
-        for x in shared:
-            readers[x].append(into)
+        for key in shared:
+            readers[key].append(into)
     return levels

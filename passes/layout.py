@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from staticgraph.ops.patches import Fold
 from staticgraph.ops.shaping import Concat, Ints, Reshape, View
 
 UNCOMPUTED = (Kind.LEAF, Kind.VIEW, Kind.CONCAT)
+MOST_PARTS = 16  # Each reader of a concatenation waits for each part. With more of both, one copy stands between.
 
 
 class Place(NamedTuple):
@@ -40,7 +42,7 @@ def dense(shape: Ints, order: Sequence[int] | None = None) -> Ints:
 
 def is_wide(node: Tensor, places: Places) -> bool:
     """Whether it is more than a smaller value repeated."""
-    return all(stride or size == 1 for size, stride in zip(node.shape, places[node].strides, strict=True))
+    return places[node].strides.count(0) <= node.shape.count(1)
 
 
 def _viewed(node: Tensor, op: View, source: Place) -> Place | None:
@@ -78,7 +80,10 @@ def assign_layouts(graph: Graph, results: int, target: Target) -> tuple[Graph, P
     next_values = set(graph.outputs[results:])
     returned = set(graph.outputs)
     reshaped: set[Tensor] = set()  # Their strides must stay as they are, or some reshape would need a copy.
+    readers: Counter[Tensor] = Counter()  # Also those that read through views.
     for node in reversed(graph.nodes):
+        for x in node.inputs:
+            readers[x] += max(1, readers[node]) if node.op.kind is Kind.VIEW else 1
         if node.op.kind is Kind.VIEW and (isinstance(node.op, Reshape) or node in reshaped or node in returned):
             reshaped.add(node.inputs[0])
     places: Places = {}
@@ -107,13 +112,11 @@ def assign_layouts(graph: Graph, results: int, target: Target) -> tuple[Graph, P
         for x, inner, slot in chosen:
             parts[inner] = Place(node, slot, start * strides[op.axis])
             start += x.dims[op.axis]
-        return node
+        return copied(node) if min(len(operands), readers[old]) > MOST_PARTS else node
 
     def place(old: Tensor, operands: tuple[Tensor, ...]) -> Tensor:
         op = old.op
-        if isinstance(op, Concat):
-            return join(op, old, operands)
-        node = moved(old, operands)
+        node = join(op, old, operands) if isinstance(op, Concat) else moved(old, operands)
         if isinstance(op, View):
             view = _viewed(node, op, places[operands[0]])
             if view is None:
@@ -121,7 +124,7 @@ def assign_layouts(graph: Graph, results: int, target: Target) -> tuple[Graph, P
                 view = _viewed(node, op, places[node.inputs[0]])
             assert view is not None
             places[node] = view
-        else:
+        elif not isinstance(op, Concat):
             free = old not in next_values or op.kind is Kind.HEAVY
             places[node] = Place(node, dense(node.dims, _order(node, places, target) if free else None))
         if old in reshaped or old in returned:

@@ -126,6 +126,10 @@ def blocks_of(program: Program) -> list[Block]:
     return [Block(aligned(buffer.nbytes), *span) for buffer, span in program.lifetimes.items()]
 
 
+def live_bytes(program: Program) -> int:
+    return max(live_profile(blocks_of(program)))
+
+
 def plan_memory(program: Program, reuse: bool) -> Program:
     """Buffers that are alive together never overlap. Without ``reuse``, none do."""
     blocks = blocks_of(program)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
@@ -11,8 +13,10 @@ from staticgraph.passes.groups import Group
 from staticgraph.passes.layout import Places
 
 FLOPS_PER_BYTE = 4  # What moving a byte costs, so that elementwise kernels do not look free.
-MOST_WORK = 12  # Kernels, as a multiple of the plain step's. Beyond it a budget counts as out of reach.
-SMALL_SHARE = 256  # Values below this share of the largest are kept for good: statistics, scales.
+MOST_WORK = 6  # Kernels, as a multiple of the plain step's. Beyond it a budget counts as out of reach.
+SMALL_SHARE = 100  # The smallest values, up to this share of all bytes, are kept for good: statistics, scales.
+MOST_TRACED = 100  # Values looked at to price one recomputation.
+NEARLY = 0.9  # A choice this close to the best is taken without pricing the others again.
 
 
 class _Simulation:
@@ -34,7 +38,7 @@ class _Simulation:
         for time, group in enumerate(order):
             for value in group.needs:
                 self.uses[places[value].base].append(time)
-        small = max((places[value].base.nbytes for value in self.producer), default=0) // SMALL_SHARE
+        small = _small_size([base.nbytes for base in {places[value].base for value in self.producer}])
         self.pinned = set(kept) | {
             places[value].base
             for value, group in self.producer.items()
@@ -42,8 +46,12 @@ class _Simulation:
         }
         self.parts = {value: group.computing([value]) for value, group in self.producer.items()}
         self.costs = {value: _cost(part) for value, part in self.parts.items()}
-        self.resident: dict[Tensor, list[Tensor]] = {}  # The values that each base holds now.
+        self.resident: dict[Tensor, set[Tensor]] = {}  # The values that each base holds now.
         self.locks: Counter[Tensor] = Counter()
+        self.used = 0
+        # Bases by what dropping them was worth when last priced. That mostly falls, until the base is used again.
+        self.candidates: list[tuple[float, int, Tensor]] = []
+        self.priced: dict[Tensor, float] = {}  # The entry of each that is not out of date.
         self.result: list[Group] = []
         self.time = 0
 
@@ -57,9 +65,11 @@ class _Simulation:
 
     def cost_again(self, base: Tensor, when: int) -> int:
         """The work to rebuild ``base`` at time ``when``, with whatever behind it is gone by then."""
-        pending = list(self.resident[base])
+        pending = sorted(self.resident[base], key=lambda value: value.id)
         seen, total = set(pending), 1
         while pending:
+            if len(seen) > MOST_TRACED:
+                return total * MOST_TRACED
             value = pending.pop()
             total += self.costs[value]
             for need in self.parts[value].needs:
@@ -73,29 +83,55 @@ class _Simulation:
     def worth_dropping(self, base: Tensor) -> float:
         when = self.next_use(base)
         if when is None:  # Rebuilt on the way to something else, and of no further use of its own.
-            return float("inf")
+            return math.inf
         return base.nbytes * (1 + when - self.time) / self.cost_again(base, when)
 
-    def execute(self, group: Group, scratch: int) -> None:
+    def offer(self, base: Tensor, worth: float = math.inf) -> None:
+        if base in self.resident and base not in self.pinned and self.priced.get(base) != worth:
+            self.priced[base] = worth
+            heapq.heappush(self.candidates, (-worth, base.id, base))
+
+    def drop(self, base: Tensor) -> None:
+        self.used -= base.nbytes
+        del self.resident[base]
+        self.priced.pop(base, None)
+
+    def make_room(self, scratch: int) -> None:
+        while self.used + scratch > self.budget and self.candidates:
+            negated, _, base = heapq.heappop(self.candidates)
+            if self.priced.get(base) != -negated:
+                continue
+            del self.priced[base]
+            if self.locks[base]:  # It is offered again when it is released.
+                continue
+            worth = self.worth_dropping(base)
+            if self.candidates and worth < -self.candidates[0][0] * NEARLY:
+                self.offer(base, worth)
+            else:
+                self.drop(base)
+
+    def execute(self, group: Group, scratch: int, held: list[Tensor]) -> list[Tensor]:
+        """Run a group whose operands are ``held``. Returns the bases that it read or wrote."""
         values = [value for value in group.outputs if value in self.producer]
         bases = list(dict.fromkeys(self.places[value].base for value in values))
         new = tuple(base for base in bases if base not in self.resident)
         for value in values:
-            self.resident.setdefault(self.places[value].base, []).append(value)
-        used = scratch + sum(base.nbytes for base in self.resident)
-        while used > self.budget:
-            free = [b for b in self.resident if not self.locks[b] and b not in self.pinned and b not in bases]
-            if not free:
-                break
-            dropped = max(free, key=self.worth_dropping)
-            used -= dropped.nbytes
-            del self.resident[dropped]
+            self.resident.setdefault(self.places[value].base, set()).add(value)
+        self.used += sum(base.nbytes for base in new)
+        self.locks.update(bases)
+        self.make_room(scratch)
         self.result.append(
             Group(group.position, group.shape, group.anchor, group.body, group.loads, group.outputs, new)
         )
+        touched = held + bases
+        self.locks.subtract(touched)
+        for base in touched:
+            self.offer(base)
+        return touched
 
     def step(self, group: Group, limit: int) -> bool:
         stack: list[tuple[Group, int, list[Tensor]]] = [(group, self.scratch[group], [])]
+        touched: list[Tensor] = []
         while stack and len(self.result) < limit:
             current, scratch, held = stack[-1]
             present = [self.places[value].base for value in current.needs if not self.absent(value)]
@@ -106,12 +142,26 @@ class _Simulation:
                 value = max(missing, key=lambda value: value.id)
                 stack.append((self.parts[value], self.scratch[self.producer[value]], []))
             else:
-                self.execute(current, scratch)
-                self.locks.subtract(stack.pop()[2])
+                touched += self.execute(current, scratch, stack.pop()[2])
         self.time += 1
-        for base in [base for base in self.resident if base not in self.pinned and self.next_use(base) is None]:
-            del self.resident[base]
+        for base in touched:
+            if base in self.resident and base not in self.pinned and self.next_use(base) is None:
+                self.drop(base)
         return not stack
+
+
+def _small_size(sizes: Sequence[int]) -> int:
+    """The size up to which all values together are negligible."""
+    room, small = sum(sizes) // SMALL_SHARE, 0
+    for size, count in sorted(Counter(sizes).items()):
+        if (room := room - size * count) >= 0:
+            small = size
+    return small
+
+
+def work(groups: Sequence[Group]) -> int:
+    """An estimate of the time that they take, in FLOPs."""
+    return sum(map(_cost, groups))
 
 
 def _cost(group: Group) -> int:

@@ -14,6 +14,9 @@ from staticgraph.ops.leaves import Input
 from staticgraph.passes.groups import Group, dependencies
 from staticgraph.passes.layout import Places
 
+FIRST = -1  # The urgency of what updates wait for. It runs as soon as it can, whatever memory it takes.
+TINY_BYTES = 1 << 12
+
 
 def _urgencies(groups: Sequence[Group], digraph: nx.DiGraph[Group]) -> dict[Group, float]:
     """The order in which the graph was written, mended so that nothing runs long before its first use."""
@@ -29,8 +32,9 @@ def _urgencies(groups: Sequence[Group], digraph: nx.DiGraph[Group]) -> dict[Grou
     for group in reversed(groups):
         first_use = min((urgency[user] for user in digraph.successors(group)), default=group.position)
         urgency[group] = first_use if group in fixed else min(first_use, group.position)
-        if group.may_refuse and group in light:
-            urgency[group] = -1  # Updates wait for checks, so those on the inputs go first.
+        tiny = sum(value.nbytes for value in group.outputs) <= TINY_BYTES
+        if group in light and (group.may_refuse or (group in fixed and tiny)):
+            urgency[group] = FIRST  # Checks of the inputs, and factors such as Adam's bias correction.
     return urgency
 
 
@@ -41,6 +45,9 @@ class _Scheduler:
         self.places, self.digraph = places, dependencies(groups)
         self.urgency = _urgencies(groups, self.digraph)
         self.variable_of = {value: variable for variable, value in updates.items()}
+        for group in groups:  # An update frees its gradient, and best reads it while it is still in cache.
+            if all(value in self.variable_of for value in group.outputs):
+                self.urgency[group] = min(self.urgency[group], 0)
         self.kept = {places[value].base for output in outputs for value in sources(output)}
         self.bases = {group: list(dict.fromkeys(places[value].base for value in group.needs)) for group in groups}
         self.readers: dict[Tensor, dict[Group, None]] = defaultdict(dict)  # Those still to run.
@@ -61,7 +68,7 @@ class _Scheduler:
         written = {self.places[value].base for value in group.outputs if value not in self.variable_of}
         last = [base for base in self.bases[group] if len(self.readers[base]) == 1 and base not in self.kept]
         freed = sum(base.nbytes for base in last if base.op.kind is not Kind.LEAF or isinstance(base.op, Input))
-        grows = sum(base.nbytes for base in written - self.allocated) > freed
+        grows = sum(base.nbytes for base in written - self.allocated) > freed and self.urgency[group] != FIRST
         patience = 0 if group.anchor is None else group.anchor.op.patience
         heapq.heappush(self.queue, (patience, grows, self.urgency[group], group))
 

@@ -50,10 +50,10 @@ def without_empty(node: Tensor) -> Tensor:
 def _fold_constants(node: Tensor) -> Tensor:
     if not node.inputs or node.op.kind is Kind.HOST or isinstance(node.op, Broadcast):
         return node
-    if max(node.count, node.op.flops(node)) > FOLD_LIMIT:
-        return node
     operands = [x.inputs[0] if isinstance(x.op, Broadcast) else x for x in node.inputs]
-    if not all(isinstance(x.op, Constant) for x in operands) or any(x.count > FOLD_LIMIT for x in node.inputs):
+    if not all(isinstance(x.op, Constant) for x in operands):
+        return node
+    if max(node.count, node.op.flops(node), *(x.count for x in node.inputs)) > FOLD_LIMIT:
         return node
     arrays = (np.broadcast_to(x.op.reference(), used.dims) for x, used in zip(operands, node.inputs, strict=True))
     with np.errstate(all="ignore"):
@@ -78,6 +78,9 @@ def _collapse_views(node: Tensor) -> Tensor:
         return op(x.inputs[0])
     if isinstance(op, Transpose) and isinstance(x.op, Transpose):
         return transpose(x.inputs[0], [x.op.axes[axis] for axis in op.axes])
+    if isinstance(op, Slice) and isinstance(x.op, Slice):
+        starts = tuple(a + step * b for a, step, b in zip(x.op.starts, x.op.steps, op.starts, strict=True))
+        return Slice(starts, tuple(a * b for a, b in zip(x.op.steps, op.steps, strict=True)), op.shape)(x.inputs[0])
     return node
 
 
@@ -163,12 +166,14 @@ def simplify(graph: Graph) -> Graph:
             return node
         inputs = tuple(map(settle, node.inputs))
         key = (node.op, inputs)
-        if key not in first:
-            if inputs != node.inputs:
-                node = Tensor(node.op, inputs, node.shape, node.dtype)
-            changed = next((result for rule in RULES if (result := rule(node)) is not node), None)
-            first[key] = node if changed is None else settle(changed)
-            settled.add(first[key])
-        return first[key]
+        if (result := first.get(key)) is None:
+            result = node = node if inputs == node.inputs else Tensor(node.op, inputs, node.shape, node.dtype)
+            for rule in RULES:
+                if (changed := rule(node)) is not node:
+                    result = settle(changed)
+                    break
+            first[key] = result
+            settled.add(result)
+        return result
 
     return graph.rewrite(settle)

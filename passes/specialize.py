@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
+from typing import cast
 
 from staticgraph.errors import BoundsError, ShapeError
 from staticgraph.ir.graph import Graph, moved
@@ -13,15 +15,18 @@ from staticgraph.ops.leaves import Input
 
 def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     """Give every named size its value, and run the checks that waited for it."""
+    if not sizes:
+        return graph
+    bound_op = functools.cache(lambda op: op.bind(sizes))
 
     def bind(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
         if node.op.kind is Kind.LEAF and not isinstance(node.op, Input):
             return node
         try:
-            return node.op.bind(sizes)(*inputs)
+            return cast(Tensor, bound_op(node.op)(*inputs))
         except (ShapeError, BoundsError) as error:
             bound = ", ".join(f"{name}={size}" for name, size in sizes.items())
-            raise type(error)(f"{error} (with {bound or 'no sizes'}; built at {node.origin})") from None
+            raise type(error)(f"{error} (with {bound}; built at {node.origin})") from None
 
     return graph.rebuild(bind)
 
@@ -29,12 +34,21 @@ def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
 def expand(graph: Graph) -> Graph:
     """Replace composites by primitives, keeping the order in which nodes were built."""
 
-    def expand_one(node: Tensor) -> Tensor:
-        if node.op.kind is not Kind.COMPOSITE:
-            return node
-        inherited.set(node.origin._replace(composite=node.origin.composite or node.op.name))
-        return node.op.expand(*node.inputs)
+    expanded: dict[Tensor, Tensor] = {}
 
-    while any(node.op.kind is Kind.COMPOSITE for node in graph.nodes):
-        graph = graph.rebuild(lambda node, inputs: expand_one(moved(node, inputs)))
-    return graph
+    def primitive(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+        if node.op.kind is Kind.COMPOSITE:
+            inherited.set(node.origin._replace(composite=node.origin.composite or node.op.name))
+            result = inside(node.op.expand(*inputs))
+        else:
+            result = moved(node, inputs)
+        expanded[result] = result
+        return result
+
+    def inside(node: Tensor) -> Tensor:
+        # This recurses only through the few nodes that one composite has just built.
+        if node not in expanded:
+            expanded[node] = primitive(node, tuple(map(inside, node.inputs)))
+        return expanded[node]
+
+    return graph.rebuild(primitive)

@@ -29,6 +29,15 @@ def _may_refuse(kernel: Kernel) -> bool:
     return any(node.op.kind is Kind.HOST or isinstance(node.op, CheckIndex) for node in kernel.nodes)
 
 
+def _check_in_place(index: int, kernel: Kernel, write: Access) -> None:
+    """A kernel may overwrite what it reads only element for element."""
+    for x, read in kernel.reads.items():
+        if read.buffer is write.buffer:
+            gathers = (node for node in kernel.nodes if node not in kernel.body or node.op.kind is Kind.GATHER)
+            if read != write or write.shape != kernel.shape or any(x in node.inputs for node in gathers):
+                raise PlanError(f"kernel {index} overwrites {x!r} while it still needs it")
+
+
 def _check_values(program: Program) -> None:
     held: dict[Buffer, set[Tensor]] = {access.buffer: {node} for node, access in program.inputs.items()}
     filled: dict[Buffer, int] = {}  # Bytes. A write to a full buffer replaces what it held.
@@ -47,6 +56,7 @@ def _check_values(program: Program) -> None:
             buffer = access.buffer
             if filled.get(buffer, buffer.nbytes) >= buffer.nbytes:
                 held[buffer], filled[buffer] = set(), 0
+                _check_in_place(index, kernel, access)
             held[buffer].add(node)
             filled[buffer] += node.nbytes
             if buffer.home is not None:

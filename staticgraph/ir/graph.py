@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from operator import attrgetter
 
 import networkx as nx
 
@@ -23,7 +24,7 @@ class Graph:
                 if operand not in seen:
                     seen.add(operand)
                     pending.append(operand)
-        self.nodes = sorted(seen, key=lambda node: node.id)
+        self.nodes = sorted(seen, key=attrgetter("id"))
 
     @cached_property
     def digraph(self) -> nx.DiGraph[Tensor]:
@@ -34,7 +35,15 @@ class Graph:
         return digraph
 
     def users(self, node: Tensor) -> list[Tensor]:
-        return list(self.digraph.successors(node))
+        return self._users[node]
+
+    @cached_property
+    def _users(self) -> dict[Tensor, list[Tensor]]:
+        users: dict[Tensor, list[Tensor]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.inputs):
+                users[operand].append(node)
+        return users
 
     def rebuild(self, build: Callable[[Tensor, tuple[Tensor, ...]], Tensor]) -> Graph:
         """Replace each node by ``build(node, its operands' replacements)``. New nodes inherit its origin."""
@@ -43,7 +52,7 @@ class Graph:
         try:
             for node in self.nodes:
                 inherited.set(node.origin)
-                replaced[node] = build(node, tuple(replaced[operand] for operand in node.inputs))
+                replaced[node] = build(node, tuple(map(replaced.__getitem__, node.inputs)))
         finally:
             inherited.reset(token)
         return Graph(replaced[output] for output in self.outputs)

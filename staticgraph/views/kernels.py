@@ -41,8 +41,12 @@ def _main(kernel: Kernel) -> Tensor:
 
 
 def _name(kernel: Kernel) -> str:
-    names = list(dict.fromkeys(map(written_as, (_main(kernel), *kernel.body[::-1], *kernel.loads[::-1]))))
-    return "+".join(names[:MOST_NAMED]) + (f"+{len(names) - MOST_NAMED}" if len(names) > MOST_NAMED else "")
+    names = list(
+        dict.fromkeys(
+            map(written_as, (*([] if kernel.anchor is None else [kernel.anchor]), *kernel.body, *kernel.loads))
+        )
+    )
+    return "+".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else "")
 
 
 def _phase(kernel: Kernel, main: Tensor, written: set[Tensor]) -> str:

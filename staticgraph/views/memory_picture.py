@@ -16,14 +16,14 @@ from staticgraph.views.text import FAINT, INK, format_bytes, format_shape, svg_b
 if TYPE_CHECKING:
     from staticgraph.views.plan import Plan
 
-WIDTH, HEIGHT = 1100, 660
-LEFT, RIGHT, TOP, BOTTOM = 90, 1080, 190, 580
+WIDTH, HEIGHT = 1100, 740
+LEFT, RIGHT, TOP, BOTTOM = 90, 1080, 196, 660
 LETTER = 6.4  # The width of one character at 11 pixels, generously.
 GREY = f"fill:{FAINT}"
 COLOURS = {**PHASE_COLOURS, "input": "#e8d77a", "scratch": "#b8c2cc"}
 MEANINGS = {
     "input": "input",
-    "setup": "prepared weights",
+    "setup": "kept between calls",
     "forward": "forward value",
     "recompute": "recomputed value",
     "backward": "gradient",
@@ -53,7 +53,8 @@ def _heading(plan: Plan) -> Iterator[str]:
         yield svg_box(x, 40, width, 16, colour, [text])
         x += width
     yield from legend(76, {text: colour for text, (_, colour) in parts.items()})
-    yield svg_text(LEFT, 118, f"Inside the arena: {format_bytes(plan.arena_bytes)}", 18, style="font-weight:600")
+    title = f"The arena, one block that all intermediate values share: {format_bytes(plan.arena_bytes)}"
+    yield svg_text(LEFT, 118, title, 18, style="font-weight:600")
     hint = (
         "Each box is one buffer: as wide as it must stay in memory, as high as it is large. Point at it for its source."
     )
@@ -105,7 +106,7 @@ def _boxes(plan: Plan, step: float, scale: float) -> Iterator[str]:
                 tip.append(f"{node.dtype} {format_shape(node.dims)}, {node.origin.source}")
             yield svg_box(x, y, width, height, COLOURS[kind], tip)
             fitting = [text for text in (f"{label}, {size}", size) if LETTER * len(text) + 6 < width]
-            if fitting and height >= 10:
+            if fitting and height >= 12:
                 yield svg_text(x + width / 2, y + height / 2 + 4, fitting[0], 11, "middle", "pointer-events:none")
 
 

@@ -65,6 +65,12 @@ class Plan:
         """Of one call, counting convolutions by the direct algorithm."""
         return sum(kernel.flops for kernel in self.kernels if kernel.phase != "setup")
 
+    @cached_property
+    def sent_bytes(self) -> int:
+        """What one call hands to other processes."""
+        anchors = (kernel.anchor for kernel in self.program.kernels if kernel.anchor is not None)
+        return sum(sent(node) for node in anchors if (sent := getattr(node.op, "sent_bytes", None)))
+
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Write the memory over time and the fused graph to an ``.svg`` file, or with the table to an ``.html`` one."""
         file = as_path(path, "draw")
@@ -105,7 +111,8 @@ class Plan:
     @property
     def _summary(self) -> str:
         sizes = "".join(f", {name}={size}" for name, size in self.sizes.items())
-        return f"{len(self.kernels)} kernels on {self.backend}{sizes}, {self.flops / 1e9:.3g} GFLOP"
+        sent = f", {format_bytes(self.sent_bytes)} sent" if self.sent_bytes else ""
+        return f"{len(self.kernels)} kernels on {self.backend}{sizes}, {self.flops / 1e9:.3g} GFLOP{sent}"
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in self.memory.items() if nbytes)
