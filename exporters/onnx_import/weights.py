@@ -1,0 +1,170 @@
+"""Which of a model's stored arrays are parameters, which are state, and which are plain constants.
+
+ONNX does not say, so this goes by how each array is used.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from staticgraph.exporters.onnx_import.files import ELEMENT_TYPES
+from staticgraph.exporters.onnx_import.structure import Body, Node
+from staticgraph.ir.dtypes import Array
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.variable import Variable
+from staticgraph.ops.leaves import constant
+
+Uses = dict[str, list[tuple[Node, int]]]
+
+# For each operator, the first of the inputs that are settings, not data. They must stay constants.
+FIRST_SETTING = {
+    **dict.fromkeys(("ConstantOfShape", "If", "Range"), 0),
+    **dict.fromkeys(("Clip", "Dropout", "Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split"), 1),
+    **dict.fromkeys(("Tile", "TopK", "Upsample"), 1),
+}
+# The same for inputs that training leaves alone: statistics, masks, class weights, exponents, tables and scales.
+FIRST_UNTRAINED = {
+    **dict.fromkeys(("ArgMax", "ArgMin", "Equal", "EyeLike", "Greater", "GreaterOrEqual", "Hardmax", "IsInf"), 0),
+    **dict.fromkeys(("IsNaN", "Less", "LessOrEqual", "QuantizeLinear", "DequantizeLinear", "Shape", "Size"), 0),
+    **dict.fromkeys(("CastLike", "NegativeLogLikelihoodLoss", "Pow", "RotaryEmbedding", "SoftmaxCrossEntropyLoss"), 1),
+    **dict.fromkeys(("Attention", "BatchNormalization"), 3),
+    **FIRST_SETTING,
+}
+PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+LAYERS = (
+    *(*PRODUCTS, "GRU", "LSTM", "PRelu", "RNN"),
+    *(f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")),
+)
+MOVES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+STATE_NAMES = re.compile(r"((running|moving|avg)_(mean|var|variance)|(^|[._/])mask)(:\d+)?$")
+MASKED = -1e4  # The least that models add to a score to hide it.
+
+
+def sort_arrays(body: Body, producer: str) -> tuple[Body, dict[str, Tensor]]:
+    """``body`` without its arrays, and a parameter, a state or a constant for each of them."""
+    body = _with_own_statistics(_with_hidden_weights(body, untie=producer == "pytorch"))
+    nodes, uses = list(body.all_nodes()), _uses(body)
+    makers = {name: node for node in nodes for name in node.outputs}
+    settings = [name for node in nodes for name in node.inputs[FIRST_SETTING.get(node.operator, len(node.inputs)) :]]
+    fixed = _sources(settings, nodes, lambda node: () if node.operator in ("Shape", "Size") else node.inputs)
+    results = [*body.outputs, *(name for node in nodes for inner in node.bodies for name in inner.outputs)]
+    reached = _sources(results, nodes, _trained_inputs)
+
+    def tensor(name: str, array: Array) -> Tensor:
+        if array.dtype.kind != "f" or name in fixed or array.size == 0:
+            return constant(array)
+        readers = _readers(name, uses)
+        if STATE_NAMES.search(name) or any(_is_statistic(node, place) for node, place in readers):
+            return Variable(array)
+        if name not in reached:
+            return constant(array)
+        if any(node.operator in LAYERS for node, _ in readers):
+            return Variable(array, trainable=True)
+        if array.size == 1:
+            biases = array.ndim > 0 and any(_adds_to_product(node, makers) for node, _ in readers)
+            return Variable(array, trainable=True) if biases else constant(array)
+        return Variable(array, trainable=not _looks_like_mask(array))
+
+    return replace(body, arrays={}), {name: tensor(name, array) for name, array in body.arrays.items()}
+
+
+def _uses(body: Body) -> Uses:
+    uses: Uses = defaultdict(list)
+    for node in body.all_nodes():
+        for place, name in enumerate(node.inputs):
+            uses[name].append((node, place))
+    return uses
+
+
+def _readers(name: str, uses: Uses) -> list[tuple[Node, int]]:
+    """The nodes that compute with a value, beyond those that only move it."""
+    readers, seen, pending = [], {name}, [name]
+    while pending:
+        for node, place in uses[pending.pop()]:
+            if node.operator not in MOVES:
+                readers.append((node, place))
+            elif node.outputs[0] not in seen:
+                seen.add(node.outputs[0])
+                pending.append(node.outputs[0])
+    return readers
+
+
+def _sources(names: Iterable[str], nodes: list[Node], follow: Callable[[Node], Iterable[str]]) -> set[str]:
+    found = set(names)
+    for node in reversed(nodes):
+        if not found.isdisjoint(filter(None, node.outputs)):
+            found.update(follow(node))
+    return found
+
+
+def _trained_inputs(node: Node) -> tuple[str, ...]:
+    if node.operator == "Cast" and ELEMENT_TYPES.get(node.attributes["to"], np.dtype(int)).kind != "f":
+        return ()
+    return node.inputs[: FIRST_UNTRAINED.get(node.operator)]
+
+
+def _is_statistic(node: Node, place: int) -> bool:
+    return node.operator == "BatchNormalization" and place >= 3
+
+
+def _adds_to_product(node: Node, makers: dict[str, Node]) -> bool:
+    for name in node.inputs if node.operator == "Add" else ():
+        maker = makers.get(name)
+        if maker is not None and maker.operator in MOVES:
+            maker = makers.get(maker.inputs[0])
+        if maker is not None and maker.operator in PRODUCTS:
+            return True
+    return False
+
+
+def _looks_like_mask(array: Array) -> bool:
+    """Zeros and ones, or zeros and a very negative number. A fresh bias or gain has only one of the two."""
+    low, high = float(array.min()), float(array.max())
+    if not np.isfinite([low, high]).all():
+        return True
+    return ((low, high) == (0, 1) or (low <= MASKED and high == 0)) and bool(((array == low) | (array == high)).all())
+
+
+def _with_hidden_weights(body: Body, untie: bool) -> Body:
+    """Some weights are written as nodes, not initializers.
+
+    PyTorch stores equal weights once and copies them with Identity, although they are to be trained apart.
+    Some other exporters write every weight as a Constant.
+    """
+    uses, arrays, nodes = _uses(body), dict(body.arrays), []
+    constants = [node for node in body.nodes if node.operator == "Constant" and "value" in node.attributes]
+    in_constants = not any(array.dtype.kind == "f" for array in arrays.values()) and any(
+        reader.operator in PRODUCTS for node in constants for reader, _ in uses[node.outputs[0]]
+    )
+    for node in body.nodes:
+        if untie and node.operator == "Identity" and node.inputs[0] in body.arrays:
+            arrays[node.outputs[0]] = arrays[node.inputs[0]]
+        elif in_constants and node.operator == "Constant" and "value" in node.attributes:
+            arrays[node.outputs[0]] = node.attributes["value"]
+        else:
+            nodes.append(node)
+    return replace(body, nodes=tuple(nodes), arrays=arrays)
+
+
+def _with_own_statistics(body: Body) -> Body:
+    """Exporters merge equal arrays, so fresh statistics may be one with a gain or a bias. Each gets its own again."""
+    uses, arrays, nodes = _uses(body), dict(body.arrays), []
+    copies = {node.outputs[0]: node.inputs[0] for node in body.nodes if node.operator == "Identity"}
+    for node in body.nodes:
+        inputs = list(node.inputs)
+        for place, name in enumerate(inputs):
+            source = copies.get(name, name)
+            if not _is_statistic(node, place) or source not in body.arrays:
+                continue
+            array, readers = arrays[source], _readers(source, uses)
+            elsewhere = any(not _is_statistic(reader, other) or other != place for reader, other in readers)
+            if elsewhere or (len(readers) > 1 and len(np.unique(array)) == 1):
+                inputs[place] = f"{node.outputs[0]}.running_{'mean' if place == 3 else 'var'}"
+                arrays[inputs[place]] = array
+        nodes.append(replace(node, inputs=tuple(inputs)))
+    return replace(body, nodes=tuple(nodes), arrays=arrays)
