@@ -92,10 +92,11 @@ class Plan:
         return self._html(graph_open=False)
 
     def _html(self, graph_open: bool) -> str:
+        state = ' open=""' if graph_open else ""
         return (
             f'<div style="font:14px {FONT};max-width:{WIDTH}px;margin:auto"><p>{escaped(self._summary)}</p>\n'
             f"{memory_svg(self)}\n"
-            f"<details{' open' * graph_open}><summary>The fused graph</summary>{graph_svg(self)}</details>\n"
+            f"<details{state}><summary>The fused graph</summary>{graph_svg(self)}</details>\n"
             f"<details><summary>The table</summary>{html_table(self._rows, NUMBER_COLUMNS)}</details></div>"
         )
 

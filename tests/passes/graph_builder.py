@@ -57,6 +57,8 @@ class Case:
         self.inputs, self.bounds, self.parameters, self.updates = [], {}, [], {}
         self.moves = [self.unary, self.binary, self.binary, self.view, self.view, self.join, self.reduce, self.matmul]
         self.moves += [self.convolve, self.block, self.pool, self.normalize, self.rare]
+        if self.chance(0.15):
+            self.moves += [self.long_chain, self.unrolled]
         if self.chance(0.3):  # Many of one kind meet the rules that only apply to neighbours.
             self.moves += [self.pick(self.moves)] * 10
         self.values = [self.input(self.shape(self.pick((2, 3, 4, 4, 4, 5))))]
@@ -69,6 +71,10 @@ class Case:
             self.train()
         if self.chance(0.5):
             self.carry_state()
+        if self.chance(0.15):
+            x = self.values[0]
+            odd = (x, x.T, x > 0, F.argmax(x, 0), F.cast(x * 4, "int32"), sg.constant(2.0), *self.parameters[:1])
+            self.outputs += [self.pick(odd), self.pick(self.outputs)]
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -262,6 +268,24 @@ class Case:
         x = F.reshape(x, (*x.shape[:2], -1))
         width, start = x.shape[1], self.like(x.shape[:2]) if self.chance(0.5) else None
         return self.pick(F.sru(x, self.weight((3 * width, width), width), self.weight((2 * width,)), start))
+
+    def long_chain(self, x):
+        """More than fits in one kernel."""
+        recent = [x, self.like(x.shape)]
+        for _ in range(self.random.randint(20, 50) if x.size < 5000 else 0):
+            recent.append(self.pick((F.sin, F.leaky_relu))(recent[-1] * 0.5 + self.pick(recent) * 0.375))
+        return recent[-1]
+
+    def unrolled(self, x):
+        """A loop over an axis, whose many results are joined and taken apart again."""
+        if not 1 <= x.ndim <= 4 or x.size > 2000:
+            return None
+        rows, h = [], x[0]
+        for time in range(self.pick((3, 18))):
+            h = F.tanh(h * 0.5 + x[time % len(x)])
+            rows.append(h)
+        joined = F.concat([F.stack(rows), x[:0]], 0)
+        return F.stack([F.sin(row) for row in joined][::-1], self.random.randrange(x.ndim))
 
     def score(self, ys):
         return sum(F.sum(F.sin(y) if self.chance(0.5) else y * self.array(y.shape)) * y.size**-0.25 for y in ys)

@@ -14,7 +14,7 @@ from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.broadcast import Reduce, Sum
 from staticgraph.ops.cast import Copy
-from staticgraph.ops.elementwise import RULES, Elementwise
+from staticgraph.ops.elementwise import RULES, Elementwise, is_function
 from staticgraph.ops.reductions import Max
 
 BLOCK_ELEMENTS = 1 << 15
@@ -38,7 +38,8 @@ def _block_shape(kernel: Kernel) -> tuple[int, ...]:
 
 def temporary_bytes(kernel: Kernel) -> int:
     block = math.prod(_block_shape(kernel))
-    total = 4 * block * FLOAT64.itemsize  # Inside one NumPy call.
+    inside_one_call = 10 if any(is_function(node, "erf") for node in kernel.body) else 4
+    total = inside_one_call * block * FLOAT64.itemsize
     for node in kernel.body:
         if _whole(node):
             total += 4 * (node.nbytes + (node.inputs[0].nbytes if node.inputs and node.op.name != "take" else 0))
