@@ -24,6 +24,7 @@ from staticgraph.passes.layout import UNCOMPUTED, Places, is_wide
 
 MOST_NODES = 64  # In one kernel. More would spill registers and slow the compiler.
 MOST_REPEATED = 12  # Nodes behind one recomputed value.
+MOST_AWAITED = 4  # Or the sum of a shared weight's gradients would keep them all in memory at once.
 SIBLINGS_TRIED = 4
 
 
@@ -124,11 +125,10 @@ def _join_consumers(graph: Graph, cheap: set[Tensor], target: Target) -> tuple[l
             for x in node.inputs:
                 uses[x][group, Use.MEMORY] = None
             continue
-        feeds = any(
-            x.op.kind is Kind.HEAVY and target.epilogue_columns(x) is not None and len(graph.users(x)) == 1
-            for x in node.inputs
-        )
+        awaited = [x for x in node.inputs if x.op.kind is Kind.HEAVY and len(graph.users(x)) == 1]
+        feeds = any(target.epilogue_columns(x) is not None for x in awaited)
         joins = use is Use.BODY and kind in (Kind.MAP, Kind.GATHER, Kind.SCAN) and len(group.body) < MOST_NODES
+        joins = joins and group.awaited + len(awaited) <= MOST_AWAITED
         if not joins or (feeds and group in fed) or (kind is Kind.SCAN and _sweep_of(group) not in (None, node.op)):
             groups.append(group := _group_of(node, position))
         home[node] = group
@@ -137,6 +137,7 @@ def _join_consumers(graph: Graph, cheap: set[Tensor], target: Target) -> tuple[l
                 uses[x][group, Use.LOAD if target.fuses_load(node, index) else Use.MEMORY] = None
         else:
             admit(node, group, Use.BODY)
+            group.awaited += len(awaited)
             if feeds and kind is Kind.MAP:
                 fed.add(group)
     return groups[::-1], home
@@ -144,6 +145,8 @@ def _join_consumers(graph: Graph, cheap: set[Tensor], target: Target) -> tuple[l
 
 def _fits(group: Group, into: Group, target: Target) -> bool:
     if group.shape != into.shape or len(group.body.keys() | into.body.keys()) > MOST_NODES:
+        return False
+    if group.awaited + into.awaited > MOST_AWAITED:
         return False
     sweep = _sweep_of(group)
     if into.anchor is None:
@@ -181,6 +184,7 @@ def _join_producers(groups: list[Group], home: dict[Tensor, Group], places: Plac
             deepest = max([floor, *(levels[other] for other in direct if other is not into)])
             if deepest < levels[into] and _fits(group, into, target):
                 into.body |= group.body
+                into.awaited += group.awaited
                 home.update({node: into for node in group.body if home.get(node) is group})
                 break
         else:

@@ -23,6 +23,7 @@ class Group:
     body: dict[Tensor, None] = field(default_factory=dict)
     loads: dict[Tensor, None] = field(default_factory=dict)
     outputs: tuple[Tensor, ...] = ()
+    awaited: int = 0  # Heavy results that stay in memory only until this group has run.
     renews: tuple[Tensor, ...] = ()  # Bases whose earlier buffer was given up, so that this starts a new one.
 
     def __lt__(self, other: Group) -> bool:

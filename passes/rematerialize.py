@@ -121,7 +121,7 @@ class _Simulation:
         self.locks.update(bases)
         self.make_room(scratch)
         self.result.append(
-            Group(group.position, group.shape, group.anchor, group.body, group.loads, group.outputs, new)
+            Group(group.position, group.shape, group.anchor, group.body, group.loads, group.outputs, renews=new)
         )
         touched = held + bases
         self.locks.subtract(touched)

@@ -31,7 +31,8 @@ class KernelInfo:
 
 def written_as(node: Tensor) -> str:
     """The operator that the user wrote, and that this node is a part of, or a part of the gradient of."""
-    return node.op.name if node.op.kind is Kind.HEAVY else node.origin.composite or node.op.name
+    plain = node.op.kind is Kind.HEAVY or node.origin.composite == "broadcast"  # Whose gradient is a sum.
+    return node.op.name if plain else node.origin.composite or node.op.name
 
 
 def _main(kernel: Kernel) -> Tensor:

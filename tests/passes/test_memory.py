@@ -51,6 +51,16 @@ def test_gradients_are_freed_one_by_one(backend, optimizer):
     assert plan.arena_bytes < 4 * 256 * 256 * 4
 
 
+@pytest.mark.parametrize("in_sequence", [True, False])
+def test_the_gradients_of_a_shared_weight_are_added_as_they_come(backend, in_sequence):
+    x, w = sg.input("x", (40, 2, 512)), sg.parameter(np.ones((512, 512), "float32"))
+    h = x[0]
+    for row in x:
+        h = F.tanh(h @ w + row) if in_sequence else h + F.tanh(row @ w)
+    plan = sg.compile([x], [], updates=optim.SGD([w], 0.1).minimize(F.sum(h)), backend=backend, threads=1).plan()
+    assert plan.arena_bytes < 9 * w.nbytes
+
+
 def test_a_call_on_numpy_allocates_no_more_than_the_plan_says():
     cases = [case for case in map(Case, range(100)) if case.sizes is LARGE_SIZES]
     calls = [(sg.compile(c.inputs, c.outputs, updates=c.updates, backend="numpy"), c.feed(), {}) for c in cases]
