@@ -124,7 +124,7 @@ class Function:
 
     def _load(self, plan: Plan) -> _Loaded:
         step, program = self.step, plan.program
-        if step.trains and 0 in plan.sizes.values():
+        if step.trains and step.escort is None and self._is_empty(plan):
             raise ShapeError(f"a training step got an empty batch ({plan.sizes}), expected at least one sample")
         self._plans_loaded += 1
         if self._plans_loaded == PLANS_BEFORE_WARNING:
@@ -139,16 +139,23 @@ class Function:
         names = [str(x.name) for x in step.inputs]
         if self._interprets:
             graph = expand(specialize(self._graph, plan.sizes))
-            return _Loaded(plan, Interpreter(graph, names, list(step.updates)), None, [])
+            return _Loaded(plan, self._escorted(Interpreter(graph, names, list(step.updates)), plan), None, [])
         executable = self._backend.load(program)
         used = [names.index(str(x.name)) for x in program.inputs]
         homes = (buffer.home for kernel in program.kernels[: program.setup] for buffer in kernel.buffers())
         return _Loaded(
             plan,
-            CheckedExecutable(executable, program) if self.check_numerics else executable,
+            self._escorted(CheckedExecutable(executable, program) if self.check_numerics else executable, plan),
             None if used == list(range(len(names))) else used,
             [home for home in homes if isinstance(home, Variable)],
         )
+
+    def _is_empty(self, plan: Plan) -> bool:
+        return 0 in plan.sizes.values() or any(x.shape[:1] == (0,) for x in self.step.inputs)
+
+    def _escorted(self, executable: Executable, plan: Plan) -> Executable:
+        escort = self.step.escort
+        return executable if escort is None else escort(executable, plan.program, self._is_empty(plan))
 
     @property
     def _interprets(self) -> bool:
@@ -193,7 +200,8 @@ class Function:
             self._last = None
             try:
                 fed = [arrays[names.index(x.name)] for x in program.inputs]
-                return Profile(loaded.plan, time_kernels(self._backend.load(program), program, fed, repeats=5))
+                executable = self._escorted(self._backend.load(program), loaded.plan)
+                return Profile(loaded.plan, time_kernels(executable, program, fed, repeats=5))
             finally:
                 self._clock.ticks += 1
                 for variable, value in before.items():

@@ -8,16 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph import launch
+from staticgraph.backends.protocol import Executable
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.ir.dtypes import INT32
 from staticgraph.ir.graph import Graph, moved
 from staticgraph.ir.origin import inheriting
+from staticgraph.ir.program import Program
 from staticgraph.ir.sizes import plain_name
-from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.tensor import Kind, Op, Tensor
 from staticgraph.ir.variable import Variable
 from staticgraph.ops.cast import expect
 from staticgraph.ops.leaves import Input, as_tensor, constant
 from staticgraph.ops.random import RandomStream
+
+RANK_STRIDE = 0x9E3779B1  # Odd, so that no two ranks get the same key.
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,25 @@ class Step:
     size_names: tuple[str, ...]
     arrange: Callable[[list[Any]], Any]  # Gives results the structure that the outputs came in.
     trains: bool
+    statistics: tuple[Variable, ...]  # The state whose updates layers attached.
+    # For a step that runs on several ranks, wraps the executable of a program, given whether its batch is empty.
+    escort: Callable[[Executable, Program, bool], Executable] | None = None
 
     @property
     def graph(self) -> Graph:
         """Its outputs are the function's, then the next value of each updated state."""
         return Graph([*self.outputs, *self.updates.values()])
+
+
+@dataclass(frozen=True)
+class Collective(Op):
+    """An operator that all ranks run together."""
+
+    kind = Kind.COMPOSITE
+
+    def connect(self, step: Step) -> Step:
+        """``step`` with all its collective operators turned into messages."""
+        raise NotImplementedError(self.name)
 
 
 def make_step(inputs: Iterable[Tensor] | Tensor, outputs: Any, updates: Any) -> Step:
@@ -55,7 +74,9 @@ def make_step(inputs: Iterable[Tensor] | Tensor, outputs: Any, updates: Any) -> 
 
     streams = {node: _stream_state(node.op) for node in written.nodes if isinstance(node.op, RandomStream)}
     if streams:
-        rebuilt = written.rebuild(lambda node, operands: streams[node] if node in streams else moved(node, operands))
+        rebuilt = written.rebuild(
+            lambda node, inputs: _own_stream(streams[node]) if node in streams else moved(node, inputs)
+        )
         results, rest = list(rebuilt.outputs[: len(results)]), rebuilt.outputs[len(results) :]
         next_values = dict(zip(next_values, rest, strict=False))
         for node, stream in streams.items():
@@ -63,7 +84,7 @@ def make_step(inputs: Iterable[Tensor] | Tensor, outputs: Any, updates: Any) -> 
                 next_values[stream] = stream + constant(np.array([0, 1], INT32))
     variables = [node for node in written.nodes if isinstance(node, Variable)] + list(streams.values())
     sizes = dict.fromkeys(name for x in placeholders for size in x.shape if (name := plain_name(size)) is not None)
-    return Step(
+    step = Step(
         placeholders,
         tuple(results),
         tuple(name for name, _ in named_outputs),
@@ -72,7 +93,9 @@ def make_step(inputs: Iterable[Tensor] | Tensor, outputs: Any, updates: Any) -> 
         tuple(sizes),
         _arranger(outputs),
         trains,
+        tuple(attached),
     )
+    return next((node.op.connect(step) for node in written.nodes if isinstance(node.op, Collective)), step)
 
 
 def _check_inputs(inputs: Iterable[Tensor] | Tensor) -> tuple[Tensor, ...]:
@@ -148,6 +171,12 @@ def _stream_state(stream: RandomStream) -> Variable:
     variable = Variable(np.array([stream.key, 0], INT32))
     variable.role = "random"
     return variable
+
+
+def _own_stream(state: Variable) -> Tensor:
+    """Each rank shifts the key as it reads it, so the state is the same on all, and a checkpoint suits any."""
+    rank, size = launch.place()[:2]
+    return state if size == 1 else state - constant(np.array([rank * RANK_STRIDE % 2**31, 0], INT32))
 
 
 def _name_state(variables: Sequence[Variable], graph: Graph) -> dict[str, Variable]:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from staticgraph.backends.protocol import Backend
 from staticgraph.errors import ArgumentError, BackendError
+from staticgraph.launch import place
 
 CLASSES = {"native": "NativeBackend", "numpy": "NumpyBackend", "cupy": "CupyBackend"}
 MOST_THREADS = 256
@@ -30,8 +31,9 @@ def _cgroup_cores() -> float:
 
 
 def usable_cores() -> int:
+    """Ranks that may run on the same cores divide them."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, _cgroup_cores(), MOST_THREADS))
+    return min(max(1, math.ceil(min(cores, _cgroup_cores())) // place().sharing), MOST_THREADS)
 
 
 def thread_count(threads: int | None = None) -> int:

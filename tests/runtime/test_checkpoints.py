@@ -64,7 +64,7 @@ def test_version_1_file_still_loads():
     step, model, opt = training("numpy", seed=5)
     assert step.load_state(VERSION_1) == {"epoch": "1"}
     np.testing.assert_array_equal(model[0].W.value, np.arange(20).reshape(5, 4))
-    assert (opt.lr, step.state["adam.t"].value, step.state["random"].value[1]) == (0.25, 2, 2)
+    assert (opt.lr, step.state["adam.t"].value[0], step.state["random"].value[1]) == (0.25, 2, 2)
     assert classifier().load(VERSION_1) == {"epoch": "1"}
 
 
@@ -95,8 +95,8 @@ def test_mismatch_lists_every_difference_and_loads_nothing(path):
     with pytest.raises(sg.FormatError) as refusal:
         step.load_state(path)
     for line in (
-        "missing: adam.t int64()",
-        "unexpected: stray int64()",
+        "missing: adam.t int64(6,)",
+        "unexpected: stray int64(6,)",
         "0.W is stored as float32(7, 4), expected float32(5, 4)",
         "4.b is stored as float64(3,), expected float32(3,)",
     ):

@@ -1,0 +1,91 @@
+"""Data-parallel training on MPI. Without ``mpiexec``, everything here behaves as a job of one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, overload
+
+import numpy as np
+
+from staticgraph.distributed import job as _job
+from staticgraph.distributed.buckets import over_ranks
+from staticgraph.errors import ArgumentError, DTypeError, ShapeError
+from staticgraph.ir.dtypes import FLOAT32
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.variable import Variable
+from staticgraph.ops.leaves import as_tensor
+
+__all__ = ["all_reduce", "broadcast", "rank", "shard", "size"]
+
+_job.join_early()
+
+
+def rank() -> int:
+    """This process's number, from 0."""
+    job = _job.current()
+    return 0 if job is None else job.rank
+
+
+def size() -> int:
+    """The number of processes."""
+    job = _job.current()
+    return 1 if job is None else job.size
+
+
+def shard(n: int) -> slice:
+    """This rank's slice of ``range(n)``. The first ``n % size()`` ranks get one more, and a slice may be empty."""
+    if not isinstance(n, int | np.integer) or n < 0:
+        raise ArgumentError(f"shard: got {n!r}, expected a number of samples")
+    each, extra = divmod(int(n), size())
+    start = rank() * each + min(rank(), extra)
+    return slice(start, start + each + (rank() < extra))
+
+
+def broadcast(params: Any) -> None:
+    """Give every rank the values of rank 0. It takes parameters and state, or all those of a module or a function."""
+    if hasattr(params, "named_variables"):
+        params.parameters()  # Refuses layers that have no weights yet.
+        params = dict(params.named_variables())
+    held = getattr(params, "state", params)
+    many = isinstance(held, Iterable) and not isinstance(held, Tensor)
+    variables = list(held.values() if isinstance(held, Mapping) else held) if many else [held]
+    for variable in variables:
+        if not isinstance(variable, Variable):
+            raise DTypeError(f"broadcast: got {type(variable).__name__}, expected parameters, a module or a function")
+    if (job := _job.current()) is not None:
+        job.broadcast(variables)
+
+
+@overload
+def all_reduce(grads: Tensor, op: str = "mean", *, weight: Any = None) -> Tensor: ...
+@overload
+def all_reduce(grads: Mapping[Any, Any], op: str = "mean", *, weight: Any = None) -> dict[Any, Tensor | None]: ...
+@overload
+def all_reduce(grads: Iterable[Any], op: str = "mean", *, weight: Any = None) -> list[Tensor | None]: ...
+def all_reduce(grads: Any, op: str = "mean", *, weight: Any = None) -> Any:
+    """The mean or the sum over all ranks, as graph nodes: of one tensor, or of each in a list or dict.
+
+    ``weight`` is this rank's share in a mean, usually its number of samples, ``x.shape[0]``.
+    A rank of weight 0 adds nothing, not even a NaN. ``None`` stays ``None``.
+    """
+    if op not in ("mean", "sum"):
+        raise ArgumentError(f"all_reduce: got op={op!r}, expected 'mean' or 'sum'")
+    if weight is not None:
+        if op == "sum":
+            raise ArgumentError("all_reduce: got a weight with op='sum', expected one only with op='mean'")
+        if isinstance(weight, int | float | np.number) and not 0 <= weight < np.inf:
+            raise ArgumentError(f"all_reduce: got weight={weight}, expected a number of at least 0")
+        weight = as_tensor(weight, "all_reduce", FLOAT32)
+        if weight.shape:
+            raise ShapeError(f"all_reduce: got a weight of shape {weight.shape}, expected a scalar")
+    single = isinstance(grads, Tensor | np.ndarray) or not isinstance(grads, Iterable)
+    given = [grads] if single else grads.values() if isinstance(grads, Mapping) else grads
+    results = [None if value is None else as_tensor(value, "all_reduce") for value in given]
+    present = [x for x in results if x is not None]
+    for x in present:
+        if x.dtype.kind != "f" and (op == "mean" or x.dtype.itemsize < 4):
+            raise DTypeError(f"all_reduce: got {x.dtype} with op={op!r}, expected floats, or int32 or int64 in a sum")
+    if size() > 1:
+        reduced = iter(over_ranks(present, op == "mean", weight))
+        results = [None if x is None else next(reduced) for x in results]
+    return results[0] if single else dict(zip(grads, results, strict=True)) if isinstance(grads, Mapping) else results

@@ -1,0 +1,160 @@
+"""All-reduce as a graph node, and the rewrite that packs those of one step into a few messages."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from staticgraph.distributed.job import joined
+from staticgraph.distributed.lockstep import Lockstep
+from staticgraph.distributed.messages import AllReduceFinish, AllReduceStart
+from staticgraph.ir.dtypes import FLOAT16, FLOAT32, DType
+from staticgraph.ir.graph import Graph, moved
+from staticgraph.ir.origin import inheriting
+from staticgraph.ir.sizes import Size, is_static, product
+from staticgraph.ir.tensor import Spec, Tensor
+from staticgraph.ir.variable import Variable
+from staticgraph.ops.cast import StopGradient, cast, widen
+from staticgraph.ops.elementwise import where
+from staticgraph.ops.leaves import as_tensor
+from staticgraph.ops.shaping import Concat, reshape, split
+from staticgraph.step import Collective, Step
+
+# Each message costs a latency, and the last one cannot overlap with anything. So aim at a few, within these bounds.
+BUCKETS = 4
+LEAST_BYTES, MOST_BYTES = 1 << 16, 1 << 24
+
+
+def _summed_as(x: Tensor) -> DType:
+    return FLOAT32 if x.dtype == FLOAT16 else x.dtype
+
+
+def _weighted(x: Tensor, weight: Tensor) -> Tensor:
+    factor = cast(weight, x.dtype)
+    return where(factor > 0, x * factor, 0)  # The mean of an empty shard is NaN.
+
+
+@dataclass(frozen=True)
+class AllReduce(Collective):
+    """The sum over the ranks of the first operand, times the second if there is one."""
+
+    counts_ranks: bool = False  # It is a part of a plain mean, which an empty shard would spoil.
+
+    def infer(self, x: Tensor, *weight: Tensor) -> Spec:
+        return Spec(x.shape, _summed_as(x))
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor, *weight: Tensor) -> tuple[Tensor | None, ...]:
+        """That of the sum of all ranks' outputs."""
+        total = AllReduce()(gy)
+        if not weight:
+            return (cast(total, x.dtype),)
+        return cast(_weighted(total, weight[0]), x.dtype), None
+
+    def connect(self, step: Step) -> Step:
+        nodes = step.graph.nodes
+        plain_mean = any(isinstance(node.op, AllReduce) and node.op.counts_ranks for node in nodes)
+        updates = step.updates | _averaged_statistics(step)
+        graph = pack(Graph([*step.outputs, *updates.values()]))
+        outputs, next_values = graph.outputs[: len(step.outputs)], graph.outputs[len(step.outputs) :]
+        packed = dict(zip(updates, next_values, strict=True))
+        return dataclasses.replace(step, outputs=outputs, updates=packed, escort=Lockstep(step, plain_mean).escort)
+
+
+def over_ranks(tensors: Sequence[Tensor], mean: bool, weight: Tensor | None) -> list[Tensor]:
+    if weight is None:
+        sums = [AllReduce(mean)(x) for x in tensors]
+        results = [total / joined().size for total in sums] if mean else sums
+    else:
+        weight = StopGradient()(weight if weight.dtype.kind == "f" else cast(weight, FLOAT32))
+        whole = AllReduce()(weight)
+        results = [AllReduce()(x, weight) / cast(whole, _summed_as(x)) for x in tensors]
+    return [cast(result, x.dtype) for result, x in zip(results, tensors, strict=True)]
+
+
+def _averaged_statistics(step: Step) -> dict[Variable, Tensor]:
+    """Running statistics are averaged by the size of each rank's batch, so that replicas stay equal."""
+    if not step.statistics:
+        return {}
+    named = list({size: None for x in step.inputs for size in x.shape if isinstance(size, Size)})
+    samples = product(named or [x.shape[0] for x in step.inputs if x.ndim][:1])
+    values = [step.updates[variable] for variable in step.statistics]
+    with inheriting(values[0].origin):
+        weight = as_tensor(samples, "all_reduce", FLOAT32)
+        return dict(zip(step.statistics, over_ranks(values, True, weight), strict=True))
+
+
+def _buckets(reductions: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Runs of one dtype, in the order in which their values are computed."""
+    total = sum(node.nbytes for node in reductions if is_static(node.shape))
+    enough = min(max(total // BUCKETS, LEAST_BYTES), MOST_BYTES)
+    buckets: list[list[Tensor]] = []
+    filling: dict[DType, tuple[list[Tensor], int]] = {}
+    for node in sorted(reductions, key=lambda node: (node.inputs[0].id, node.id)):
+        bucket, nbytes = filling.pop(node.dtype, ([], 0))
+        if not bucket:
+            buckets.append(bucket)
+        bucket.append(node)
+        nbytes += node.nbytes if is_static(node.shape) else 0
+        if nbytes < enough:
+            filling[node.dtype] = bucket, nbytes
+    return buckets
+
+
+class _Packer:
+    """Rebuilds the nodes in an order in which each message starts right after its last value is computed."""
+
+    def __init__(self) -> None:
+        self.new: dict[Tensor, Tensor] = {}
+        self.parts: dict[Tensor, Tensor] = {}
+        self.last_start: tuple[Tensor, ...] = ()
+        self.last_finish: tuple[Tensor, ...] = ()
+
+    def run_round(self, computed: Sequence[Tensor], reductions: Sequence[Tensor]) -> None:
+        """``reductions`` depend on ``computed`` and on earlier rounds, and not on each other."""
+        early = set(Graph(weight for node in reductions for weight in node.inputs[1:]).nodes)
+        order = sorted(computed, key=lambda node: node not in early)
+        time = {node: index for index, node in enumerate(order)}
+        due: dict[int, list[Tensor]] = defaultdict(list)
+        for node in reductions:
+            due[max(time.get(x, -1) for x in node.inputs)].append(node)
+        bucket_of = {node: bucket for bucket in _buckets(reductions) for node in bucket}
+        started = []
+        for index in range(-1, len(order)):
+            if index >= 0:
+                with inheriting(order[index].origin):
+                    self.new[order[index]] = moved(order[index], tuple(self.new[x] for x in order[index].inputs))
+            for node in due[index]:
+                with inheriting(node.inputs[0].origin._replace(composite="all_reduce")):
+                    x, *weight = (self.new[x] for x in node.inputs)
+                    self.parts[node] = reshape(_weighted(widen(x), *weight) if weight else widen(x), (x.size,))
+                    if all(member in self.parts for member in reversed(bucket_of[node])):
+                        started.append((bucket_of[node], self.start(bucket_of[node])))
+        for bucket, start in started:
+            with inheriting(bucket[0].origin):
+                self.finish(bucket, start)
+
+    def start(self, bucket: Sequence[Tensor]) -> Tensor:
+        self.last_start = (AllReduceStart()(Concat(0)(*(self.parts[node] for node in bucket)), *self.last_start),)
+        return self.last_start[0]
+
+    def finish(self, bucket: Sequence[Tensor], start: Tensor) -> None:
+        self.last_finish = (AllReduceFinish()(start, *self.last_finish),)
+        for node, piece in zip(bucket, split(self.last_finish[0], 0, [node.size for node in bucket]), strict=True):
+            self.new[node] = reshape(piece, node.shape)
+
+
+def pack(graph: Graph) -> Graph:
+    """Replace every ``AllReduce``. One that needs the result of another goes in a later round."""
+    rounds: dict[Tensor, int] = {}  # How many must have finished before a node has its value.
+    computed: dict[int, list[Tensor]] = defaultdict(list)
+    reductions: dict[int, list[Tensor]] = defaultdict(list)
+    for node in graph.nodes:
+        before, reduces = max((rounds[x] for x in node.inputs), default=0), isinstance(node.op, AllReduce)
+        (reductions if reduces else computed)[before].append(node)
+        rounds[node] = before + reduces
+    packer = _Packer()
+    for number in range(max(rounds.values()) + 1):
+        packer.run_round(computed[number], reductions[number])
+    return Graph(packer.new[output] for output in graph.outputs)

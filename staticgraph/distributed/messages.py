@@ -1,0 +1,62 @@
+"""The two halves of summing one bucket over the ranks. The backward pass goes on between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from staticgraph.distributed import nccl
+from staticgraph.distributed.job import joined
+from staticgraph.ir.dtypes import Array
+from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+
+
+@dataclass(frozen=True)
+class _Half(Op):
+    """A second operand is the same half of the bucket before, which fixes the order whatever the schedule."""
+
+    kind: ClassVar[Kind] = Kind.HOST
+
+    def infer(self, bucket: Tensor, *previous: Tensor) -> Spec:
+        return Spec(bucket.shape, bucket.dtype)
+
+    def reference(self, *arrays: Array) -> Array:
+        out = np.empty(arrays[0].shape, arrays[0].dtype)
+        self.execute(arrays, out)
+        return out
+
+    def flops(self, node: Tensor) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class AllReduceStart(_Half):
+    """Its result is the memory that MPI sums in. So the bucket is free at once, and only the finish reads the sum."""
+
+    patience = -1
+
+    def execute(self, operands: Sequence[Array], out: Array) -> None:
+        out[...] = operands[0]
+        joined().start_sum(out)
+
+    def execute_on_device(self, operands: Sequence[Any], out: Any) -> None:
+        out[...] = operands[0]
+        nccl.channel().start_sum(out)
+
+    def sent_bytes(self, node: Tensor) -> int:
+        return node.nbytes
+
+
+@dataclass(frozen=True)
+class AllReduceFinish(_Half):
+    patience = 1
+
+    def execute(self, operands: Sequence[Array], out: Array) -> None:
+        out[...] = joined().finish_sum()
+
+    def execute_on_device(self, operands: Sequence[Any], out: Any) -> None:
+        nccl.channel().finish_sum()
+        out[...] = operands[0]
