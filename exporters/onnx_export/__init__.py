@@ -1,0 +1,50 @@
+"""``sg.export_onnx``: any compiled function, up to a whole training step, as standard ONNX."""
+
+from __future__ import annotations
+
+import os
+from typing import Literal
+
+from onnx import ModelProto
+
+from staticgraph.errors import ArgumentError, DTypeError
+from staticgraph.exporters.onnx_export.model import make_model
+from staticgraph.exporters.onnx_export.storage import save
+from staticgraph.function import Function
+from staticgraph.ir.variable import turn
+
+__all__ = ["export_onnx"]
+
+
+def export_onnx(
+    function: Function, path: str | os.PathLike[str], *, state: Literal["io", "frozen"] | None = None
+) -> ModelProto:
+    """Write ``function`` with its present weights to ``path``, in opset 18, and return the model.
+
+    Inputs keep their names and named sizes. The function's outputs come first, in order. Weights above
+    2 GiB go to ``path + ".data"``. What cannot be exported is refused before any file is written.
+
+    Args:
+        state: What becomes of updates. ``"frozen"`` drops them. With ``"io"`` each updated state ``s`` is an
+            initializer that is also an input, and has the output ``s.next``: feeding those back trains.
+    """
+    if not isinstance(function, Function):
+        raise DTypeError(f"export_onnx: got {type(function).__name__}, expected a function from sg.compile")
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"export_onnx: got {type(path).__name__} as the path, expected a file name")
+    if state not in (None, "io", "frozen"):
+        raise ArgumentError(f"export_onnx: got state={state!r}, expected 'io', 'frozen' or None")
+    step = function.step
+    if step.updates and state is None:
+        updated = [name for name, variable in step.state.items() if variable in step.updates]
+        raise ArgumentError(
+            f"export_onnx: this function updates {', '.join(updated[:3])}{', ...' * (len(updated) > 3)}; "
+            "pass state='io' to export the updates too, or state='frozen' to drop them"
+        )
+    carried = step.updates if state == "io" else {}
+    if not step.outputs and not carried:
+        raise ArgumentError("export_onnx: the model would have no outputs, expected at least one")
+    with turn:  # No step runs meanwhile, so all weights are of one moment.
+        model, arrays = make_model(step, carried)
+        save(model, arrays, os.fsdecode(path))
+    return model

@@ -1,0 +1,154 @@
+"""ONNX nodes before they have names, and the shape arithmetic among them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import helper
+
+from staticgraph.errors import ShapeError
+from staticgraph.ir.dtypes import BOOL, INT64, Array, DType
+from staticgraph.ir.sizes import Atom, Dim, Shape, is_static, plain_name
+
+
+@dataclass(eq=False)
+class Node:
+    """An operator with one result that counts. With no ``op_type`` it is a graph input or an initializer."""
+
+    label: str
+    op_type: str = ""
+    inputs: tuple[Value, ...] = ()
+    attributes: dict[str, Any] = field(default_factory=dict)
+    array: Array | None = None
+
+
+class Value(NamedTuple):
+    node: Node
+    dtype: DType
+    shape: Shape | None = None  # None where nothing depends on it.
+
+
+def element_type(dtype: DType) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
+class Builder:
+    """Makes each distinct node once. Those that no output needs are left out of the file."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.scope = ""  # What the labels of new nodes start with.
+        self._known: dict[tuple[Any, ...], Node] = {}
+        self._sizes: dict[Dim, Value] = {}
+        self._measured: dict[str, tuple[Value, int]] = {}
+
+    def _once(self, key: tuple[Any, ...], node: Node) -> Node:
+        if self._known.setdefault(key, node) is node:
+            self.nodes.append(node)
+        return self._known[key]
+
+    def leaf(self, label: str, dtype: DType, shape: Shape, array: Array | None = None) -> Value:
+        self.nodes.append(Node(label, array=array))
+        value = Value(self.nodes[-1], dtype, shape)
+        for axis, size in enumerate(shape):
+            if (name := plain_name(size)) is not None:
+                self._measured.setdefault(name, (value, axis))
+        return value
+
+    def constant(self, value: Any, dtype: DType = INT64) -> Value:
+        array = np.asarray(value, dtype)
+        node = self._once((array.tobytes(), array.shape, dtype), Node("constant", array=array))
+        return Value(node, dtype, array.shape)
+
+    def op(self, op_type: str, /, *inputs: Value, dtype: DType | None = None, **attributes: Any) -> Value:
+        """The result has the dtype of the first operand, unless given."""
+        key = (op_type, tuple(x.node for x in inputs), repr(attributes))
+        node = self._once(key, Node(self.scope + op_type, op_type, inputs, attributes))
+        return Value(node, inputs[0].dtype if dtype is None else dtype)
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        if x.dtype == dtype:
+            return x
+        return self.op("Cast", x, dtype=dtype, to=element_type(dtype))._replace(shape=x.shape)
+
+    def floor_divide(self, a: Value, b: Value) -> Value:
+        """As NumPy does it: Div alone rounds towards zero, and fails on a zero divisor."""
+        if b.node.array is None or not b.node.array.all():
+            zero = self.cast(self.op("Equal", b, self.constant(0, b.dtype), dtype=BOOL), b.dtype)
+            a, b = self.op("Sub", a, self.op("Mul", a, zero)), self.op("Add", b, zero)
+        return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+
+    def size(self, dim: Dim) -> Value:
+        """A size as a vector of one int64, computed from the shapes of the inputs."""
+        if isinstance(dim, int):
+            return self.constant([dim])
+        if dim not in self._sizes:
+            terms = []
+            for atoms, factor in dim.terms.items():
+                factors = [*map(self._atom, atoms), *([self.size(factor)] if factor != 1 or not atoms else [])]
+                terms.append(functools.reduce(functools.partial(self.op, "Mul"), factors))
+            self._sizes[dim] = functools.reduce(functools.partial(self.op, "Add"), terms)._replace(shape=(1,))
+        return self._sizes[dim]
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom.operands:
+            a, b = map(self.size, atom.operands)
+            return self.floor_divide(a, b) if atom.name == "floordiv" else self.op(atom.name.title(), a, b)
+        if atom.name not in self._measured:
+            raise ShapeError(f"export_onnx: the named size {atom.name!r} is in the shape of no input")
+        x, axis = self._measured[atom.name]
+        return self.op("Shape", x, dtype=INT64, start=axis, end=axis + 1)
+
+    def sizes(self, dims: Iterable[Dim]) -> Value:
+        listed = list(dims)
+        if is_static(listed):
+            return self.constant(listed)
+        return self.op("Concat", *map(self.size, listed), axis=0) if len(listed) > 1 else self.size(listed[0])
+
+    def scalar(self, dim: Dim, dtype: DType) -> Value:
+        if isinstance(dim, int):
+            return self.constant(np.array(dim).astype(dtype), dtype)
+        return self.cast(self.reshape(self.size(dim), ()), dtype)
+
+    def reshape(self, x: Value, dims: Sequence[Dim]) -> Value:
+        shape = tuple(dims)
+        while x.shape != shape and x.node.op_type == "Reshape":
+            x = x.node.inputs[0]
+        if x.shape == shape:
+            return x
+        return self._reshaped(x, shape)._replace(shape=shape)
+
+    def _reshaped(self, x: Value, shape: Shape) -> Value:
+        """With a constant target wherever one says the same, which runtimes handle best."""
+        free = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+        if 0 not in shape:
+            if len(free) <= 1:
+                return self.op("Reshape", x, self.constant([size if isinstance(size, int) else -1 for size in shape]))
+            if x.shape is not None and all(axis < len(x.shape) and x.shape[axis] == shape[axis] for axis in free):
+                return self.op("Reshape", x, self.constant([size if isinstance(size, int) else 0 for size in shape]))
+        return self.op("Reshape", x, self.sizes(shape), allowzero=1)
+
+    def transpose(self, x: Value, axes: Sequence[int]) -> Value:
+        shape = None if x.shape is None else tuple(x.shape[axis] for axis in axes)
+        if x.node.op_type == "Transpose":
+            x, axes = x.node.inputs[0], [x.node.attributes["perm"][axis] for axis in axes]
+        moved = x if list(axes) == sorted(axes) else self.op("Transpose", x, perm=tuple(axes))
+        return moved._replace(shape=shape)
+
+    def expand(self, x: Value, shape: Shape) -> Value:
+        return x if x.shape == shape else self.op("Expand", x, self.sizes(shape))._replace(shape=shape)
+
+    def pad(self, x: Value, before: Sequence[Dim], after: Sequence[Dim], fill: Value) -> Value:
+        widths = [*before, *after]
+        return x if all(width == 0 for width in widths) else self.op("Pad", x, self.sizes(widths), fill)
+
+    def slice(self, x: Value, spans: Mapping[int, tuple[Dim, Dim, int]]) -> Value:
+        """``spans`` has the start, end and step of some axes."""
+        if not spans:
+            return x
+        starts, ends, steps = zip(*spans.values(), strict=True)
+        return self.op("Slice", x, *map(self.sizes, (starts, ends, spans, steps)))

@@ -1,0 +1,145 @@
+"""Operators on single elements. ONNX broadcasts their operands by itself."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from staticgraph.exporters.onnx_export.builder import Value
+from staticgraph.exporters.onnx_export.idioms import IDIOMS
+from staticgraph.exporters.onnx_export.translator import Rules, Translator
+from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32
+from staticgraph.ir.sizes import Dim, Shape, larger
+from staticgraph.ir.tensor import Op, Tensor
+from staticgraph.ops.broadcast import Broadcast
+from staticgraph.ops.cast import Cast, Copy, cast, widen
+from staticgraph.ops.elementwise import SCRAMBLE_FACTORS, Elementwise, apply, where
+from staticgraph.ops.indexing import CheckIndex
+from staticgraph.ops.softmax import Softplus
+
+UINT32 = np.dtype("uint32")
+SAME = {
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "power": "Pow",
+    "maximum": "Max",
+    "minimum": "Min",
+    "negative": "Neg",
+    "absolute": "Abs",
+    "relu": "Relu",
+    "sign": "Sign",
+    "floor": "Floor",
+    "rint": "Round",
+    "exp": "Exp",
+    "log": "Log",
+    "sqrt": "Sqrt",
+    "sin": "Sin",
+    "cos": "Cos",
+    "tanh": "Tanh",
+    "sigmoid": "Sigmoid",
+    "erf": "Erf",
+    "less": "Less",
+    "less_equal": "LessOrEqual",
+    "equal": "Equal",
+    "logical_and": "And",
+    "logical_or": "Or",
+    "logical_not": "Not",
+}
+
+
+def _scramble(onnx: Translator, a: Value, b: Value) -> Value:
+    def mixed(bits: Value, shift: int) -> Value:
+        return onnx.op("BitwiseXor", bits, onnx.op("BitShift", bits, onnx.constant(shift, UINT32), direction="RIGHT"))
+
+    bits = onnx.cast(onnx.op("BitwiseXor", a, b), UINT32)
+    for shift, factor in zip((16, 15), SCRAMBLE_FACTORS, strict=True):
+        bits = onnx.op("Mul", mixed(bits, shift), onnx.constant(factor, UINT32))
+    return mixed(bits, 16)
+
+
+SPELLED_OUT: dict[str, Callable[..., Value]] = {
+    "floor_divide": Translator.floor_divide,
+    "not_equal": lambda onnx, a, b: onnx.op("Not", onnx.op("Equal", a, b, dtype=BOOL)),
+    "scramble": _scramble,
+    "where": lambda onnx, condition, a, b: onnx.op("Where", condition, a, b, dtype=a.dtype),
+}
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """The ratio makes up for what rounding ``1 + x`` loses."""
+    wide = widen(x)
+    rounded = wide + 1
+    log = apply("log", rounded)
+    return cast(
+        where(apply("equal", rounded, 1), wide, where(log < np.inf, log * (wide / (rounded - 1)), log)), x.dtype
+    )
+
+
+def _polynomial(x: Tensor, coefficients: Iterable[float]) -> Tensor:
+    *rest, second, highest = coefficients
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(rest), x * highest + second)
+
+
+def _double_erf(x: Tensor) -> Tensor:
+    """onnxruntime has no float64 Erf: the Taylor series below 1, and a fit of ``erfc(x) * exp(x * x)`` up to 6."""
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(18)]
+    tail = np.vectorize(lambda u: math.erfc(1 / u - 2) * math.exp((1 / u - 2) ** 2))
+    fit = np.polynomial.Chebyshev.interpolate(tail, 14, domain=[1 / 8, 1 / 3])
+    offset, scale = fit.mapparms()
+    size = apply("minimum", abs(x), 6)
+    rest = _polynomial(scale / (size + 2) + offset, np.polynomial.chebyshev.cheb2poly(fit.coef))
+    return where(
+        abs(x) >= 1, apply("sign", x) * (1 - apply("exp", -size * size) * rest), x * _polynomial(x * x, series)
+    )
+
+
+def _joint_shape(shapes: Sequence[Shape], whole: Shape) -> Shape:
+    """What broadcasting gives, for shapes that each broadcast to ``whole``."""
+    joint: list[Dim] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+        joint.append(whole[axis] if whole[axis] in sizes else functools.reduce(larger, sizes) if sizes else 1)
+    return tuple(joint)
+
+
+def _elementwise(onnx: Translator, node: Tensor, op: Elementwise, *xs: Tensor) -> Value | Tensor:
+    function, dtype = op.function, xs[-1].dtype
+    if function in IDIOMS and (idiom := IDIOMS[function](onnx, *xs)) is not None:
+        return idiom
+    if function == "log1p":
+        return _log1p(*xs)
+    if function == "erf" and dtype == FLOAT64:
+        return _double_erf(*xs)
+    operands = [onnx.compact(x) for x in xs]
+    shape = _joint_shape([x.shape or () for x in operands], node.shape)
+    if dtype.itemsize == 1 and not function.startswith("logical"):  # Few operators take bool or bytes.
+        first = int(function == "where")
+        operands[first:] = [onnx.cast(x, INT32) for x in operands[first:]]
+    if function in SAME:
+        result = onnx.op(SAME[function], *operands, dtype=BOOL if node.dtype == BOOL else None)
+    else:
+        result = SPELLED_OUT[function](onnx, *operands)
+    return onnx.cast(result, node.dtype)._replace(shape=shape)
+
+
+def _unchanged(onnx: Translator, node: Tensor, op: Op, x: Tensor) -> Value:
+    return onnx.compact(x)
+
+
+def _softplus(onnx: Translator, node: Tensor, op: Softplus, x: Tensor) -> Value | Tensor:
+    return onnx.op("Softplus", onnx.value(x)) if x.dtype == FLOAT32 else op.expand(x)
+
+
+RULES: Rules = {
+    Elementwise: _elementwise,
+    Softplus: _softplus,
+    Cast: lambda onnx, node, op, x: onnx.cast(onnx.compact(x), op.dtype),
+    Broadcast: _unchanged,
+    Copy: _unchanged,
+    CheckIndex: _unchanged,  # ONNX has no way to refuse a call.
+}

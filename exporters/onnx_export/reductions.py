@@ -1,0 +1,88 @@
+"""Reductions, and the softmax and normalization operators that are built on them."""
+
+from __future__ import annotations
+
+from staticgraph.exporters.onnx_export.builder import Value
+from staticgraph.exporters.onnx_export.translator import Rules, Translator
+from staticgraph.ir.dtypes import FLOAT32, INT32, INT64
+from staticgraph.ir.sizes import Dim
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.broadcast import Reduce, Sum, SumTo, sum_over
+from staticgraph.ops.normalization import FixedNormalization, Normalization
+from staticgraph.ops.reductions import Argmax, BatchMean, Max, Mean, Min, Variance
+from staticgraph.ops.shaping import reshape, resized
+from staticgraph.ops.softmax import CrossEntropy, LogSoftmax, Softmax
+
+REDUCTIONS = {Sum: "ReduceSum", Max: "ReduceMax", Min: "ReduceMin", Mean: "ReduceMean", BatchMean: "ReduceMean"}
+
+
+def _widened(onnx: Translator, x: Tensor) -> Value:
+    return onnx.cast(onnx.value(x), INT32 if x.dtype.itemsize == 1 else x.dtype)
+
+
+def _reduce(onnx: Translator, node: Tensor, op: Reduce, x: Tensor) -> Value | Tensor:
+    if not op.axes:
+        return x
+    if isinstance(op, Mean) and x.dtype == FLOAT32 and x.ndim == 4 and op.axes == (2, 3):
+        return onnx.op("GlobalAveragePool", onnx.value(x))
+    return onnx.cast(onnx.op(REDUCTIONS[type(op)], _widened(onnx, x), onnx.constant(op.axes)), x.dtype)
+
+
+def _argmax(onnx: Translator, node: Tensor, op: Argmax, x: Tensor) -> Value:
+    return onnx.cast(onnx.op("ArgMax", _widened(onnx, x), dtype=INT64, axis=op.axes[0]), INT32)
+
+
+def _variance(onnx: Translator, node: Tensor, op: Variance, x: Tensor) -> Tensor:
+    centred = x - Mean(op.axes)(x)
+    return Mean(op.axes)(centred * centred)
+
+
+def _sum_to(onnx: Translator, node: Tensor, op: SumTo, x: Tensor) -> Tensor:
+    """A named size may have been stretched from 1 or not. Splitting its axis into repeats and rest covers both."""
+    shape: list[Dim] = []
+    axes: list[int] = []
+    for size, kept in zip(x.shape, (1,) * (x.ndim - node.ndim) + op.shape, strict=True):
+        if size != kept:
+            axes.append(len(shape))
+            shape.append(size // kept)
+        if size == kept or kept != 1:
+            shape.append(kept)
+    return reshape(sum_over(reshape(x, shape), axes), op.shape)
+
+
+def _softmax(onnx: Translator, node: Tensor, op: Softmax, x: Tensor) -> Value | Tensor:
+    # onnxruntime's float64 LogSoftmax takes its logarithm in float32.
+    if len(op.axes) != 1 or (isinstance(op, LogSoftmax) and x.dtype != FLOAT32):
+        return op.expand(x)
+    return onnx.op(type(op).__name__, onnx.value(x), axis=op.axes[0])
+
+
+def _cross_entropy(onnx: Translator, node: Tensor, op: CrossEntropy, x: Tensor, t: Tensor, counted: Tensor) -> Value:
+    picked = onnx.op("GatherElements", onnx.value(LogSoftmax((1,))(x)), onnx.value(t), axis=1)
+    return onnx.op("Where", onnx.compact(counted), onnx.op("Neg", picked), onnx.constant(0, x.dtype))
+
+
+def _normalization(onnx: Translator, node: Tensor, op: FixedNormalization, x: Tensor, *rest: Tensor) -> Value | Tensor:
+    if x.dtype == FLOAT32 and x.ndim > 1:  # The attribute epsilon is a float32.
+        if all(operand.shape == resized((1,) * x.ndim, 1, x.shape[1]) for operand in rest):
+            vectors = (onnx.reshape(onnx.value(operand), x.shape[1:2]) for operand in rest)
+            return onnx.op("BatchNormalization", onnx.value(x), *vectors, epsilon=float(op.eps))
+        first = x.ndim - len(op.axes)
+        trailing = isinstance(op, Normalization) and op.axes[:1] == (first,)
+        if trailing and rest[0].shape == rest[1].shape == (1,) * first + x.shape[first:]:
+            affine = (onnx.reshape(onnx.value(operand), x.shape[first:]) for operand in rest[:2])
+            return onnx.op("LayerNormalization", onnx.value(x), *affine, axis=-len(op.axes), epsilon=float(op.eps))
+    return op.expand(x, *rest)
+
+
+RULES: Rules = {
+    **dict.fromkeys(REDUCTIONS, _reduce),
+    Argmax: _argmax,
+    Variance: _variance,
+    SumTo: _sum_to,
+    Softmax: _softmax,
+    LogSoftmax: _softmax,
+    CrossEntropy: _cross_entropy,
+    FixedNormalization: _normalization,
+    Normalization: _normalization,
+}

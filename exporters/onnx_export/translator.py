@@ -1,0 +1,78 @@
+"""The walk that gives each tensor its ONNX value."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from staticgraph.errors import ArgumentError
+from staticgraph.exporters.onnx_export.builder import Builder, Value
+from staticgraph.ir.graph import Graph
+from staticgraph.ir.origin import inheriting
+from staticgraph.ir.tensor import Kind, Op, Tensor
+from staticgraph.passes.simplify import without_empty
+
+# A rule takes the translator, the node, its operator and its operands. It gives the ONNX value, or the same
+# result as other tensors. A value that states a shape other than the node's stands for its broadcast.
+Rule: TypeAlias = Callable[..., Value | Tensor]
+Rules: TypeAlias = Mapping[type[Op], Rule]
+
+
+def expanded(onnx: Translator, node: Tensor, op: Op, *operands: Tensor) -> Tensor:
+    return op.expand(*operands)
+
+
+class Translator(Builder):
+    def __init__(self, graph: Graph, rules: Rules) -> None:
+        super().__init__()
+        self._rules = rules
+        self._values: dict[Tensor, Value] = {}
+        self.uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+        foreign = [
+            node
+            for node in graph.nodes
+            if type(node.op) not in rules and node.op.kind not in (Kind.COMPOSITE, Kind.LEAF)
+        ]
+        if foreign:
+            listed = "; ".join(dict.fromkeys(f"{node.op.name!r} ({node.origin})" for node in foreign))
+            raise ArgumentError(f"export_onnx: standard ONNX has no form of {listed}; export a function without it")
+
+    def declare(self, tensor: Tensor, label: str, array: Any = None) -> Value:
+        """An input, or with its ``array`` a variable."""
+        self._values[tensor] = self.leaf(label, tensor.dtype, tensor.shape, array)
+        return self._values[tensor]
+
+    def value(self, tensor: Tensor) -> Value:
+        return self.expand(self.compact(tensor), tensor.shape)
+
+    def compact(self, tensor: Tensor) -> Value:
+        """The value before any broadcast, for operators that broadcast by themselves."""
+        missing: set[Tensor] = set()
+        pending = [tensor]
+        while pending:
+            node = pending.pop()
+            if node not in self._values and node not in missing:
+                missing.add(node)
+                pending.extend(node.inputs)
+        outer = self.scope
+        for node in sorted(missing, key=lambda node: node.id):
+            origin = node.origin
+            self.scope = "".join(f"{part}/" for part in (origin.layer.path, "gradient" * origin.backward) if part)
+            with inheriting(origin):
+                self._values[node] = self._translate(node)
+        self.scope = outer
+        return self._values[tensor]
+
+    def _translate(self, node: Tensor) -> Value:
+        if 0 in node.shape:
+            return self.constant(0, node.dtype)
+        rule = self._rules.get(type(node.op), expanded)
+        result: Value | Tensor = node
+        if any(0 in x.shape for x in node.inputs):  # Runtimes differ on empty operands, so none is left to them.
+            result = node.op.expand(*node.inputs) if node.op.kind is Kind.COMPOSITE else without_empty(node)
+        if result is node:
+            result = rule(self, node, node.op, *node.inputs)
+        if isinstance(result, Tensor):
+            result = self.compact(result) if result.shape == node.shape else self.value(result)._replace(shape=None)
+        return Value(result.node, node.dtype, node.shape if result.shape is None else result.shape)
