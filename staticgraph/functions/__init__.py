@@ -1,4 +1,7 @@
-"""The operators that graphs are built from, with Chainer's names and defaults. See docs/operators.md."""
+"""The operators that graphs are built from, with Chainer's names and defaults. See docs/operators.md.
+
+In the examples, ``run(y)`` stands for ``sg.compile([], y)()`` as a list, rounded to three decimals.
+"""
 
 from staticgraph.functions.activation import (
     dropout,

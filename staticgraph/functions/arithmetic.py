@@ -17,98 +17,178 @@ from staticgraph.ops.leaves import as_tensor, is_untyped
 
 
 def add(a: Operand, b: Operand) -> Tensor:
-    """``a + b``."""
+    """``a + b``, for floats or integers. The operands broadcast.
+
+    >>> run(F.add([[1], [2]], [10, 20]))
+    [[11, 21], [12, 22]]
+    """
     return apply("add", a, b)
 
 
 def subtract(a: Operand, b: Operand) -> Tensor:
-    """``a - b``."""
+    """``a - b``, for floats or integers. The operands broadcast.
+
+    >>> run(F.subtract([5, 7], 1))
+    [4, 6]
+    """
     return apply("subtract", a, b)
 
 
 def multiply(a: Operand, b: Operand) -> Tensor:
-    """``a * b``."""
+    """``a * b``, for floats or integers. The operands broadcast.
+
+    >>> run(F.multiply([[1], [2]], [3, 4]))
+    [[3, 4], [6, 8]]
+    """
     return apply("multiply", a, b)
 
 
 def divide(a: Operand, b: Operand) -> Tensor:
-    """``a / b``, for floats."""
+    """``a / b``, for floats. The operands broadcast.
+
+    >>> run(F.divide([1.0, 3.0], 2))
+    [0.5, 1.5]
+    """
     return apply("divide", a, b)
 
 
 def power(a: Operand, b: Operand) -> Tensor:
-    """``a ** b``, for floats."""
+    """``a ** b``, for floats; also called ``pow``. The operands broadcast.
+
+    The gradient of ``a`` is 0 where ``b = 0``, and that of ``b`` is 0 where ``a = 0`` and ``b >= 0``.
+
+    >>> run(F.pow([-2.0, 3.0], 2))
+    [4.0, 9.0]
+    """
     return apply("power", a, b)
 
 
 def negative(x: Operand) -> Tensor:
-    """``-x``."""
+    """``-x``. Elementwise, in the shape of ``x``.
+
+    >>> run(F.negative([1, -2]))
+    [-1, 2]
+    """
     return apply("negative", x)
 
 
 def absolute(x: Operand) -> Tensor:
-    """``abs(x)``. The gradient at 0 is 0."""
+    """``abs(x)``. Elementwise, in the shape of ``x``. The gradient at 0 is 0.
+
+    >>> run(F.absolute([-1.5, 2.0]))
+    [1.5, 2.0]
+    """
     return apply("absolute", x)
 
 
 def exp(x: Operand) -> Tensor:
-    """``e ** x``."""
+    """``e ** x``. Elementwise, in the shape of ``x``.
+
+    >>> run(F.exp([0.0, 1.0]))
+    [1.0, 2.718]
+    """
     return apply("exp", x)
 
 
 def log(x: Operand) -> Tensor:
-    """The natural logarithm."""
+    """The natural logarithm: -inf at 0, and NaN below. Elementwise, in the shape of ``x``.
+
+    >>> run(F.log([1.0, 0.0, -1.0]))
+    [0.0, -inf, nan]
+    """
     return apply("log", x)
 
 
 def sqrt(x: Operand) -> Tensor:
-    """The square root."""
+    """The square root. Elementwise, in the shape of ``x``.
+
+    >>> run(F.sqrt([4.0, 9.0]))
+    [2.0, 3.0]
+    """
     return apply("sqrt", x)
 
 
 def rsqrt(x: Operand) -> Tensor:
-    """``1 / sqrt(x)``."""
+    """``1 / sqrt(x)``. Elementwise, in the shape of ``x``.
+
+    >>> run(F.rsqrt([4.0, 16.0]))
+    [0.5, 0.25]
+    """
     x = floats("rsqrt", x)
     return convert(1 / apply("sqrt", widen(x)), x.dtype)
 
 
 def sin(x: Operand) -> Tensor:
-    """The sine of ``x`` radians."""
+    """The sine of ``x`` radians. Elementwise, in the shape of ``x``.
+
+    >>> run(F.sin([0.0, np.pi / 2]))
+    [0.0, 1.0]
+    """
     return apply("sin", x)
 
 
 def cos(x: Operand) -> Tensor:
-    """The cosine of ``x`` radians."""
+    """The cosine of ``x`` radians. Elementwise, in the shape of ``x``.
+
+    >>> run(F.cos([0.0, np.pi]))
+    [1.0, -1.0]
+    """
     return apply("cos", x)
 
 
 def erf(x: Operand) -> Tensor:
-    """The error function."""
+    """The error function. Elementwise, in the shape of ``x``.
+
+    >>> run(F.erf([0.0, 1.0]))
+    [0.0, 0.843]
+    """
     return apply("erf", x)
 
 
 def maximum(x1: Operand, x2: Operand) -> Tensor:
-    """The larger of two values. At a tie the whole gradient goes to ``x1``."""
+    """The larger of two values. The operands broadcast. At a tie the whole gradient goes to ``x1``.
+
+    >>> run(F.maximum([1.0, 4.0], 2))
+    [2.0, 4.0]
+    """
     return apply("maximum", x1, x2)
 
 
 def minimum(x1: Operand, x2: Operand) -> Tensor:
-    """The smaller of two values. At a tie the whole gradient goes to ``x1``."""
+    """The smaller of two values. The operands broadcast. At a tie the whole gradient goes to ``x1``.
+
+    >>> run(F.minimum([1.0, 4.0], 2))
+    [1.0, 2.0]
+    """
     return apply("minimum", x1, x2)
 
 
 def equal(a: Operand, b: Operand) -> Tensor:
-    """Where ``a`` equals ``b``, as bool. ``==`` compares tensors by identity instead."""
+    """Where ``a`` equals ``b``, as bool. The operands broadcast. ``==`` compares tensors by identity instead.
+
+    >>> run(F.equal([1, 2], 2))
+    [False, True]
+    """
     return apply("equal", a, b)
 
 
 def not_equal(a: Operand, b: Operand) -> Tensor:
-    """Where ``a`` differs from ``b``, as bool."""
+    """Where ``a`` differs from ``b``, as bool. The operands broadcast.
+
+    >>> run(F.not_equal([1, 2], 2))
+    [True, False]
+    """
     return apply("not_equal", a, b)
 
 
 def clip(x: Operand, x_min: float | None, x_max: float | None) -> Tensor:
-    """``x`` limited to ``[x_min, x_max]``. The gradient passes on the bounds too."""
+    """``x`` limited to ``[x_min, x_max]``, in its own shape. One bound may be ``None``.
+
+    The gradient passes on the bounds too.
+
+    >>> run(F.clip([-2.0, 0.5, 2.0], 0, 1))
+    [0.0, 0.5, 1.0]
+    """
     y = floats("clip", x)
     low = None if x_min is None else number("clip", "x_min", x_min)
     high = None if x_max is None else number("clip", "x_max", x_max)
@@ -119,12 +199,22 @@ def clip(x: Operand, x_min: float | None, x_max: float | None) -> Tensor:
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
-    """``x`` where the bool ``condition`` holds, else ``y``."""
+    """``x`` where the bool ``condition`` holds, else ``y``. All three broadcast.
+
+    >>> run(F.where([True, False], [1.0, 2.0], 0))
+    [1.0, 0.0]
+    """
     return elementwise.where(condition, x, y)
 
 
 def cast(x: Operand | Size, typ: Any) -> Tensor:
-    """``x`` in another dtype: rounded between floats, truncated to integers, and ``x != 0`` for bool."""
+    """``x`` in its own shape and another dtype: rounded between floats, truncated to integers, ``x != 0`` for bool.
+
+    Only a cast between floats has a gradient. A named size becomes a scalar tensor.
+
+    >>> run(F.cast([1.9, -1.9], "int32"))
+    [1, -1]
+    """
     dtype = as_dtype(typ, "cast")
     # Python's own numbers must not pass through float32 on the way.
     plain = not isinstance(x, Size) and is_untyped(x)
@@ -133,5 +223,10 @@ def cast(x: Operand | Size, typ: Any) -> Tensor:
 
 
 def stop_gradient(x: Operand) -> Tensor:
-    """``x``, as a constant to ``sg.grad``."""
+    """``x``, in its own shape, as a constant to ``sg.grad``.
+
+    >>> x = sg.constant([3.0])
+    >>> run(sg.grad(x * F.stop_gradient(x), x))
+    [3.0]
+    """
     return StopGradient()(as_tensor(x, "stop_gradient"))

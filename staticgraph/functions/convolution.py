@@ -49,7 +49,14 @@ def convolution_2d(
     dilate: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Correlate x of ``(n, ci, h, w)`` with W of ``(co, ci/groups, kh, kw)``, and add b of ``(co,)``."""
+    """Correlate x of ``(n, ci, h, w)`` with W of ``(co, ci/groups, kh, kw)``, and add b of ``(co,)``.
+
+    The result is ``(n, co, oh, ow)``, in the dtype of x. ``cover_all`` keeps a last partial window.
+
+    >>> x = sg.input("x", ("batch", 3, 32, 32))
+    >>> F.convolution_2d(x, np.ones((8, 3, 3, 3)), stride=2, pad=1).shape
+    ('batch', 8, 16, 16)
+    """
     return _convolve("convolution_2d", 2, x, W, b, groups, stride, pad, dilate, cover_all)
 
 
@@ -63,7 +70,13 @@ def convolution_nd(
     dilate: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Correlate x of ``(n, ci, d...)`` with W of ``(co, ci/groups, k...)``, and add b of ``(co,)``."""
+    """Correlate x of ``(n, ci, d...)`` with W of ``(co, ci/groups, k...)``, and add b of ``(co,)``.
+
+    The result is ``(n, co, out...)``, in the dtype of x. ``cover_all`` keeps a last partial window.
+
+    >>> run(F.convolution_nd([[[1.0, 2.0, 4.0]]], [[[-1.0, 1.0]]]))
+    [[[1.0, 2.0]]]
+    """
     return _convolve("convolution_nd", None, x, W, b, groups, stride, pad, dilate, cover_all)
 
 
@@ -107,7 +120,14 @@ def deconvolution_2d(
     dilate: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The transposed convolution of x of ``(n, ci, h, w)`` with W of ``(ci, co/groups, kh, kw)``, plus b."""
+    """The transposed convolution of x of ``(n, ci, h, w)`` with W of ``(ci, co/groups, kh, kw)``, plus b of ``(co,)``.
+
+    The result is ``(n, co, *outsize)``. ``outsize`` is any size that the convolution maps to ``(h, w)``.
+
+    >>> x = sg.input("x", ("batch", 8, 16, 16))
+    >>> F.deconvolution_2d(x, np.ones((8, 3, 3, 3)), stride=2, pad=1, outsize=(32, 31)).shape
+    ('batch', 3, 32, 31)
+    """
     return _deconvolve("deconvolution_2d", 2, x, W, b, groups, stride, pad, dilate, outsize)
 
 
@@ -121,12 +141,24 @@ def deconvolution_nd(
     dilate: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The transposed convolution of x of ``(n, ci, d...)`` with W of ``(ci, co/groups, k...)``, plus b."""
+    """The transposed convolution of x of ``(n, ci, d...)`` with W of ``(ci, co/groups, k...)``, plus b of ``(co,)``.
+
+    The result is ``(n, co, *outsize)``. ``outsize`` is any size that the convolution maps to ``(d...)``.
+
+    >>> run(F.deconvolution_nd([[[1.0, 10.0]]], [[[1.0, 2.0, 3.0]]], stride=2))
+    [[[1.0, 2.0, 13.0, 20.0, 30.0]]]
+    """
     return _deconvolve("deconvolution_nd", None, x, W, b, groups, stride, pad, dilate, outsize)
 
 
 def local_convolution_2d(x: Operand, W: Operand, b: Operand | None = None, stride: PerAxis = 1) -> Tensor:
-    """A convolution with its own weights at each position: W is ``(co, oh, ow, ci, kh, kw)``, b ``(co, oh, ow)``."""
+    """A convolution with its own weights at each position, and no padding.
+
+    x is ``(n, ci, h, w)``, W ``(co, oh, ow, ci, kh, kw)``, b ``(co, oh, ow)`` and the result ``(n, co, oh, ow)``.
+
+    >>> F.local_convolution_2d(np.ones((2, 3, 5, 5)), np.ones((4, 3, 3, 3, 3, 3))).shape
+    (2, 4, 3, 3)
+    """
     where = "local_convolution_2d"
     x = floats(where, x)
     w = weight(where, W, x)

@@ -75,7 +75,14 @@ def _axes_used(item: Any) -> int:
 
 
 def get_item(x: Operand, slices: Any) -> Tensor:
-    """``x[slices]`` by NumPy's rules: ints, slices, ``None``, ``...``, integer arrays or tensors, constant masks."""
+    """``x[slices]`` by NumPy's rules, for any dtype and with NumPy's result shape.
+
+    It takes ints, slices, ``None``, ``...``, integer arrays or tensors, and masks that are constants.
+    An index out of range raises ``sg.BoundsError``. The gradients of an index that repeats add up.
+
+    >>> run(F.get_item([[1, 2, 3], [4, 5, 6]], (slice(None), [2, 0])))
+    [[3, 1], [6, 4]]
+    """
     x = as_tensor(x, "get_item")
     items = [_as_index(item) for item in (slices if isinstance(slices, tuple) else (slices,))]
     used, ellipses = sum(map(_axes_used, items)), sum(item is Ellipsis for item in items)
@@ -149,7 +156,13 @@ def _take(x: Tensor, arrays: dict[int, Tensor], together: bool) -> Tensor:
 
 
 def embed_id(x: Operand, W: Operand, ignore_label: int | None = None) -> Tensor:
-    """``W[x]`` for integer ids ``x`` and ``W`` of ``(vocabulary, size)``. ``ignore_label`` gives zeros."""
+    """``W[x]`` for integer ids ``x`` and ``W`` of ``(vocabulary, size)``, as ``(*x.shape, size)``.
+
+    ``ignore_label`` gives zeros. Any other id outside the vocabulary raises ``sg.BoundsError``.
+
+    >>> run(F.embed_id([1, -1], [[1.0, 2.0], [3.0, 4.0]], ignore_label=-1))
+    [[3.0, 4.0], [0.0, 0.0]]
+    """
     ids, table = integers("embed_id", x, "ids"), floats("embed_id", W)
     if table.ndim != 2:
         raise ShapeError(f"embed_id: got W of shape {table.shape}, expected (vocabulary, size)")

@@ -52,7 +52,14 @@ def softmax_cross_entropy(
     ignore_label: int | None = -1,
     reduce: str = "mean",
 ) -> Tensor:
-    """``-log_softmax(x)[t]`` for scores of ``(n, classes, d...)`` and integer labels of ``(n, d...)``."""
+    """``-log_softmax(x)[t] * class_weight[t]`` for scores of ``(n, classes, d...)`` and labels of ``(n, d...)``.
+
+    ``reduce="no"`` returns the losses, 0 at ``ignore_label``. ``"mean"`` divides their sum by the number of labels
+    not ignored, or by ``n`` if ``normalize`` is false. ``cache_score`` has no effect.
+
+    >>> run(F.softmax_cross_entropy([[0.0, 0.0], [5.0, 1.0]], [1, -1]))
+    0.693
+    """
     name = "softmax_cross_entropy"
     x, t = _scores_and_labels(name, x, t)
     column = reshape(t, resized(x.shape, 1, 1))
@@ -68,7 +75,13 @@ def softmax_cross_entropy(
 
 
 def sigmoid_cross_entropy(x: Operand, t: Operand, normalize: bool = True, reduce: str = "mean") -> Tensor:
-    """``softplus(x) - t * x`` for integer labels 0, 1 or -1 (ignored) in the shape of ``x``."""
+    """``softplus(x) - t * x`` for integer labels 0, 1 or -1 (ignored) in the shape of ``x``.
+
+    It is reduced to a scalar, or not, as in ``softmax_cross_entropy``.
+
+    >>> run(F.sigmoid_cross_entropy([0.0, 9.0], [1, -1], reduce="no"))
+    [0.693, 0.0]
+    """
     name = "sigmoid_cross_entropy"
     x = floats(name, x)
     labels = CheckIndex(-1, 2, f"{name}: label")(expect(integers(name, t, "labels"), x.shape, f"{name}: t"))
@@ -79,14 +92,24 @@ def sigmoid_cross_entropy(x: Operand, t: Operand, normalize: bool = True, reduce
 
 
 def mean_squared_error(x0: Operand, x1: Operand) -> Tensor:
-    """The mean of ``(x0 - x1) ** 2`` over all elements of two tensors of one shape."""
+    """The mean of ``(x0 - x1) ** 2`` over all elements of two tensors of one shape, as a scalar.
+
+    >>> run(F.mean_squared_error([1.0, 2.0], [1.0, 5.0]))
+    4.5
+    """
     x0, x1 = same_dtype("mean_squared_error", (x0, x1))
     error = widen(x0) - widen(expect(x1, x0.shape, "mean_squared_error: x1"))
     return cast(reduction.mean(error * error), x0.dtype)
 
 
 def accuracy(y: Operand, t: Operand, ignore_label: int | None = None) -> Tensor:
-    """The share of labels not ignored that equal ``argmax(y, 1)``, or 0 if there are none."""
+    """The share of labels not ignored that equal ``argmax(y, 1)``, or 0 if there are none.
+
+    ``y`` is ``(n, classes, d...)`` and ``t`` is ``(n, d...)``. The result is a scalar with no gradient.
+
+    >>> run(F.accuracy([[0.0, 1.0], [0.0, 1.0]], [1, 0]))
+    0.5
+    """
     y, t = _scores_and_labels("accuracy", y, t)
     counted, dtype = _counted("accuracy", t, ignore_label), widen(full((), 0, y.dtype)).dtype
     right = apply("equal", cast(reduction.argmax(y, 1), t.dtype), t) & counted

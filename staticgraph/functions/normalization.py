@@ -55,7 +55,11 @@ def batch_normalization(
 ) -> Tensor:
     """Normalize by the batch's statistics over ``axis``: by default axis 0 and those after ``gamma``'s.
 
+    ``gamma``, ``beta`` and the running pair have the other axes of x, and the result has x's shape.
     The running pair are ``sg.state``s, which every function that holds the result updates.
+
+    >>> run(F.batch_normalization([[1.0], [3.0]], [2.0], [10.0], eps=0))
+    [[8.0], [12.0]]
     """
     where = "batch_normalization"
     x, gamma, beta = same_dtype(where, (x, gamma, beta))
@@ -78,7 +82,11 @@ def batch_normalization(
 def fixed_batch_normalization(
     x: Operand, gamma: Operand, beta: Operand, mean: Operand, var: Operand, eps: float = 2e-5, axis: Axes = None
 ) -> Tensor:
-    """``gamma * (x - mean) / sqrt(var + eps) + beta``, with given statistics in ``gamma``'s shape."""
+    """``gamma * (x - mean) / sqrt(var + eps) + beta`` in the shape of x, with statistics in ``gamma``'s shape.
+
+    >>> run(F.fixed_batch_normalization([[1.0], [5.0]], [1.0], [0.0], [1.0], [4.0], eps=0))
+    [[0.0], [2.0]]
+    """
     where = "fixed_batch_normalization"
     x, gamma, beta, mean, var = same_dtype(where, (x, gamma, beta, mean, var))
     axes = _shared_axes(where, x, gamma, axis)
@@ -87,7 +95,11 @@ def fixed_batch_normalization(
 
 
 def layer_normalization(x: Operand, gamma: Operand, beta: Operand, eps: float = 1e-5) -> Tensor:
-    """Normalize over the last axis. ``gamma`` and ``beta`` are vectors of its length."""
+    """Normalize x of ``(n, ..., size)`` over its last axis. ``gamma`` and ``beta`` are ``(size,)``.
+
+    >>> run(F.layer_normalization([[1.0, 3.0]], [1.0, 2.0], [0.0, 0.0], eps=0))
+    [[-1.0, 2.0]]
+    """
     where = "layer_normalization"
     x, gamma, beta = same_dtype(where, (x, gamma, beta))
     if x.ndim < 2:

@@ -29,7 +29,11 @@ def im2col(
     *,
     pval: float = 0,
 ) -> Tensor:
-    """The windows of ``(n, c, h, w)``, as ``(n, c*kh*kw, oh, ow)``. Padding reads as ``pval``."""
+    """The windows of ``(n, c, h, w)``, as ``(n, c*kh*kw, oh, ow)``. Padding reads as ``pval``.
+
+    >>> F.im2col(np.ones((1, 2, 5, 5)), 3, stride=2).shape
+    (1, 18, 2, 2)
+    """
     col = _unfold("im2col", 2, x, pval, ksize, stride, pad, dilate, cover_all)
     n, c, kh, kw, oh, ow = col.shape
     return reshape(col, (n, c * kh * kw, oh, ow))
@@ -44,7 +48,11 @@ def im2col_nd(
     cover_all: bool = False,
     dilate: PerAxis = 1,
 ) -> Tensor:
-    """The windows of ``(n, c, d...)``, as ``(n, c, k..., out...)``. Padding reads as ``pval``."""
+    """The windows of ``(n, c, d...)``, as ``(n, c, k..., out...)``. Padding reads as ``pval``.
+
+    >>> run(F.im2col_nd([[[1.0, 2.0, 3.0]]], 2))
+    [[[[1.0, 2.0], [2.0, 3.0]]]]
+    """
     return _unfold("im2col_nd", None, x, pval, ksize, stride, pad, dilate, cover_all)
 
 
@@ -59,7 +67,11 @@ def _fold(where: str, col: Tensor, stride: PerAxis, pad: PerAxis, dims: Any, dil
 
 
 def col2im(col: Operand, ksize: PerAxis, stride: PerAxis, pad: PerAxis, dims: Any, dilate: PerAxis = 1) -> Tensor:
-    """The transpose of ``im2col``: adds ``(n, c*kh*kw, oh, ow)`` into ``(n, c, *dims)``."""
+    """The transpose of ``im2col``: adds ``(n, c*kh*kw, oh, ow)`` into ``(n, c, *dims)``.
+
+    >>> run(F.col2im(np.ones((1, 4, 1, 2)), 2, 1, 0, (2, 3)))
+    [[[[1.0, 2.0, 1.0], [1.0, 2.0, 1.0]]]]
+    """
     col = floats("col2im", col)
     kh, kw = per_axis("col2im", "ksize", ksize, 2, 1)
     if col.ndim != 4 or differ(col.shape[1] % (kh * kw), 0):
@@ -71,5 +83,9 @@ def col2im(col: Operand, ksize: PerAxis, stride: PerAxis, pad: PerAxis, dims: An
 
 
 def col2im_nd(col: Operand, stride: PerAxis, pad: PerAxis, dims: Any, dilate: PerAxis = 1) -> Tensor:
-    """The transpose of ``im2col_nd``: adds ``(n, c, k..., out...)`` into ``(n, c, *dims)``."""
+    """The transpose of ``im2col_nd``: adds ``(n, c, k..., out...)`` into ``(n, c, *dims)``.
+
+    >>> run(F.col2im_nd([[[[1.0, 2.0], [2.0, 3.0]]]], 1, 0, (3,)))
+    [[[1.0, 4.0, 3.0]]]
+    """
     return _fold("col2im_nd", floats("col2im_nd", col), stride, pad, dims, dilate)

@@ -22,7 +22,13 @@ def _prepare(
 def max_pooling_2d(
     x: Operand, ksize: PerAxis, stride: PerAxis | None = None, pad: PerAxis = 0, cover_all: bool = True
 ) -> Tensor:
-    """The maximum of each window of ``(n, c, h, w)``. The gradient goes to the first one."""
+    """The maximum of each window of ``(n, c, h, w)``, as ``(n, c, oh, ow)``. The gradient goes to the first one.
+
+    ``stride=None`` means ``ksize``. ``cover_all``, which keeps a last partial window, is on by default.
+
+    >>> F.max_pooling_2d(np.ones((1, 3, 7, 8)), 2).shape
+    (1, 3, 4, 4)
+    """
     x, window = _prepare("max_pooling_2d", 2, x, ksize, stride, pad, cover_all)
     return MaxPooling(window)(x)
 
@@ -30,7 +36,11 @@ def max_pooling_2d(
 def max_pooling_nd(
     x: Operand, ksize: PerAxis, stride: PerAxis | None = None, pad: PerAxis = 0, cover_all: bool = True
 ) -> Tensor:
-    """The maximum of each window of ``(n, c, d...)``. The gradient goes to the first one."""
+    """The maximum of each window of ``(n, c, d...)``, as ``(n, c, out...)``. See ``max_pooling_2d``.
+
+    >>> run(F.max_pooling_nd([[[1.0, 3.0, 2.0]]], 2))
+    [[[3.0, 2.0]]]
+    """
     x, window = _prepare("max_pooling_nd", None, x, ksize, stride, pad, cover_all)
     return MaxPooling(window)(x)
 
@@ -42,14 +52,22 @@ def average_over(x: Tensor, window: Window, count_padding: bool) -> Tensor:
 
 
 def average_pooling_2d(x: Operand, ksize: PerAxis, stride: PerAxis | None = None, pad: PerAxis = 0) -> Tensor:
-    """The mean of each window of ``(n, c, h, w)``. Padding counts in the divisor."""
+    """The mean of each window of ``(n, c, h, w)``, as ``(n, c, oh, ow)``. Padding counts in the divisor.
+
+    >>> run(F.average_pooling_2d([[[[1.0, 2.0], [3.0, 4.0]]]], 2))
+    [[[[2.5]]]]
+    """
     return average_over(*_prepare("average_pooling_2d", 2, x, ksize, stride, pad, False), True)
 
 
 def average_pooling_nd(
     x: Operand, ksize: PerAxis, stride: PerAxis | None = None, pad: PerAxis = 0, pad_value: float | None = 0
 ) -> Tensor:
-    """The mean of each window of ``(n, c, d...)``. Padding counts in the divisor, unless ``pad_value=None``."""
+    """The mean of each window of ``(n, c, d...)``, as ``(n, c, out...)``. Padding counts unless ``pad_value=None``.
+
+    >>> run(F.average_pooling_nd([[[2.0, 4.0]]], 2, pad=1, pad_value=None))
+    [[[2.0, 4.0]]]
+    """
     if pad_value not in (0, None):
         raise ArgumentError(f"average_pooling_nd: got pad_value={pad_value!r}, expected 0 or None")
     return average_over(*_prepare("average_pooling_nd", None, x, ksize, stride, pad, False), pad_value is not None)

@@ -37,7 +37,13 @@ def count_features(where: str, x: Tensor, n_batch_axes: int) -> Dim:
 
 
 def linear(x: Operand, W: Operand, b: Operand | None = None, n_batch_axes: int = 1) -> Tensor:
-    """``x @ W.T + b`` for ``W`` of ``(out, in)``. The axes of x after the first ``n_batch_axes`` flatten to ``in``."""
+    """``x @ W.T + b`` for ``W`` of ``(out, in)`` and ``b`` of ``(out,)``.
+
+    The axes of x after the first ``n_batch_axes`` flatten to ``in``, and become one of length ``out``.
+
+    >>> F.linear(sg.input("x", ("batch", 2, 3)), np.ones((10, 6))).shape
+    ('batch', 10)
+    """
     x = floats("linear", x)
     w = weight("linear", W, x)
     features = count_features("linear", x, n_batch_axes)
@@ -50,7 +56,13 @@ def linear(x: Operand, W: Operand, b: Operand | None = None, n_batch_axes: int =
 
 
 def matmul(a: Operand, b: Operand, transa: bool = False, transb: bool = False) -> Tensor:
-    """``numpy.matmul``. A flag first swaps the last two axes, and does nothing to a vector."""
+    """``numpy.matmul``: ``(..., m, k)`` and ``(..., k, n)`` give ``(..., m, n)``, and the leading axes broadcast.
+
+    A flag first swaps the last two axes, and does nothing to a vector.
+
+    >>> F.matmul(np.ones((5, 2, 3)), np.ones((4, 3)), transb=True).shape
+    (5, 2, 4)
+    """
     a, b = same_dtype("matmul", (a, b))
     if a.ndim == 0 or b.ndim == 0:
         raise ShapeError(f"matmul: got {a.shape} and {b.shape}, expected at least one axis on each")
@@ -89,6 +101,10 @@ def sru(
 
     ``x``, ``h`` and ``c`` are ``(batch, f, time)``, ``W`` is ``(3f, f)`` and ``b`` is ``(2f,)``. ``c0``, ``mask_x``
     and ``c_last`` are ``(batch, f)``.
+
+    >>> x = sg.input("x", ("batch", 4, "time"), "float64")
+    >>> [y.shape for y in F.sru(x, np.ones((12, 4)), np.zeros(8))]
+    [('batch', 4, 'time'), ('batch', 4, 'time'), ('batch', 4)]
     """
     given = {"x": x, "W": W, "b": b} | {name: v for name, v in (("c0", c0), ("mask_x", mask_x)) if v is not None}
     tensors = dict(zip(given, same_dtype("sru", list(given.values())), strict=True))

@@ -24,12 +24,22 @@ def _reduce(where: str, op: type[Reduce], x: Tensor, axis: Axes, keepdims: bool)
 
 
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The sum over ``axis``: an int, a tuple, or ``None`` for all. Integers keep their dtype."""
+    """The sum over ``axis``: an int, a tuple, or ``None`` for all. Integers keep their dtype.
+
+    Those axes leave the shape, or with ``keepdims`` have length 1.
+
+    >>> run(F.sum([[1, 2], [3, 4]], axis=-1))
+    [3, 7]
+    """
     return _reduce("sum", Sum, same_dtype("sum", [x], NUMBERS)[0], axis, keepdims)
 
 
 def mean(x: Operand, axis: Axes = None, weights: Operand | None = None, keepdims: bool = False) -> Tensor:
-    """The mean over ``axis``. ``weights`` is a vector along one int ``axis``."""
+    """The mean over ``axis``, with shapes as in ``sum``. ``weights`` is a vector along one int ``axis``.
+
+    >>> run(F.mean([[0.0, 4.0]], axis=1, weights=[1.0, 3.0]))
+    [3.0]
+    """
     if weights is None:
         return _reduce("mean", Mean, floats("mean", x), axis, keepdims)
     x, weights = same_dtype("mean", (x, weights))
@@ -42,17 +52,29 @@ def mean(x: Operand, axis: Axes = None, weights: Operand | None = None, keepdims
 
 
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The maximum over ``axis``. Every tied element gets the whole gradient."""
+    """The maximum over ``axis``, with shapes as in ``sum``. Every tied element gets the whole gradient.
+
+    >>> run(F.max([[1.0, 4.0], [3.0, 2.0]], axis=0))
+    [3.0, 4.0]
+    """
     return _reduce("max", Max, same_dtype("max", [x], NUMBERS)[0], axis, keepdims)
 
 
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The minimum over ``axis``. Every tied element gets the whole gradient."""
+    """The minimum over ``axis``, with shapes as in ``sum``. Every tied element gets the whole gradient.
+
+    >>> run(F.min([[1.0, 4.0], [3.0, 2.0]], axis=0))
+    [1.0, 2.0]
+    """
     return _reduce("min", Min, same_dtype("min", [x], NUMBERS)[0], axis, keepdims)
 
 
 def argmax(x: Operand, axis: int | None = None) -> Tensor:
-    """The int32 index of the first maximum along ``axis``; ``None`` indexes the flattened tensor."""
+    """The int32 index of the first maximum along ``axis``, which leaves the shape. ``None`` flattens x first.
+
+    >>> run(F.argmax([[1.0, 4.0, 4.0]], axis=1))
+    [1]
+    """
     (x,) = same_dtype("argmax", [x], NUMBERS)
     if axis is None:
         x, axis = reshape(x, (x.size,)), 0
@@ -61,5 +83,9 @@ def argmax(x: Operand, axis: int | None = None) -> Tensor:
 
 
 def logsumexp(x: Operand, axis: Axes = None) -> Tensor:
-    """``log(sum(exp(x)))`` over ``axis``, without overflow."""
+    """``log(sum(exp(x)))`` over ``axis``, which leaves the shape, without overflow.
+
+    >>> run(F.logsumexp([1000.0, 0.0]))
+    1000.0
+    """
     return _reduce("logsumexp", LogSumExp, floats("logsumexp", x), axis, False)

@@ -23,7 +23,11 @@ from staticgraph.ops.shaping import Concat, Pad, Reshape, Slice, narrow, resized
 
 
 def reshape(x: Operand, shape: Any) -> Tensor:
-    """The same elements in row-major order, in ``shape``. One size may be -1, and sizes may be named."""
+    """The same elements in row-major order, in ``shape``. One size may be -1, and sizes may be named.
+
+    >>> F.reshape(sg.input("x", ("batch", 2, 3)), (-1, 6)).shape
+    ('batch', 6)
+    """
     x, sizes = as_tensor(x, "reshape"), as_shape(shape, "reshape")
     if -1 in sizes:
         known = product(size for size in sizes if size != -1)
@@ -37,7 +41,11 @@ def reshape(x: Operand, shape: Any) -> Tensor:
 
 
 def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
-    """Axis ``i`` of the result is axis ``axes[i]`` of ``x``; by default the axes are reversed."""
+    """Axis ``i`` of the result is axis ``axes[i]`` of ``x``; by default the axes are reversed.
+
+    >>> F.transpose(np.ones((2, 3, 4)), (1, 2, 0)).shape
+    (3, 4, 2)
+    """
     x = as_tensor(x, "transpose")
     given = range(x.ndim - 1, -1, -1) if axes is None else listed(axes)
     order = [one_axis("transpose", axis, x.ndim) for axis in given]
@@ -48,7 +56,11 @@ def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
 
 
 def broadcast_to(x: Operand, shape: Any) -> Tensor:
-    """``x`` repeated along new leading axes and along those of length 1."""
+    """``x`` repeated to ``shape``, along new leading axes and along those of length 1.
+
+    >>> run(F.broadcast_to([1, 2], (2, 2)))
+    [[1, 2], [1, 2]]
+    """
     x = as_tensor(x, "broadcast_to")
     y, cells = Broadcast(as_shape(shape, "broadcast_to"))(x), view_of(x).cells
     each = zip(x.shape, y.shape[y.ndim - x.ndim :], cells.strides, strict=True)
@@ -57,7 +69,11 @@ def broadcast_to(x: Operand, shape: Any) -> Tensor:
 
 
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:
-    """Remove axes of length 1: those given, else all that are known to be."""
+    """Remove axes of length 1 from the shape: those given, else all that are known to be.
+
+    >>> F.squeeze(np.ones((1, 3, 1)), 0).shape
+    (3, 1)
+    """
     x = as_tensor(x, "squeeze")
     axes = [a for a in some_axes("squeeze", axis, x.ndim) if axis is not None or x.shape[a] == 1]
     x = expect(x, tuple(1 if a in axes else size for a, size in enumerate(x.shape)), "squeeze: x")
@@ -65,7 +81,11 @@ def squeeze(x: Operand, axis: Axes = None) -> Tensor:
 
 
 def expand_dims(x: Operand, axis: int | Sequence[int]) -> Tensor:
-    """Insert an axis of length 1 at each given place in the result."""
+    """Insert an axis of length 1 at each given place in the result's shape.
+
+    >>> F.expand_dims(np.ones((2, 3)), -1).shape
+    (2, 3, 1)
+    """
     x = as_tensor(x, "expand_dims")
     shape, places = list(x.shape), listed(axis)
     for place in some_axes("expand_dims", places, x.ndim + len(places)):
@@ -74,7 +94,11 @@ def expand_dims(x: Operand, axis: int | Sequence[int]) -> Tensor:
 
 
 def flip(x: Operand, axis: Axes) -> Tensor:
-    """Reverse the order along ``axis``."""
+    """Reverse the order along ``axis``, keeping the shape.
+
+    >>> run(F.flip([[1, 2], [3, 4]], 1))
+    [[2, 1], [4, 3]]
+    """
     x = as_tensor(x, "flip")
     axes = some_axes("flip", axis, x.ndim)
     starts = tuple(size - 1 if a in axes else 0 for a, size in enumerate(x.shape))
@@ -91,13 +115,21 @@ def _several(where: str, xs: Iterable[Operand]) -> list[Tensor]:
 
 
 def concat(xs: Iterable[Operand], axis: int = 1) -> Tensor:
-    """Join tensors along an axis that they have."""
+    """Join tensors whose shapes differ only on ``axis``, along it.
+
+    >>> run(F.concat([[[1, 2]], [[3]]]))
+    [[1, 2, 3]]
+    """
     tensors = _several("concat", xs)
     return Concat(one_axis("concat", axis, tensors[0].ndim))(*tensors)
 
 
 def stack(xs: Iterable[Operand], axis: int = 0) -> Tensor:
-    """Join tensors of one shape along a new axis."""
+    """Join tensors of one shape along a new axis.
+
+    >>> run(F.stack([[1, 2], [3, 4]], axis=1))
+    [[1, 3], [2, 4]]
+    """
     tensors = _several("stack", xs)
     axis = one_axis("stack", axis, tensors[0].ndim + 1)
     alike = (expect(x, tensors[0].shape, f"stack: tensor {place}") for place, x in enumerate(tensors))
@@ -107,7 +139,13 @@ def stack(xs: Iterable[Operand], axis: int = 0) -> Tensor:
 def split_axis(
     x: Operand, indices_or_sections: int | Iterable[int], axis: int, force_tuple: bool = True
 ) -> tuple[Tensor, ...] | Tensor:
-    """``numpy.split``, as a tuple. With ``force_tuple=False`` a single part comes bare."""
+    """``numpy.split``, as a tuple of parts that differ from x's shape only on ``axis``.
+
+    With ``force_tuple=False`` a single part comes bare.
+
+    >>> [part.shape for part in F.split_axis(np.ones((2, 5)), [1, 3], 1)]
+    [(2, 1), (2, 2), (2, 2)]
+    """
     x = as_tensor(x, "split_axis")
     axis = one_axis("split_axis", axis, x.ndim)
     size = x.shape[axis]
@@ -125,7 +163,11 @@ def split_axis(
 
 
 def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Tensor:
-    """``numpy.pad`` with one constant value."""
+    """``numpy.pad`` with one constant value. Each axis of the shape grows by its ``(before, after)``.
+
+    >>> run(F.pad([1, 2], (1, 2), "constant", constant_values=9))
+    [9, 1, 2, 9, 9]
+    """
     x = as_tensor(x, "pad")
     if mode != "constant" or np.ndim(constant_values) != 0:
         raise ArgumentError(f"pad: got mode={mode!r} with {constant_values!r}, expected 'constant' and one scalar")

@@ -29,9 +29,12 @@ def viewing(y: Tensor, x: Tensor, strides: Shape, offset: Dim) -> Tensor:
 
 
 def as_strided(x: Operand, shape: Iterable[Any], strides: Iterable[Any], storage_offset: Any = None) -> Tensor:
-    """``y[i] = base[storage_offset + sum(i * strides)]``, where ``base`` is the row of cells behind ``x``.
+    """``y[i] = base[storage_offset + sum(i * strides)]`` in ``shape``, where ``base`` is the row of cells behind x.
 
     Strides and the offset count elements. The offset counts from the start of the base, and defaults to that of x.
+
+    >>> run(F.as_strided(np.arange(4), (3, 2), (1, 1)))
+    [[0, 1], [1, 2], [2, 3]]
     """
     x = as_tensor(x, "as_strided")
     base, cells = view_of(x)
