@@ -26,6 +26,7 @@ MOST_NODES = 64  # In one kernel. More would spill registers and slow the compil
 MOST_REPEATED = 12  # Nodes behind one recomputed value.
 MOST_AWAITED = 4  # Or the sum of a shared weight's gradients would keep them all in memory at once.
 SIBLINGS_TRIED = 4
+SMALL_COUNT = 4096  # Groups up to this size are also siblings if one kernel feeds both.
 
 
 class Use(enum.Enum):
@@ -177,8 +178,10 @@ def _join_producers(groups: list[Group], home: dict[Tensor, Group], places: Plac
                 floor = max([floor, *(levels[home[value]] for value in sources(x) if value in home)])
         shared: list[Tensor | Group]
         shared = [x for x, _ in operands if is_wide(x, places) and (x.count > 1 or math.prod(group.shape) == 1)]
-        # Small steps that follow the sums of one kernel, as a normalization's do, are siblings too.
-        shared += [home[x] for x, _ in operands if x in home and x.op.kind is Kind.REDUCE]
+        if (count := math.prod(group.shape)) <= SMALL_COUNT:  # As a normalization's many steps on its statistics.
+            shared += [
+                home[value] for x, _ in operands for value in sources(x) if value in home and value.count == count
+            ]
         siblings = [other for key in shared for other in readers[key][-SIBLINGS_TRIED:] if other.anchor is None]
         for into in dict.fromkeys([*direct, *siblings] if group.anchor is None else ()):
             deepest = max([floor, *(levels[other] for other in direct if other is not into)])

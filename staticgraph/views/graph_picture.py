@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from staticgraph.views.plan import Plan
 
 TOP, ROW = 130, 20
-BOX, BOX_WIDTH = 230, 400
-COLUMNS = {"shape": 642, "MFLOP": 830, "layer": 846, "source": 960}
+BOX, BOX_WIDTH = 230, 350
+COLUMNS = {"shape": 592, "MFLOP": 775, "layer": 790, "source": 960}
 MOST_ROWS = 2000
 SMALLEST_SHARE = 200  # Arcs of values below this share of the largest would only hide the others.
 
@@ -57,10 +57,10 @@ def _row(index: int, kernel: KernelInfo) -> Iterator[str]:
     tip = [f"{kernel.phase}: {', '.join(kernel.ops)}", *(f"layer {layer}" for layer in kernel.layers), *kernel.sources]
     yield svg_box(BOX, y + 1, BOX_WIDTH, ROW - 2, PHASE_COLOURS[kernel.phase], tip)
     yield svg_text(BOX + 32, y + 14, str(index), 11, "end", "pointer-events:none")
-    yield svg_text(BOX + 40, y + 14, shortened(kernel.name, 54), 11, style="pointer-events:none")
+    yield svg_text(BOX + 40, y + 14, shortened(kernel.name, 50), 11, style="pointer-events:none")
     yield svg_text(COLUMNS["shape"], y + 14, shortened(format_shape(kernel.shape), 20), 11)
     yield svg_text(COLUMNS["MFLOP"], y + 14, f"{kernel.flops / 1e6:.2f}", 11, "end")
-    yield svg_text(COLUMNS["layer"], y + 14, shortened(", ".join(kernel.layers), 18), 11)
+    yield svg_text(COLUMNS["layer"], y + 14, shortened(", ".join(kernel.layers), 28), 11)
     yield svg_text(COLUMNS["source"], y + 14, shortened(kernel.sources[0], 22), 11, style=GREY)
 
 
@@ -68,7 +68,7 @@ def graph_height(plan: Plan) -> int:
     return TOP + ROW * (min(len(plan.kernels), MOST_ROWS) + 2)
 
 
-def graph_svg(plan: Plan) -> str:
+def graph_parts(plan: Plan) -> list[str]:
     shown = plan.kernels[:MOST_ROWS]
     operators = sum(len(kernel.ops) for kernel in plan.kernels)
     title = f"The fused graph: {operators} operators in {len(plan.kernels)} kernels"
@@ -87,4 +87,8 @@ def graph_svg(plan: Plan) -> str:
         parts += _row(index, kernel)
     if rest := len(plan.kernels) - len(shown):
         parts.append(svg_text(BOX, TOP + ROW * (len(shown) + 1), f"and {rest} more kernels, which str(plan) lists"))
-    return svg_document(WIDTH, graph_height(plan), "The kernels of one call", parts)
+    return parts
+
+
+def graph_svg(plan: Plan) -> str:
+    return svg_document(WIDTH, graph_height(plan), "The kernels of one call", graph_parts(plan))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from staticgraph.ir.program import Kernel, Program
 from staticgraph.ir.tensor import Kind, Tensor
-from staticgraph.ir.variable import Variable
 
 MOST_NAMED = 3  # Operators in a kernel's name.
 PHASE_COLOURS = {
@@ -53,8 +52,7 @@ def _name(kernel: Kernel) -> str:
 def _phase(kernel: Kernel, main: Tensor, written: set[Tensor]) -> str:
     if written.issuperset(kernel.writes):
         return "recompute"
-    homes = (access.buffer.home for access in kernel.writes.values())
-    if main.op.kind is Kind.MAP and any(isinstance(home, Variable) and home.trainable for home in homes):
+    if main.op.kind is Kind.MAP and all(access.buffer.home is not None for access in kernel.writes.values()):
         return "update"
     return "backward" if main.origin.backward else "forward"
 

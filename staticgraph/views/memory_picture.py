@@ -86,7 +86,7 @@ def _contents(plan: Plan) -> dict[Buffer, list[tuple[int, str, Tensor | None]]]:
 def _label(node: Tensor | None) -> str:
     if node is None:
         return "scratch"
-    return node.name or " ".join(filter(None, (node.origin.layer.path, written_as(node))))
+    return node.name or " in layer ".join(filter(None, (written_as(node), node.origin.layer.path)))
 
 
 def _boxes(plan: Plan, step: float, scale: float) -> Iterator[str]:
@@ -140,8 +140,11 @@ def _fullest(plan: Plan, step: float) -> Iterator[str]:
     yield svg_text(x + (-6 if left else 6), TOP - 6, text, 12, "end" if left else "start")
 
 
+def memory_parts(plan: Plan) -> list[str]:
+    step, scale = (RIGHT - LEFT) / max(1, len(plan.kernels)), (BOTTOM - TOP) / max(1, plan.arena_bytes)
+    return [*_heading(plan), *_axes(plan, step, scale), *_boxes(plan, step, scale), *_fullest(plan, step)]
+
+
 def memory_svg(plan: Plan) -> str:
     """The parts of the peak, and the arena over time, as one ``<svg>`` element."""
-    step, scale = (RIGHT - LEFT) / max(1, len(plan.kernels)), (BOTTOM - TOP) / max(1, plan.arena_bytes)
-    parts = [*_heading(plan), *_axes(plan, step, scale), *_boxes(plan, step, scale), *_fullest(plan, step)]
-    return svg_document(WIDTH, HEIGHT, "The memory of one call over time", parts)
+    return svg_document(WIDTH, HEIGHT, "The memory of one call over time", memory_parts(plan))

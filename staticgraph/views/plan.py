@@ -13,9 +13,9 @@ from staticgraph.ir.target import Target
 from staticgraph.ops.leaves import Constant
 from staticgraph.passes.memory import blocks_of, live_profile
 from staticgraph.step import Step
-from staticgraph.views.graph_picture import graph_height, graph_svg
+from staticgraph.views.graph_picture import graph_height, graph_parts, graph_svg
 from staticgraph.views.kernels import KernelInfo, describe
-from staticgraph.views.memory_picture import HEIGHT, WIDTH, memory_svg
+from staticgraph.views.memory_picture import HEIGHT, WIDTH, memory_parts, memory_svg
 from staticgraph.views.text import (
     FONT,
     Rows,
@@ -75,7 +75,7 @@ class Plan:
         """Write the memory over time and the fused graph to an ``.svg`` file, or with the table to an ``.html`` one."""
         file = as_path(path, "draw")
         if file.suffix.lower() == ".svg":
-            parts = [memory_svg(self), f'<g transform="translate(0 {HEIGHT})">{graph_svg(self)}</g>']
+            parts = [*memory_parts(self), f'<g transform="translate(0 {HEIGHT})">', *graph_parts(self), "</g>"]
             text = svg_document(WIDTH, HEIGHT + graph_height(self), self._summary, parts)
         elif file.suffix.lower() in (".html", ".htm"):
             head = f'<meta charset="utf-8"><title>Plan: {escaped(self._summary)}</title>'

@@ -80,7 +80,8 @@ def svg_document(width: int, height: int, label: str, parts: Sequence[str]) -> s
     """It carries its own background, so that it also reads on a dark page."""
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" role="img" '
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
+            f'height="{height}" role="img" '
             f'aria-label="{escaped(label)}" font-family="{FONT}" fill="{INK}" style="max-width:100%;height:auto">',
             f'<rect width="{width}" height="{height}" fill="#fff"/>',
             *parts,

@@ -43,7 +43,9 @@ def test_the_picture_shows_buffers_to_scale(step):
     boxes = ElementTree.fromstring(memory_svg(step.plan(batch=4))).iter(f"{SVG}rect")
     heights = {box[0].text: float(box.get("height")) for box in boxes if len(box)}
     image = next(height for tip, height in heights.items() if tip.startswith("input: x"))
-    activation = next(height for tip, height in heights.items() if tip.startswith("forward value: 0 convolution"))
+    activation = next(
+        height for tip, height in heights.items() if tip.startswith("forward value: convolution in layer 0")
+    )
     assert activation / image == pytest.approx(16 / 3, rel=0.01)
 
 
