@@ -53,6 +53,8 @@ def _fold_constants(node: Tensor) -> Tensor:
     operands = [x.inputs[0] if isinstance(x.op, Broadcast) else x for x in node.inputs]
     if not all(isinstance(x.op, Constant) for x in operands):
         return node
+    if type(node.op).reference is Op.reference:  # A backend's own operator, which is hoisted instead.
+        return node
     if max(node.count, node.op.flops(node), *(x.count for x in node.inputs)) > FOLD_LIMIT:
         return node
     arrays = (np.broadcast_to(x.op.reference(), used.dims) for x, used in zip(operands, node.inputs, strict=True))
