@@ -47,7 +47,7 @@ class Interface(NamedTuple):
 
 
 def name_interface(names: Names, step: Step, carried: Collection[Variable]) -> Interface:
-    """Callers feed inputs and ``carried`` state by name, so those that the user named keep theirs. The rest give way."""
+    """Callers feed inputs and ``carried`` state, so those that the user named keep their names. The rest give way."""
     inputs = [names.exact(str(x.name), "an input") for x in step.inputs]
     state: dict[Variable, str] = {}
     for name, variable in step.state.items():
