@@ -1,0 +1,118 @@
+"""Compiled code on disk.
+
+A blob is named by the hash of its bytes, and a key is a small file that names its blob, so many
+kernels can share one library and damage is always seen. Files appear by atomic rename, so processes
+need no lock. Whatever goes wrong here costs only a compilation.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import platformdirs
+
+from staticgraph.errors import ArgumentError
+
+DEFAULT_LIMIT = 10**9
+FILE_BYTES = 4096  # The least that a file takes on disk.
+_OURS = re.compile(r"[0-9a-f]{40}\.(key|bin)|partial-\w+\.tmp")
+
+
+def digest(*parts: str | bytes) -> str:
+    return hashlib.sha256(b"\0".join(p.encode() if isinstance(p, str) else p for p in parts)).hexdigest()[:40]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("STATICGRAPH_CACHE") or platformdirs.user_cache_dir("staticgraph")).absolute()
+
+
+def size_limit() -> int:
+    text = os.environ.get("STATICGRAPH_CACHE_LIMIT") or str(DEFAULT_LIMIT)
+    if not text.strip().isdecimal():
+        raise ArgumentError(f"got STATICGRAPH_CACHE_LIMIT={text!r}, expected a number of bytes")
+    return int(text)
+
+
+def _private(status: os.stat_result) -> bool:
+    """Ours, and nobody else can change it."""
+    return not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        status = path.lstat()
+        return path.read_bytes() if stat.S_ISREG(status.st_mode) and _private(status) else None
+    except OSError:
+        return None
+
+
+class DiskCache:
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        with contextlib.suppress(OSError):
+            folder = cache_folder()
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not _private(folder.stat()):  # In a shared folder, others could swap a file after it was checked.
+                folder /= f"user-{os.geteuid()}"
+                folder.mkdir(mode=0o700, exist_ok=True)
+            if _private(folder.stat()):
+                self.folder = folder
+        self._whole: dict[str, bool] = {}
+
+    def find(self, key: str) -> Path | None:
+        """The blob stored under ``key``, if it is there, whole and ours."""
+        if self.folder is None or (name := _read(self.folder / f"{key}.key")) is None:
+            return None
+        blob = name.decode(errors="replace")
+        if not _OURS.fullmatch(f"{blob}.bin"):
+            return None
+        path = self.folder / f"{blob}.bin"
+        if blob not in self._whole:
+            self._whole[blob] = (data := _read(path)) is not None and digest(data) == blob
+        for used in (path, self.folder / f"{key}.key"):
+            with contextlib.suppress(OSError):
+                os.utime(used, follow_symlinks=False)
+        return path if self._whole[blob] else None
+
+    def store(self, keys: Iterable[str], data: bytes) -> None:
+        blob = digest(data)
+        with contextlib.suppress(OSError):
+            self._write(f"{blob}.bin", data)
+            for key in keys:
+                self._write(f"{key}.key", blob.encode())
+
+    def _write(self, name: str, data: bytes) -> None:
+        if self.folder is None:
+            return
+        handle, partial = tempfile.mkstemp(".tmp", "partial-", self.folder)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(data)
+            os.replace(partial, self.folder / name)
+        except OSError:
+            os.unlink(partial)
+            raise
+
+    def trim(self) -> None:
+        """Remove what was used longest ago until the limit is met. Only files of this cache are touched."""
+        room, files = size_limit(), []
+        if self.folder is None:
+            return
+        with contextlib.suppress(OSError), os.scandir(self.folder) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    if _OURS.fullmatch(entry.name):
+                        status = entry.stat(follow_symlinks=False)
+                        files.append((status.st_mtime, max(status.st_size, FILE_BYTES), entry.path))
+        for _, size, path in sorted(files, reverse=True):
+            room -= size
+            if room < 0:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)

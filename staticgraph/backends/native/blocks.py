@@ -1,0 +1,163 @@
+"""The generated ends of a heavy kernel: loads that fill a tile, and the epilogue that empties one.
+
+The drivers see every tensor as rows and columns, and know nothing of its layout or of what is fused with it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from staticgraph.backends.native.launch import Part
+from staticgraph.backends.native.loops import RUN_STEPS, declare_pointers, vector_loop
+from staticgraph.backends.native.source import generated
+from staticgraph.codegen.body import Body, operand_strides
+from staticgraph.codegen.nest import braces, merge_axes, offset, split_index
+from staticgraph.codegen.scalar import Reduction, value_type
+from staticgraph.ir.program import Access, Kernel
+from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.shaping import Ints
+
+
+@dataclass(frozen=True)
+class Tile:
+    """``widths`` are the numbers of columns that the driver asks for; code for a constant one has no remainder loop.
+
+    With ``interleave`` of J, column ``g * J + j`` lies at ``j * plane + g`` of the tile's row.
+    """
+
+    row_axes: Ints
+    column_axes: Ints
+    widths: Ints
+    interleave: int = 1
+    plane: int = 0
+
+
+def block_widths(total: int, block: int, scale: int = 1) -> Ints:
+    return tuple(width * scale for width in dict.fromkeys((min(block, total), total % block)) if width)
+
+
+def totals_bytes(kernel: Kernel) -> int:
+    """For the running reductions of one task."""
+    return sum(8 * node.count for node in kernel.body if node.op.kind is Kind.REDUCE)
+
+
+def _placer(shape: Ints, tile: Tile, strides: Sequence[Ints]) -> Callable[[Ints], str]:
+    indices = []
+    for axes, flat in ((tile.row_axes, "row"), (tile.column_axes, "(column + i)")):
+        loops = merge_axes(shape, axes, strides)
+        texts = split_index(flat if len(loops) == 1 else f"(sg_u64){flat}", [loop.extent for loop in loops])
+        indices += [
+            (loop, text if text == flat else f"(long)({text})") for loop, text in zip(loops, texts, strict=True)
+        ]
+    return lambda strides: offset((text, loop.stride(strides)) for loop, text in indices)
+
+
+def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[int, list[str]], list[str]]) -> Part:
+    start = [
+        "const long row SG_UNUSED = b.row + line * b.line_step + r * b.row_step;",
+        f"{kind} *const tile = ({kind} *)b.tile + line * b.line_pitch + r * b.pitch;",
+    ]
+    lines = [*declare_pointers(body, "args"), *body.preamble()]
+    lines += ["const sg_block b = *block;", "const long column SG_UNUSED = b.column;"]
+    for width in tile.widths:
+        lines += braces("else" if width != tile.widths[0] else f"if (b.columns == {width})", nest(width, start))
+    text = "\n".join([*braces("SG_EXPORT void @(void *const *args, const sg_block *block)", lines), ""])
+    return Part(generated(stem, text), list(body.pointer.names))
+
+
+def _every_row(lines: Sequence[str]) -> list[str]:
+    return braces("for (long line = 0; line < b.lines; line++) for (long r = 0; r < b.rows; r++)", lines)
+
+
+def _shuffle(tile: Tile, width: int, into_tile: bool) -> list[str]:
+    ends = [(f"tile[{j * tile.plane} + i]", f"cells[i * {tile.interleave} + {j}]") for j in range(tile.interleave)]
+    return vector_loop(width // tile.interleave, [f"{a} = {b};" if into_tile else f"{b} = {a};" for a, b in ends])
+
+
+def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str) -> Part:
+    """Fills a tile of C type ``kind`` with an operand of the anchor, computing it if it is fused."""
+    needed = {operand}
+    for node in reversed(kernel.loads):
+        needed.update(node.inputs if node in needed else ())
+    nodes = [node for node in kernel.loads if node in needed]
+    reads: Mapping[Tensor, Access] = kernel.reads
+    strides = operand_strides(nodes, reads, {}) if nodes else [reads[operand].strides]
+    body = Body(reads, _placer(operand.dims, tile, strides))
+    for node in nodes:
+        body.compute(node)
+    value = body.value(operand)
+
+    def nest(width: int, start: list[str]) -> list[str]:
+        if tile.interleave == 1:
+            return _every_row([*start, *vector_loop(width, [*body.lines, f"tile[i] = {value};"])])
+        fill = vector_loop(width, [*body.lines, f"cells[i] = {value};"])
+        return _every_row([*start, f"{kind} cells[{width}];", *fill, *_shuffle(tile, width, True)])
+
+    return _function("load", body, kind, tile, nest)
+
+
+def store_parts(kernel: Kernel, tile: Tile) -> dict[str, Part]:
+    """The epilogue, and the function that finishes its reductions if it has any."""
+    anchor = kernel.anchor
+    assert anchor is not None
+    kind, reads = value_type(anchor.dtype), {x: read for x, read in kernel.reads.items() if x is not anchor}
+    place = _placer(kernel.shape, tile, operand_strides(kernel.body, reads, kernel.writes))
+    body = Body(reads, place)
+    body.define(anchor, "tile[i]" if tile.interleave == 1 else "cells[i]")
+    reductions = [Reduction(node) for node in kernel.body if node.op.kind is Kind.REDUCE]
+    for node in kernel.body:
+        if node.op.kind is Kind.MAP:
+            body.compute(node)
+    for k, reduction in enumerate(reductions):
+        body.lines.append(reduction.fold(f"run{k}[i]", body.value(reduction.node.inputs[0])))
+    for node, access in kernel.writes.items():
+        if node.op.kind is not Kind.REDUCE:
+            body.store(node, access)
+    columns = math.prod(kernel.shape[axis] for axis in tile.column_axes)
+
+    def total(k: int, memory: str, start: str) -> str:
+        return f"(({reductions[k].total_type} *){memory})[{start} + {k * columns} + i]"
+
+    def nest(width: int, start: list[str]) -> list[str]:
+        shuffle = [f"{kind} cells[{width}];", *_shuffle(tile, width, False)] if tile.interleave > 1 else []
+        row = [*start, *shuffle, *vector_loop(width, body.statements())]
+        if not reductions:
+            return _every_row(row)
+        runs = [f"{r.run_type} run{k}[{width}];" for k, r in enumerate(reductions)]
+        runs += vector_loop(width, [f"run{k}[i] = {r.identity};" for k, r in enumerate(reductions)])
+        line = [
+            "const long stop = SG_MIN(b.rows, r + room);",
+            "room -= stop - r;",
+            *braces("for (; r < stop; r++)", row),
+        ]
+        runs += braces(
+            f"for (long room = {RUN_STEPS}; room && line < b.lines;)", [*line, "if (r == b.rows) r = 0, line++;"]
+        )
+        runs += vector_loop(
+            width, [r.fold(total(k, "b.totals", "column"), f"run{k}[i]", True) for k, r in enumerate(reductions)]
+        )
+        return braces("for (long line = 0, r = 0; line < b.lines;)", runs)
+
+    parts = {"store": _function("store", body, kind, tile, nest)}
+    if reductions:
+        ending = Body(reads, place)
+        slot = f"slot * {len(reductions) * columns}"
+        clear = vector_loop(columns, [f"{total(k, 'totals', slot)} = {r.identity};" for k, r in enumerate(reductions)])
+        folds = [r.fold(total(k, "totals", "0"), total(k, "totals", slot), True) for k, r in enumerate(reductions)]
+        stores = [
+            f"{ending.target(kernel.writes[r.node])} = {r.result(total(k, 'totals', '0'))};"
+            for k, r in enumerate(reductions)
+        ]
+        finish = [
+            *braces("for (long slot = 1; slot < slots; slot++)", vector_loop(columns, folds)),
+            *vector_loop(columns, stores),
+        ]
+        lines = [*declare_pointers(ending, "args"), "const long column SG_UNUSED = 0;", *braces("if (finish)", finish)]
+        lines += braces("else for (long slot = 0; slot < slots; slot++)", clear)
+        text = "\n".join(
+            [*braces("SG_EXPORT void @(void *const *args, void *totals, long slots, int finish)", lines), ""]
+        )
+        parts["totals"] = Part(generated("totals", text), list(ending.pointer.names))
+    return parts

@@ -1,0 +1,212 @@
+"""The launches of convolution.h and filters.h, and the operators that stand for them in a graph."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from staticgraph.backends.native.blocks import Tile, block_widths, load_part, store_parts, totals_bytes
+from staticgraph.backends.native.convolution import winograd
+from staticgraph.backends.native.convolution.design import GATHER_CYCLES, Design, choose, packed_elements, sizes
+from staticgraph.backends.native.convolution.geometry import (
+    Box,
+    Problem,
+    backward_sweep,
+    dense_strides,
+    forward_sweep,
+    grid,
+    spans,
+    Sweep,
+)
+from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
+from staticgraph.backends.native.launch import Launch, Part, pack
+from staticgraph.backends.native.source import driver
+from staticgraph.codegen.scalar import value_type
+from staticgraph.ir.program import Access, Kernel
+from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+from staticgraph.ops.convolution import Convolution, Deconvolution
+from staticgraph.ops.shaping import Ints
+
+
+@dataclass(frozen=True)
+class Planned(Op):
+    kind = Kind.HEAVY
+    problem: Problem
+    design: Design
+    backward: bool  # A data gradient or deconvolution, which sums over the first axis of the weights.
+
+
+@dataclass(frozen=True)
+class PackFilters(Planned):
+    def infer(self, w: Tensor) -> Spec:
+        return Spec((packed_elements(self.problem, self.design),), w.dtype)
+
+
+@dataclass(frozen=True)
+class PlannedConvolution(Planned):
+    """Of an image, and of weights that are packed unless the design transforms them on the way."""
+
+    direct_flops: int
+
+    @property
+    def name(self) -> str:
+        return "deconvolution" if self.backward else "convolution"
+
+    def infer(self, x: Tensor, w: Tensor) -> Spec:
+        batch, *size = (sweep.size_out for sweep in self.problem.sweeps)
+        return Spec((batch, self.problem.groups * self.problem.out_channels, *size), x.dtype)
+
+    def flops(self, node: Tensor) -> int:
+        return self.direct_flops
+
+
+def lower(
+    node: Tensor, op: Convolution | Deconvolution, machine: Machine, allow_winograd: bool, hoisted: bool
+) -> Tensor:
+    (x, w), backward = node.inputs, isinstance(op, Deconvolution)
+    sweeps = (Sweep(x.dims[0], x.dims[0]), *map(backward_sweep if backward else forward_sweep, op.window.axes))
+    problem = Problem(sweeps, op.groups, x.dims[1] // op.groups, node.dims[1] // op.groups, machine, allow_winograd)
+    design = choose(problem, hoisted)
+    weights = w if design.filter_block else PackFilters(problem, design, backward)(w)
+    return PlannedConvolution(problem, design, backward, op.flops(node))(x, weights)
+
+
+def pixel_tile(ndim: int, widths: Ints, interleave: int = 1, plane: int = 0) -> Tile:
+    return Tile((0, *range(2, ndim)), (1,), widths, interleave, plane)
+
+
+def _matrices(op: Planned) -> list[winograd.Matrices]:
+    return [winograd.matrices(m, r) for m, r in zip(op.design.tile[1:], op.problem.kernel, strict=True)]
+
+
+def _filter_parts(op: Planned) -> dict[str, Part]:
+    return {"transform[2]": winograd.transform(tuple(m.filter for m in _matrices(op)))} if op.design.winograd else {}
+
+
+def _filter_layout(op: Planned, weights: Access | None) -> dict[str, Any]:
+    problem, design, spatial = op.problem, op.design, op.problem.sweeps[1:]
+    planes, columns = problem.groups, problem.out_channels
+    strides = (0,) * (2 + len(spatial)) if weights is None else weights.strides
+    depth_stride, column_stride = strides[:2] if op.backward else strides[1::-1]
+    plane_stride = strides[0] * (problem.in_channels if op.backward else problem.out_channels)
+    if design.lanewise:
+        planes, columns, plane_stride, column_stride = columns, planes, column_stride, plane_stride
+    taps = dense_strides(problem.kernel, 1)
+    phases = itertools.product(*(sweep.phases for sweep in spatial))
+    used = np.concatenate([grid([[j for j, _ in axis] for axis in phase], taps) for phase in phases])
+    layout = {"planes": planes, "depth": problem.in_channels, "columns": columns, "taps": problem.taps}
+    layout |= {"panel": problem.machine.lanes if design.lanewise else problem.machine.panel}
+    layout |= {"plane_stride": plane_stride, "depth_stride": depth_stride, "column_stride": column_stride}
+    tables = {"tap_offsets": grid(list(map(range, problem.kernel)), strides[2:]), "tap_places": np.argsort(used)}
+    if not design.winograd:
+        return layout | tables
+    span = spans(problem.sweeps, design.tile)
+    shapes = {"axes": len(span), "kernel": problem.kernel, "span": span}
+    return layout | tables | shapes | {"points": math.prod(span), "column_block": design.column_block}
+
+
+class PackKernel:
+    workspace_bytes = 0
+
+    def __init__(self, kernel: Kernel, node: Tensor, op: PackFilters) -> None:
+        self.node, self.op, self.arrays = node, op, [kernel.reads[node.inputs[0]], kernel.writes[node]]
+
+    def launch(self) -> Launch:
+        entry = Part(driver("filters.h", "sg_pack_filters", value_type(self.node.dtype)), self.arrays)
+        params = pack("filters.h", "filter_layout", _filter_layout(self.op, self.arrays[0]))
+        threads = self.op.problem.machine.threads_for(self.node.count * GATHER_CYCLES)
+        return Launch({"entry": entry, **_filter_parts(self.op)}, params, threads)
+
+
+class ConvolutionKernel:
+    def __init__(self, kernel: Kernel, node: Tensor, op: PlannedConvolution) -> None:
+        self.kernel, self.node, self.op = kernel, node, op
+        problem, design = op.problem, op.design
+        self.box = Box(problem.sweeps, design.positions, design.tile)
+        self.held = held = sizes(problem, design, self.box)
+        item, threads = problem.machine.itemsize, problem.threads
+        slots = min(self.box.count, 2 * threads * TASKS_PER_THREAD if threads > 1 else 1)
+        own, shared = Scratch(held.image * item), Scratch(slots * totals_bytes(kernel))
+        self.memory = {
+            "slots": slots,
+            "slot_bytes": totals_bytes(kernel),
+            "results_at": own.take(held.results * item),
+            "in_points_at": own.take(held.points * held.in_point_pitch * item),
+            "out_points_at": own.take(held.points * held.out_point_pitch * item),
+            "filters_at": own.take(held.filters * item),
+            "scratch_bytes": own.nbytes,
+            "scratch": shared.take(threads * own.nbytes),
+        }
+        self.workspace_bytes = shared.nbytes
+
+    def _direct_tables(self) -> dict[str, Any]:
+        problem, box, sweeps = self.op.problem, self.box, self.op.problem.sweeps
+        ins, outs = dense_strides(box.extent_in, self.held.in_pitch), dense_strides(box.extent_out, self.held.out_pitch)
+        phases = list(itertools.product(*(sweep.phases for sweep in sweeps)))
+        taps = [grid([[pixel for _, pixel in axis] for axis in phase], ins) for phase in phases]
+        depth, last = problem.in_channels, sweeps[-1]
+        # Taps along a row are one run of memory, which matters most where there are few channels.
+        if len(phases) == 1 and last.reach == last.taps and self.held.in_pitch == depth * self.op.design.group_block:
+            taps, depth = [taps[0][:: last.taps]], depth * last.taps
+        counts = np.array([len(phase) for phase in taps])
+        places = grid([range(len(sweep.phases)) for sweep in sweeps], outs)
+        positions = list(map(range, box.positions))
+        return {
+            "a_rows": grid(positions, [stride * sweep.stride for stride, sweep in zip(ins, sweeps, strict=True)]),
+            "c_rows": grid(positions, [stride * len(sweep.phases) for stride, sweep in zip(outs, sweeps, strict=True)]),
+            "a_taps": np.concatenate(taps),
+            "phases": len(phases),
+            "phase_table": np.stack([np.cumsum(counts) - counts, counts, places], axis=1),
+            "depth": depth,
+            "most_depth": problem.machine.most_depth(1 if self.op.design.lanewise else problem.out_channels),
+        }
+
+    def _winograd_tables(self) -> dict[str, Any]:
+        box, held, design = self.box, self.held, self.op.design
+        return {
+            "in_tiles": box.tiling(box.extent_in, held.in_pitch, held.in_tile_pitch, held.in_point_pitch),
+            "out_tiles": box.tiling(box.extent_out, held.out_pitch, held.out_pitch, held.out_point_pitch),
+            "depth": design.filter_block or self.op.problem.in_channels,
+            "transforms_filters": design.filter_block > 0,
+        }
+
+    def launch(self) -> Launch:
+        problem, design, (x, w) = self.op.problem, self.op.design, self.node.inputs
+        weights, real, block = self.kernel.reads[w], value_type(x.dtype), design.group_block
+        inputs, outputs = problem.in_channels, problem.out_channels
+        if design.lanewise:
+            tiles = [pixel_tile(x.ndim, block_widths(problem.groups, block, n), n, block) for n in (inputs, outputs)]
+        else:
+            tiles = [pixel_tile(x.ndim, (inputs,)), pixel_tile(x.ndim, block_widths(outputs, design.column_block))]
+        parts = {
+            "entry": Part(driver("convolution.h", "sg_convolution", real), [weights]),
+            "load[0]": load_part(self.kernel, x, tiles[0], real),
+            **store_parts(self.kernel, tiles[1]),
+            **(_filter_parts(self.op) if design.filter_block else {}),
+        }
+        if design.winograd:
+            parts["transform[0]"] = winograd.transform(tuple(m.input for m in _matrices(self.op)))
+            parts["transform[1]"] = winograd.transform(tuple(m.output for m in _matrices(self.op)))
+        params = {
+            "filters": _filter_layout(self.op, weights if design.filter_block else None),
+            "in": self.box.region_in(self.held.in_pitch),
+            "out": self.box.region_out(self.held.out_pitch),
+            "boxes": self.box.count,
+            "rows": self.box.tiles,
+            "groups": problem.groups,
+            "group_block": block,
+            "group_blocks": ceil_div(problem.groups, block),
+            "in_channels": inputs,
+            "out_channels": outputs,
+            "column_block": design.column_block,
+            "column_parts": design.column_parts,
+            "part_columns": design.column_block * ceil_div(ceil_div(outputs, design.column_block), design.column_parts),
+            "lanewise": design.lanewise,
+            **(self._winograd_tables() if design.winograd else self._direct_tables()),
+            **self.memory,
+        }
+        return Launch(parts, pack("convolution.h", "convolution_params", params), problem.threads)

@@ -1,0 +1,185 @@
+"""A convolution or its data gradient as sums over taps, and the boxes that its pixels are cut into."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from staticgraph.backends.native.cpu import Machine, ceil_div, even_block
+from staticgraph.ir.dtypes import Array
+from staticgraph.ops.shaping import Ints
+from staticgraph.ops.window import Axis
+
+MOST_BOX_PIXELS = 8192
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One axis. For each phase, position ``q`` gives output ``q * len(phases) + phase``.
+
+    Its taps are pairs of a kernel offset and a pixel ``t``, and read input ``(q * stride + t) * sample + start``.
+    """
+
+    size_in: int
+    size_out: int
+    stride: int = 1
+    sample: int = 1
+    start: int = 0
+    phases: tuple[tuple[tuple[int, int], ...], ...] = (((0, 0),),)
+
+    @functools.cached_property
+    def positions(self) -> int:
+        return ceil_div(self.size_out, len(self.phases))
+
+    @functools.cached_property
+    def taps(self) -> int:
+        return sum(map(len, self.phases))
+
+    @functools.cached_property
+    def reach(self) -> int:
+        return 1 + max(pixel for phase in self.phases for _, pixel in phase)
+
+    @property
+    def is_plain(self) -> bool:
+        """Adjacent taps, and adjacent outputs from adjacent inputs, as Winograd needs."""
+        return len(self.phases) == 1 and self.stride == 1 and self.reach == self.taps
+
+    def extent_in(self, positions: int) -> int:
+        return (positions - 1) * self.stride + self.reach
+
+
+def forward_sweep(axis: Axis) -> Sweep:
+    # Pixels that no tap reads are not loaded.
+    sample = axis.stride if axis.kernel == 1 else math.gcd(axis.stride, axis.dilate)
+    taps = tuple((j, j * axis.dilate // sample) for j in range(axis.kernel))
+    return Sweep(axis.size, axis.out, axis.stride // sample, sample, -axis.pad, (taps,))
+
+
+def backward_sweep(axis: Axis) -> Sweep:
+    gaps = [
+        [(j, phase + axis.pad - j * axis.dilate) for j in reversed(range(axis.kernel))] for phase in range(axis.stride)
+    ]
+    phases = [[(j, gap // axis.stride) for j, gap in phase if gap % axis.stride == 0] for phase in gaps]
+    start = min(pixel for phase in phases for _, pixel in phase)
+    return Sweep(axis.out, axis.size, 1, 1, start, tuple(tuple((j, t - start) for j, t in phase) for phase in phases))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``sweeps`` begin with the batch. Channels count one group."""
+
+    sweeps: tuple[Sweep, ...]
+    groups: int
+    in_channels: int
+    out_channels: int
+    machine: Machine
+    winograd: bool  # Whether it is allowed.
+
+    @functools.cached_property
+    def kernel(self) -> Ints:
+        return tuple(sweep.taps for sweep in self.sweeps[1:])
+
+    @functools.cached_property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def threads(self) -> int:
+        work = math.prod(sweep.positions for sweep in self.sweeps) * self.groups
+        per_position = (self.taps * self.out_channels / 2 + 2) * self.in_channels + 2 * self.out_channels
+        return self.machine.threads_for(work * per_position / self.machine.lanes)
+
+
+class Box:
+    """A block of ``positions`` on each axis, in whole tiles of ``tile``."""
+
+    def __init__(self, sweeps: Sequence[Sweep], positions: Ints, tile: Ints) -> None:
+        self.sweeps, self.positions, self.tile = sweeps, positions, tile
+        self.counts = tuple(ceil_div(sweep.positions, q) for sweep, q in zip(sweeps, positions, strict=True))
+        self.extent_in = tuple(sweep.extent_in(q) for sweep, q in zip(sweeps, positions, strict=True))
+        self.extent_out = tuple(q * len(sweep.phases) for sweep, q in zip(sweeps, positions, strict=True))
+        self.count, self.tiles = math.prod(self.counts), math.prod(positions) // math.prod(tile)
+        self.pixels_in, self.pixels_out = math.prod(self.extent_in), math.prod(self.extent_out)
+
+    def _region(self, pitch: int, **per_axis: Sequence[int]) -> dict[str, Any]:
+        return {"axes": len(self.counts), "pitch": pitch, "boxes": self.counts, **per_axis}
+
+    def region_in(self, pitch: int) -> dict[str, Any]:
+        sweeps = self.sweeps
+        steps = [q * sweep.stride * sweep.sample for sweep, q in zip(sweeps, self.positions, strict=True)]
+        size, start, sample = zip(*((sweep.size_in, sweep.start, sweep.sample) for sweep in sweeps), strict=True)
+        return self._region(pitch, size=size, extent=self.extent_in, step=steps, start=start, sample=sample)
+
+    def region_out(self, pitch: int) -> dict[str, Any]:
+        size = [sweep.size_out for sweep in self.sweeps]
+        return self._region(pitch, size=size, extent=self.extent_out, step=self.extent_out, sample=[1] * len(size))
+
+    def tiling(self, extent: Ints, pixel_pitch: int, pitch: int, point_pitch: int) -> dict[str, Any]:
+        """A ``tiling`` for the pixels of the input or of the result."""
+        pixels = dense_strides(extent, pixel_pitch)
+        starts = grid([range(0, q, m) for q, m in zip(self.positions, self.tile, strict=True)], pixels)
+        points = dense_strides(spans(self.sweeps, self.tile), point_pitch)
+        return {
+            "pitch": pitch,
+            "point_pitch": point_pitch,
+            "offsets": starts,
+            "pixel_strides": pixels[1:],
+            "point_strides": points,
+        }
+
+    def move_cycles(self, extent: Ints, vectors: int) -> float:
+        """To load or store a box of pixels of this many vectors."""
+        return math.prod(extent[:-1]) * (extent[-1] * (1.5 * vectors + 1) + 15) + 120 * math.prod(extent[:-2])
+
+
+def spans(sweeps: Sequence[Sweep], tile: Ints) -> Ints:
+    """The points of a Winograd tile on each spatial axis."""
+    return tuple(m + sweep.taps - 1 for sweep, m in zip(sweeps[1:], tile[1:], strict=True))
+
+
+def shrinking_boxes(sweeps: Sequence[Sweep], tile: Ints) -> Iterator[Box]:
+    """From large to small: fewer images first, then towards a cube that is twice as long along its rows."""
+    totals = [ceil_div(sweep.positions, m) for sweep, m in zip(sweeps, tile, strict=True)]
+    tiles = list(totals)
+    while True:
+        positions = tuple(count * m for count, m in zip(tiles, tile, strict=True))
+        if math.prod(positions) <= MOST_BOX_PIXELS:
+            yield Box(sweeps, positions, tile)
+        if max(tiles) == 1:
+            return
+        # An axis with little overlap between its boxes is the cheapest to cut.
+        ease = [
+            q / (sweep.reach / sweep.stride - 0.99) * (count > 1)
+            for sweep, q, count in zip(sweeps, positions, tiles, strict=True)
+        ]
+        ease[-1] /= 2.1
+        axis = 0 if tiles[0] > 1 else max(range(len(tiles)), key=lambda axis: abs(ease[axis]))
+        tiles[axis] = even_block(totals[axis], min(tiles[axis] - 1, ceil_div(tiles[axis] * 2, 3)))
+
+
+def dense_strides(extent: Sequence[int], pitch: int) -> Ints:
+    return tuple(pitch * math.prod(extent[axis + 1 :]) for axis in range(len(extent)))
+
+
+def grid(indices: Sequence[Sequence[int]], strides: Sequence[int]) -> Array:
+    """The offset of each combination of indices, in row-major order."""
+    offsets = np.zeros(1, np.int64)
+    for along, stride in zip(indices, strides, strict=True):
+        offsets = np.add.outer(offsets, np.array(along, np.int64) * stride).ravel()
+    return offsets
+
+
+def spill_cycles(nbytes: float, working_set: float, machine: Machine) -> float:
+    """The extra cost of passing over ``nbytes``, when they compete with ``working_set`` for the core's own cache."""
+    missed = min(1.0, max(0.0, working_set / machine.cpu.cache_bytes - 0.6))
+    return nbytes * missed / 20
+
+
+def balanced(units: int, cycles_each: float, threads: int) -> float:
+    """The time of equal units of work. The last one to finish is, on average, somewhat late."""
+    return (ceil_div(units, threads) + 0.15 * (threads > 1)) * cycles_each

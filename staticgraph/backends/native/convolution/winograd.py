@@ -1,0 +1,163 @@
+"""Winograd's F(m, r): its matrices, by the Toom-Cook construction, and C for the transforms."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from staticgraph.backends.native.launch import Part
+from staticgraph.backends.native.source import generated
+from staticgraph.codegen.nest import braces
+from staticgraph.ops.shaping import Ints
+
+Matrix = tuple[tuple[Fraction, ...], ...]
+# Besides 0 and infinity, each of these and its negative. They are exact in float32, and give less error than 1 and 2.
+POINTS = {4: ("1",), 6: ("5/8", "3/2"), 8: ("1/2", "1", "2")}
+MOST_TAPS = 125
+MOST_POINTS = 216
+
+
+class Matrices(NamedTuple):
+    """``y = output @ ((filter @ w) * (input @ x))`` on one axis."""
+
+    input: Matrix
+    filter: Matrix
+    output: Matrix
+
+
+def _roots_to_coefficients(roots: Sequence[Fraction], length: int) -> tuple[Fraction, ...]:
+    coefficients = [Fraction(1)]
+    for root in roots:
+        coefficients = [a - root * b for a, b in zip([0, *coefficients], [*coefficients, 0], strict=True)]
+    return (*coefficients, *[Fraction(0)] * (length - len(coefficients)))
+
+
+def _unit_row(place: int, length: int) -> tuple[Fraction, ...]:
+    return tuple(Fraction(index == place) for index in range(length))
+
+
+def transposed(matrix: Matrix) -> Matrix:
+    return tuple(zip(*matrix, strict=True))
+
+
+@functools.cache
+def matrices(m: int, r: int) -> Matrices:
+    span = m + r - 1
+    if m == 1:  # The direct sum, for an axis that is not worth transforming.
+        identity = tuple(_unit_row(place, r) for place in range(r))
+        return Matrices(identity, identity, ((Fraction(1),) * r,))
+    points = [Fraction(0), *(sign * Fraction(text) for text in POINTS[span] for sign in (1, -1))]
+    others = [[q for q in points if q != p] for p in points]
+    weights = [1 / math.prod(p - q for q in rest) for p, rest in zip(points, others, strict=True)]
+    return Matrices(
+        tuple(_roots_to_coefficients(roots, span) for roots in (*others, points)),
+        (
+            *(tuple(p**k * Fraction(w) for k in range(r)) for p, w in zip(points, weights, strict=True)),
+            _unit_row(r - 1, r),
+        ),
+        transposed((*(tuple(p**k for k in range(m)) for p in points), _unit_row(m - 1, m))),
+    )
+
+
+def tile_choices(kernel: Ints, outputs: Ints) -> list[Ints]:
+    """The outputs per tile, on each axis, that keep the error within the operators' tolerance."""
+    if math.prod(kernel) > MOST_TAPS or len(kernel) > 3:
+        return []
+    each = []
+    for r, size in zip(kernel, outputs, strict=True):
+        spans = (4, 6, 8) if r >= 5 and len(kernel) < 3 else (4, 6)
+        each.append([span - r + 1 for span in spans if 1 < r < span and size > (span - r + 1) // 2] or [1])
+    # Axes of one kernel size differ only by the outer ones taking smaller tiles, which keeps the search short.
+    choices = (
+        m for m in itertools.product(*each) if len(set(kernel)) > 1 or list(m) == sorted(m) or len(set(outputs)) > 1
+    )
+    return [
+        m for m in choices if max(m) > 1 and math.prod(a + r - 1 for a, r in zip(m, kernel, strict=True)) <= MOST_POINTS
+    ]
+
+
+def _sum(terms: Sequence[tuple[Fraction, str]]) -> str:
+    """Terms with a factor of 1 come first, so that each other one is a single fused multiply-add."""
+    ordered = sorted((term for term in terms if term[0]), key=lambda term: (abs(term[0]) != 1, term[0] < 0))
+    texts = (
+        f"{'-' if c < 0 else '+'} {'' if abs(c) == 1 else f'{np.float32(abs(c))!s}f * '}{name}" for c, name in ordered
+    )
+    return " ".join(texts).removeprefix("+ ") or "(vec){0}"
+
+
+def _is_mirror(a: Sequence[Fraction], b: Sequence[Fraction]) -> bool:
+    """Those for the points p and -p: equal but for some signs."""
+    signs = {x == y for x, y in zip(a, b, strict=True) if x}
+    return len(signs) == 2 and all(abs(x) == abs(y) for x, y in zip(a, b, strict=True))
+
+
+def _apply(matrix: Matrix, sources: Sequence[str], targets: Sequence[str]) -> list[str]:
+    """Mirrored rows share their even and odd parts, and mirrored columns their sum and difference."""
+    lines = [f"const vec x{k} = {source};" for k, source in enumerate(sources)]
+    rows = [[(c, f"x{k}") for k, c in enumerate(row)] for row in matrix]
+    columns = transposed(matrix)
+    for k in range(1, len(columns) - 1, 2) if len(columns) > len(rows) else ():
+        if _is_mirror(columns[k], columns[k + 1]):
+            lines.append(f"const vec sum{k} = x{k} + x{k + 1}, gap{k} = x{k} - x{k + 1};")
+            for row, (a, b) in zip(rows, zip(columns[k], columns[k + 1], strict=True), strict=True):
+                row[k : k + 2] = [(a, f"sum{k}" if a == b else f"gap{k}"), (Fraction(0), "")]
+    k = 0
+    while k < len(rows):
+        if k + 1 < len(rows) and len(columns) <= len(rows) and _is_mirror(matrix[k], matrix[k + 1]):
+            even = [term for term, other in zip(rows[k], rows[k + 1], strict=True) if term == other]
+            odd = [term for term, other in zip(rows[k], rows[k + 1], strict=True) if term != other]
+            scale = odd[-1][0]
+            lines.append(f"const vec even{k} = {_sum(even)}, odd{k} = {_sum([(c / scale, x) for c, x in odd])};")
+            for row_index, sign in ((k, 1), (k + 1, -1)):
+                lines.append(f"{targets[row_index]} = {_sum([(Fraction(1), f'even{k}'), (sign * scale, f'odd{k}')])};")
+            k += 2
+        else:
+            lines.append(f"{targets[k]} = {_sum(rows[k])};")
+            k += 1
+    return lines
+
+
+@functools.cache
+def transform(per_axis: tuple[Matrix, ...]) -> Part:
+    """A ``transform_function`` that applies one matrix along each axis, the last axis first."""
+    ndim, shape = len(per_axis), [len(matrix[0]) for matrix in per_axis]
+    stages: list[str] = []
+    for axis in reversed(range(ndim)):
+        matrix = per_axis[axis]
+
+        def place(stage: int, k: int, axis: int = axis) -> str:
+            indices = [str(k) if other == axis else f"j{other}" for other in range(ndim)]
+            if 0 < stage < ndim:
+                return f"stage{stage}" + "".join(f"[{index}]" for index in indices)
+            name, kind = ("from", "const vec") if stage else ("to", "vec")
+            return f"*({kind} *)({name} + c + {' + '.join(f'{index} * {name}{other}' for other, index in enumerate(indices))})"
+
+        lines = _apply(
+            matrix, [place(axis + 1, k) for k in range(shape[axis])], [place(axis, k) for k in range(len(matrix))]
+        )
+        shape[axis] = len(matrix)
+        loops = " ".join(f"for (long j{k} = 0; j{k} < {size}; j{k}++)" for k, size in enumerate(shape) if k != axis)
+        stages += [f"vec stage{axis}{''.join(f'[{size}]' for size in shape)} __attribute__((aligned(64)));"] * (
+            axis > 0
+        )
+        stages += braces(loops, lines)
+    strides = ", ".join(f"{name}{axis} = {name}_strides[{axis}]" for name in ("from", "to") for axis in range(ndim))
+    head = "SG_EXPORT void @(const real *from, const long *from_strides, real *to, const long *to_strides, long count)"
+    body = [f"const long {strides};", *braces("for (long c = 0; c < count; c += LANES)", stages)]
+    return Part(generated("transform", "\n".join([*braces(head, body), ""]), "vector.h", "float"))
+
+
+def transform_cycles(before: Ints, after: Ints) -> float:
+    """For one vector of one tile."""
+    total, shape = 6.0, list(before)
+    for axis in reversed(range(len(shape))):
+        lines = math.prod(shape) // shape[axis]
+        total += lines * (1 + 0.7 * (shape[axis] + after[axis]))
+        shape[axis] = after[axis]
+    return total

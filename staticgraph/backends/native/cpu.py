@@ -1,0 +1,124 @@
+"""What the kernels need to know about a processor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+LINE_BYTES = 64
+PANEL_BYTES = 16 << 10  # Of b, that the microkernel reuses: half of a first-level cache.
+USUAL_CACHE_BYTES = 512 << 10
+# Below this many cycles, waking another thread and moving the data to it cost more than they save.
+PARALLEL_CYCLES = 24_000
+TASKS_PER_THREAD = 6  # Enough for stealing to even out a core that is slower for a while.
+
+
+@dataclass(frozen=True)
+class Cpu:
+    vector_bytes: int = 16
+    registers: int = 16
+    fused_multiply_add: bool = False
+    cache_bytes: int = USUAL_CACHE_BYTES  # The second level, of one core.
+
+    @property
+    def panel_vectors(self) -> int:
+        return 4 if self.registers == 32 else 2
+
+    @property
+    def tile_rows(self) -> int:
+        """Without fused multiply-adds, each product needs a register of its own."""
+        return 6 if self.fused_multiply_add else 5
+
+
+def from_macros(macros: Collection[str]) -> Cpu:
+    """The processor that a compiler with these predefined macros builds for."""
+    vector_bytes = 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
+    wide = "__AVX512F__" in macros or "__aarch64__" in macros
+    return Cpu(vector_bytes, 32 if wide else 16, wide or "__FMA__" in macros, _cache_bytes())
+
+
+@functools.cache
+def _cache_bytes() -> int:
+    try:
+        kilobytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
+    except (OSError, ValueError):
+        return USUAL_CACHE_BYTES
+    return min(max(kilobytes, 256), 1024) << 10  # Two threads of a core may share a larger one.
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return -(-a // b) * b
+
+
+def even_block(total: int, most: int, unit: int = 1) -> int:
+    """The size, in whole ``unit``s and about ``most`` at most, that cuts ``total`` into the most equal blocks."""
+    return round_up(ceil_div(total, ceil_div(total, max(unit, most // unit * unit))), unit)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A processor, as kernels of one element size see it."""
+
+    cpu: Cpu
+    itemsize: int
+    threads: int
+
+    @functools.cached_property
+    def lanes(self) -> int:
+        return self.cpu.vector_bytes // self.itemsize
+
+    @functools.cached_property
+    def panel(self) -> int:
+        return self.lanes * self.cpu.panel_vectors
+
+    def vectors(self, count: int) -> int:
+        return -(-count // self.lanes)
+
+    def padded(self, count: int) -> int:
+        return round_up(count, self.lanes)
+
+    def odd_lines(self, count: int) -> int:
+        """Rows this far apart use every set of the cache."""
+        line = LINE_BYTES // self.itemsize
+        return (ceil_div(count, line) | 1) * line
+
+    def pitch(self, count: int) -> int:
+        """For rows of whole vectors that the microkernel walks down."""
+        return self.padded(count) if count * self.itemsize <= LINE_BYTES else self.odd_lines(count)
+
+    def most_depth(self, columns: int) -> int:
+        return max(128, PANEL_BYTES // (min(self.panel, self.padded(columns)) * self.itemsize))
+
+    def threads_for(self, cycles: float) -> int:
+        return max(1, min(self.threads, int(2 * cycles / PARALLEL_CYCLES)))
+
+    def product_cycles(self, rows: int, columns: int, depth: int) -> float:
+        """An estimate for the microkernel, on a core that starts two multiply-adds in each cycle."""
+        panels, rest = divmod(self.vectors(columns), self.cpu.panel_vectors)
+        step = overhead = 0.0
+        for vectors, count in ((self.cpu.panel_vectors, panels), (rest, min(rest, 1))):
+            height = self.cpu.tile_rows if vectors == self.cpu.panel_vectors else 8
+            full = max(0, ceil_div(rows - 8, height))
+            full += 4 < rows - full * height <= height
+            for tile, tiles in ((height, full), (4, max(0, ceil_div(rows - full * height, 4)))):
+                step += count * tiles * max(tile * vectors / 2, (tile + vectors) * 0.6, 4)
+                overhead += count * tiles * (16 + tile * vectors)
+        return step * depth + overhead * (1 + depth // self.most_depth(columns))
+
+
+class Scratch:
+    """Lays out a workspace, in bytes."""
+
+    def __init__(self, start: int = 0) -> None:
+        self.nbytes = round_up(start, LINE_BYTES)
+
+    def take(self, nbytes: int) -> int:
+        start = self.nbytes
+        self.nbytes += round_up(nbytes, LINE_BYTES)
+        return start

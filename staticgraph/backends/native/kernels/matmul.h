@@ -1,0 +1,89 @@
+/* matmul.h: c[batch][rows][columns] = a[batch][rows][depth] * b[batch][depth][columns], where each of the four is any
+ * number of strided axes. args: a, b. Transposed operands cost no pass of their own: b is packed a panel at a time,
+ * and a is read where it lies unless its depth is scattered. */
+#include "gather.h"
+#include "tile.h"
+
+#define MOST_SIDE 512      /* Of a block. */
+#define PIECES_PER_SUM 256 /* A third level, for sums of millions. */
+
+typedef struct {
+    long axes, count;
+    long extent[SG_AXES], a_stride[SG_AXES], b_stride[SG_AXES];
+} axis_group;
+
+typedef struct {
+    axis_group batch, rows, depth, columns;
+    long row_block, depth_block, column_block, row_blocks, column_blocks;
+    long pack_a, a_pitch, tile_pitch;
+    long slots, slot_bytes, scratch, scratch_bytes; /* Offsets into the workspace are in bytes. */
+} matmul_params;
+
+SG_LOCAL void list_offsets(long *offsets, const axis_group *group, const long *strides, long first, long count) {
+    const long inner = group->axes - 1, step = strides[inner];
+    for (long done = 0; done < count;) {
+        long rest = first + done, start = 0, run = count - done;
+        for (long axis = inner; axis > 0; rest /= group->extent[axis--]) {
+            if (axis == inner) run = SG_MIN(run, group->extent[axis] - rest % group->extent[axis]);
+            start += rest % group->extent[axis] * strides[axis];
+        }
+        start += rest * strides[0];
+        for (long i = 0; i < run; i++) offsets[done + i] = start + i * step;
+        done += run;
+    }
+}
+
+static void matmul_task(const sg_kernel *k, long task, long thread) {
+    const matmul_params *p = (const matmul_params *)k->params;
+    const long slot = task / p->column_blocks, items = p->batch.count * p->row_blocks;
+    const long column = task % p->column_blocks * p->column_block;
+    const long columns = SG_MIN(p->column_block, p->columns.count - column), tile_size = p->row_block * p->tile_pitch;
+    real *const panel = (real *)(k->workspace + p->scratch + thread * p->scratch_bytes);
+    real *const result = panel + p->depth_block * PANEL, *const packed_a = result + tile_size;
+    real *const earlier = packed_a + p->pack_a * p->row_block * p->a_pitch;
+    long a_rows[MOST_SIDE], a_depth[MOST_SIDE], b_depth[MOST_SIDE], b_columns[MOST_SIDE], a_start, b_start;
+    list_offsets(b_columns, &p->columns, p->columns.b_stride, column, columns);
+
+    for (long item = items * slot / p->slots, listed = -1; item < items * (slot + 1) / p->slots; item++) {
+        const long batch = item / p->row_blocks, row = item % p->row_blocks * p->row_block;
+        const long rows = SG_MIN(p->row_block, p->rows.count - row);
+        list_offsets(&a_start, &p->batch, p->batch.a_stride, batch, 1);
+        list_offsets(&b_start, &p->batch, p->batch.b_stride, batch, 1);
+        list_offsets(a_rows, &p->rows, p->rows.a_stride, row, rows);
+        const real *const a = (const real *)k->entry.args[0] + a_start, *const b = (const real *)k->entry.args[1] + b_start;
+        long piece = 0;
+        for (long step = 0; step < p->depth.count; step += p->depth_block, piece++) {
+            const long depth = SG_MIN(p->depth_block, p->depth.count - step);
+            if (listed != step) {
+                list_offsets(a_depth, &p->depth, p->depth.a_stride, step, p->pack_a ? depth : 1);
+                list_offsets(b_depth, &p->depth, p->depth.b_stride, listed = step, depth);
+            }
+            if (piece && piece % PIECES_PER_SUM == 0)
+                for (long i = 0; i < tile_size; i++) earlier[i] = result[i] + (piece > PIECES_PER_SUM ? earlier[i] : 0);
+            product m = {.b = panel, .c_pitch = p->tile_pitch, .rows = rows, .taps = 1, .depth = depth};
+            m.accumulate = piece % PIECES_PER_SUM != 0;
+            if (p->pack_a) {
+                gather(packed_a, 0, p->a_pitch, a, a_rows, rows, a_depth, depth);
+                m.a = packed_a, m.a_pitch = p->a_pitch, m.a_step = 1;
+            } else {
+                m.a = a + a_depth[0], m.a_rows = a_rows, m.a_step = p->depth.a_stride[0];
+            }
+            for (long n = 0; n < columns; n += PANEL) {
+                const long width = SG_MIN(PANEL, columns - n);
+                m.b_step = WHOLE_VECTORS(width), m.c = result + n;
+                gather(panel, 0, m.b_step, b, b_depth, depth, b_columns + n, width);
+                multiply(&m, width);
+            }
+        }
+        if (piece > PIECES_PER_SUM)
+            for (long i = 0; i < tile_size; i++) result[i] += earlier[i];
+        const sg_block block = {result, 0, p->tile_pitch, batch * p->rows.count + row, 1, 0, rows, 1, column, columns,
+                                k->workspace + slot * p->slot_bytes};
+        sg_run_block(&k->store, &block);
+    }
+}
+
+SG_EXPORT void sg_matmul(const sg_kernel *k, const sg_runner *runner) {
+    const matmul_params *p = (const matmul_params *)k->params;
+    sg_run_with_totals(k, runner, matmul_task, p->slots * p->column_blocks, p->slots);
+}

@@ -1,0 +1,141 @@
+/* scalar.h: the functions that generated loops call. Those for float32 have no branch, so that loops vectorize.
+ * They are within a few units in the last place, and right at NaN and infinity. */
+#include "kernel.h"
+
+#define SG_INFINITY __builtin_inff()
+#define sg_is_nan(x) __builtin_isnan(_Generic((x), float: (x), double: (x), default: 0.0f))
+#if defined(__FMA__) || defined(__aarch64__)
+#define sg_fma __builtin_fmaf
+#else
+#define sg_fma(a, b, c) ((a) * (b) + (c))
+#endif
+
+SG_INLINE sg_u32 sg_bits(float x) { return (union { float value; sg_u32 bits; }){.value = x}.bits; }
+SG_INLINE float sg_float(sg_u32 x) { return (union { sg_u32 bits; float value; }){.bits = x}.value; }
+
+/* A selection by bit masks, which a compiler cannot turn back into a branch. */
+SG_INLINE float sg_select(int condition, float a, float b) {
+    const sg_u32 mask = 0u - (sg_u32)condition;
+    return sg_float((sg_bits(a) & mask) | (sg_bits(b) & ~mask));
+}
+
+SG_INLINE float sg_from_half(sg_u16 half) {
+    const sg_u32 size = half & 0x7FFFu, shifted = size << 13;
+    const float normal = sg_float(shifted + (size >= 0x7C00 ? 0x70000000 : 0x38000000));
+    return sg_float(sg_bits(sg_select(size < 0x400, (float)(sg_i32)size * 0x1p-24f, normal)) | (half & 0x8000u) << 16);
+}
+
+SG_INLINE sg_u16 sg_to_half(float x) {
+    const sg_u32 size = sg_bits(x) & 0x7FFFFFFF;
+    const sg_u32 tiny = sg_bits(sg_float(size) + 0.5f) - 0x3F000000; /* The addition rounds to a multiple of 2^-24. */
+    const sg_u32 normal = (size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13;
+    const sg_u32 huge = size > 0x7F800000 ? 0x7E00 : 0x7C00;
+    return (sg_u16)((size >= 0x47800000 ? huge : size < 0x38800000 ? tiny : normal) | (sg_bits(x) >> 16 & 0x8000));
+}
+
+SG_INLINE float sg_round_half(float x) { return sg_from_half(sg_to_half(x)); }
+
+/* Rounds to odd, so that a second rounding to float16 gives what a single one would. */
+SG_INLINE float sg_narrow_to_odd(double x) {
+    const float near = (float)x;
+    const sg_u32 toward_zero = sg_bits(near) - (__builtin_fabs(near) > __builtin_fabs(x));
+    return sg_float(toward_zero | (near != x));
+}
+
+/* What does not fit, and NaN, give the least integer. */
+SG_INLINE sg_i32 sg_truncate_i32(double x) { return (sg_i32)(__builtin_fabs(x) < 0x1p31 ? x : -0x1p31); }
+SG_INLINE sg_i64 sg_truncate_i64(double x) { return (sg_i64)(__builtin_fabs(x) < 0x1p63 ? x : -0x1p63); }
+
+SG_INLINE sg_i64 sg_floor_divide(sg_i64 a, sg_i64 b) {
+    if (b == 0 || b == -1) return b ? (sg_i64)(0 - (sg_u64)a) : 0;
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+SG_INLINE sg_i32 sg_scramble(sg_i32 a, sg_i32 b) {
+    sg_u32 bits = (sg_u32)(a ^ b);
+    bits = (bits ^ bits >> 16) * 0x7FEB352Du;
+    bits = (bits ^ bits >> 15) * 0x846CA68Bu;
+    return (sg_i32)(bits ^ bits >> 16);
+}
+
+SG_INLINE sg_i64 sg_check_index(sg_i64 index, sg_i64 low, sg_i64 high, sg_i64 *fault, sg_i64 number) {
+    if (__builtin_expect(index >= low && index < high, 1)) return index;
+    sg_i64 none = 0;
+    if (__atomic_compare_exchange_n(fault, &none, number, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) fault[1] = index;
+    return 0;
+}
+
+/* With x = n ln 2 + r, gives e^r - 1 and sets n. */
+SG_INLINE float sg_exp_fraction(float x, sg_i32 *n) {
+    const float shifted = sg_fma(x, 1.44269504f, 0x1.8p23f), whole = shifted - 0x1.8p23f;
+    const float r = sg_fma(whole, 2.12194440e-4f, sg_fma(whole, -0.693359375f, x));
+    *n = (sg_i32)(sg_bits(shifted) - 0x4B400000);
+    float p = sg_fma(r, 1.0f / 5040, 1.0f / 720);
+    p = sg_fma(r, sg_fma(r, sg_fma(r, sg_fma(r, p, 1.0f / 120), 1.0f / 24), 1.0f / 6), 0.5f);
+    return sg_fma(r * r, p, r);
+}
+
+SG_INLINE float sg_two_to(sg_i32 n) { return sg_float(((sg_u32)n + 127) << 23); }
+
+SG_INLINE float sg_exp_f32(float x) {
+    sg_i32 n;
+    const float p = 1 + sg_exp_fraction(sg_select(x < -104, -104, sg_select(x > 89, 89, x)), &n);
+    return p * sg_two_to(n >> 1) * sg_two_to(n - (n >> 1)); /* In two steps, to reach denormals and infinity. */
+}
+
+SG_INLINE float sg_tanh_f32(float x) {
+    sg_i32 n;
+    const float size = __builtin_fabsf(x), p = sg_exp_fraction(2 * sg_select(size > 10, 10, size), &n);
+    const float grown = sg_fma(p, sg_two_to(n), sg_two_to(n) - 1);
+    return __builtin_copysignf(grown / (grown + 2), x);
+}
+
+SG_INLINE float sg_sigmoid_f32(float x) { return 1 / (1 + sg_exp_f32(-x)); }
+
+SG_INLINE float sg_log_f32(float x) {
+    const int tiny = x < 0x1p-126f;
+    const sg_u32 bits = sg_bits(sg_select(tiny, x * 0x1p24f, x)) - 0x3F3504F3; /* The fraction starts at sqrt(1/2). */
+    const float exponent = (float)(((sg_i32)bits >> 23) - 24 * tiny), f = sg_float((bits & 0x7FFFFF) + 0x3F3504F3) - 1;
+    const float s = f / (2 + f), z = s * s;
+    const float tail = z * sg_fma(z, sg_fma(z, sg_fma(z, 2.0f / 9, 2.0f / 7), 2.0f / 5), 2.0f / 3);
+    const float y = sg_fma(exponent, 0.693359375f, sg_fma(exponent, -2.12194440e-4f, sg_fma(s, tail - f, f)));
+    const float special = sg_select(x == 0, -SG_INFINITY, sg_select(x < 0, __builtin_nanf(""), x));
+    return sg_select((x > 0) & (x < SG_INFINITY), y, special);
+}
+
+SG_INLINE float sg_log1p_f32(float x) {
+    const float u = 1 + x;
+    return sg_select((u == 1) | (x == SG_INFINITY), x, sg_log_f32(u) * (x / (u - 1)));
+}
+
+/* Polynomials for erf(x) / x up to 1, and for log(erfc(x)) from there to 4. */
+SG_INLINE float sg_erf_f32(float x) {
+    const float size = __builtin_fabsf(x), z = x * x, t = sg_select(size > 4, 3, size - 1);
+    float near = sg_fma(z, sg_fma(z, sg_fma(z, 7.875875e-05f, -0.00080168643f), 0.0051890872f), -0.026854211f);
+    near = sg_fma(z, sg_fma(z, sg_fma(z, near, 0.11283594f), -0.37612626f), 1.1283791f);
+    float far = sg_fma(t, sg_fma(t, sg_fma(t, -1.9735742e-05f, 0.00027925326f), -0.001991865f), 0.010027949f);
+    far = sg_fma(t, sg_fma(t, sg_fma(t, sg_fma(t, far, -0.041555136f), -0.84310883f), -2.6389673f), -1.8496056f);
+    return sg_select(size < 1, x * near, __builtin_copysignf(1 - sg_exp_f32(far), x));
+}
+
+SG_INLINE double sg_sigmoid_f64(double x) { return 1 / (1 + __builtin_exp(-x)); }
+
+#define sg_absolute_f32 __builtin_fabsf
+#define sg_absolute_f64 __builtin_fabs
+#define sg_sqrt_f32 __builtin_sqrtf
+#define sg_sqrt_f64 __builtin_sqrt
+#define sg_floor_f32 __builtin_floorf
+#define sg_floor_f64 __builtin_floor
+#define sg_rint_f32 __builtin_rintf
+#define sg_rint_f64 __builtin_rint
+#define sg_power_f32 __builtin_powf
+#define sg_power_f64 __builtin_pow
+#define sg_sin_f32 __builtin_sinf
+#define sg_sin_f64 __builtin_sin
+#define sg_cos_f32 __builtin_cosf
+#define sg_cos_f64 __builtin_cos
+#define sg_exp_f64 __builtin_exp
+#define sg_log_f64 __builtin_log
+#define sg_log1p_f64 __builtin_log1p
+#define sg_tanh_f64 __builtin_tanh
+#define sg_erf_f64 __builtin_erf

@@ -1,0 +1,102 @@
+/* tile.h: the one register-tile microkernel, behind matmul, every convolution pass and Winograd's products.
+ *
+ *     c[m][n] (+)= sum over t < taps and k < depth of  a[row(m) + a_taps[t] + k * a_step] * b[tap(t) + k * b_step + n]
+ *
+ * The tables let it read windows where they lie, so there is no im2col buffer. Rows of b and c are whole vectors;
+ * what the lanes past the last column hold does not matter. The drivers own blocking, edges and threads. */
+#include "vector.h"
+
+typedef struct {
+    const real *a, *b;
+    real *c;
+    const long *a_rows, *c_rows; /* Null for evenly spaced rows. */
+    const long *a_taps, *b_taps; /* Null for one tap, and for taps that follow each other in b. */
+    long a_pitch, c_pitch, a_step, b_step;
+    long rows, taps, depth;
+    int accumulate;
+} product;
+
+/* Rows from `first` on, of which `height` at most; the last is repeated to fill the tile. With `lanewise`, a is a
+ * vector too, and each lane is a channel of its own. */
+SG_INLINE void register_tile(const product *p, long first, const int height, const int vectors, const int lanewise) {
+    vec sum[8][4];
+    const real *a[8];
+    const long last = p->rows - 1, a_step = p->a_step, b_step = p->b_step, depth = p->depth;
+    UNROLLED for (int i = 0; i < height; i++) {
+        const long row = SG_MIN(first + i, last);
+        a[i] = p->a + (p->a_rows ? p->a_rows[row] : row * p->a_pitch);
+        UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = (vec){0};
+    }
+    const real *b = p->b;
+    for (long t = 0; t < p->taps; t++) {
+        long at = p->a_taps ? p->a_taps[t] : 0;
+        if (p->b_taps) b = p->b + p->b_taps[t];
+        const real *const end = b + depth * b_step;
+        do {
+            vec column[4];
+            UNROLLED for (int j = 0; j < vectors; j++) column[j] = ((const vec *)b)[j];
+            UNROLLED for (int i = 0; i < height; i++)
+                UNROLLED for (int j = 0; j < vectors; j++)
+                    sum[i][j] += lanewise ? *(const vec *)(a[i] + at) * column[j] : a[i][at] * column[j];
+            at += a_step, b += b_step;
+        } while (b != end);
+    }
+    real *const c = p->c;
+    const long *const c_rows = p->c_rows, c_pitch = p->c_pitch;
+    const int accumulate = p->accumulate;
+    /* Adding c last makes a long sum two levels deep, which keeps its error low. */
+    UNROLLED for (int i = 0; i < height; i++) {
+        if (first + i > last) break;
+        vec *const out = (vec *)(c + (c_rows ? c_rows[first + i] : (first + i) * c_pitch));
+        if (accumulate) UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] += out[j];
+        UNROLLED for (int j = 0; j < vectors; j++) out[j] = sum[i][j];
+    }
+}
+
+/* Full tiles, then tiles of four. Two of those beat a full one and a nearly empty one. */
+SG_INLINE void all_tiles(const product *p, const int height, const int vectors, const int lanewise) {
+    long first = 0;
+    for (long left = p->rows; left > 4 && (left <= height || left > 8); left -= height, first += height)
+        register_tile(p, first, height, vectors, lanewise);
+    for (; first < p->rows; first += 4) register_tile(p, first, 4, vectors, lanewise);
+}
+
+SG_LOCAL void multiply_lanes(const product *p) { all_tiles(p, 8, 1, 1); }
+SG_LOCAL void multiply_1(const product *p) { all_tiles(p, 8, 1, 0); }
+#if SG_PANEL_VECTORS == 2
+SG_LOCAL void multiply_2(const product *p) { all_tiles(p, SG_TILE_ROWS, 2, 0); }
+#else
+SG_LOCAL void multiply_2(const product *p) { all_tiles(p, 8, 2, 0); }
+SG_LOCAL void multiply_3(const product *p) { all_tiles(p, 8, 3, 0); }
+SG_LOCAL void multiply_4(const product *p) { all_tiles(p, SG_TILE_ROWS, 4, 0); }
+#endif
+
+/* One panel of at most PANEL columns. */
+SG_INLINE void multiply(const product *p, long columns) {
+    if (columns <= LANES) multiply_1(p);
+#if SG_PANEL_VECTORS == 2
+    else multiply_2(p);
+#else
+    else if (columns <= 2 * LANES) multiply_2(p);
+    else if (columns <= 3 * LANES) multiply_3(p);
+    else multiply_4(p);
+#endif
+}
+
+/* The same in pieces of at most `most` steps, so that each piece of b serves all rows from the nearest cache. */
+SG_INLINE void multiply_in_pieces(const product *whole, long columns, long most, const int lanewise) {
+    product p = *whole;
+    const long taps = SG_MAX(1, most / whole->depth), pieces = (whole->depth + most - 1) / most;
+    const long depth = (whole->depth + pieces - 1) / pieces;
+    long t = 0;
+    do { /* At least once: a sum of no taps still clears c. */
+        for (long k = 0; k < whole->depth; k += depth, p.accumulate = 1) {
+            p.taps = SG_MIN(taps, whole->taps - t), p.depth = SG_MIN(depth, whole->depth - k);
+            p.a = whole->a + k * p.a_step, p.a_taps = whole->a_taps + t;
+            p.b = whole->b + (k + (whole->b_taps ? 0 : t * whole->depth)) * p.b_step;
+            if (whole->b_taps) p.b_taps = whole->b_taps + t;
+            if (lanewise) multiply_lanes(&p);
+            else multiply(&p, columns);
+        }
+    } while ((t += taps) < whole->taps);
+}

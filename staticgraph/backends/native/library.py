@@ -1,0 +1,118 @@
+"""From functions as text to addresses: compiled in parallel, cached one by one, and loaded."""
+
+from __future__ import annotations
+
+import _ctypes
+import collections
+import ctypes
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from staticgraph.backends import usable_cores
+from staticgraph.backends.cache import DiskCache, digest
+from staticgraph.backends.native.source import Unit, compose, header_digest
+from staticgraph.backends.native.toolchain import Toolchain
+from staticgraph.errors import BackendError
+
+LEAST_BUNDLE = 6  # Starting a compiler costs as much as a few small functions.
+MOST_BUNDLE = 48
+NOTICE_SECONDS = 4
+KEPT_LIBRARIES = 128  # Beyond those that loaded programs use.
+COMPILES_PER_TRIM = 20
+
+
+class Library:
+    """Unloaded once nothing refers to it, since a process can map only so many files."""
+
+    def __init__(self, path: Path) -> None:
+        self._handle = ctypes.CDLL(str(path))
+        weakref.finalize(self, _ctypes.dlclose, self._handle._handle).atexit = False
+
+    def address(self, symbol: str) -> int:
+        return ctypes.addressof(ctypes.c_char.in_dll(self._handle, symbol))
+
+
+_by_key: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
+_recent: collections.deque[Library] = collections.deque(maxlen=KEPT_LIBRARIES)
+_compiles = 0
+
+
+def _key(unit: Unit, toolchain: Toolchain) -> str:
+    return digest(toolchain.fingerprint, header_digest(unit.header), unit.symbol, unit.text)
+
+
+def _bundles(units: Sequence[Unit]) -> list[list[Unit]]:
+    """Each driver alone and first, since they take longest. Generated functions are dealt out evenly."""
+    bundles = [[unit] for unit in units if not unit.text]
+    for vector in (True, False):
+        alike = sorted((u for u in units if u.text and (u.real is not None) == vector), key=lambda u: -len(u.text))
+        count = max(-(-len(alike) // MOST_BUNDLE), min(2 * usable_cores(), -(-len(alike) // LEAST_BUNDLE)))
+        bundles += [alike[start::count] for start in range(count)]
+    return bundles
+
+
+def _build(bundle: Sequence[Unit], toolchain: Toolchain, folder: Path, cache: DiskCache) -> Library:
+    text = compose(bundle, toolchain.cpu)
+    # The loader knows a library by its path, so the name must change with the code.
+    source = folder / f"{digest(text)}.c"
+    source.write_text(text, encoding="utf-8")
+    built = source.with_suffix(".so")
+    toolchain.build(source, built, contract=bundle[0].real is not None)
+    cache.store((_key(unit, toolchain) for unit in bundle), built.read_bytes())
+    try:
+        return Library(built)
+    except OSError:  # The temporary folder may forbid running code.
+        stored = DiskCache().find(_key(bundle[0], toolchain))
+        if stored is None:
+            raise
+        return Library(stored)
+
+
+def _compile(units: Sequence[Unit], toolchain: Toolchain, cache: DiskCache) -> dict[Unit, Library]:
+    global _compiles
+    bundles = _bundles(units)
+    message = f"staticgraph: compiling {len(units)} C functions; later runs will find them in the cache"
+    notice = threading.Timer(NOTICE_SECONDS, print, [message], {"file": sys.stderr})
+    if sys.stderr is not None and sys.stderr.isatty():
+        notice.start()
+    try:
+        with tempfile.TemporaryDirectory(prefix="staticgraph-") as folder, ThreadPoolExecutor(usable_cores()) as pool:
+            libraries = list(pool.map(lambda bundle: _build(bundle, toolchain, Path(folder), cache), bundles))
+    except OSError as error:
+        raise BackendError(f"compiled code cannot be written or loaded: {error}") from None
+    finally:
+        notice.cancel()
+    if _compiles % COMPILES_PER_TRIM == 0 or "STATICGRAPH_CACHE_LIMIT" in os.environ:
+        cache.trim()
+    _compiles += 1
+    _recent.extend(libraries)
+    return {unit: library for bundle, library in zip(bundles, libraries, strict=True) for unit in bundle}
+
+
+def load(units: Iterable[Unit], toolchain: Toolchain) -> dict[Unit, Library]:
+    """The library that holds each function. Its addresses are valid while the caller keeps it."""
+    keys = {unit: _key(unit, toolchain) for unit in units}
+    found = {unit: library for unit, key in keys.items() if (library := _by_key.get(key)) is not None}
+    if len(found) == len(keys):
+        return found
+    cache = DiskCache()
+    opened: dict[Path, Library] = {}
+    for unit, key in keys.items():
+        if unit not in found and (path := cache.find(key)) is not None:
+            try:
+                opened[path] = library = opened.get(path) or Library(path)
+                library.address(unit.symbol)
+            except (OSError, ValueError):
+                continue
+            found[unit] = library
+    _recent.extend(opened.values())
+    if missing := [unit for unit in keys if unit not in found]:
+        found |= _compile(missing, toolchain, cache)
+    _by_key.update({keys[unit]: library for unit, library in found.items()})
+    return found

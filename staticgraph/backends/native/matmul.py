@@ -1,0 +1,111 @@
+"""Blocking for matmul.h."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from staticgraph.backends.native.blocks import Tile, block_widths, store_parts, totals_bytes
+from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div, even_block
+from staticgraph.backends.native.launch import Launch, Part, pack
+from staticgraph.backends.native.source import driver
+from staticgraph.codegen.nest import merge_axes
+from staticgraph.codegen.scalar import value_type
+from staticgraph.ir.program import Kernel
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.einsum import Einsum
+from staticgraph.ops.shaping import Ints
+
+MOST_SIDE = 512
+PIECES_PER_SUM = 256
+MOST_ROWS, MOST_COLUMNS = 192, 256
+PACK_CYCLES = 0.5  # For each element.
+
+
+def _vector_side(node: Tensor, op: Einsum) -> tuple[int, Ints]:
+    """The operand that vectors run along, and its axes of the result: the last ones that it has alone."""
+    own = [(axis, int(label in op.b)) for axis, label in enumerate(op.out) if (label in op.a) != (label in op.b)]
+    own = [(axis, side) for axis, side in own if node.shape[axis] != 1]
+    axes: list[int] = []
+    for axis, side in reversed(own):
+        if side != own[-1][1] or (axes and math.prod(node.dims[axis + 1 : axes[0]]) != 1):
+            break
+        axes.insert(0, axis)
+    return (own[-1][1] if own else 1), tuple(axes)
+
+
+def column_axes(node: Tensor, op: Einsum) -> Ints:
+    return _vector_side(node, op)[1]
+
+
+class MatmulKernel:
+    def __init__(self, kernel: Kernel, node: Tensor, op: Einsum, machine: Machine) -> None:
+        self.kernel, self.node = kernel, node
+        side, columns = _vector_side(node, op)
+        self.operands = [kernel.reads[node.inputs[1 - side]], kernel.reads[node.inputs[side]]]
+        labels = (op.a, op.b) if side else (op.b, op.a)
+        every = range(max(op.a + op.b, default=-1) + 1)
+        sizes = dict(zip(op.a + op.b, node.inputs[0].dims + node.inputs[1].dims, strict=True))
+        shape = tuple(sizes.get(label, 1) for label in every)
+        strides = [
+            tuple(access.strides[own.index(label)] if label in own else 0 for label in every)
+            for access, own in zip(self.operands, labels, strict=True)
+        ]
+        rows = [axis for axis, label in enumerate(op.out) if label not in labels[1]]
+        batch = [axis for axis in range(node.ndim) if axis not in rows and axis not in columns]
+        self.axes = (*batch, *rows), columns
+
+        def group(chosen: list[int]) -> dict[str, Any]:
+            loops = merge_axes(shape, chosen, strides)
+            a, b = ([loop.stride(each) for loop in loops] or [0] for each in strides)
+            extents = [loop.extent for loop in loops] or [1]
+            return {"axes": len(extents), "count": math.prod(extents), "extent": extents, "a_stride": a, "b_stride": b}
+
+        self.params: dict[str, Any] = {
+            "batch": group([op.out[axis] for axis in batch]),
+            "rows": group([op.out[axis] for axis in rows]),
+            "columns": group([op.out[axis] for axis in columns]),
+            "depth": group(sorted(op.roles.depth, key=lambda label: -abs(strides[0][label]))),
+        }
+        self._block(machine)
+
+    def _block(self, machine: Machine) -> None:
+        p, item = self.params, machine.itemsize
+        batch, rows, depth, columns = (p[name]["count"] for name in ("batch", "rows", "depth", "columns"))
+        cycles = machine.product_cycles(rows, columns, depth) + PACK_CYCLES * depth * columns
+        self.threads = threads = machine.threads_for(
+            batch * (cycles + rows * columns * (1 + len(self.kernel.body)) / 8)
+        )
+        depth_block = even_block(depth, min(MOST_SIDE, machine.most_depth(columns)), 4)
+        # In place, each step along a strided depth would touch a new cache line for a few elements.
+        scattered = abs(p["depth"]["a_stride"][0]) * item > 64 and rows * columns > 4096
+        pack_a = p["depth"]["axes"] > 1 or (scattered and columns > machine.panel)
+
+        def cost(blocks: tuple[int, int]) -> float:
+            height, width = blocks
+            tasks = batch * ceil_div(rows, height) * ceil_div(columns, width)
+            each = machine.product_cycles(height, width, depth) + depth * (
+                PACK_CYCLES * width + (0.5 if pack_a else 0.2) * height
+            )
+            return (ceil_div(tasks, threads) + 0.25 * (threads > 1)) * (each + 300)
+
+        heights = {min(rows, even_block(rows, MOST_ROWS >> shift, machine.cpu.tile_rows)) for shift in range(4)}
+        widths = {even_block(columns, MOST_COLUMNS >> shift, machine.panel) for shift in range(4)}
+        height, width = min(((h, w) for h in sorted(heights) for w in sorted(widths)), key=cost)
+        row_blocks, column_blocks = ceil_div(rows, height), ceil_div(columns, width)
+        slots = min(batch * row_blocks, threads * TASKS_PER_THREAD * 2 if threads > 1 else 1)
+        tile_pitch, a_pitch = machine.pitch(min(width, columns)), machine.odd_lines(depth_block)
+        tiles = 2 if depth > PIECES_PER_SUM * depth_block else 1
+        own = Scratch((depth_block * machine.panel + height * (tiles * tile_pitch + pack_a * a_pitch)) * item)
+        shared = Scratch(slots * totals_bytes(self.kernel))
+        p |= {"row_block": height, "depth_block": depth_block, "column_block": width, "row_blocks": row_blocks}
+        p |= {"column_blocks": column_blocks, "pack_a": pack_a, "a_pitch": a_pitch, "tile_pitch": tile_pitch}
+        p |= {"slots": slots, "slot_bytes": totals_bytes(self.kernel), "scratch_bytes": own.nbytes}
+        p["scratch"] = shared.take(threads * own.nbytes)
+        self.workspace_bytes = shared.nbytes
+
+    def launch(self) -> Launch:
+        tile = Tile(*self.axes, block_widths(self.params["columns"]["count"], self.params["column_block"]))
+        entry = Part(driver("matmul.h", "sg_matmul", value_type(self.node.dtype)), self.operands)
+        parts = {"entry": entry, **store_parts(self.kernel, tile)}
+        return Launch(parts, pack("matmul.h", "matmul_params", self.params), self.threads)

@@ -1,0 +1,84 @@
+"""C functions as text, and joining them with the headers that they need into one file."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+from staticgraph.backends.cache import digest
+from staticgraph.backends.native.cpu import Cpu
+
+_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+_FUNCTION_NAME = r"^(?:SG_INLINE|SG_LOCAL|SG_EXPORT|static|typedef)[\w ]*? (?!__)(\w+)(?:\(| __attribute__)"
+_DEFINED = re.compile(rf"{_FUNCTION_NAME}|^}} (\w+);", re.MULTILINE)
+# GCC ignores the standard pragma, and Clang ignores GCC's.
+_CONTRACT = '#ifdef __clang__\n#pragma clang fp contract({0})\n#else\n#pragma GCC optimize("fp-contract={0}")\n#endif\n'
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A function: the ``text`` that defines it, or none if ``header`` does.
+
+    ``real`` is the element type of vector code, for which the headers are templates.
+    """
+
+    symbol: str
+    header: str
+    text: str = ""
+    real: str | None = None
+
+
+def generated(stem: str, text: str, header: str = "scalar.h", real: str | None = None) -> Unit:
+    """``text`` calls its function ``@``. Equal code gets the same name, so equal layers share it."""
+    symbol = f"{stem}_{digest(text, real or '')[:12]}"
+    return Unit(symbol, header, text.replace("@", symbol), real)
+
+
+def driver(header: str, function: str, real: str) -> Unit:
+    return Unit(f"{function}_{real}", header, real=real)
+
+
+@functools.cache
+def header_text(name: str) -> str:
+    return (resources.files("staticgraph.backends.native") / "kernels" / name).read_text(encoding="utf-8")
+
+
+def with_includes(names: Iterable[str]) -> list[str]:
+    """Each header once, after those that it includes."""
+    found = (inner for name in names for inner in (*with_includes(_INCLUDE.findall(header_text(name))), name))
+    return list(dict.fromkeys(found))
+
+
+def _pasted(names: Iterable[str]) -> str:
+    return "\n".join(_INCLUDE.sub("", header_text(name)) for name in names)
+
+
+def _vector_section(real: str, units: Sequence[Unit]) -> str:
+    """The headers for one element type. Their names get it as a suffix, so that two types can share a file."""
+    headers = _pasted(name for name in with_includes(unit.header for unit in units) if name != "kernel.h")
+    names = dict.fromkeys(first or second for first, second in _DEFINED.findall(headers))
+    renames = {"real": real} | {name: f"{name}_{real}" for name in names}
+    lines = [f"#define {old} {new}" for old, new in renames.items()]
+    return "\n".join([*lines, headers, *(unit.text for unit in units), *(f"#undef {old}" for old in renames), ""])
+
+
+def compose(units: Iterable[Unit], cpu: Cpu, pragmas: bool = False) -> str:
+    """One file that defines all ``units``. With ``pragmas`` it says itself where multiply-adds may fuse."""
+    units = list(dict.fromkeys(units))
+    scalar = [unit for unit in units if unit.real is None]
+    parts = [_CONTRACT.format("off") if pragmas else ""]
+    parts += [_pasted(with_includes(["kernel.h", *(unit.header for unit in scalar)])), *(unit.text for unit in scalar)]
+    if reals := sorted({unit.real for unit in units if unit.real is not None}):
+        constants = {"VECTOR_BYTES": cpu.vector_bytes, "PANEL_VECTORS": cpu.panel_vectors, "TILE_ROWS": cpu.tile_rows}
+        parts += [_CONTRACT.format("fast") if pragmas else "", *(f"#define SG_{k} {v}" for k, v in constants.items())]
+        parts += [_vector_section(real, [unit for unit in units if unit.real == real]) for real in reals]
+        parts.append(_CONTRACT.format("off") if pragmas else "")
+    return "\n".join(parts)
+
+
+@functools.cache
+def header_digest(name: str) -> str:
+    return digest(*map(header_text, with_includes([name])))

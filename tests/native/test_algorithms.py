@@ -1,0 +1,147 @@
+"""Every algorithm and blocking that the cost models can pick, against the float64 reference.
+
+The cost models would send small shapes to one algorithm, so these tests choose among the candidates at random.
+STATICGRAPH_TEST_EXAMPLES sets the number of shapes for a longer run.
+"""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph.backends.native import cpu
+from staticgraph.backends.native.convolution import design, forward, gradient, gradient_design
+
+EXAMPLES = int(os.environ.get("STATICGRAPH_TEST_EXAMPLES", "8"))
+TOLERANCE = 5e-5
+
+
+def compare(build, shapes, seed, threads):
+    """The result and all gradients of `build`, and a sum over all axes but 1, which fuses into its epilogue."""
+    rng = np.random.default_rng(seed)
+    arrays, results = [rng.standard_normal(shape).astype("f4") for shape in shapes], []
+    for dtype, options in (
+        ("f8", {"backend": "numpy", "optimize": False}),
+        ("f4", {"backend": "native", "threads": threads}),
+    ):
+        inputs = [sg.input(f"x{k}", shape, dtype) for k, shape in enumerate(shapes)]
+        y = build(*inputs)
+        gy = sg.input("gy", y.shape, dtype)
+        if len(arrays) == len(shapes):
+            arrays.append(rng.standard_normal(y.shape).astype("f4"))
+        energy = F.sum(y * y, tuple(axis for axis in range(y.ndim) if axis != 1))
+        results.append(sg.compile([*inputs, gy], [y, energy, *sg.grad(y, inputs, gy)], **options)(*arrays))
+    for want, got in zip(*results):
+        np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCE * max(0.125, np.abs(want).max()))
+
+
+def compare_forced(wanted, build, shapes, seed, threads):
+    chosen, dice = {}, random.Random(seed)
+
+    def picker(module):
+        def pick(problem, *_):
+            if (module, problem) not in chosen:
+                designs = [candidate for candidate, _ in module.candidates(problem)]
+                chosen[module, problem] = dice.choice([d for d in designs if wanted(d)] or designs)
+            return chosen[module, problem]
+
+        return pick
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forward, "choose", picker(design))
+        patch.setattr(gradient, "choose", picker(gradient_design))
+        patch.setattr(cpu, "PARALLEL_CYCLES", 1)
+        compare(build, shapes, seed, threads)
+    assume(any(map(wanted, chosen.values())))
+
+
+def tuples(ndim, low, high):
+    return st.tuples(*[st.integers(low, high)] * ndim)
+
+
+seeds, thread_counts = st.integers(0, 2**31), st.integers(1, 3)
+
+
+@st.composite
+def windows(draw, groups, channels):
+    ndim = draw(st.integers(1, 3))
+    kernel, stride, pad, dilate = (draw(tuples(ndim, *ends)) for ends in ((1, 4), (1, 3), (0, 3), (1, 2)))
+    extra, count = draw(tuples(ndim, 0, (40, 14, 5)[ndim - 1])), draw(groups)
+    size = [max(1, r * (k - 1) + 1 - 2 * p) + e for k, p, r, e in zip(kernel, pad, dilate, extra)]
+    inputs, outputs = draw(channels), draw(channels)
+    options = {"stride": stride, "pad": pad, "dilate": dilate, "groups": count, "cover_all": draw(st.booleans())}
+    return [(draw(st.integers(1, 3)), inputs * count, *size), (outputs * count, inputs, *kernel)], options
+
+
+@settings(max_examples=EXAMPLES)
+@given(windows(st.integers(1, 2), st.sampled_from([1, 3, 8, 17, 40, 70])), seeds, thread_counts)
+def test_direct(case, seed, threads):
+    shapes, options = case
+    compare_forced(
+        lambda d: not d.winograd and not d.lanewise,
+        lambda x, w: F.convolution_nd(F.relu(x), w, **options),
+        shapes,
+        seed,
+        threads,
+    )
+
+
+@settings(max_examples=EXAMPLES)
+@given(windows(st.sampled_from([2, 7, 16, 37, 70]), st.sampled_from([1, 1, 2, 3, 4])), seeds, thread_counts)
+def test_narrow_groups(case, seed, threads):
+    shapes, options = case
+    compare_forced(lambda d: d.lanewise, lambda x, w: F.convolution_nd(F.relu(x), w, **options), shapes, seed, threads)
+
+
+KERNELS = [(3, 3), (3, 3), (5, 5), (3, 3, 3), (3,), (7,), (1, 3), (3, 5), (2, 4), (7, 7), (5, 1, 3)]
+
+
+@settings(max_examples=2 * EXAMPLES)
+@given(st.sampled_from(KERNELS), st.data(), seeds, thread_counts)
+def test_winograd(kernel, data, seed, threads):
+    size = [k + extra for k, extra in zip(kernel, data.draw(tuples(len(kernel), 2, (50, 15, 6)[len(kernel) - 1])))]
+    inputs, outputs = data.draw(st.tuples(*[st.sampled_from([4, 9, 16, 35, 72, 140][: 8 - len(kernel)])] * 2))
+    pad, groups = data.draw(tuples(len(kernel), 0, 3)), data.draw(st.integers(1, 2))
+    shapes = [(data.draw(st.integers(1, 3)), inputs * groups, *size), (outputs * groups, inputs, *kernel)]
+    compare_forced(
+        lambda d: d.winograd, lambda x, w: F.convolution_nd(F.relu(x), w, pad=pad, groups=groups), shapes, seed, threads
+    )
+
+
+sides = st.sampled_from([1, 2, 5, 7, 13, 16, 33, 100, 197, 300, 530])
+
+
+@settings(max_examples=2 * EXAMPLES)
+@given(sides, sides, sides, st.sampled_from([(), (3,), (2, 1)]), st.booleans(), st.booleans(), seeds, thread_counts)
+def test_matmul(rows, depth, columns, stack, transa, transb, seed, threads):
+    shapes = [
+        (*stack, *(rows, depth)[:: -1 if transa else 1]),
+        (*stack[-1:], *(depth, columns)[:: -1 if transb else 1]),
+    ]
+    compare(lambda a, b: F.matmul(a, b, transa, transb), shapes, seed, threads)
+
+
+def test_long_products_do_not_drift():
+    x = sg.input("x", (2, 1, 1500, 1000))
+    w = sg.parameter(np.ones((1, 1, 1, 1), "f4"))
+    flat = F.reshape(x, (-1,))
+    outputs = [flat @ flat, sg.grad(F.convolution_2d(x, w), w, x)]
+    for total in sg.compile([x], outputs, backend="native", threads=1)(np.full(x.shape, 0.3, "f4")):
+        np.testing.assert_allclose(total, 3e6 * 0.09, rtol=1e-4)
+
+
+def test_winograd_can_be_turned_off(monkeypatch):
+    """Without it, a NaN reaches exactly the outputs whose window holds it."""
+    monkeypatch.setenv("STATICGRAPH_WINOGRAD", "0")
+    image = np.ones((2, 32, 24, 24), "f4")
+    image[0, 0, 10, 10] = np.nan
+    x = sg.input("x", image.shape)
+    y = sg.compile([x], F.convolution_2d(x, np.ones((32, 32, 3, 3), "f4"), pad=1), backend="native")(image)
+    expected = np.zeros(y.shape, bool)
+    expected[0, :, 9:12, 9:12] = True
+    np.testing.assert_array_equal(np.isnan(y), expected)
