@@ -1,0 +1,88 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from pathlib import Path
+
+import staticgraph as sg
+from staticgraph.backends import CLASSES
+from staticgraph.cli import info, plan, train
+from staticgraph.cli.models import BUILT_IN, SCALINGS
+from staticgraph.cli.record import Settings
+
+
+def _whole(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected a whole number of at least {least}")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    return _whole(text, 1)
+
+
+def _rate(text: str) -> float:
+    try:
+        rate = float(text)
+    except ValueError:
+        rate = math.nan
+    if not 0 < rate < math.inf:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected a number above 0")
+    return rate
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, value = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected NAME=N, as in batch=64")
+    return name, _count(value)
+
+
+def _path(text: str) -> Path:
+    if not text:  # An unset shell variable must not stand for the current folder.
+        raise argparse.ArgumentTypeError("got an empty path")
+    return Path(text)
+
+
+def _add_train(parser: argparse.ArgumentParser) -> None:
+    # Settings default to None, so that a resumed run can tell which of them were given.
+    usual, add = Settings(), parser.add_argument
+    add("--data", type=_path, metavar="PATH", help="a folder of IDX files, or an .npz file (default: bundled digits)")
+    add("--model", metavar="NAME_OR_ONNX", help=f"{', '.join(BUILT_IN)} or an ONNX file (default: {usual.model})")
+    add("--epochs", type=_count, metavar="N", help=f"passes over the data, in all (default: {usual.epochs})")
+    add("--batch-size", type=_count, metavar="N", help=f"images in a step, on all ranks (default: {usual.batch_size})")
+    add("--lr", type=_rate, metavar="RATE", help=f"Adam's highest learning rate (default: {usual.lr})")
+    add("--seed", type=_whole, metavar="N", help=f"fixes weights, dropout and data order (default: {usual.seed})")
+    add("--channels", choices=("first", "last"), help="where the data's channel axis is (default: by its shape)")
+    add("--scaling", choices=SCALINGS, help="of the raw values (default: standard, or what suits an ONNX model)")
+    add("--backend", choices=CLASSES, help="default: STATICGRAPH_BACKEND, else native")
+    add("--out", type=_path, default="runs/latest", metavar="DIR", help="where the files go (default: %(default)s)")
+    add("--resume", action="store_true", help="continue the run in --out, with its settings")
+    add("--json", action="store_true", help="end with the results as one line of JSON")
+    parser.set_defaults(run=train.run)
+
+
+def _add_plan(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=_path, metavar="MODEL.onnx")
+    add("--train", action="store_true", help="plan a training step with Adam, not only the forward pass")
+    add("--size", type=_size, action="append", default=[], metavar="NAME=N", help="binds a named size (default: 1)")
+    add("--html", type=_path, metavar="FILE", help="also write pictures of the memory and the graph")
+    add("--backend", choices=CLASSES, help="default: STATICGRAPH_BACKEND, else native")
+    parser.set_defaults(run=plan.run)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="staticgraph", description=sg.__doc__)
+    parser.add_argument("--version", action="version", version=f"staticgraph {sg.__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+
+    def command(name: str, job: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=job, description=job)
+
+    _add_train(command("train", "train an image classifier; write model.onnx, state.safetensors and report.html"))
+    _add_plan(command("plan", "show an ONNX model's kernels, FLOPs and peak memory, without running it"))
+    command("info", "show the backends, the compiler, the threads and the cache").set_defaults(run=info.run)
+    return parser

@@ -1,0 +1,41 @@
+"""``staticgraph plan``."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph import optim
+from staticgraph.cli.models import import_model, naming
+from staticgraph.cli.report import page
+from staticgraph.errors import ArgumentError
+from staticgraph.views.text import printable, write_text
+
+
+def run(args: argparse.Namespace) -> int:
+    model = import_model(args.model)
+    with naming(args.model):
+        outputs = model(*model.inputs, train=args.train)
+        if args.train:
+            # A model file holds no loss. Any loss costs little beside the backward pass that it starts.
+            floats = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y.dtype.kind == "f"]
+            if not floats or not model.parameters():
+                raise ArgumentError("there is nothing to train; expected float weights and a float output")
+            loss = functools.reduce(F.add, (F.cast(F.mean(y * y), "float32") for y in floats))
+            updates = optim.Adam(model.parameters()).minimize(loss)
+            function = sg.compile(model.inputs, loss, updates=updates, backend=args.backend)
+        else:
+            function = sg.compile(model.inputs, outputs, backend=args.backend)
+        names, sizes = function.step.size_names, dict(args.size)
+        if unknown := [name for name in sizes if name not in names]:
+            raise ArgumentError(f"it has no size named {unknown[0]!r}; its named sizes are {list(names)}")
+        for name in names:
+            if name not in sizes:
+                print(printable(f"taking {name}=1; choose with --size {name}=N"))
+        plan = function.plan(**dict.fromkeys(names, 1) | sizes)
+    if args.html is not None:
+        write_text(args.html, page(f"Plan of {args.model.name}", plan.to_html()), "plan")
+    print(plan)
+    return 0

@@ -1,0 +1,68 @@
+"""``report.html``: one file with no script and no link, so that it opens offline."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from staticgraph.cli.charts import confusion, curves
+from staticgraph.cli.record import Record
+from staticgraph.ir.dtypes import Array
+from staticgraph.views.memory_picture import memory_svg
+from staticgraph.views.profile import Profile
+from staticgraph.views.text import FAINT, FONT, INK, escaped, format_shape, html_table, shortened
+
+SLOWEST_SHOWN = 12
+STYLE = f"""
+body {{ font: 15px/1.45 {FONT}; color: {INK}; background: #fff; max-width: 1100px; margin: 28px auto; padding: 0 16px }}
+h1 {{ font-size: 24px; overflow-wrap: anywhere }}
+h2 {{ font-size: 18px; margin: 32px 0 8px; padding-top: 14px; border-top: 1px solid #e4e7eb }}
+p, dt {{ color: {FAINT}; font-size: 13px }}
+dl {{ display: flex; flex-wrap: wrap; gap: 10px }}
+dl div {{ background: #f5f7fa; border-radius: 6px; padding: 10px 16px }}
+dd {{ margin: 0; font-size: 22px; font-weight: 600 }}
+section {{ overflow-x: auto }}
+tr:nth-child(even) {{ background: #f5f7fa }}
+"""
+
+
+def page(title: str, body: str) -> str:
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{escaped(title)}</title><style>{STYLE}</style></head>\n"
+        f"<body><h1>{escaped(title)}</h1>\n{body}\n</body></html>\n"
+    )
+
+
+def _learning(record: Record) -> str:
+    steps = record.step / len(record.testing)
+    pictures = []
+    for column, title in enumerate(("Loss", "Accuracy")):
+        train = [((last - count / 2) / steps, sums[column] / count) for last, count, *sums in record.training]
+        test = [(epoch + 1.0, row[column]) for epoch, row in enumerate(record.testing)]
+        pictures.append(curves(title, train, test, percent=title == "Accuracy"))
+    return "\n".join(pictures)
+
+
+def _slowest(profile: Profile) -> str:
+    rows = [("phase", "kernel", "shape", "layer", "ms", "share", "GFLOP/s")]
+    each_step = [kernel for kernel in profile.kernels if kernel.phase != "setup"]
+    for k in sorted(each_step, key=lambda kernel: -kernel.seconds)[:SLOWEST_SHOWN]:
+        figures = f"{k.seconds * 1e3:.3f}", f"{k.seconds / profile.total_seconds:.1%}", f"{k.gflops:.1f}"
+        rows.append((k.phase, k.name, format_shape(k.shape), shortened(", ".join(k.layers), 50), *figures))
+    return html_table(rows, (4, 5, 6))
+
+
+def report(
+    title: str, note: str, figures: Mapping[str, str], record: Record, labels: Array, guesses: Array, profile: Profile
+) -> str:
+    cards = "".join(f"<div><dt>{escaped(name)}</dt><dd>{escaped(text)}</dd></div>" for name, text in figures.items())
+    timed = f"One step has {len(profile.kernels)} kernels. Timed singly they take {profile.total_seconds * 1e3:.2f} ms."
+    sections = [
+        ("Loss and accuracy", "The learning rate rises and falls in each epoch.", _learning(record)),
+        ("Confusion matrix", f"The {len(labels):,} test images, after the last epoch.", confusion(labels, guesses)),
+        ("Memory plan", "Of one training step, as fixed before the first one ran.", memory_svg(profile.plan)),
+        ("Slowest kernels", timed, _slowest(profile)),
+    ]
+    body = (f"<section><h2>{heading}</h2><p>{text}</p>\n{content}</section>" for heading, text, content in sections)
+    return page(title, "\n".join([f"<p>{escaped(note)}</p><dl>{cards}</dl>", *body]))

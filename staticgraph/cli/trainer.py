@@ -1,0 +1,156 @@
+"""The compiled functions of a run, and its loop."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import numpy as np
+from tqdm import tqdm
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph import distributed, optim
+from staticgraph.cli.models import Classifier, on_host
+from staticgraph.cli.record import Record, RunFolder
+from staticgraph.data import Dataset, batches
+from staticgraph.errors import NumericsError
+from staticgraph.ir.dtypes import Array
+from staticgraph.optim.schedules import one_cycle
+
+SECONDS_BETWEEN_SAVES = 60
+POINTS_IN_AN_EPOCH = 10  # Of the training curves.
+BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM in a list, so that the loop stops between two steps."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _bar(done: int, total: int, hidden: bool) -> tqdm[NoReturn]:
+    if sys.stderr.isatty():
+        return tqdm(total=total, initial=done, bar_format=BAR, disable=hidden, dynamic_ncols=True)
+    # A log keeps every redrawn bar, so it gets fewer. And mpiexec.gforker fails on output that is not ASCII.
+    return tqdm(total=total, initial=done, bar_format=BAR, disable=hidden, mininterval=2, ascii=True)
+
+
+class Trainer:
+    """Every batch has one size, in training and in testing, so each function is compiled once."""
+
+    def __init__(self, classifier: Classifier, data: Dataset, record: Record, backend: str | None) -> None:
+        self.data, self.record, self.settings = data, record, record.settings
+        self.steps_in_epoch = len(data.x_train) // self.settings.batch_size
+        self.rows = distributed.shard(self.settings.batch_size)
+        self.images_seen, self.busy_seconds = 0, 0.0
+
+        x, t = sg.input("x", ("batch", *data.x_train.shape[1:])), sg.input("t", ("batch",), "int32")
+        stop = sg.input("stop", ())  # It is summed over the ranks, so that all stop after the same step.
+        logits = classifier.logits(x, train=True)
+        # Each rank gives its share of the whole batch's mean, so that uneven shards weigh what they should.
+        loss = F.sum(F.softmax_cross_entropy(logits, t, reduce="no")) / self.settings.batch_size
+        accuracy = F.sum(F.cast(F.equal(F.argmax(logits, 1), t), "float32")) / self.settings.batch_size
+        params = classifier.network.parameters()
+        self.optimizer = optim.Adam(params)
+        *grads, news = distributed.all_reduce([*sg.grad(loss, params), F.stack([loss, accuracy, stop])], op="sum")
+        self.step = sg.compile([x, t, stop], news, updates=self.optimizer.apply(grads), backend=backend)
+        self.model = sg.compile([x], {"scores": classifier.scores(x)}, backend=backend)
+        logits = classifier.logits(x)
+        outputs = F.softmax_cross_entropy(logits, t, reduce="no"), F.argmax(logits, 1)
+        self.judge = sg.compile([x, t], outputs, backend=backend)
+
+    def _arguments(self, rows: Array, stop: bool = False) -> tuple[Array, Array, Array]:
+        own = rows[self.rows]
+        images = self.data.x_train[own].astype(np.float32, copy=False)
+        return images, self.data.y_train[own], np.array(stop, np.float32)
+
+    def warm_up(self) -> sg.Profile:
+        """Compile both functions and time the step's kernels. A later Ctrl-C then finds no compiler to kill."""
+        rows = np.arange(self.settings.batch_size)
+        self.judge(self.data.x_train[rows].astype(np.float32), self.data.y_train[rows])
+        return self.step.profile(*self._arguments(rows))
+
+    def test(self) -> tuple[float, float, Array]:
+        """The loss, the accuracy and the guesses on the test set. The last batch is filled with repeats."""
+        images, labels, size = self.data.x_test, self.data.y_test, self.settings.batch_size
+        rows = np.resize(np.arange(len(labels)), (math.ceil(len(labels) / size), size))
+        results = [self.judge(images[batch].astype(np.float32, copy=False), labels[batch]) for batch in rows]
+        losses, guesses = (
+            np.concatenate(list(map(on_host, part)))[: len(labels)] for part in zip(*results, strict=True)
+        )
+        return float(losses.mean()), float(np.mean(guesses == labels)), guesses
+
+    def _remaining(self) -> Iterator[tuple[Array, float]]:
+        """The rows and the rate of each step. Neither depends on the number of epochs, so a run can be extended."""
+        first, done = divmod(self.record.step, self.steps_in_epoch)
+        rows, size = np.arange(len(self.data.x_train)), self.settings.batch_size
+        for epoch in range(first, self.settings.epochs):
+            schedule = one_cycle(self.settings.lr / math.sqrt(1 + epoch / 4), self.steps_in_epoch)
+            shuffled = enumerate(batches(rows, size=size, seed=[self.settings.seed, epoch], drop_last=True))
+            for place, (batch,) in itertools.islice(shuffled, done if epoch == first else 0, None):
+                yield batch, schedule(place)
+
+    def _check_finite(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise NumericsError(f"the loss is {loss} after step {self.record.step}, which is not saved; lower --lr")
+
+    def _note(self, loss: float, accuracy: float) -> None:
+        record, window = self.record, max(5, math.ceil(self.steps_in_epoch / POINTS_IN_AN_EPOCH))
+        self._check_finite(loss)
+        if record.step % self.steps_in_epoch % window == 0:
+            record.training.append([record.step, 0, 0.0, 0.0])
+        record.step += 1
+        record.training[-1] = [old + new for old, new in zip(record.training[-1], (1, 1, loss, accuracy), strict=True)]
+
+    def _show(self, bar: tqdm[NoReturn]) -> None:
+        _, steps, loss, accuracy = self.record.training[-1]
+        speed = self.images_seen / self.busy_seconds
+        bar.set_description_str(f"epoch {len(self.record.testing) + 1}/{self.settings.epochs}", refresh=False)
+        bar.set_postfix_str(f"loss {loss / steps:.3f}, accuracy {accuracy / steps:.3f}, {speed:,.0f} images/s", False)
+        bar.update()
+
+    def _end_epoch(self, bar: tqdm[NoReturn]) -> None:
+        loss, accuracy, _ = self.test()
+        self._check_finite(loss)
+        self.record.testing.append([loss, accuracy])
+        bar.write(f"epoch {len(self.record.testing)}: test loss {loss:.4f}, test accuracy {accuracy:.4f}")
+
+    def train(self, folder: RunFolder | None, signals: list[int]) -> bool:
+        """Take the remaining steps, or stop at a signal and return False. Either way the last step is saved.
+
+        Only rank 0 has a folder. It alone tests, saves and shows the bar.
+        """
+        total, saved = self.settings.epochs * self.steps_in_epoch, time.monotonic()
+        with _bar(self.record.step, total, hidden=folder is None or self.record.step == total) as bar:
+            for rows, rate in self._remaining():
+                started = time.monotonic()
+                self.optimizer.lr = rate
+                loss, accuracy, stop = on_host(self.step(*self._arguments(rows, bool(signals)))).tolist()
+                self.images_seen += len(rows)
+                self.busy_seconds += time.monotonic() - started
+                self._note(loss, accuracy)
+                if folder is not None:
+                    self._show(bar)
+                    if ended := self.record.step % self.steps_in_epoch == 0:
+                        self._end_epoch(bar)
+                    if ended or stop or time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
+                        folder.save(self.step, self.record)
+                        saved = time.monotonic()
+                if stop:
+                    break
+        return self.record.step == total

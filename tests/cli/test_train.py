@@ -1,0 +1,208 @@
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import xml.etree.ElementTree as ElementTree
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from staticgraph import data
+from staticgraph.cli import charts, trainer
+from tests.cli.models import runtime_accuracy, save_linear
+from tests.cli.saved import changed, patterns, save_idx, save_npz
+from tests.distributed.jobs import launch, needs_launcher
+
+FILES = ["model.onnx", "report.html", "state.safetensors"]
+# One step is 8 of 48 images. Most tests are about the command, not the kernels, so they compile no C.
+SMALL = ("--data", "data.npz", "--batch-size", 8)
+QUICK = (*SMALL, "--backend", "numpy")
+
+
+@pytest.fixture(autouse=True)
+def small_data(tmp_path):
+    save_npz(tmp_path, patterns())
+
+
+def results(done):
+    assert done.status == 0, done.err
+    return json.loads(done.out.splitlines()[-1])
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_same_run(first, second):
+    for name in ("state.safetensors", "model.onnx"):
+        assert contents(first)[name] == contents(second)[name]
+
+
+def test_the_default_learns_the_digits(command, monkeypatch):
+    monkeypatch.delenv("STATICGRAPH_BACKEND", raising=False)
+    done = command("train", "--json")
+    found, digits, out = results(done), data.load(), Path("runs/latest")
+    assert found["backend"] == "native" and found["test_accuracy"] >= 0.97
+    assert found["seconds"] > 0 and found["peak_bytes"] > 0
+    assert re.search(r"100%.*loss [\d.]+, accuracy [\d.]+, [\d,]+ images/s", done.err)
+    assert sorted(os.listdir(out)) == FILES
+    assert runtime_accuracy(out / "model.onnx", digits.x_test, digits.y_test) == found["test_accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "model"),
+    [((3, 9, 14), "cnn"), ((1, 1, 1), "cnn"), ((1, 2, 70), "cnn"), ((2, 5, 5), "resnet"), ((7, 5, 5), "mlp")],
+)
+def test_any_image_shape_is_learnt_and_exported(command, tmp_path, shape, model):
+    arrays = patterns(shape)
+    save_npz(tmp_path, changed(arrays, "x", lambda x: x.transpose(0, 2, 3, 1)))
+    found = results(command("train", *QUICK, "--model", model, "--epochs", 4, "--out", "run", "--json"))
+    assert runtime_accuracy("run/model.onnx", arrays["x_test"], arrays["y_test"]) == found["test_accuracy"] > 0.9
+
+
+def test_the_test_set_is_not_trained_on(command, tmp_path):
+    save_npz(tmp_path, changed(patterns(), "y_test", lambda y: (y + 1) % 3))
+    assert results(command("train", *QUICK, "--epochs", 3, "--json"))["test_accuracy"] == 0
+
+
+def test_fewer_images_than_a_batch_from_idx_files(command, tmp_path):
+    done = command("train", "--data", save_idx(tmp_path / "idx", patterns()), "--backend", "numpy", "--json")
+    assert results(done)["test_accuracy"] > 0.9
+
+
+def test_an_extended_run_equals_an_unbroken_one(command):
+    command("train", *QUICK, "--epochs", 3, "--out", "unbroken")
+    command("train", *QUICK, "--epochs", 1, "--out", "extended")
+    assert command("train", "--resume", "--epochs", 3, "--out", "extended", "--backend", "numpy").status == 0
+    assert_same_run("unbroken", "extended")
+    Path("extended/model.onnx").unlink()
+    assert command("train", "--resume", "--out", "extended", "--backend", "numpy").status == 0
+    assert_same_run("unbroken", "extended")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_within_an_epoch_and_a_new_process_goes_on(command, monkeypatch, backend, number):
+    options = (*SMALL, "--epochs", 2, "--backend", backend)
+    command("train", *options, "--out", "unbroken")
+    note = trainer.Trainer._note
+
+    def interrupted(self, *figures):
+        note(self, *figures)
+        if self.record.step == 8:
+            os.kill(os.getpid(), number)
+
+    monkeypatch.setattr(trainer.Trainer, "_note", interrupted)
+    done = command("train", *options, "--out", "broken")
+    assert done.status == 128 + number and "stopped after step 9" in done.out
+    resume = [sys.executable, "-m", "staticgraph", "train", "--resume", "--out", "broken", "--backend", backend]
+    subprocess.run(resume, check=True, capture_output=True, timeout=200)
+    assert_same_run("unbroken", "broken")
+
+
+@needs_launcher
+def test_ranks_train_as_one_process_does_and_show_one_bar(command):
+    """Three ranks share batches of 8 unevenly. The model has no dropout or statistics, which would differ."""
+    options = (*QUICK, "--model", save_linear("linear.onnx", ["n", 30], np.zeros((3, 30))), "--json")
+    alone = results(command("train", *options, "--epochs", 3, "--out", "alone"))
+    status, output = launch(3, "-m", "staticgraph", "train", *options, "--epochs", 2, "--out", "ranks")
+    assert status == 0 and output.count(" 0%|") == output.count("test_accuracy") == 1, output
+    resumed = results(command("train", *options, "--epochs", 3, "--out", "ranks", "--resume"))
+    assert resumed["test_loss"] == pytest.approx(alone["test_loss"], rel=1e-4)
+
+
+def test_a_stored_run_of_version_1_resumes(command):
+    shutil.copy(Path(__file__).with_name("run_v1.safetensors"), "state.safetensors")
+    save_linear("linear.onnx", ["n", 1, 6, 5], np.zeros((3, 30)))
+    done = command("train", *QUICK, "--model", "linear.onnx", "--resume", "--epochs", 2, "--out", ".", "--json")
+    assert results(done)["test_accuracy"] == 1 and "resuming after step 6" in done.out
+
+
+def test_a_failed_start_leaves_an_earlier_run_alone(command, tmp_path):
+    command("train", *QUICK, "--epochs", 2, "--out", "run")
+    before = contents("run")
+    save_npz(tmp_path, changed(patterns(), "y_train", lambda y: y[::-1]), "other.npz")
+    save_npz(tmp_path, changed(patterns(), "y_train", lambda y: y * 0), "single.npz")
+    Path("cut.npz").write_bytes(Path("data.npz").read_bytes()[:-50])
+    Path("junk.onnx").write_bytes(b"\xff" * 50)
+    for arguments, cause in [
+        (("--data", "missing"), "missing: .*No such file"),
+        (("--data", "cut.npz"), "cut.npz: .*truncated"),
+        (("--data", "single.npz"), "single.npz: .*two classes"),
+        (("--model", "vgg"), "vgg: .*cnn, resnet, mlp"),
+        (("--model", "junk.onnx"), "junk.onnx"),
+        (("--model", save_linear("wide.onnx", ["n", 64], np.zeros((3, 64)))), r"wide.onnx: .*64.*\(1, 6, 5\)"),
+        (("--model", save_linear("two.onnx", ["n", 30], np.zeros((2, 30)))), "two.onnx: .*3 classes"),
+        (("--resume", "--data", "other.npz"), "state.safetensors: .*other data"),
+        (("--resume", "--model", "mlp"), "state.safetensors: .*cnn"),
+        (("--resume", "--batch-size", 4), "state.safetensors: .*--batch-size 8"),
+        (("--resume", "--epochs", 1), "state.safetensors: .*2 epochs"),
+    ]:
+        assert re.search(cause, command("train", *QUICK, "--out", "run", *arguments).refusal())
+    diverged = command("train", *QUICK, "--lr", 1e37, "--out", "run")
+    assert diverged.status == 1 and "lower --lr" in diverged.err
+    assert contents("run") == before
+
+
+def test_a_new_run_sets_the_earlier_one_aside(command):
+    command("train", *QUICK, "--epochs", 1, "--out", "run")
+    before = contents("run")
+    command("train", *QUICK, "--epochs", 2, "--out", "run")
+    assert contents("run/previous") == before
+    assert sorted(os.listdir("run")) == sorted([*FILES, "previous"])
+
+
+def test_nothing_to_resume_and_nowhere_to_write(command):
+    assert "no run to resume" in command("train", "--resume", "--out", "run").refusal()
+    assert not os.path.exists("run")
+    assert "data.npz: cannot write" in command("train", *QUICK, "--out", "data.npz").refusal()
+    Path("state.safetensors").write_bytes(Path(__file__).with_name("run_v1.safetensors").read_bytes()[:-9])
+    assert "state.safetensors" in command("train", "--resume", "--out", ".").refusal()
+
+
+@pytest.mark.parametrize(
+    ("shape", "softmax"), [(["n", 3, 6, 5], False), (["n", 6, 5, 3], True), (["n", 90], False), ([1, 3, 6, 5], False)]
+)
+def test_an_onnx_model_is_trained_whatever_form_it_takes_images_in(command, tmp_path, shape, softmax):
+    arrays = patterns((3, 6, 5))
+    save_npz(tmp_path, arrays)
+    model = save_linear("linear.onnx", shape, np.zeros((3, 90)), softmax=softmax)
+    found = results(command("train", *QUICK, "--model", model, "--out", "run", "--json"))
+    assert runtime_accuracy("run/model.onnx", arrays["x_test"], arrays["y_test"]) == found["test_accuracy"] == 1
+    assert found["test_loss"] < 0.1  # A softmax of probabilities could not fall below 0.55.
+
+
+def test_a_trained_model_keeps_the_scaling_that_it_learnt(command):
+    first = results(command("train", *QUICK, "--epochs", 3, "--out", "first", "--json"))
+    done = command("train", *QUICK, "--model", "first/model.onnx", "--epochs", 1, "--lr", 1e-9, "--json")
+    assert "scaling none" in done.out
+    assert results(done)["test_accuracy"] == first["test_accuracy"] == 1
+
+
+def test_the_report_is_one_offline_file_and_names_stay_text(command):
+    name = "<script>&.npz"
+    os.rename("data.npz", name)
+    command("train", *QUICK, "--data", name, "--epochs", 1, "--out", "run")
+    text = Path("run/report.html").read_text()
+    assert "&lt;script&gt;&amp;.npz" in text and not re.search(r"<script|<link|src=|href=|url\(", text)
+    assert re.findall("<h2>(.*?)<", text) == ["Loss and accuracy", "Confusion matrix", "Memory plan", "Slowest kernels"]
+    assert len([ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", text, re.DOTALL)]) == 4
+
+
+def test_the_confusion_matrix_counts_by_true_class():
+    picture = charts.confusion(np.array([0, 0, 0, 2]), np.array([0, 5, 5, 2]))
+    cells = re.findall(r"true (\d), predicted (\d): ([1-9])", picture)
+    assert cells == [("0", "0", "1"), ("0", "5", "2"), ("2", "2", "1")]
+    labels = np.arange(5000)
+    assert "true 4999, predicted 7: 1" in charts.confusion(labels, np.where(labels == 4999, 7, labels))
+
+
+def test_without_a_compiler_it_warns_once_and_trains_on_numpy(tmp_path):
+    environment = {k: v for k, v in os.environ.items() if k != "STATICGRAPH_BACKEND"} | {"CC": "no-such-compiler"}
+    arguments = [sys.executable, "-m", "staticgraph", "train", *map(str, SMALL), "--epochs", "1", "--json"]
+    done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout.splitlines()[-1])["backend"] == "numpy"
+    assert done.stderr.count("staticgraph: warning: ") == 1 and "compiler" in done.stderr

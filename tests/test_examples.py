@@ -1,0 +1,65 @@
+"""The examples that train a model, each run briefly."""
+
+import gzip
+import re
+import runpy
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def example(capsys, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figures(label, text):
+    return [float(number) for number in re.findall(rf"{label} (\d+\.\d+)", text)]
+
+
+def test_resnet(example):
+    digits = EXAMPLES.parent / "staticgraph/data/digits.npz"
+    out = example("resnet_fashion.py", "--data", digits, "--epochs", 3, "--batch-size", 60)
+    assert figures("test accuracy", out)[0] > 0.7  # Mirrored digits are a poor diet.
+
+
+def test_char_sru(example, tmp_path):
+    (tmp_path / "text").write_text("naïve bears nap. " * 200, "utf-8")
+    out = example("char_sru.py", "--text", tmp_path / "text", "--steps", 120, "--width", 32)
+    assert figures("loss", out)[-1] < 0.5 and "naïve bears nap." in out
+
+
+def test_unet3d(example, tmp_path):
+    """On a block in noise, stored as MRIcron stores its scans."""
+    block = np.zeros((36, 39, 60), np.uint8)
+    block[9:27, 9:30, 9:51] = 100
+    header = bytes(40) + struct.pack("<4h", 3, *block.shape[::-1]) + bytes(304)
+    noise = np.random.default_rng(0).integers(50, size=block.shape, dtype=np.uint8)
+    for name, voxels in (("ch2.nii.gz", block + noise), ("ch2bet.nii.gz", block)):
+        (tmp_path / name).write_bytes(gzip.compress(header + voxels.tobytes()))
+    out = example("unet3d.py", "--templates", tmp_path, "--side", 8, "--steps", 40, "--memory", 0.95)
+    assert figures("peak", out) < figures("instead of", out)
+    assert figures("unseen side", out)[0] > 0.9
+
+
+def test_locally_connected(example):
+    assert figures("test accuracy", example("locally_connected.py", "--epochs", 3))[0] > 0.9
+
+
+def test_heat_equation(example):
+    assert figures("largest error", example("heat_equation.py", "--steps", 300))[0] < 0.01
+
+
+def test_every_example_is_listed():
+    listing = (EXAMPLES / "README.md").read_text("utf-8")
+    assert [path.name for path in EXAMPLES.glob("*.py") if path.name not in listing] == []
