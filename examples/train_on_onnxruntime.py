@@ -30,6 +30,7 @@ def export(path, images):
 
 def train(path, images, epochs):
     """Nothing here needs staticgraph."""
+    onnxruntime.set_default_logger_severity(3)  # It would warn about each initializer that is also an input.
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     names = [entry.name for entry in session.get_overridable_initializers()]
     wanted = ["loss", *(f"{name}.next" for name in names)]

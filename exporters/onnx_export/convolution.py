@@ -6,7 +6,7 @@ from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.patches import end_pads, geometry, is_fixed, overhangs
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
 from staticgraph.ir.dtypes import FLOAT32
-from staticgraph.ir.sizes import Dim, is_static, product
+from staticgraph.ir.sizes import Dim, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import einsum
@@ -54,7 +54,9 @@ def _deconvolution(onnx: Translator, node: Tensor, op: Deconvolution, y: Tensor,
             overhang, surplus[axis + 2] = end - (window.stride[axis] - 1), (0, window.size[axis], 1)
         ends.append(max(overhang, end))
         extra.append(ends[-1] - overhang)
-    attributes = geometry(window, tuple(ends)) | ({"output_padding": extra} if any(extra) else {})
+    attributes = geometry(window, tuple(ends))
+    if any(extra):
+        attributes["output_padding"] = extra
     return onnx.slice(onnx.op("ConvTranspose", onnx.value(y), onnx.value(w), group=op.groups, **attributes), surplus)
 
 
@@ -82,7 +84,6 @@ def _filter_gradient(onnx: Translator, node: Tensor, op: FilterGradient, x: Tens
         strides=window.dilate,
         dilations=window.stride,
         pads=(*window.pad, *ends),
-        **({"kernel_shape": window.out} if is_static(window.out) else {}),
     )
     surplus = {axis + 2: (0, window.kernel[axis], 1) for axis, end in enumerate(ends) if end != reached[axis]}
     return onnx.transpose(onnx.slice(w, surplus), (1, 0, *space))
