@@ -1,0 +1,116 @@
+"""Optimizers against the formulas of ``torch.optim``, written out in NumPy."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph import nn, optim
+from tests.operators.cases import Draw
+from tests.operators.checks import run
+
+
+def sgd(w, g, state, lr, momentum=0, weight_decay=0, nesterov=False):
+    g = g + weight_decay * w
+    state["v"] = momentum * state["v"] + g
+    return w - lr * (g + momentum * state["v"] if nesterov else state["v"])
+
+
+def adam(w, g, state, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0):
+    g = g + weight_decay * w
+    state["t"] += 1
+    state["m"] = betas[0] * state["m"] + (1 - betas[0]) * g
+    state["v"] = betas[1] * state["v"] + (1 - betas[1]) * g * g
+    m, v = state["m"] / (1 - betas[0] ** state["t"]), state["v"] / (1 - betas[1] ** state["t"])
+    return w - lr * m / (np.sqrt(v) + eps)
+
+
+def adamw(w, g, state, lr, weight_decay=0.01, **options):
+    return adam(w * (1 - lr * weight_decay), g, state, lr, **options)
+
+
+def rmsprop(w, g, state, lr, alpha=0.99, eps=1e-8, weight_decay=0, momentum=0, centered=False):
+    g = g + weight_decay * w
+    state["square"] = alpha * state["square"] + (1 - alpha) * g * g
+    state["mean"] = alpha * state["mean"] + (1 - alpha) * g
+    state["v"] = momentum * state["v"] + g / (np.sqrt(state["square"] - centered * state["mean"] ** 2) + eps)
+    return w - lr * state["v"]
+
+
+RULES = [
+    (optim.SGD, sgd, {}),
+    (optim.SGD, sgd, {"momentum": 0.9, "weight_decay": 0.1}),
+    (optim.SGD, sgd, {"momentum": 0.5, "nesterov": True}),
+    (optim.Adam, adam, {}),
+    (optim.Adam, adam, {"betas": (0, 0.5), "eps": 0.1, "weight_decay": 0.1}),
+    (optim.AdamW, adamw, {}),
+    (optim.RMSprop, rmsprop, {}),
+    (optim.RMSprop, rmsprop, {"alpha": 0.9, "eps": 0.1, "weight_decay": 0.1, "momentum": 0.5, "centered": True}),
+]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 4e-3), ("float32", 2e-6), ("float64", 1e-13)])
+def test_formulas_with_a_changing_rate(backend, dtype, tolerance):
+    draw, g = Draw(0), sg.input("g", (5,), dtype)
+    weights = [sg.parameter(draw.normal(5).astype(dtype)) for _ in RULES]
+    optimizers = [kind([w], 0.1, **options) for w, (kind, _, options) in zip(weights, RULES)]
+    updates = {state: value for opt in optimizers for state, value in opt.apply([g]).items()}
+    step, states = sg.compile([g], [], updates=updates, backend=backend), [defaultdict(int) for _ in RULES]
+    plan = step.plan()
+    for lr in (0.1, 0.1, 0.03, 0, 0.2):
+        gradient, before = (draw.normal(5) * [1, 1, 1, 1e-4, 0]).astype(dtype), [w.value for w in weights]
+        for opt in optimizers:
+            opt.lr = lr
+            assert opt.lr == lr
+        step(gradient)
+        for w, old, state, (_, rule, options) in zip(weights, before, states, RULES):
+            expected = rule(old.astype(float), gradient.astype(float), state, lr, **options)
+            assert_allclose(w.value, expected, rtol=tolerance, atol=tolerance, err_msg=f"{rule.__name__} {options}")
+    assert step.plan() is plan
+
+
+def test_parameter_that_joins_late_gets_its_own_bias_correction(backend):
+    early, late = sg.parameter(np.ones(2)), sg.parameter(np.ones(2))
+    opt = optim.AdamW([early, late], 0.1)
+    losses = F.sum(early * early), F.sum(early * early + late * late)
+    first, both = (sg.compile([], [], updates=opt.minimize(loss), backend=backend) for loss in losses)
+    expected, states = {early: 1.0, late: 1.0}, defaultdict(lambda: defaultdict(int))
+    for step in (first, first, first, both, first, both):
+        step()
+        for w in [early, late] if step is both else [early]:
+            expected[w] = adamw(expected[w], 2 * expected[w], states[w], 0.1)
+        assert_allclose([early.value[0], late.value[0]], list(expected.values()), rtol=1e-12)
+
+
+def test_frozen_layers_stay_and_repeated_parameters_move_once():
+    model, data = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 1)), np.ones((3, 2), np.float32)
+    model[1].W.trainable = False
+    before, x = model.state_dict(), sg.input("x", (3, 2))
+    opt = optim.SGD((model[1].parameters() + model[2].parameters()) * 2, 0.5)
+    sg.compile([x], [], updates=opt.minimize(F.sum(model(x))), backend="numpy")(data)
+    after = model.state_dict()
+    assert [name for name in before if not np.array_equal(before[name], after[name])] == ["1.b", "2.W", "2.b"]
+    assert_array_equal(after["2.b"], [-1.5])
+
+
+def test_apply_takes_a_dict_and_refuses_what_does_not_fit():
+    a, b = sg.parameter([1.0, 2.0]), sg.parameter([3.0])
+    opt = optim.SGD([a, b], 1)
+    assert list(opt.apply(optim.clip_by_global_norm({b: b * 2}, 1))) == [b]
+    for grads in ([a], [b, a], [None, None], a, [np.ones(2, int), None]):
+        with pytest.raises(sg.Error, match="SGD.apply"):
+            opt.apply(grads)
+
+
+@pytest.mark.parametrize(
+    ("scale", "limit", "factor"), [(1, 1, 1 / 13), (1, 20, 1), (1, np.inf, 1), (0, 1, 0), (1e25, 26, 2)]
+)
+def test_clipping(backend, scale, limit, factor):
+    a, b = np.float32([3, 4]), np.float32([[12]])
+    got = run(backend, lambda a, b: optim.clip_by_global_norm([a, None, b], limit), a * scale, b * scale)
+    assert got[1] is None
+    assert_allclose(got[0], a * factor, rtol=1e-6, strict=True)
+    assert_allclose(got[2], b * factor, rtol=1e-6, strict=True)

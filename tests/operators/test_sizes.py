@@ -1,0 +1,91 @@
+"""Arithmetic on named sizes, and graphs that serve many sizes."""
+
+import operator
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph.ir.sizes import evaluate, larger, named, smaller
+from tests.operators import models
+
+BINARY = [(op, op) for op in (operator.add, operator.sub, operator.mul)] + [(larger, max), (smaller, min)]
+EXPRESSIONS = st.recursive(
+    st.sampled_from("ab") | st.integers(-3, 4),
+    lambda inner: (
+        st.tuples(st.sampled_from(BINARY), inner, inner)
+        | st.tuples(st.sampled_from([(op, op) for op in (operator.floordiv, operator.mod)]), inner, st.integers(1, 4))
+    ),
+    max_leaves=8,
+)
+
+
+def compute(expression, names, symbolic):
+    if isinstance(expression, tuple):
+        functions, *operands = expression
+        return functions[not symbolic](*(compute(operand, names, symbolic) for operand in operands))
+    return names.get(expression, expression)
+
+
+@settings(max_examples=200)
+@given(EXPRESSIONS)
+def test_arithmetic_on_names_equals_that_on_their_values(expression):
+    size = compute(expression, {"a": named("a"), "b": named("b")}, True)
+    for a, b in np.ndindex(5, 5):
+        assert evaluate(size, {"a": a, "b": b}) == compute(expression, {"a": a, "b": b}, False)
+
+
+@pytest.mark.parametrize("misuse", [int, float, lambda n: n > 1, lambda n: 1 / n, lambda n: n**0.5, lambda n: n * 0.5])
+def test_named_size_is_not_a_number(misuse):
+    with pytest.raises(sg.ShapeError, match="batch.*F.cast"):
+        misuse(sg.input("x", ("batch",)).shape[0])
+
+
+def test_shapes_keep_their_names():
+    x = sg.input("x", ("batch", 3, "h", "w"))
+    assert F.convolution_2d(x, np.ones((5, 3, 3, 3)), pad=1).shape == ("batch", 5, "h", "w")
+    assert F.reshape(F.reshape(x, (x.shape[0], -1)), (-1, *x.shape[1:])).shape == x.shape
+    assert (x[:1] + x).shape == (x[-1:] + x).shape == x[::-1].shape == x.shape
+
+
+def test_any_named_size_may_be_the_one_that_is_stretched():
+    xs = [sg.input(name, (name,)) for name in "abc"]
+    y = xs[0][:] * xs[1] * xs[2]
+    function = sg.compile(xs, [y, *sg.grad(y, xs)], backend="numpy")
+    for stretched in np.ndindex(2, 2, 2):
+        arrays = [np.arange(2.0, 3 if one else 6) + k for k, one in enumerate(stretched)]
+        got, *slopes = function(*arrays)
+        assert_array_equal(got, arrays[0] * arrays[1] * arrays[2])
+        for array, slope in zip(arrays, slopes):
+            assert_array_equal(slope, (got / array).reshape(len(array), -1).sum(1))
+
+
+def test_one_graph_serves_any_image_size(backend):
+    rng = np.random.default_rng(0)
+    x, w = sg.input("x", ("batch", 2, "h", "w"), "float64"), rng.standard_normal((3, 2, 3, 3))
+    down = F.convolution_2d(x, w, stride=2, pad=1)
+    y = x + F.deconvolution_2d(down, w, stride=2, pad=1, outsize=x.shape[2:])
+    function = sg.compile([x], [y, F.average_pooling_2d(y, y.shape[2:]), F.sum(y) / y.size], backend=backend)
+    window = {"stride": (2, 2), "pad": (1, 1), "dilate": (1, 1), "groups": 1}
+    for shape in [(1, 2, 1, 4), (3, 2, 7, 6)]:
+        data = rng.standard_normal(shape)
+        small = models.convolution(data, w, cover_all=False, **window)
+        expected = data + models.deconvolution(small, w, outsize=shape[2:], **window)
+        for got, right in zip(function(data), [expected, expected.mean((2, 3), keepdims=True), expected.mean()]):
+            assert_allclose(got, right, atol=1e-11)
+
+
+def test_sru_does_not_grow_with_time():
+    w, b = sg.parameter(np.ones((9, 3), np.float32)), sg.parameter(np.ones(6, np.float32))
+    nodes = set()
+    for time in (10, 10_000):
+        x = sg.input("x", (2, 3, time))
+        function = sg.compile([x], sg.grad(F.sru(x, w, b)[0], [x, w, b]), backend="numpy")
+        nodes.add(len(function.step.graph.nodes))
+        ops = [op for kernel in function.plan().kernels for op in kernel.ops]
+        assert (ops.count("matmul"), ops.count("recurrence")) == (3, 2)
+    assert len(nodes) == 1
