@@ -78,7 +78,7 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, count: int, model_pat
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset, nbytes = entries.get("location", ""), int(entries.get("offset", 0)), count * dtype.itemsize
     file = _inside_folder(location, model_path)
-    if not file.is_file():
+    if not os.path.isfile(file):
         raise FormatError(f"its external data {location!r} is not a file in {str(model_path.parent)!r}")
     try:
         size, length = file.stat().st_size, int(entries.get("length", nbytes))

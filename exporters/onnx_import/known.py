@@ -16,7 +16,7 @@ import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.sizes import Dim, Size, is_static, larger, smaller
+from staticgraph.ir.sizes import Dim, Size, at_most, is_static, larger, positive
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.broadcast import Reduce, Sum
 from staticgraph.ops.cast import Cast
@@ -173,13 +173,13 @@ class Knowledge:
         raise NotKnown(FREE_SIZE)
 
     def _never_negative(self, size: Dim) -> bool:
-        return any(larger(size - length, 0) == size - length for length in (0, *self._lengths))
+        return at_most(0, size) or any(at_most(length, size) for length in self._lengths)
 
     def _less(self, a: Ratio, b: Ratio) -> Ratio:
         gap = (b - a).top
         if self._never_negative(-gap):
             return ZERO
-        return ONE if self._never_negative(gap - 1) else Ratio(smaller(larger(gap, 0), 1))
+        return ONE if self._never_negative(gap - 1) else Ratio(positive(gap))
 
     def _unequal(self, a: Ratio, b: Ratio) -> Ratio:
         return self._less(a, b) + self._less(b, a)

@@ -28,9 +28,9 @@ from staticgraph.ops.leaves import as_tensor
 class ImportedModel(Module):
     """An ONNX graph. Each call builds it anew on the given tensors, with the same weights."""
 
-    def __init__(self, inputs: list[Tensor], body: Body, stored: dict[str, Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor], body: Body, stored: dict[str, Tensor], file: str) -> None:
         self.inputs = inputs
-        self._declared, self._body, self._stored = tuple(inputs), body, stored
+        self._declared, self._body, self._stored, self._file = tuple(inputs), body, stored, file
 
     def members(self) -> Mapping[str, Any]:
         added = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -43,7 +43,7 @@ class ImportedModel(Module):
             raise ArgumentError(f"the imported model got {got}, expected {len(names)}: {', '.join(names)}")
         values = [*args, *(kwargs[name] for name in names[len(args) :])]
         operands = [_fitted(value, declared) for value, declared in zip(values, self._declared, strict=True)]
-        results = Tracer(self.training).run(self._body, operands, self._stored)
+        results = Tracer(self._body, self._file, self.training).run(self._body, operands, self._stored)
         return results[0] if len(results) == 1 else tuple(results)
 
     def __repr__(self) -> str:
@@ -79,7 +79,8 @@ def import_onnx(path_or_proto: str | os.PathLike[str] | bytes | onnx.ModelProto)
         graph = _inlined(model).graph
         check_operators(graph, opset)
         body, stored = sort_arrays(Reader(opset, path).graph(graph), model.producer_name)
-        module = ImportedModel(_placeholders([x for x in graph.input if x.name in body.inputs]), body, stored)
+        inputs = _placeholders([x for x in graph.input if x.name in body.inputs])
+        module = ImportedModel(inputs, body, stored, str(path or "<onnx>"))
         # Refuse a bad model now. What only waits for a number may still be called with fixed sizes or a constant.
         with contextlib.suppress(NotKnown):
             module(*module.inputs)

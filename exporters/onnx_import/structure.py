@@ -13,6 +13,7 @@ from onnx.defs import OpSchema
 
 from staticgraph.errors import FormatError
 from staticgraph.exporters.onnx_import.files import blaming, read_array
+from staticgraph.exporters.onnx_import.hashes import HASH, with_hashes
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.tensor import Tensor
 
@@ -87,18 +88,21 @@ class Reader:
     def graph(self, graph: onnx.GraphProto) -> Body:
         if graph.sparse_initializer:
             raise FormatError("got sparse initializers, expected dense ones")
-        used = {name for node in all_protos(graph.node) for name in node.input} | {x.name for x in graph.output}
+        nodes = with_hashes(graph)
+        used = {name for node in all_protos(nodes) for name in node.input} | {x.name for x in graph.output}
         used |= {x.name for node in all_protos(graph.node) for value in node.attribute for x in value.g.output}
         stored = {tensor.name: tensor for tensor in graph.initializer}
         return Body(
             tuple(x.name for x in graph.input if x.name not in stored),
             tuple(x.name for x in graph.output),
-            tuple(map(self.node, graph.node)),
+            tuple(map(self.node, nodes)),
             {name: read_array(tensor, self.model_path) for name, tensor in stored.items() if name in used},
         )
 
     def node(self, proto: onnx.NodeProto) -> Node:
         name = proto.name or next(iter(proto.output), "")
+        if proto.op_type == HASH:
+            return Node(HASH, self.opset, self.opset, name, tuple(proto.input), tuple(proto.output), {}, b"")
         with blaming(f"{proto.op_type} node {name!r}"):
             schema = find_schema(proto.op_type, self.opset)
             if schema is None:
@@ -110,7 +114,7 @@ class Reader:
         return Node(proto.op_type, schema.since_version, self.opset, name, inputs, outputs, attributes, stored)
 
     def _attributes(self, proto: onnx.NodeProto, schema: OpSchema) -> dict[str, Any]:
-        declared = schema.attributes
+        declared: Mapping[str, Any] = schema.attributes
         values = {name: self._value(spec.default_value) for name, spec in declared.items() if spec.default_value.type}
         for attribute in proto.attribute:
             name = attribute.name

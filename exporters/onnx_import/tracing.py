@@ -21,7 +21,7 @@ from staticgraph.exporters.onnx_import.structure import (
     function_body,
     has_body,
 )
-from staticgraph.ir.origin import current_layer
+from staticgraph.ir.origin import Origin, current_layer, current_origin, inheriting
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.leaves import constant
 
@@ -55,9 +55,16 @@ def check_operators(graph: onnx.GraphProto, opset: int) -> None:
 class Tracer:
     """One call of an imported module."""
 
-    def __init__(self, train: bool) -> None:
-        self._train, self._known = train, Knowledge()
-        self._layer = current_layer.get()
+    def __init__(self, graph: Body, file: str, train: bool) -> None:
+        self._graph, self._file, self._train = graph, file, train
+        self._known, self._layer = Knowledge(), current_layer.get()
+
+    def _origin(self, body: Body, place: int) -> Origin:
+        """Plans and errors name the model's own node, also for the parts of its body. Its place stands for a line."""
+        if body is not self._graph:
+            return current_origin()
+        path = ".".join(filter(None, (self._layer.path, body.nodes[place].name)))
+        return Origin(self._layer._replace(path=path), self._file, place)
 
     def run(self, body: Body, operands: Sequence[Tensor | None], outer: Mapping[str, Tensor]) -> list[Tensor]:
         if len(operands) != len(body.inputs):
@@ -66,19 +73,12 @@ class Tracer:
         own |= {name: x for name, x in zip(body.inputs, operands, strict=True) if x is not None}
         absent = {"", *(name for name, x in zip(body.inputs, operands, strict=True) if x is None)}
         scope = ChainMap(own, outer)  # type: ignore[arg-type]
-        for node in body.nodes:
-            # Plans and profiles show the model's own node as the layer, also for what its body is made of.
-            inside = current_layer.get() is not self._layer
-            path = f"{self._layer.path}.{node.name}" if self._layer.path else node.name
-            token = current_layer.set(current_layer.get() if inside else self._layer._replace(path=path))
-            try:
-                with blaming(str(node)):
-                    inputs = [None if name in absent else _look_up(scope, name) for name in node.inputs]
-                    results = self._convert(node, inputs, scope)
-                    if any(node.outputs[len(results) :]):
-                        raise FormatError(f"got {len(node.outputs)} outputs, expected at most {len(results)}")
-            finally:
-                current_layer.reset(token)
+        for place, node in enumerate(body.nodes):
+            with blaming(str(node)), inheriting(self._origin(body, place)):
+                inputs = [None if name in absent else _look_up(scope, name) for name in node.inputs]
+                results = self._convert(node, inputs, scope)
+                if any(node.outputs[len(results) :]):
+                    raise FormatError(f"got {len(node.outputs)} outputs, expected at most {len(results)}")
             own.update(zip(node.outputs, results, strict=False))
         return [_look_up(scope, name) for name in body.outputs]
 

@@ -21,19 +21,22 @@ from staticgraph.ops.leaves import constant
 
 Uses = dict[str, list[tuple[Node, int]]]
 
-# For each operator, the first of the inputs that are settings, not data. They must stay constants.
+# For each operator, the first of the inputs that shape the graph. What they are computed from must stay constant.
 FIRST_SETTING = {
     **dict.fromkeys(("ConstantOfShape", "If", "Range"), 0),
-    **dict.fromkeys(("Clip", "Dropout", "Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split"), 1),
-    **dict.fromkeys(("Tile", "TopK", "Upsample"), 1),
+    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split", "Tile", "TopK", "Upsample"), 1),
 }
-# The same for inputs that training leaves alone: statistics, masks, class weights, exponents, tables and scales.
-FIRST_UNTRAINED = {
-    **dict.fromkeys(("ArgMax", "ArgMin", "Equal", "EyeLike", "Greater", "GreaterOrEqual", "Hardmax", "IsInf"), 0),
-    **dict.fromkeys(("IsNaN", "Less", "LessOrEqual", "QuantizeLinear", "DequantizeLinear", "Shape", "Size"), 0),
-    **dict.fromkeys(("CastLike", "NegativeLogLikelihoodLoss", "Pow", "RotaryEmbedding", "SoftmaxCrossEntropyLoss"), 1),
-    **dict.fromkeys(("Attention", "BatchNormalization"), 3),
-    **FIRST_SETTING,
+NO_GRADIENT = (
+    *("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Hardmax", "IsInf", "IsNaN", "Less", "LessOrEqual"),
+    "QuantizeLinear",
+)
+# Inputs where a stored array is no weight: masks, exponents, class weights, tables, scales and first states.
+UNTRAINED_INPUTS = {
+    **dict.fromkeys(("DequantizeLinear", "Pow"), (1,)),
+    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), (2,)),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), (5, 6)),
+    "Attention": (3, 4, 5),
+    "RotaryEmbedding": (1, 2),
 }
 PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 LAYERS = (
@@ -42,6 +45,7 @@ LAYERS = (
 )
 MOVES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 STATE_NAMES = re.compile(r"((running|moving|avg)_(mean|var|variance)|(^|[._/])mask)(:\d+)?$")
+OWN_CONSTANTS = re.compile(r"constant(_\d+)?")
 MASKED = -1e4  # The least that models add to a score to hide it.
 
 
@@ -50,8 +54,7 @@ def sort_arrays(body: Body, producer: str) -> tuple[Body, dict[str, Tensor]]:
     body = _with_own_statistics(_with_hidden_weights(body, untie=producer == "pytorch"))
     nodes, uses = list(body.all_nodes()), _uses(body)
     makers = {name: node for node in nodes for name in node.outputs}
-    settings = [name for node in nodes for name in node.inputs[FIRST_SETTING.get(node.operator, len(node.inputs)) :]]
-    fixed = _sources(settings, nodes, lambda node: () if node.operator in ("Shape", "Size") else node.inputs)
+    fixed = _settings(body, nodes)
     results = [*body.outputs, *(name for node in nodes for inner in node.bodies for name in inner.outputs)]
     reached = _sources(results, nodes, _trained_inputs)
 
@@ -63,11 +66,17 @@ def sort_arrays(body: Body, producer: str) -> tuple[Body, dict[str, Tensor]]:
             return Variable(array)
         if name not in reached:
             return constant(array)
+        if producer == "staticgraph":  # Its own files tell constants by their name.
+            return constant(array) if OWN_CONSTANTS.fullmatch(name) else Variable(array, trainable=True)
+        if readers and all(place in UNTRAINED_INPUTS.get(node.operator, ()) for node, place in readers):
+            return constant(array) if array.size == 1 else Variable(array)
+        if array.ndim == 0 and all(node.operator != "PRelu" for node, _ in readers):
+            return constant(array)
         if any(node.operator in LAYERS for node, _ in readers):
             return Variable(array, trainable=True)
         if array.size == 1:
-            biases = array.ndim > 0 and any(_adds_to_product(node, makers) for node, _ in readers)
-            return Variable(array, trainable=True) if biases else constant(array)
+            is_bias = any(_adds_to_product(node, makers) for node, _ in readers)
+            return Variable(array, trainable=True) if is_bias else constant(array)
         return Variable(array, trainable=not _looks_like_mask(array))
 
     return replace(body, arrays={}), {name: tensor(name, array) for name, array in body.arrays.items()}
@@ -86,6 +95,8 @@ def _readers(name: str, uses: Uses) -> list[tuple[Node, int]]:
     readers, seen, pending = [], {name}, [name]
     while pending:
         for node, place in uses[pending.pop()]:
+            if place >= len(_value_inputs(node)):
+                continue
             if node.operator not in MOVES:
                 readers.append((node, place))
             elif node.outputs[0] not in seen:
@@ -102,10 +113,24 @@ def _sources(names: Iterable[str], nodes: list[Node], follow: Callable[[Node], I
     return found
 
 
+def _value_inputs(node: Node) -> tuple[str, ...]:
+    """Those whose values count, not just their shape or dtype."""
+    return node.inputs[: {"CastLike": 1, "EyeLike": 0, "Shape": 0, "Size": 0}.get(node.operator)]
+
+
 def _trained_inputs(node: Node) -> tuple[str, ...]:
-    if node.operator == "Cast" and ELEMENT_TYPES.get(node.attributes["to"], np.dtype(int)).kind != "f":
-        return ()
-    return node.inputs[: FIRST_UNTRAINED.get(node.operator)]
+    to_integers = node.operator == "Cast" and ELEMENT_TYPES.get(node.attributes["to"], np.dtype(int)).kind != "f"
+    return () if to_integers or node.operator in NO_GRADIENT else _value_inputs(node)
+
+
+def _settings(body: Body, nodes: list[Node]) -> set[str]:
+    """The values that shape the graph. One that follows the data, such as a Pad's fill, pins no weight behind it."""
+    varying = set(body.inputs)
+    for node in nodes:
+        if not varying.isdisjoint(_value_inputs(node)):
+            varying.update(filter(None, node.outputs))
+    needed = (name for node in nodes for name in node.inputs[FIRST_SETTING.get(node.operator, len(node.inputs)) :])
+    return _sources((name for name in needed if name not in varying), nodes, _value_inputs)
 
 
 def _is_statistic(node: Node, place: int) -> bool:

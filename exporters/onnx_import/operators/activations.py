@@ -10,7 +10,8 @@ import numpy as np
 import staticgraph.functions as F
 from staticgraph.errors import FormatError
 from staticgraph.exporters.onnx_import.call import Call, Converter, numeric
-from staticgraph.ir.dtypes import BOOL, FLOAT64, INT32
+from staticgraph.exporters.onnx_import.operators.arithmetic import log_of_sum
+from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT32
 from staticgraph.ir.sizes import product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full
@@ -52,6 +53,22 @@ def _over_rows(function: Callable[[Tensor, int], Tensor]) -> Converter:
     return convert
 
 
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    if x.dtype != FLOAT16 or x.size == 0:
+        return F.softmax(x, axis)
+    # The standard's definition rounds each step to float16. Only a sum too large for it stays wide.
+    weights = widen(F.exp(x - F.stop_gradient(F.max(x, axis, keepdims=True))))
+    total = F.sum(weights, axis, keepdims=True)
+    return cast(weights / where(total < np.finfo(FLOAT16).max, widen(cast(total, FLOAT16)), total), FLOAT16)
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    if x.size == 0:
+        return x
+    shifted = widen(x) - F.stop_gradient(F.max(widen(x), axis, keepdims=True))
+    return cast(shifted - log_of_sum(F.exp(shifted), (axis,)), x.dtype)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return cast(F.equal(Argmax((axis,))(widen(x)), positions(x.shape, axis, INT32)), x.dtype)
 
@@ -84,12 +101,12 @@ CONVERTERS: dict[str, Converter] = {
     "HardSwish": _widened(lambda call, x: x * hard_sigmoid(x, 1 / 6, 0.5)),
     "Hardmax": _over_rows(_hardmax),
     "LeakyRelu": lambda call, x: F.leaky_relu(x, call["alpha"]),
-    "LogSoftmax": _over_rows(F.log_softmax),
+    "LogSoftmax": _over_rows(_log_softmax),
     "PRelu": lambda call, x, slope: where(x > 0, x, x * slope),
     "Relu": lambda call, x: F.relu(x) if x.dtype.kind == "f" else cast(F.maximum(numeric(x), 0), x.dtype),
     "Selu": _widened(lambda call, x: call["gamma"] * elu(x, call["alpha"])),
     "Sigmoid": lambda call, x: F.sigmoid(x),
-    "Softmax": _over_rows(F.softmax),
+    "Softmax": _over_rows(_softmax),
     "Softplus": lambda call, x: F.softplus(x),
     "Tanh": lambda call, x: F.tanh(x),
 }

@@ -12,13 +12,16 @@ import staticgraph.functions as F
 from staticgraph.errors import DTypeError
 from staticgraph.exporters.onnx_import.call import Call, Converter, numeric
 from staticgraph.exporters.onnx_import.files import element_type
-from staticgraph.ir.dtypes import FLOAT64, INT64
+from staticgraph.exporters.onnx_import.hashes import HASH
+from staticgraph.ir.dtypes import FLOAT64, INT32, INT64
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.cast import cast, widen
-from staticgraph.ops.elementwise import ANY, apply, same_dtype, where
+from staticgraph.ops.broadcast import Broadcast, Sum, sum_over
+from staticgraph.ops.cast import Cast, cast, widen
+from staticgraph.ops.elementwise import ANY, apply, is_function, same_dtype, where
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import constant
-from staticgraph.ops.shaping import reshape
+from staticgraph.ops.reductions import Max
+from staticgraph.ops.shaping import Ints, reshape
 
 POWERS_OF_TWO = np.left_shift(1, np.arange(64, dtype=INT64))  # The last one is negative, as the sign bit counts.
 
@@ -152,7 +155,42 @@ def _bit_shift(call: Call, x: Tensor, count: Tensor) -> Tensor:
     return cast(where(inside & (power > 0), _floor_divide(wide, F.maximum(power, 1)), -cast(wide < 0, INT64)), x.dtype)
 
 
+def log_of_sum(weights: Tensor, axes: Ints) -> Tensor:
+    """``log(sum(weights))`` where the largest weight is 1. That is kept apart, or it would round tiny ones away."""
+    ones = cast(F.equal(weights, 1), weights.dtype)
+    return apply("log1p", sum_over(weights - ones, axes) + (sum_over(ones, axes) - 1))
+
+
+def _log(x: Tensor) -> Tensor:
+    """The standard asks a log-softmax that is spelled out to be as exact as the operator."""
+    total = x
+    while isinstance(total.op, Cast) and total.inputs[0].dtype.kind == "f":
+        total = total.inputs[0]
+    if isinstance(total.op, Sum):
+        weights = total.inputs[0].inputs[0] if isinstance(total.inputs[0].op, Cast) else total.inputs[0]
+        if is_function(weights, "exp") and _is_shifted(weights.inputs[0], total.op.axes):
+            return cast(log_of_sum(F.exp(widen(weights.inputs[0])), total.op.axes), x.dtype)
+    return F.log(x)
+
+
+def _is_shifted(x: Tensor, axes: Ints) -> bool:
+    """Whether x is something less its own maximum over ``axes``."""
+
+    def source(node: Tensor) -> Tensor:
+        return source(node.inputs[0]) if isinstance(node.op, Broadcast | Cast) else node
+
+    if not is_function(x, "subtract"):
+        return False
+    scores, top = x.inputs[0], source(x.inputs[1])
+    return top.op == Max(axes) and source(top.inputs[0]) is source(scores)
+
+
+def _hash(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return apply("scramble", cast(a, INT32), cast(b, INT32))
+
+
 CONVERTERS: dict[str, Converter] = {
+    HASH: _hash,
     "Abs": _primitive("absolute"),
     "Acos": _formula(lambda x: 2 * _atan(F.sqrt((1 - x) / (1 + x)))),
     "Acosh": _formula(lambda x: 2 * _asinh(F.sqrt((x - 1) * 0.5))),
@@ -163,9 +201,9 @@ CONVERTERS: dict[str, Converter] = {
     "Atan": _formula(_atan),
     "Atanh": _formula(lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5),
     "BitShift": _bit_shift,
-    "BitwiseAnd": _bitwise(Tensor.__and__),
+    "BitwiseAnd": _bitwise(lambda a, b: a & b),
     "BitwiseNot": _arithmetic(lambda x: -1 - x),
-    "BitwiseOr": _bitwise(Tensor.__or__),
+    "BitwiseOr": _bitwise(lambda a, b: a | b),
     "BitwiseXor": _bitwise(F.not_equal),
     "Cast": lambda call, x: cast(x, element_type(call["to"])),
     "CastLike": lambda call, x, like: cast(x, like.dtype),
@@ -185,7 +223,7 @@ CONVERTERS: dict[str, Converter] = {
     "IsNaN": lambda call, x: F.not_equal(x, x),
     "Less": _comparison(Tensor.__lt__),
     "LessOrEqual": _comparison(Tensor.__le__),
-    "Log": _primitive("log"),
+    "Log": _formula(_log),
     "Log1p": _primitive("log1p"),
     "Max": _fold("maximum"),
     "Mean": _arithmetic(lambda *xs: functools.reduce(F.add, map(widen, xs)) / len(xs)),

@@ -47,7 +47,8 @@ def _check_steps(steps: int) -> None:
 
 def _loop(call: Call, trips: Tensor | None, condition: Tensor | None, *initial: Tensor) -> list[Tensor]:
     most = counted("trip count", call.ints("trip count", trips), 1)[0] if trips is not None else None
-    going, carried, steps = constant(np.array(True)) if condition is None else condition, list(initial), []
+    going, carried = constant(np.array(True)) if condition is None else condition, list(initial)
+    steps: list[list[Tensor]] = []
     while (most is None or len(steps) < most) and (condition is None or call.array("condition", going).item()):
         _check_steps(len(steps) + 1)
         going, *results = call.run(call["body"], [constant(np.array(len(steps), INT64)), going, *carried])

@@ -12,7 +12,7 @@ from staticgraph.exporters.onnx_import.known import NotKnown
 from staticgraph.exporters.onnx_import.operators.reductions import product_along
 from staticgraph.functions.arguments import integers
 from staticgraph.ir.dtypes import INT64
-from staticgraph.ir.sizes import Dim, Shape, larger, product
+from staticgraph.ir.sizes import Dim, Shape, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
 from staticgraph.ops.cast import cast, expect
@@ -50,9 +50,8 @@ def _gather(call: Call, x: Tensor, index: Tensor) -> Tensor:
     if index.size == 1:
         with contextlib.suppress(NotKnown):  # One known index is a view.
             (place,) = call.sizes("indices", index)
-            if isinstance(place, int) or larger(place, 0) == place:
-                picked = F.get_item(x, (*[slice(None)] * axis, place))
-                return reshape(picked, x.shape[:axis] + index.shape + x.shape[axis + 1 :])
+            picked = F.get_item(x, (*[slice(None)] * axis, place))
+            return reshape(picked, x.shape[:axis] + index.shape + x.shape[axis + 1 :])
     return take(x, _checked(index, x.shape[axis]), axis)
 
 

@@ -21,11 +21,12 @@ TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 
 
 def _matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return cast(F.matmul(*map(floating, same_dtype("matmul", (a, b), ANY))), a.dtype)
+    a, b = same_dtype("matmul", (a, b), ANY)
+    return cast(F.matmul(floating(a), floating(b)), a.dtype)
 
 
 def _gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
+    if b.ndim != 2 or (a.ndim != 2 and call.node.version < 29):  # Since then, A may have any number of axes.
         raise ShapeError(f"got {a.shape} and {b.shape}, expected two matrices")
     y = F.matmul(floating(a), floating(b), bool(call["transA"]), bool(call["transB"]))
     if call["alpha"] != 1:

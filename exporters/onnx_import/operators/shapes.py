@@ -11,13 +11,13 @@ from staticgraph.errors import FormatError, ShapeError
 from staticgraph.exporters.onnx_import.call import Call, Converter, counted, distinct_axes, fixed, numeric
 from staticgraph.exporters.onnx_import.files import element_type
 from staticgraph.ir.dtypes import BOOL, FLOAT32, INT64
-from staticgraph.ir.sizes import Dim, below, is_static, larger, product, smaller
+from staticgraph.ir.sizes import Dim, at_most, below, is_static, larger, positive, product, smaller
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, common_shape, full
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.leaves import Iota, SizeValue, constant, positions
-from staticgraph.ops.shaping import Pad, narrow, pad, reshape, resized, split, transpose
+from staticgraph.ops.shaping import Pad, Slice, ints, narrow, pad, reshape, resized, split, transpose
 
 FAR = 2**31 - 1  # Exporters write "to the end" as the largest int32 or int64.
 
@@ -97,18 +97,22 @@ def _slice(call: Call, x: Tensor, *given: Tensor | None) -> Tensor:
     lasts = counted("ends", call.sizes("ends", ends), len(firsts))
     chosen = distinct_axes(counted("axes", call.ints("axes", axes) or range(len(firsts)), len(firsts)), x.ndim)
     strides = counted("steps", call.ints("steps", steps) or [1] * len(firsts), len(firsts))
-    spans = [slice(None)] * x.ndim
+    if 0 in strides:
+        raise FormatError(f"got steps {list(strides)}, expected none of 0")
+    bounds: list[tuple[Dim, int, Dim]] = [(0, 1, size) for size in x.shape]
     for axis, start, stop, step in zip(chosen, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
-        first, last = _position(start, size), _position(stop, size)
+        # Unlike Python, ONNX clamps a start before the front to the first element, in either direction.
+        first, last = larger(_position(start, size), 0), _position(stop, size)
         if step > 0:
-            spans[axis] = slice(larger(first, 0), larger(last, 0), step)
-        else:  # Unlike Python, ONNX clamps a start before the front to the first element.
-            count = larger((smaller(larger(first, 0), size - 1) - larger(last, -1) - step - 1) // -step, 0)
-            x = F.flip(x, axis)
-            skipped = larger(size - 1 - larger(first, 0), 0)
-            spans[axis] = slice(skipped, skipped + count * -step, -step)
-    return F.get_item(x, tuple(spans))
+            distance = smaller(larger(last, 0), size) - first
+        else:
+            first = smaller(first, size - 1)
+            distance = first - larger(last, -1)
+        count = larger((distance + abs(step) - 1) // abs(step), 0)
+        bounds[axis] = (0 if count == 0 else first, 1 if at_most(count, 1) else step, count)
+    offsets, spacings, counts = (tuple(bound[part] for bound in bounds) for part in range(3))
+    return Slice(offsets, ints(spacings), counts)(x)
 
 
 def _position(index: Dim, size: Dim) -> Dim:
@@ -116,9 +120,7 @@ def _position(index: Dim, size: Dim) -> Dim:
     if isinstance(index, int):
         far = FAR if not isinstance(size, int) else max(FAR, size + 1)
         return size if index >= far else -1 if index <= -far else index + size if index < 0 else index
-    if larger(index, 0) == index:
-        return index
-    return index + size * smaller(larger(-index, 0), 1)
+    return index if at_most(0, index) or index in (size, size - 1) else index + size * positive(-index)
 
 
 def _split(call: Call, x: Tensor, given: Tensor | None = None) -> list[Tensor]:

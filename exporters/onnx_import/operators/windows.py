@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from staticgraph.errors import ShapeError
+from staticgraph.errors import FormatError, ShapeError
 from staticgraph.exporters.onnx_import.call import Call, Converter, counted, fixed
 from staticgraph.exporters.onnx_import.operators.indexing import scatter
 from staticgraph.exporters.onnx_import.operators.reductions import root
@@ -168,6 +168,9 @@ def _average_pool(call: Call, x: Tensor) -> Tensor:
     if not options.ceil and (call["count_include_pad"] or set(before + after) == {0}):
         count = window.taps
     elif call["count_include_pad"]:  # The padding counts, but not what ceil_mode adds beyond it.
+        if max(options.dilate) > 1 and window.out != replace(options, ceil=False).out(size):
+            # The standard's examples count it here, and runtimes do not.
+            raise FormatError("with dilations, ceil_mode and count_include_pad, the last window has no agreed divisor")
         size, none = tuple(map(sum, zip(size, before, after, strict=True))), (0,) * len(size)
         count = SumPooling(options.window(size, none, none, window.out))(full((1, 1, *size), 1, wide.dtype))
     else:
