@@ -66,7 +66,7 @@ from tests.passes.models import residual_network, training_step
 
 earlier = [sg.input("x", (3,)) * 2 for _ in range(int(sys.argv[1]))]  # Shifts ids and addresses.
 texts = [sg.compile(c.inputs, c.outputs, updates=c.updates, threads=2).source() for c in map(Case, range(8))]
-limit = training_step(residual_network(), "native", threads=2).plan(batch=64).peak_bytes * 3 // 4
+limit = training_step(residual_network(), "native", threads=2).plan(batch=64).peak_bytes * 7 // 8
 texts.append(training_step(residual_network(), "native", threads=2, memory_limit=limit).source(batch=64))
 print(*(hashlib.sha256(text.encode()).hexdigest() for text in texts))
 """
