@@ -71,7 +71,7 @@ def main():
     parser.add_argument("--phantom", action="store_true")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--side", type=int, default=24, choices=range(8, 29, 4), help="of a training patch")
-    parser.add_argument("--memory", type=float, default=0.7, help="the limit, as a share of the unlimited peak")
+    parser.add_argument("--memory", type=float, default=0.85, help="the limit, as a share of the unlimited peak")
     args = parser.parse_args()
     rng = np.random.default_rng(0)
     if args.phantom:

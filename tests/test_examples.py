@@ -41,13 +41,13 @@ def test_char_sru(example, tmp_path):
 
 def test_unet3d(example, tmp_path):
     """On a block in noise, stored as MRIcron stores its scans."""
-    block = np.zeros((36, 39, 60), np.uint8)
-    block[9:27, 9:30, 9:51] = 100
+    block = np.zeros((51, 54, 102), np.uint8)
+    block[12:39, 12:42, 18:84] = 100
     header = bytes(40) + struct.pack("<4h", 3, *block.shape[::-1]) + bytes(304)
     noise = np.random.default_rng(0).integers(50, size=block.shape, dtype=np.uint8)
     for name, voxels in (("ch2.nii.gz", block + noise), ("ch2bet.nii.gz", block)):
         (tmp_path / name).write_bytes(gzip.compress(header + voxels.tobytes()))
-    out = example("unet3d.py", "--templates", tmp_path, "--side", 8, "--steps", 40, "--memory", 0.95)
+    out = example("unet3d.py", "--templates", tmp_path, "--side", 16, "--steps", 60, "--memory", 0.9)
     assert figures("peak", out) < figures("instead of", out)
     assert figures("unseen side", out)[0] > 0.9
 
