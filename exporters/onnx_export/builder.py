@@ -75,9 +75,9 @@ class Builder:
             return x
         return self.op("Cast", x, dtype=dtype, to=element_type(dtype))._replace(shape=x.shape)
 
-    def floor_divide(self, a: Value, b: Value) -> Value:
+    def floor_divide(self, a: Value, b: Value, may_be_zero: bool = True) -> Value:
         """As NumPy does it: Div alone rounds towards zero, and fails on a zero divisor."""
-        if b.node.array is None or not b.node.array.all():
+        if may_be_zero:
             zero = self.cast(self.op("Equal", b, self.constant(0, b.dtype), dtype=BOOL), b.dtype)
             a, b = self.op("Sub", a, self.op("Mul", a, zero)), self.op("Add", b, zero)
         return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
@@ -97,7 +97,9 @@ class Builder:
     def _atom(self, atom: Atom) -> Value:
         if atom.operands:
             a, b = map(self.size, atom.operands)
-            return self.floor_divide(a, b) if atom.name == "floordiv" else self.op(atom.name.title(), a, b)
+            if atom.name == "floordiv":
+                return self.floor_divide(a, b, may_be_zero=not isinstance(atom.operands[1], int))
+            return self.op(atom.name.title(), a, b)
         if atom.name not in self._measured:
             raise ShapeError(f"export_onnx: the named size {atom.name!r} is in the shape of no input")
         x, axis = self._measured[atom.name]

@@ -43,15 +43,16 @@ def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, d
         value = onnx.value(tensor)
         node = value.node
         if node in named or not node.op_type:  # An input, a constant or a repeat.
-            node = Node(name, "Identity", (value,))
+            node = Node("Identity", "Identity", (value,))
             onnx.nodes.append(node)
         named[node] = name
         results.append(node)
     nodes = _needed(onnx.nodes, [*results, *(state[variable] for variable in carried)])
-    named |= {node: names.fresh(node.label) for node in nodes if node not in named}
+    labels = {node: names.fresh(node.label) for node in nodes if node.op_type or node not in named}
+    named = labels | named
 
     proto = helper.make_graph(
-        [_node_proto(node, named, names) for node in nodes if node.op_type],
+        [_node_proto(node, labels[node], named, names) for node in nodes if node.op_type],
         "staticgraph",
         [_value_info(name, tensor) for tensor, name in fed.items()],
         [_value_info(name, tensor) for tensor, name in zip(graph.outputs, interface.outputs, strict=True)],
@@ -79,9 +80,8 @@ def _value_info(name: str, tensor: Tensor) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, element_type(tensor.dtype), shape)
 
 
-def _node_proto(node: Node, named: dict[Node, str], names: Names) -> NodeProto:
-    name, attributes = named[node], node.attributes
-    outputs = [name]
+def _node_proto(node: Node, name: str, named: dict[Node, str], names: Names) -> NodeProto:
+    outputs, attributes = [named[node]], node.attributes
     if node.op_type == "Scan":
         outputs.insert(0, names.fresh(f"{name}/last"))
         attributes = attributes | {"body": _renamed(attributes["body"], name, names)}

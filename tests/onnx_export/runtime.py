@@ -30,11 +30,11 @@ def assert_close(got, expected, tolerance=5e-5):
     np.testing.assert_allclose(got.astype("f8"), expected.astype("f8"), rtol=0, atol=tolerance * scale)
 
 
-def assert_exports(path, inputs, outputs, *feeds, tolerance=5e-5):
+def assert_exports(path, inputs, outputs, *feeds, tolerance=5e-5, load=session):
     """onnxruntime agrees with the graph as written on each list of arrays. Returns the model."""
     function = sg.compile(inputs, list(outputs), backend="numpy", optimize=False)
     model = sg.export_onnx(function, path)
-    runtime = session(path)
+    runtime = load(str(path))
     for arrays in feeds:
         results = runtime.run(None, {x.name: array for x, array in zip(inputs, arrays, strict=True)})
         for got, expected in zip(results, function(*arrays), strict=True):

@@ -34,7 +34,7 @@ def test_the_file_is_the_returned_model_and_is_repeatable(tmp_path):
     for value, expected in ((first.graph.input[0], ["batch", 1, 12, 12]), (first.graph.output[0], ["batch", 5])):
         assert [size.dim_param or size.dim_value for size in value.type.tensor_type.shape.dim] == expected
     assert {"0.W", "0.b", "6.0.W"} <= set(names(first.graph.initializer))
-    assert {"0/Conv", "3/Conv", "6.0/Gemm"} <= set(names(first.graph.node))
+    assert {"0/Conv", "3/Conv", "6.0/Gemm", "6.2/Gemm"} <= set(names(first.graph.node))
 
 
 def test_outputs_may_be_inputs_constants_state_repeats_or_empty(tmp_path):

@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import staticgraph as sg
 import staticgraph.functions as F
 from tests.onnx_export import cases
-from tests.onnx_export.runtime import assert_exports
+from tests.onnx_export.runtime import assert_exports, session
 
 # float16 is loose since runtimes skip the rounding between operators.
 TOLERANCES = {"float32": 5e-5, "float64": 1e-11, "float16": 1e-2}
@@ -27,7 +28,9 @@ def check(path, name, dtype, seed):
     first, seeds = derivatives(draw, outputs, operands)
     second, _ = derivatives(draw, first, operands + seeds)
     feeds = [draw.arrays() for _ in range(3 if draw.sizes else 1)]
-    assert_exports(path, draw.inputs, outputs + first + second, *feeds, tolerance=TOLERANCES[dtype])
+    # Unrounded, a float16 value can land on the other side of the next layer's kink. ONNX's own evaluator rounds.
+    load = ReferenceEvaluator if (name, dtype) == ("stacked_layers", "float16") else session
+    assert_exports(path, draw.inputs, outputs + first + second, *feeds, tolerance=TOLERANCES[dtype], load=load)
 
 
 @pytest.mark.parametrize("name", cases.CASES)
@@ -52,5 +55,5 @@ def check_inference(path, name, dtype, seed):
 
 @pytest.mark.parametrize("name", cases.CASES)
 def test_random_calls_without_gradients(tmp_path, name):
-    for seed in range(20, 30):
-        check_inference(tmp_path / "case.onnx", name, "float32", seed)
+    for seed, dtype in enumerate(["float32"] * 8 + ["float64", "float16"], 20):
+        check_inference(tmp_path / "case.onnx", name, dtype, seed)
