@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,7 @@ from staticgraph.stepping import CheckedExecutable, time_kernels
 from staticgraph.views.plan import Plan, memory_outside
 from staticgraph.views.profile import Profile
 
-MOST_PLANS = 16  # Kept for each function. The one used longest ago goes first.
+MOST_PLANS = 16  # Kept for each function. The one asked for longest ago goes first.
 PLANS_BEFORE_WARNING = 24
 
 
@@ -51,7 +52,8 @@ class Function:
         self._variables = list(step.state.values())
         self._plans: dict[tuple[int, ...], Plan] = {}
         self._loaded: dict[tuple[Any, ...], _Loaded] = {}  # By the shapes and dtypes of the arguments.
-        self._plans_loaded = 0
+        self._compiled: weakref.WeakSet[Plan] = weakref.WeakSet()
+        self._compilations = 0
         self._clock = Clock()
         for variable in step.updates:
             variable.clocks.append(self._clock)
@@ -126,14 +128,7 @@ class Function:
         step, program = self.step, plan.program
         if step.trains and step.escort is None and self._is_empty(plan):
             raise ShapeError(f"a training step got an empty batch ({plan.sizes}), expected at least one sample")
-        self._plans_loaded += 1
-        if self._plans_loaded == PLANS_BEFORE_WARNING:
-            warnings.warn(
-                f"this function has compiled for {PLANS_BEFORE_WARNING} different sizes (the latest: {plan.sizes}); "
-                "pad the inputs to a few fixed sizes to save that time",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+        self._count_compilation(plan)
         if self._backend.reserve(program.arena_bytes):
             self._loaded, self._last = {}, None
         names = [str(x.name) for x in step.inputs]
@@ -149,6 +144,19 @@ class Function:
             None if used == list(range(len(names))) else used,
             [home for home in homes if isinstance(home, Variable)],
         )
+
+    def _count_compilation(self, plan: Plan) -> None:
+        if plan in self._compiled:  # It is loaded again only because the arena has grown.
+            return
+        self._compiled.add(plan)
+        self._compilations += 1
+        if self._compilations == PLANS_BEFORE_WARNING:
+            warnings.warn(
+                f"this function has compiled {PLANS_BEFORE_WARNING} times for new sizes (the latest: {plan.sizes}); "
+                "pad the inputs to a few fixed sizes to save that time",
+                RuntimeWarning,
+                stacklevel=5,
+            )
 
     def _is_empty(self, plan: Plan) -> bool:
         return 0 in plan.sizes.values() or any(x.shape[:1] == (0,) for x in self.step.inputs)

@@ -31,7 +31,7 @@ class Step:
     outputs: tuple[Tensor, ...]
     output_names: tuple[str | None, ...]  # The keys, where outputs came in a dict.
     updates: dict[Variable, Tensor]  # Those that layers attached too.
-    state: dict[str, Variable]  # All that is read or updated, in graph order.
+    state: dict[str, Variable]  # All that is read or updated.
     size_names: tuple[str, ...]
     arrange: Callable[[list[Any]], Any]  # Gives results the structure that the outputs came in.
     trains: bool
@@ -195,7 +195,9 @@ def _name_state(variables: Sequence[Variable], graph: Graph) -> dict[str, Variab
             names[variable] = variable.name
             taken.add(variable.name)
     suffixes: dict[str, int] = {}
-    for variable in variables:  # An owner is older than its slots, so it has its name by then.
+    # By first use, not by creation, which another program may do in another order. Owners go before their slots.
+    used = dict.fromkeys([*(x for node in graph.nodes for x in node.inputs), *graph.outputs, *variables])
+    for variable in sorted((x for x in used if isinstance(x, Variable)), key=lambda x: x.owner is not None):
         if variable in names:
             continue
         stem = paths.get(variable) or variable.role or ("parameter" if variable.trainable else "state")

@@ -39,11 +39,17 @@ class CheckedExecutable(Executable):
 
     def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
         self.inner.feed(inputs)
+        # A bad input is reported by the first operator that it spoils. If there is none, it is still reported.
+        bad_inputs = [(x, fault) for x, access in self.program.inputs.items() if (fault := self._fault(access))]
         for index, kernel in enumerate(self.program.kernels):
+            if bad_inputs and any(access.buffer.home is not None for access in kernel.writes.values()):
+                break
             self.inner.run_kernel(index)
             for node, access in kernel.writes.items():
                 if access.buffer.home is None:
                     self._check(node, access, kernel.reads)
+        for x, fault in bad_inputs:
+            raise NumericsError(f"input {x.name!r} holds {fault} ({x.origin})")
         return self.inner.results()
 
 

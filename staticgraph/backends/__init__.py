@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import math
@@ -17,17 +18,23 @@ CLASSES = {"native": "NativeBackend", "numpy": "NumpyBackend", "cupy": "CupyBack
 MOST_THREADS = 256
 
 
-def _cgroup_cores() -> float:
-    """The CPU quota under cgroup v2 or v1."""
-    root = Path("/sys/fs/cgroup")
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):
+def _cgroup_cores(root: Path = Path("/")) -> float:
+    """The least CPU quota of this process's cgroup and those above it, under cgroup v2 or v1."""
+    try:
+        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return math.inf
+    quotas = [math.inf]
+    for _, controllers, group in memberships:
+        if controllers and "cpu" not in controllers.split(","):
             continue
-        if quota > 0 and period > 0:
-            return quota / period
-    return math.inf
+        mount, names = ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else ("", ["cpu.max"])
+        own = Path(group.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / path for path in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # No quota reads "max" in v2, and -1 in v1.
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                quotas.append(quota / period if quota > 0 and period > 0 else math.inf)
+    return min(quotas)
 
 
 def usable_cores() -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -61,7 +61,7 @@ def all_reduce(grads: Tensor, op: str = "mean", *, weight: Any = None) -> Tensor
 @overload
 def all_reduce(grads: Mapping[Any, Any], op: str = "mean", *, weight: Any = None) -> dict[Any, Tensor | None]: ...
 @overload
-def all_reduce(grads: Iterable[Any], op: str = "mean", *, weight: Any = None) -> list[Tensor | None]: ...
+def all_reduce(grads: Sequence[Any], op: str = "mean", *, weight: Any = None) -> list[Tensor | None]: ...
 def all_reduce(grads: Any, op: str = "mean", *, weight: Any = None) -> Any:
     """The mean or the sum over all ranks, as graph nodes: of one tensor, or of each in a list or dict.
 

@@ -126,7 +126,7 @@ class _Packer:
                 with inheriting(order[index].origin):
                     self.new[order[index]] = moved(order[index], tuple(self.new[x] for x in order[index].inputs))
             for node in due[index]:
-                with inheriting(node.inputs[0].origin._replace(composite="all_reduce")):
+                with inheriting(node.inputs[0].origin._replace(composite="")):
                     x, *weight = (self.new[x] for x in node.inputs)
                     self.parts[node] = reshape(_weighted(widen(x), *weight) if weight else widen(x), (x.size,))
                     if all(member in self.parts for member in reversed(bucket_of[node])):

@@ -38,8 +38,10 @@ def _build(layer: Module, path: str, arrays: Mapping[str, Array]) -> None:
             layer._build(
                 channels, tuple((n - 1) * s + k for n, s, k in zip((rows, columns), stride, ksize, strict=True))
             )
-        case (BatchNormalization(), {"avg_var": shape}) | (LayerNormalization(), {"beta": (_,) as shape}):
+        case BatchNormalization(), {"avg_var": shape}:
             layer._build(shape)
+        case LayerNormalization(), {"beta": (size,)}:
+            layer._build((size,))
 
 
 def load_arrays(module: Module, arrays: Mapping[str, Array], source: str) -> None:

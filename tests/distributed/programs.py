@@ -152,7 +152,7 @@ def schedules():
     assert all(any(a < index < b for index in products) for a, b in itertools.pairwise(starts[:-1]))
     assert names.index("all_reduce_finish") > max(starts[-1], products[-1])
     weights = sum(variable.nbytes for variable in step.state.values() if variable.trainable)
-    assert plan.sent_bytes == weights + 8 and "sent" in str(plan)  # The loss and the weight ride along.
+    assert plan.sent_bytes == weights + 12 and "sent" in str(plan)  # With the loss, and a weight for each call.
 
     limit = plan.peak_bytes * 4 // 5
     lean = deep(memory_limit=limit if RANK else None)

@@ -9,7 +9,7 @@ from staticgraph import checkpoint
 from staticgraph.backends import usable_cores
 from tests.distributed.jobs import launch, needs_launcher, run_program
 from tests.distributed.programs import convnet, images, momentum
-from tests.runtime.models import batch, training
+from tests.runtime.models import ROOT, batch, training
 
 pytestmark = needs_launcher
 
@@ -67,3 +67,11 @@ def test_without_mpi4py_ranks_do_not_train_apart():
     code = "import sys; sys.modules['mpi4py'] = None; from staticgraph import distributed; print(distributed.shard(4))"
     status, output = launch(2, "-c", code)
     assert status != 0 and "pip install mpi4py" in output and "slice(" not in output, output
+
+
+def test_example_resumes_on_another_number_of_ranks(tmp_path):
+    arguments = (ROOT / "examples/data_parallel.py", "--checkpoint", tmp_path / "state", "--epochs")
+    status, output = launch(2, *arguments, 2, STATICGRAPH_BACKEND="numpy")
+    assert status == 0 and output.count("epoch 2 on 2 ranks") == 1, output
+    status, output = launch(1, *arguments, 4, STATICGRAPH_BACKEND="numpy")
+    assert status == 0 and output.startswith("epoch 3 on 1 ranks") and float(output.split()[-1]) > 0.9, output
