@@ -26,6 +26,7 @@ from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, 
 from staticgraph.backends.native.launch import Launch, Part, pack
 from staticgraph.backends.native.source import driver
 from staticgraph.codegen.scalar import value_type
+from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.convolution import Convolution, Deconvolution
@@ -46,8 +47,8 @@ class PackFilters(Planned):
         return Spec((packed_elements(self.problem, self.design),), w.dtype)
 
 
-@dataclass(frozen=True)
-class PlannedConvolution(Planned):
+@dataclass(frozen=True, kw_only=True)
+class PlannedConvolution(Convolution, Planned):
     """Of an image, and of weights that are packed unless the design transforms them on the way."""
 
     direct_flops: int
@@ -59,6 +60,9 @@ class PlannedConvolution(Planned):
     def infer(self, x: Tensor, w: Tensor) -> Spec:
         batch, *size = (sweep.size_out for sweep in self.problem.sweeps)
         return Spec((batch, self.problem.groups * self.problem.out_channels, *size), x.dtype)
+
+    def reference(self, x: Array, w: Array) -> Array:
+        raise NotImplementedError(self.name)
 
     def flops(self, node: Tensor) -> int:
         return self.direct_flops
@@ -72,7 +76,7 @@ def lower(
     problem = Problem(sweeps, op.groups, x.dims[1] // op.groups, node.dims[1] // op.groups, machine, allow_winograd)
     design = choose(problem, hoisted)
     weights = w if design.filter_block else PackFilters(problem, design, backward)(w)
-    return PlannedConvolution(problem, design, backward, op.flops(node))(x, weights)
+    return PlannedConvolution(problem, design, backward, op.window, op.groups, direct_flops=op.flops(node))(x, weights)
 
 
 def pixel_tile(ndim: int, widths: Ints, interleave: int = 1, plane: int = 0) -> Tile:

@@ -16,6 +16,7 @@ from staticgraph.ops.shaping import Ints
 from staticgraph.ops.window import Axis
 
 MOST_BOX_PIXELS = 8192
+ROOMY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,11 @@ def spill_cycles(nbytes: float, working_set: float, machine: Machine) -> float:
     """The extra cost of passing over ``nbytes``, when they compete with ``working_set`` for the core's own cache."""
     missed = min(1.0, max(0.0, working_set / machine.cpu.cache_bytes - 0.6))
     return nbytes * missed / 20
+
+
+def crowding(scratch_bytes: int) -> float:
+    """A factor on the time. Large scratch adds to the peak memory, and crowds the cache that cores share."""
+    return 1 + 0.15 * max(0.0, scratch_bytes / ROOMY_BYTES - 1)
 
 
 def balanced(units: int, cycles_each: float, threads: int) -> float:

@@ -13,6 +13,7 @@ from staticgraph.backends.native.convolution.geometry import (
     Box,
     Problem,
     balanced,
+    crowding,
     shrinking_boxes,
     spans,
     spill_cycles,
@@ -114,9 +115,10 @@ def cycles(problem: Problem, design: GradientDesign, box: Box) -> float:
         each += traffic / 64 + spill_cycles(traffic, item * (held.sums + boxes), machine)
     items, threads = count_items(problem, design), problem.threads
     finish = held.sums * (GATHER_CYCLES + (0.25 * design.splits if design.splits > 1 else 0))
-    return balanced(items * design.splits, each * ceil_div(box.count, design.splits) + once, threads) + balanced(
-        items, finish, threads
-    )
+    summing = balanced(items * design.splits, each * ceil_div(box.count, design.splits) + once, threads)
+    scratch = boxes + held.points * (held.in_point_pitch + held.out_point_pitch + held.sums_point_pitch)
+    scratch += held.sums * (ceil_div(items * design.splits, threads) if design.splits > 1 else 1)
+    return (summing + balanced(items, finish, threads)) * crowding(scratch * item)
 
 
 def candidates(problem: Problem) -> Iterator[tuple[GradientDesign, Box]]:

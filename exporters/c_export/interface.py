@@ -1,0 +1,85 @@
+"""What the user of exported C reads: the header, and a program that shows how to call it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from importlib import resources
+from string import Template
+from typing import NamedTuple
+
+from staticgraph.ir.dtypes import FLOAT16, DType
+from staticgraph.ir.program import Program
+from staticgraph.ir.sizes import evaluate
+from staticgraph.step import Step
+
+FLOAT_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
+
+
+def fill(template: str, **values: object) -> str:
+    text = (resources.files("staticgraph.exporters.c_export") / template).read_text(encoding="utf-8")
+    return Template(text).substitute(values)
+
+
+class Argument(NamedTuple):
+    name: str  # Only letters, digits and underscores of the user's own name get into C.
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def kind(self) -> str:
+        return FLOAT_TYPES.get(self.dtype.name, f"{self.dtype.name}_t")
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+def _identifier(role: str, place: int, label: str | None) -> str:
+    return "_".join([f"{role}{place}", *re.findall(r"[A-Za-z0-9]+", label or "")])[:48]
+
+
+class Interface:
+    def __init__(self, name: str, step: Step, program: Program, sizes: Mapping[str, int]) -> None:
+        self.name, self.step = name, step
+        self.inputs = [
+            Argument(_identifier("in", place, x.name), x.dtype, tuple(evaluate(size, sizes) for size in x.shape))
+            for place, x in enumerate(step.inputs)
+        ]
+        self.outputs = [
+            Argument(_identifier("out", place, label), node.dtype, node.dims)
+            for place, (label, (node, _)) in enumerate(zip(step.output_names, program.outputs, strict=True))
+        ]
+
+    @property
+    def signature(self) -> str:
+        parameters = [f"const {a.kind} *{a.name}" for a in self.inputs] + [f"{a.kind} *{a.name}" for a in self.outputs]
+        return f"int {self.name}_step({', '.join(parameters) or 'void'})"
+
+    def _count(self, argument: Argument) -> str:
+        return f"{self.name}_{argument.name}_count".upper()
+
+    def header(self) -> str:
+        counts = (f"#define {self._count(a)} {a.count} /* {a.dtype} {a.shape} */" for a in self.inputs + self.outputs)
+        return fill(
+            "header.h.in", name=self.name, NAME=self.name.upper(), counts="\n".join(counts), step=self.signature
+        )
+
+    def main(self) -> str:
+        every = self.inputs + self.outputs
+        arrays = [f"static {a.kind} {a.name}[{self._count(a)}{' + 1' * (not a.count)}];" for a in every]
+        lines = []
+        for place, a in enumerate(self.inputs):
+            read = f"fread({a.name}, sizeof *{a.name}, {self._count(a)}, files[{place}])"
+            lines.append(f"if (argc > 1 && {read} != {self._count(a)}) break;")
+            if a.dtype.kind == "f" and a.dtype != FLOAT16:
+                noise = f"{a.name}[i] = rand() / (RAND_MAX + 1.0);"
+                lines.append(f"for (long i = 0; argc == 1 && i < {self._count(a)}; i++) {noise}")
+        call = f"{self.name}_step({', '.join(a.name for a in every)})"
+        lines += [f'if ({call}) return fail("an index or a label is out of range", "");', 'printf("step %ld", step);']
+        for a in self.outputs:
+            lines.append(f'printf("  {a.name}{" (bits)" * (a.dtype == FLOAT16)}");')
+            lines.append(f'for (long i = 0; i < {min(a.count, 10)}; i++) printf(" %.9g", (double){a.name}[i]);')
+        body = "\n".join(f"        {line}" for line in lines)
+        return fill("main.c.in", name=self.name, inputs=len(self.inputs), arrays="\n".join(arrays), body=body)

@@ -1,0 +1,120 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph import nn, optim
+
+STRICT = ["cc", "-O2", "-Wall", "-Werror"]
+
+
+def build(folder, *sources):
+    done = subprocess.run(
+        [*STRICT, *sources, "-lm", "-pthread"], cwd=folder, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr[:3000]
+
+
+def run(folder, *arguments):
+    return subprocess.run([folder / "a.out", *arguments], cwd=folder, capture_output=True, text=True, check=False)
+
+
+def lenet_step(**options):
+    sg.seed(0)
+    x, t = sg.input("x */ ??/", ("batch", 1, 16, 16)), sg.input("t", ("batch",), "int32")
+    model = nn.Sequential(
+        *(nn.Convolution2D(1, 16, 5, pad=2), F.relu, lambda h: F.max_pooling_2d(h, 2)),
+        *(nn.Convolution2D(16, 24, 3, pad=1), nn.BatchNormalization(24), F.relu, nn.Dropout(0.2), nn.Linear(10)),
+    )
+    scale = sg.parameter(np.ones((), "f4"), name='sc"ale\\ größe')
+    loss = F.softmax_cross_entropy(model(x, train=True) * scale, t)
+    updates = optim.Adam([*model.parameters(), scale]).minimize(loss)
+    return sg.compile([x, t], {"the loss": loss}, updates=updates, threads=2, **options)
+
+
+TRAINER = """
+#include <stdio.h>
+#include "net.h"
+static float x[NET_IN0_X_COUNT];
+static int32_t t[NET_IN1_T_COUNT];
+int main(int argc, char **argv) {
+    if (argc != 2 || net_step(x, t, 0) != NET_NOT_LOADED) return 10;
+    int status = net_load(argv[1]);
+    if (status) return status;
+    t[3] = 10;
+    if (net_step(x, t, 0) != NET_OUT_OF_RANGE) return 11;
+    t[3] = 0;
+    for (int i = 0; i < NET_IN0_X_COUNT; i++) x[i] = i % 7;
+    return net_step(x, t, 0) || net_save("trained.safetensors");
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("c") / "new folder"
+    sg.export_c(lenet_step(backend="numpy"), folder, name="net", batch=8)
+    build(folder, "-c", "net.c")
+    return folder
+
+
+def test_trains_with_no_python(exported):
+    rng = np.random.default_rng(0)
+    images, labels = rng.standard_normal((4, 8, 1, 16, 16), "f4"), rng.integers(0, 10, (4, 8), "i4")
+    images.tofile(exported / "x.bin")
+    labels.tofile(exported / "t.bin")
+    build(exported, "main.c", "net.o")
+    assert run(exported).stdout.count("out0_the_loss") == 3
+    losses = [float(line.split()[-1]) for line in run(exported, "x.bin", "t.bin").stdout.splitlines()]
+    step = lenet_step(backend="numpy", optimize=False)
+    np.testing.assert_allclose(losses, [step(x, t)["the loss"] for x, t in zip(images, labels)], rtol=1e-4)
+
+
+def test_checkpoints_go_both_ways(exported):
+    (exported / "trainer.c").write_text(TRAINER)
+    build(exported, "trainer.c", "net.o")
+    step, x, t = lenet_step(backend="native"), (np.arange(8 * 256) % 7).astype("f4").reshape(8, 1, 16, 16), [0] * 8
+    step(x, t)
+    step.save_state(exported / "later.safetensors", {"epoch": "1"})
+    assert run(exported, "later.safetensors").returncode == 0
+    resumed = lenet_step(backend="native")
+    resumed.load_state(exported / "trained.safetensors")
+    step(x, t)
+    assert (resumed.state["adam.t"].value == 2).all()
+    np.testing.assert_allclose(resumed(x, t)["the loss"], step(x, t)["the loss"], rtol=1e-3)
+
+    (exported / "cut").write_bytes((exported / "later.safetensors").read_bytes()[:-1])
+    assert [run(exported, name).returncode for name in ("missing", "cut", "main.c")] == [1, 2, 2]
+
+
+def test_two_element_types_and_constants(tmp_path):
+    rng = np.random.default_rng(1)
+    w, table = rng.standard_normal((5, 3)), rng.standard_normal((4, 5), "f4")
+    ids = sg.input("ids", (2,), "int64")
+    rows = F.embed_id(ids, table) @ table.T @ table
+    sg.export_c(sg.compile([ids], F.tanh(F.cast(rows, "f8") @ sg.parameter(w) / 9)), tmp_path)
+    build(tmp_path, "main.c", "model.c")
+    got = np.array(run(tmp_path).stdout.splitlines()[-1].split()[3:], float)
+    np.testing.assert_allclose(got, np.tanh(table[[0, 0]] @ table.T @ table @ w / 9).ravel(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"name": "my-model", "n": 1}, "identifier"), ({}, r"\['n'\]"), ({"n": 1}, "twice.*test_export_c")],
+)
+def test_refusals_write_nothing(tmp_path, options, message):
+    x = sg.input("x", ("n",))
+    function = sg.compile([x], sg.CustomOp(lambda a: 2 * a, name="twice")(x))
+    with pytest.raises(sg.Error, match=message):
+        sg.export_c(function, tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_example(tmp_path):
+    script = Path(__file__).parents[2] / "examples" / "train_from_c.py"
+    command = [sys.executable, script, "--steps", "150", "--out", tmp_path]
+    assert float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]) > 0.85

@@ -1,0 +1,46 @@
+"""Kernels for other vector widths than this machine's, and from another compiler."""
+
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from staticgraph.backends.native import backend as native
+from staticgraph.backends.native.cpu import Cpu
+from staticgraph.backends.native.toolchain import find_toolchain
+from tests import small_workloads
+
+ZIG = [sys.executable, "-m", "ziglang", "cc"]
+PROCESSORS = {"sse2": Cpu(16, 16, False), "avx512": Cpu(64, 32, True, 1 << 20), "neon": Cpu(16, 32, True)}
+
+
+def losses(name, **options):
+    work = small_workloads.build(name)
+    step = work.step(**options)
+    return [step(*work.batch(5)) for _ in range(2)]
+
+
+@pytest.mark.parametrize("cpu", PROCESSORS.values(), ids=PROCESSORS)
+def test_the_tiles_of_other_processors(cpu, monkeypatch):
+    """The compiler splits vectors that this machine lacks, so their blocking and edges run anywhere."""
+    toolchain = find_toolchain()
+    other = type(toolchain)(toolchain.command, toolchain.flags, "", cpu, f"{toolchain.fingerprint}{cpu}")
+    monkeypatch.setattr(native, "find_toolchain", lambda: other)
+    np.testing.assert_allclose(losses("grouped", backend="native"), losses("grouped", backend="numpy"), rtol=1e-4)
+
+
+def test_ziglang(monkeypatch):
+    monkeypatch.setenv("CC", subprocess.list2cmdline(ZIG))
+    np.testing.assert_allclose(losses("lenet", backend="native"), losses("lenet", backend="numpy"), rtol=1e-4)
+
+
+def test_compiles_for_the_other_architecture(tmp_path: Path):
+    step, printer = small_workloads.build("resnet20").step(), native.NativeBackend(2, PROCESSORS["neon"])
+    (tmp_path / "step.c").write_text(printer.source(step.program_for(printer, {"batch": 16})))
+    target = "aarch64-linux-gnu" if platform.machine() == "x86_64" else "x86_64-linux-gnu"
+    command = [*ZIG, "-target", target, "-O1", "-Wall", "-Werror", "-c", "step.c"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[:2000]

@@ -1,0 +1,80 @@
+"""The hand-written float32 functions and float16 conversions, against NumPy in float64."""
+
+import math
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+
+SPECIAL = [
+    0.0,
+    -0.0,
+    np.inf,
+    -np.inf,
+    np.nan,
+    1e-45,
+    1e-39,
+    -1e-39,
+    3.4e38,
+    -3.4e38,
+    88.72,
+    88.73,
+    -103.9,
+    -104.1,
+    1,
+    -1,
+]
+EXACT = {
+    F.exp: np.exp,
+    F.log: np.log,
+    F.tanh: np.tanh,
+    F.sigmoid: lambda x: 1 / (1 + np.exp(-x)),
+    F.erf: np.vectorize(math.erf),
+    F.softplus: lambda x: np.logaddexp(0, x),
+}
+
+
+@pytest.mark.parametrize("function", EXACT, ids=lambda function: function.__name__)
+def test_within_a_few_ulp(function):
+    rng = np.random.default_rng(0)
+    anything = rng.integers(0, 2**32, 50_000, np.uint32).view("f4")
+    values = np.concatenate(
+        [SPECIAL, anything[~np.isnan(anything)], rng.normal(0, 3, 50_000), rng.uniform(-90, 90, 20_000)]
+    )
+    values = values.astype("f4")
+    x = sg.input("x", values.shape)
+    got = sg.compile([x], function(x), backend="native")(values)
+    with np.errstate(all="ignore"):
+        want = EXACT[function](values.astype("f8"))
+        rounded = want.astype("f4")
+        finite = np.isfinite(rounded)
+        error = np.abs(got - want)[finite] / np.spacing(np.abs(rounded[finite]).clip(1e-31, 1e38))
+    np.testing.assert_array_equal(got[~finite], rounded[~finite])
+    np.testing.assert_array_equal(np.signbit(got[:2]), np.signbit(rounded[:2]))
+    assert error.max() <= 4
+
+
+def test_float16_conversions_are_exact():
+    halves = np.arange(2**16, dtype=np.uint16).view("f2")
+    finite = np.sort(halves[np.isfinite(halves)]).astype("f8")
+    ties = (finite[1:] + finite[:-1]) / 2
+    doubles = np.concatenate(
+        [SPECIAL, [65519.99, 65520], ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)]
+    )
+    singles = doubles.astype("f4")
+    inputs = [sg.input(str(k), array.shape, array.dtype) for k, array in enumerate((halves, singles, doubles))]
+    outputs = [F.cast(x, dtype) for x, dtype in zip(inputs, ("f4", "f2", "f2"))]
+    results = sg.compile(inputs, outputs, backend="native")(halves, singles, doubles)
+    with np.errstate(all="ignore"):
+        for got, want in zip(results, (halves.astype("f4"), singles.astype("f2"), doubles.astype("f2"))):
+            np.testing.assert_array_equal(got, want)
+
+
+def test_the_callers_denormals_survive_a_training_step():
+    w = sg.parameter(np.ones((300, 300), "f4"))
+    sg.compile([], [], updates={w: w @ w}, backend="native", threads=2)()
+    assert np.float32(1e-39) * np.float32(2) > 0
+    x = sg.input("x", (400_000,))
+    assert (sg.compile([x], x * 2, backend="native", threads=2)(np.full(x.shape, 1e-39, "f4")) > 0).all()
