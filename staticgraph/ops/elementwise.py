@@ -110,6 +110,12 @@ def _scramble(a: Array, b: Array) -> Any:
     return (bits ^ (bits >> 16)).view(np.int32).reshape(a.shape)
 
 
+def _power(a: Array, b: Array) -> Any:
+    """NumPy takes a square root for some layouts of an exponent of 0.5, which is not C's pow at -0.0 and -inf."""
+    half = b == 0.5
+    return np.power(np.where(half & ((a == 0) | (a == -np.inf)), np.abs(a), a) if half.any() else a, b)
+
+
 def _power_gradient(gy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     # The inner selections keep infinities out of the unused branch, where a second derivative would meet them.
     flat = apply("equal", b, 0)
@@ -130,7 +136,7 @@ RULES: dict[str, Rule] = {
     "multiply": Rule(np.multiply, NUMBERS, lambda gy, y, a, b: (gy * b, gy * a)),
     "divide": Rule(np.divide, FLOATS, lambda gy, y, a, b: (gy / b, -(gy / b) * y), cheap=False),
     "floor_divide": Rule(np.floor_divide, INTEGERS, cheap=False),
-    "power": Rule(np.power, FLOATS, _power_gradient, cheap=False),
+    "power": Rule(_power, FLOATS, _power_gradient, cheap=False),
     "maximum": Rule(np.maximum, NUMBERS, lambda gy, y, a, b: _choose(gy, a >= b)),
     "minimum": Rule(np.minimum, NUMBERS, lambda gy, y, a, b: _choose(gy, a <= b)),
     "where": Rule(np.where, ANY, lambda gy, y, condition, a, b: (None, *_choose(gy, condition))),

@@ -34,6 +34,7 @@ POINTS = {  # A function, its operands, its value, and the first operands' gradi
     ),
     "pow at zero": (F.pow, [[0, 0, 0, 2], [0, 1, 2, 0]], [1, 0, 0, 1], [[0, 3, 0, 0], [0, 0, 0, 3 * LOG2]]),
     "pow of negatives": (F.pow, [[-2, -2, -2, -2], [3, -1, 0, 0.5]], [-8, -0.5, 1, nan], [[36, -0.75, 0, nan]]),
+    "pow by one half": (lambda x: 1 / x**0.5, [[-0.0, -inf, -1, 4]], [inf, 0, nan, 0.5], []),
     "pow of scalars": (lambda x: x**0 + x**2 + 2**x + 0**x, [[0, 2]], [3, 9], [[3 * LOG2, 12 + 12 * LOG2]]),
     "where": (lambda a, b: F.where(a > 0, a, b), [[1, nan], [nan, 2]], [1, 2], [[3, 0], [0, 3]]),
     "max": (lambda x: F.max(x, 1), [[[2, 1, 2], [-inf] * 3]], [2, -inf], [[[3, 0, 3], [3, 3, 3]]]),
