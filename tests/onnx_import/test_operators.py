@@ -299,6 +299,22 @@ def test_gradients_at_awkward_points(nodes, x, expected):
     np.testing.assert_allclose(gradient(np.array(x, np.float32)), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Attention(x, x, x, seen)",
+        """t = Transpose <perm = [0, 1, 3, 2]> (x)  s = MatMul(x, t)  bias = Where(seen, zero, low)  b = Add(s, bias)
+        p = Softmax(b)  bad = IsNaN(p)  q = Where(bad, zero, p)  y = MatMul(q, x)""",
+    ],
+)
+def test_a_fully_masked_row_adds_nothing_to_the_gradient(nodes):
+    seen = np.array([[True, False], [False, False]])
+    module = sg.import_onnx(parse("float[1, 1, 2, 3] x", nodes, 23, seen=seen, zero=0.0, low=-np.inf))
+    gradient = sg.compile(module.inputs, sg.grad(module(*module.inputs), module.inputs), backend="numpy")
+    # The first row sees only itself, so it is its own value.
+    assert_same(gradient(normal(1, 1, 2, 3)), [np.array([[[[1, 1, 1], [0, 0, 0]]]], "f4")])
+
+
 def test_group_norm_18_has_one_scale_for_each_group():
     x, gain = normal(2, 4, 3), normal(2)
     model = parse("float[2, 4, 3] x", "y = GroupNormalization <num_groups = 2> (x, g, g)", 18, g=gain)

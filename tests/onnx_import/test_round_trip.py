@@ -48,6 +48,13 @@ def test_sru_and_its_gradient_keep_a_free_length(backend, tmp_path):
         assert_same(again(normal(*shape)), function(normal(*shape)))
 
 
+def test_the_gradient_of_a_slice_that_turns_out_empty(tmp_path):
+    x = sg.input("x", ("n",))
+    function = sg.compile([x], sg.grad(x[3:], [x]), backend="numpy")
+    again = compiled(sg.import_onnx(sg.export_onnx(function, tmp_path / "slice.onnx")))
+    assert [again(normal(n))[0].tolist() for n in (2, 5)] == [[0, 0], [0, 0, 0, 1, 1]]
+
+
 def test_dropout_draws_the_same_mask(tmp_path):
     x = sg.input("x", ("batch", 50))
     function = sg.compile([x], [F.dropout(F.dropout(x))], backend="numpy")

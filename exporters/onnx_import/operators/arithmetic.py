@@ -22,6 +22,7 @@ from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import constant
 from staticgraph.ops.reductions import Max
 from staticgraph.ops.shaping import Ints, reshape
+from staticgraph.ops.softmax import Softmax
 
 POWERS_OF_TWO = np.left_shift(1, np.arange(64, dtype=INT64))  # The last one is negative, as the sign bit counts.
 
@@ -185,6 +186,18 @@ def _is_shifted(x: Tensor, axes: Ints) -> bool:
     return top.op == Max(axes) and source(top.inputs[0]) is source(scores)
 
 
+def _where(call: Call, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Attention replaces the NaN that softmax gives for a fully masked row. It must not return in the gradient."""
+    if type(b.op) is Softmax and b.size != 0:
+        (scores,) = b.inputs
+        masked = F.equal(Max(b.op.axes)(scores), -math.inf)
+        guarded = b.op(where(masked, F.stop_gradient(scores), scores))
+        if is_function(condition, "not_equal") and condition.inputs == (b, b):
+            condition = F.not_equal(guarded, guarded)
+        b = guarded
+    return where(condition, a, b)
+
+
 def _hash(call: Call, a: Tensor, b: Tensor) -> Tensor:
     return apply("scramble", cast(a, INT32), cast(b, INT32))
 
@@ -243,6 +256,6 @@ CONVERTERS: dict[str, Converter] = {
     "Sub": _primitive("subtract"),
     "Sum": _fold("add"),
     "Tan": _formula(lambda x: F.sin(x) / F.cos(x)),
-    "Where": lambda call, condition, a, b: where(condition, a, b),
+    "Where": _where,
     "Xor": _comparison(F.not_equal),
 }

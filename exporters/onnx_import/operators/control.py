@@ -15,6 +15,7 @@ from staticgraph.exporters.onnx_import.call import Call, Converter, counted, fix
 from staticgraph.exporters.onnx_import.structure import Body
 from staticgraph.functions.arguments import one_axis
 from staticgraph.ir.dtypes import INT64
+from staticgraph.ir.sizes import shapes_differ
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast, full
 from staticgraph.ops.cast import cast, expect, widen
@@ -104,9 +105,9 @@ def _recurrence(
         return None
     # One step shows whether a value from outside has more axes than a step, which would meet the axis of steps.
     one_step = call.run(body, [*initial, *(x[0] for x in rows)])
-    if any(y.ndim != ndim - 1 for y in one_step) or any(
-        y.shape != x.shape for x, y in zip(initial, one_step, strict=False)
-    ):
+    if any(y.ndim != ndim - 1 for y in one_step):
+        return None
+    if any(shapes_differ(x.shape, y.shape) for x, y in zip(initial, one_step, strict=False)):
         return None
     unknowns = [Input("state", (length, *x.shape), x.dtype)() for x in initial]
     before = []

@@ -23,6 +23,7 @@ from staticgraph.ops.reductions import Argmax, Max, Mean, Min, extent
 from staticgraph.ops.shaping import Ints, narrow, pad, reshape, resized, split
 from staticgraph.ops.softmax import LogSumExp
 
+LARGEST_K = 1024
 Fold = Callable[[Tensor, Ints], Tensor]  # It keeps the axes, with length 1.
 
 
@@ -112,8 +113,8 @@ def _top_k(call: Call, x: Tensor, given: Tensor | None = None) -> list[Tensor]:
     """One pass for each of the k elements, which suits the small k of routers and rankings."""
     axis, wide = call.axis(x.ndim), widen(numeric(x))
     (k,) = counted("k", call.ints("k", given), 1)
-    if k < 0 or below(x.shape[axis], k):
-        raise ShapeError(f"got k={k}, expected 0 to {x.shape[axis]}")
+    if not 0 <= k <= LARGEST_K or below(x.shape[axis], k):
+        raise ShapeError(f"got k={k} for size {x.shape[axis]}, expected 0 to that size, and at most {LARGEST_K}")
     if k == 0:
         return [narrow(x, axis, 0, 0), full(resized(x.shape, axis, 0), 0, INT64)]
     # A named size below k is refused when it is bound.

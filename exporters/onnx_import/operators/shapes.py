@@ -150,11 +150,8 @@ def _pad(
             raise ShapeError(
                 f"got pads {list(widths)} for shape {x.shape}, expected them to crop no more than there is"
             )
-        if below(kept, 0):
-            x = narrow(x, axis, 0, 0)
-            continue
         if kept != x.shape[axis]:
-            x = narrow(x, axis, larger(-first, 0), kept)
+            x = narrow(x, axis, larger(-first, 0), larger(kept, 0))
         before[axis] = larger(first, 0)
         if mode != "constant":
             x = extend(x, axis, before[axis], larger(last, 0), mode)
