@@ -99,9 +99,8 @@ def main():
     rounds = [[run_job(launcher, ranks, args.threads) for ranks in (1, args.ranks)] for _ in range(args.rounds)]
     one, many = (statistics.median(job["seconds"] for job in jobs) for jobs in zip(*rounds, strict=True))
     for ranks, seconds in ((1, one), (args.ranks, many)):
-        print(
-            f"{ranks} x {args.threads} threads: {seconds * 1e3:.1f} ms a step, {ranks * args.batch / seconds:.0f} images/s"
-        )
+        rate = ranks * args.batch / seconds
+        print(f"{ranks} x {args.threads} threads: {seconds * 1e3:.1f} ms a step, {rate:.0f} images/s")
     each = ", ".join(f"{args.ranks * a['seconds'] / b['seconds']:.2f}" for a, b in rounds)
     print(f"speed-up {args.ranks * one / many:.2f} (rounds: {each})")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.cast import Identity
 from staticgraph.step import Collective, Step
+
+_numbers = itertools.count(1)  # Of functions, by their first call, which all ranks make together.
 
 
 def _fingerprint(step: Step) -> tuple[list[str], list[str], list[str]]:
@@ -75,6 +78,7 @@ class Lockstep:
             message = f"rank {job.rank} starts from other weights than rank 0; call distributed.broadcast first"
             warnings.warn(message, RuntimeWarning, stacklevel=7)
         job.broadcast(self.streams)  # Masks then follow from rank 0's state and the rank, even without sg.seed.
+        self.facts.append(f"function number {next(_numbers)}")  # Two that look alike are still not the same.
         self.introduced = True
 
     def refuse_empty(self, some: bool, every: bool) -> None:

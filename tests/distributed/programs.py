@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import signal
 import sys
 import warnings
@@ -173,15 +174,15 @@ def refusals():
 
     with pytest.raises(sg.Error, match=r"(?s)different graphs.*only on rank 1: array 0: float32\(6, 4\)"):
         small(nn.Linear(6 if RANK else 5))
-    with pytest.raises(sg.Error, match=r"(?s)different graphs.*only on rank 1: operator tanh"):
-        small(F.tanh if RANK else F.sigmoid)(*batch(0))
+    with pytest.raises(sg.Error, match=r"(?s)different graphs.*only on rank 1: operator sin"):
+        small(F.sin if RANK else F.sigmoid)(*batch(0))
     with pytest.raises(sg.Error, match=r"(?s)ranks 0 and 1 built different graphs.*only on rank 1: 2 x tanh"):
         small(F.tanh, F.tanh if RANK else lambda h: h)(*batch(0))
-    step, other = small(weighted=False), small(F.tanh)
-    step(*batch(0)), other(*batch(0))
+    step, twin, other = small(weighted=False), small(weighted=False), small(F.tanh)
+    step(*batch(0)), twin(*batch(0)), other(*batch(0))
     before = bits(step)
     with pytest.raises(sg.Error, match="different graphs"):
-        (step if RANK else other)(*batch(0))
+        (step if RANK else twin)(*batch(0))
     with pytest.raises(sg.Error, match="rank 0 is at a broadcast and rank 1 at a step"):
         step(*batch(0)) if RANK else distributed.broadcast(step)
     with pytest.raises(sg.ShapeError, match="weight=x.shape"):
@@ -192,12 +193,24 @@ def refusals():
     step(*batch(RANK))
     assert_replicas_equal(step)
 
-    w, x = sg.parameter([float(RANK)]), sg.input("x", (RANK + 1,))  # Fixed shapes may differ like shards.
+    w, x = sg.parameter([float(RANK)]), sg.input("x", (1,))
     unshared = sg.compile([x], [], updates={w: w - distributed.all_reduce(F.sum(x))}, backend="numpy")
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        unshared(np.ones(RANK + 1))
+        unshared(np.ones(1))
     assert [(item.filename, "broadcast" in str(item.message)) for item in seen] == [(__file__, True)] * (RANK > 0)
+
+
+def fixed_shapes():
+    """Shards of two samples and of one, each compiled for its own size."""
+    x, model = sg.input("x", (2 - RANK, 1, 4, 4)), nn.Sequential(nn.Convolution2D(2, 3), classifier())
+    loss = F.mean(model(x, train=True) ** 2)
+    opt = optim.Adam(model.parameters())
+    updates = opt.apply(distributed.all_reduce(sg.grad(loss, opt.params), weight=x.shape[0]))
+    step = sg.compile([x], loss, updates=updates, backend="numpy", check_numerics=True)
+    distributed.broadcast(step)
+    step(np.random.default_rng(RANK).normal(size=x.shape))
+    assert_replicas_equal(step)
 
 
 def cores():
@@ -217,9 +230,12 @@ def cooperate():
     cores()
     schedules()
     refusals()
+    fixed_shapes()
 
 
 def fail(how, path):
+    if RANK == 1 and (maps := Path("/proc/self/maps")).exists():  # MPICH removes them only at a clean end.
+        Path(path).with_name("segments").write_text(" ".join(re.findall(r"/dev/shm/mpich_\w+", maps.read_text())))
     if how == "early" and RANK == 1:
         raise RuntimeError("no data here")
     step = parallel_step(classifier(), (4,), "numpy")

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,6 +57,9 @@ def test_shards_cores_schedules_and_refusals():
 )
 def test_failing_rank_ends_the_job(how, message, tmp_path):
     status, output = run_program(2, "fail", how, tmp_path / "state", seconds=30)
+    for listing in tmp_path.glob("segments"):
+        for segment in listing.read_text().split():
+            Path(segment).unlink(missing_ok=True)
     assert status != 0 and message in output, output
     if how != "early":
         step, _, _ = training("numpy")
