@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if not _os.path.isdir(_os.path.join(__path__[0], "passes")):  # A source tree without the symlinks.
     __path__.append(_os.path.dirname(__path__[0]))
 
-from staticgraph import functions, nn, optim
+from staticgraph import data, functions, nn, optim
 from staticgraph.errors import (
     ArgumentError,
     BackendError,
@@ -47,7 +47,7 @@ if _TYPE_CHECKING:
     from staticgraph.gradient_check import check_gradients
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'staticgraph' has no attribute {name!r}")
         return getattr(_importlib.import_module(f"staticgraph.{_LAZY[name]}"), name)
@@ -73,6 +73,7 @@ __all__ = [
     "check_gradients",
     "compile",
     "constant",
+    "data",
     "export_c",
     "export_onnx",
     "functions",

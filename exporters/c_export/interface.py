@@ -32,7 +32,7 @@ class Argument(NamedTuple):
         return FLOAT_TYPES.get(self.dtype.name, f"{self.dtype.name}_t")
 
     @property
-    def count(self) -> int:
+    def elements(self) -> int:
         return math.prod(self.shape)
 
 
@@ -61,14 +61,14 @@ class Interface:
         return f"{self.name}_{argument.name}_count".upper()
 
     def header(self) -> str:
-        counts = (f"#define {self._count(a)} {a.count} /* {a.dtype} {a.shape} */" for a in self.inputs + self.outputs)
+        counts = (f"#define {self._count(a)} {a.elements} /* {a.dtype} {a.shape} */" for a in self.inputs + self.outputs)
         return fill(
             "header.h.in", name=self.name, NAME=self.name.upper(), counts="\n".join(counts), step=self.signature
         )
 
     def main(self) -> str:
         every = self.inputs + self.outputs
-        arrays = [f"static {a.kind} {a.name}[{self._count(a)}{' + 1' * (not a.count)}];" for a in every]
+        arrays = [f"static {a.kind} {a.name}[{self._count(a)}{' + 1' * (not a.elements)}];" for a in every]
         lines = []
         for place, a in enumerate(self.inputs):
             read = f"fread({a.name}, sizeof *{a.name}, {self._count(a)}, files[{place}])"
@@ -80,6 +80,6 @@ class Interface:
         lines += [f'if ({call}) return fail("an index or a label is out of range", "");', 'printf("step %ld", step);']
         for a in self.outputs:
             lines.append(f'printf("  {a.name}{" (bits)" * (a.dtype == FLOAT16)}");')
-            lines.append(f'for (long i = 0; i < {min(a.count, 10)}; i++) printf(" %.9g", (double){a.name}[i]);')
+            lines.append(f'for (long i = 0; i < {min(a.elements, 10)}; i++) printf(" %.9g", (double){a.name}[i]);')
         body = "\n".join(f"        {line}" for line in lines)
         return fill("main.c.in", name=self.name, inputs=len(self.inputs), arrays="\n".join(arrays), body=body)

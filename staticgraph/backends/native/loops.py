@@ -233,8 +233,8 @@ class _Printer:
         names = enumerate(("units", "steps", "splits", "tasks", "length"))
         params = [f"const long {', '.join(f'{name} SG_UNUSED = k->params[{place}]' for place, name in names)};"]
         pointers = [line.replace(" = ", " SG_UNUSED = ") for line in declare_pointers(self.body, "k->entry.args")]
-        units = "for (long unit = units * (task % tasks) / tasks, last = units * (task % tasks + 1) / tasks; unit < last; unit++)"
-        task = [*params, *pointers, *self.body.preamble()]
+        units = "for (long unit = units * share / tasks, last = units * (share + 1) / tasks; unit < last; unit++)"
+        task = [*params, *pointers, *self.body.preamble(), "const long share = task % tasks;"]
         task += ["const long split = task / tasks;"] * bool(plan.reductions)
         task += ["sg_i64 *const fault = k->fault;"] * bool(self.body.checks)
         task += braces(units, [*self._indices(plan.kept, "unit"), *work])

@@ -71,7 +71,7 @@ class MatmulKernel:
 
     def _block(self, machine: Machine) -> None:
         p, item = self.params, machine.itemsize
-        batch, rows, depth, columns = (p[name]["count"] for name in ("batch", "rows", "depth", "columns"))
+        batch, rows, depth, columns = (int(p[name]["count"]) for name in ("batch", "rows", "depth", "columns"))
         cycles = machine.product_cycles(rows, columns, depth) + PACK_CYCLES * depth * columns
         self.threads = threads = machine.threads_for(
             batch * (cycles + rows * columns * (1 + len(self.kernel.body)) / 8)

@@ -75,7 +75,7 @@ def _commands(named: str, path: str) -> list[tuple[str, ...]]:
         return [
             (os.path.abspath(shutil.which(program, path=path) or program) if os.sep in program else program, *options)
         ]
-    found = [(program,) for name in ("cc", "gcc", "clang") if (program := shutil.which(name, path=path))]
+    found = [(place,) for name in ("cc", "gcc", "clang") if (place := shutil.which(name, path=path))]
     return found + [(sys.executable, "-m", "ziglang", "cc")] * (importlib.util.find_spec("ziglang") is not None)
 
 

@@ -194,4 +194,4 @@ def candidates(problem: Problem) -> Iterator[tuple[Design, Box]]:
 @functools.lru_cache(maxsize=1024)
 def choose(problem: Problem, hoisted: bool) -> Design:
     """``hoisted`` says that the weights are packed once, so that packing is free."""
-    return min(candidates(problem), key=lambda pair: cycles(problem, *pair, hoisted))[0]
+    return min(candidates(problem), key=lambda pair: cycles(problem, pair[0], pair[1], hoisted))[0]

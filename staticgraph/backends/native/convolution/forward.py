@@ -15,12 +15,12 @@ from staticgraph.backends.native.convolution.design import GATHER_CYCLES, Design
 from staticgraph.backends.native.convolution.geometry import (
     Box,
     Problem,
+    Sweep,
     backward_sweep,
     dense_strides,
     forward_sweep,
     grid,
     spans,
-    Sweep,
 )
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.launch import Launch, Part, pack

@@ -128,13 +128,13 @@ def candidates(problem: Problem) -> Iterator[tuple[GradientDesign, Box]]:
         return sorted({min(total, even_block(total, most, unit)) for most in limits})
 
     def with_splits(
-        box: Box, *blocking: int, lanewise: bool = False, groups: int = 1
+        box: Box, ins: int, outs: int, lanewise: bool = False, groups: int = 1
     ) -> Iterator[tuple[GradientDesign, Box]]:
-        items = count_items(problem, GradientDesign(box.positions, box.tile, *blocking, 1, lanewise, groups))
+        items = count_items(problem, GradientDesign(box.positions, box.tile, ins, outs, 1, lanewise, groups))
         least = ceil_div(box.count * ceil_div(box.tiles, 128), MOST_ADDITIONS)
         wanted = {ceil_div(share * threads, items) for share in (1, 3)} if threads > 1 else {1}
         for splits in sorted({min(box.count, max(least, count)) for count in wanted}):
-            yield GradientDesign(box.positions, box.tile, blocking[0], blocking[1], splits, lanewise, groups), box
+            yield GradientDesign(box.positions, box.tile, ins, outs, splits, lanewise, groups), box
 
     limits = (32, 64, 128) if problem.taps > 1 else (64, 128, 256)
     inputs, outputs = (

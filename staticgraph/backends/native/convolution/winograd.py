@@ -19,6 +19,7 @@ from staticgraph.ops.shaping import Ints
 Matrix = tuple[tuple[Fraction, ...], ...]
 # Besides 0 and infinity, each of these and its negative. They are exact in float32, and give less error than 1 and 2.
 POINTS = {4: ("1",), 6: ("5/8", "3/2"), 8: ("1/2", "1", "2")}
+ZERO = Fraction(0)
 MOST_TAPS = 125
 MOST_POINTS = 216
 
@@ -34,7 +35,7 @@ class Matrices(NamedTuple):
 def _roots_to_coefficients(roots: Sequence[Fraction], length: int) -> tuple[Fraction, ...]:
     coefficients = [Fraction(1)]
     for root in roots:
-        coefficients = [a - root * b for a, b in zip([0, *coefficients], [*coefficients, 0], strict=True)]
+        coefficients = [a - root * b for a, b in zip([ZERO, *coefficients], [*coefficients, ZERO], strict=True)]
     return (*coefficients, *[Fraction(0)] * (length - len(coefficients)))
 
 
@@ -136,7 +137,8 @@ def transform(per_axis: tuple[Matrix, ...]) -> Part:
             if 0 < stage < ndim:
                 return f"stage{stage}" + "".join(f"[{index}]" for index in indices)
             name, kind = ("from", "const vec") if stage else ("to", "vec")
-            return f"*({kind} *)({name} + c + {' + '.join(f'{index} * {name}{other}' for other, index in enumerate(indices))})"
+            steps = " + ".join(f"{index} * {name}{other}" for other, index in enumerate(indices))
+            return f"*({kind} *)({name} + c + {steps})"
 
         lines = _apply(
             matrix, [place(axis + 1, k) for k in range(shape[axis])], [place(axis, k) for k in range(len(matrix))]

@@ -1,0 +1,98 @@
+"""Ratios between two ways of running one workload, taking turns in one process.
+
+python ratios.py [inference] [threads] [batch] [memory] [call]
+"""
+
+import argparse
+import dataclasses
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+
+import numpy as np
+from engines import StaticGraph, batch, burst
+from workloads import WORKLOADS
+
+import staticgraph as sg
+
+
+def alternate(*steps, rounds=7):
+    """The median milliseconds of each."""
+    times = [[] for _ in steps]
+    for _ in range(rounds + 1):
+        for step, seen in zip(steps, times, strict=True):
+            time.sleep(0.15)  # The other's threads stop spinning.
+            seen.append(burst(step))
+    return [statistics.median(seen[1:]) for seen in times]
+
+
+def training(name, size=None, **options):
+    work = WORKLOADS[name]
+    if size:
+        work = dataclasses.replace(work, x=(size, *work.x[1:]), t=(size, *work.t[1:]))
+    arrays = batch(work)
+    return partial(StaticGraph("native").function(work, *arrays, **options), *arrays)
+
+
+class Trained(StaticGraph):
+    """Normalizes by stored statistics, as a model does once it is trained."""
+
+    def _norm(self, x, g, b):
+        mean, var = self.rng.normal(0, 0.1, g.shape), self.rng.uniform(0.5, 1.5, g.shape)
+        return self.F.fixed_batch_normalization(x, g, b, sg.state(mean.astype("f4")), sg.state(var.astype("f4")))
+
+
+def inference():
+    import onnxruntime
+
+    work = WORKLOADS["resnet18"]
+    x = sg.input("x", ("batch", *work.x[1:]))
+    function = sg.compile([x], work.model(Trained("native"), x), backend="native")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = function.threads
+    with tempfile.TemporaryDirectory() as folder:
+        sg.export_onnx(function, path := os.path.join(folder, "model.onnx"))
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    for size in (1, 8):
+        images = batch(work)[0][:size]
+        (theirs,) = session.run(None, {"x": images})
+        np.testing.assert_allclose(function(images), theirs, atol=1e-4 * np.abs(theirs).max())
+        ours, other = alternate(partial(function, images), partial(session.run, None, {"x": images}))
+        print(f"resnet18 inference, batch {size}: {ours:.1f} ms, onnxruntime {other:.1f} ms: {other / ours:.2f}x")
+
+
+def threads():
+    one, two = alternate(training("resnet20", threads=1), training("resnet20", threads=2))
+    print(f"resnet20: {one:.1f} ms on one thread, {two:.1f} ms on two: {one / two:.2f}x")
+
+
+def batch_sizes():
+    small, large = alternate(training("resnet20", 64), training("resnet20", 640))
+    print(f"resnet20: {small:.1f} ms at batch 64, {large:.1f} ms at batch 640: {large / small:.2f} times the time")
+
+
+def memory():
+    free = training("resnet20")
+    peak = free.func.plan().peak_bytes
+    limited = training("resnet20", memory_limit=peak // 2)
+    np.testing.assert_allclose([limited() for _ in range(3)], [free() for _ in range(3)], rtol=1e-5)
+    usual, lean = alternate(free, limited)
+    print(f"resnet20: {usual:.1f} ms in {peak / 1e6:.1f} MB, ", end="")
+    print(f"{lean:.1f} ms in {limited.func.plan().peak_bytes / 1e6:.1f} MB: {lean / usual:.2f} times the time")
+
+
+def call():
+    x = sg.input("x", (4,))
+    (milliseconds,) = alternate(partial(sg.compile([x], x + 1, backend="native"), np.ones(4, "f4")))
+    print(f"a call that does next to nothing: {milliseconds * 1e3:.1f} microseconds")
+
+
+MEASURES = {"inference": inference, "threads": threads, "batch": batch_sizes, "memory": memory, "call": call}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="|".join(MEASURES))
+    for name in parser.parse_args().names or MEASURES:
+        MEASURES[name]()
