@@ -1,0 +1,98 @@
+/* prelude.cuh: what generated kernels call. It needs no header.
+ * Compile with --fmad=false: a contracted a*b - max(a*b) is not zero at the maximum. */
+typedef signed char sg_i8;
+typedef unsigned char sg_u8;
+typedef unsigned short sg_u16;
+typedef int sg_i32;
+typedef unsigned int sg_u32;
+typedef long long sg_i64;
+typedef unsigned long long sg_u64;
+
+#define SG_BLOCK 256 /* The threads of every block. */
+#define SG_INLINE __device__ __forceinline__
+#define SG_KERNEL extern "C" __global__ void __launch_bounds__(SG_BLOCK)
+#define SG_THREAD ((sg_i64)blockIdx.x * SG_BLOCK + threadIdx.x)
+#define SG_INFINITY __uint_as_float(0x7F800000u)
+
+#ifdef __CUDACC__
+SG_INLINE float sg_from_half(sg_u16 half) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(half));
+    return wide;
+}
+
+SG_INLINE sg_u16 sg_to_half(float wide) {
+    sg_u16 half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(wide));
+    return half;
+}
+#endif
+
+SG_INLINE float sg_round_half(float x) { return sg_from_half(sg_to_half(x)); }
+
+/* An inexact result is made odd, so that rounding it again to float16 does no harm. */
+SG_INLINE float sg_narrow_to_odd(double x) {
+    const float cut = __double2float_rz(x);
+    return __uint_as_float(__float_as_uint(cut) | (cut != x));
+}
+
+template <class T> SG_INLINE bool sg_is_nan(T x) { return x != x; }
+
+/* The GPU saturates, where the CPU backends give the least integer. */
+SG_INLINE sg_i32 sg_truncate_i32(double x) { return fabs(x) < 2147483648.0 ? (sg_i32)x : (sg_i32)(1u << 31); }
+SG_INLINE sg_i64 sg_truncate_i64(double x) { return fabs(x) < 9223372036854775808.0 ? (sg_i64)x : (sg_i64)(1ull << 63); }
+
+SG_INLINE sg_i64 sg_floor_divide(sg_i64 a, sg_i64 b) {
+    if (b == 0) return 0;
+    if (b == -1) return (sg_i64)(0ull - (sg_u64)a);
+    const sg_i64 rest = a % b;
+    return a / b - (rest != 0 && (rest ^ b) < 0);
+}
+
+SG_INLINE sg_u32 sg_stir(sg_u32 bits, int shift) { return bits ^ (bits >> shift); }
+SG_INLINE sg_i32 sg_scramble(sg_i32 a, sg_i32 b) {
+    return (sg_i32)sg_stir(sg_stir(sg_stir((sg_u32)(a ^ b), 16) * 0x7FEB352Du, 15) * 0x846CA68Bu, 16);
+}
+
+/* flag[0] is the number of the first check of the program that failed, from 1, and flag[1] its index. */
+struct sg_fault {
+    sg_u64 *flag;
+    sg_i64 checks_before;
+};
+
+/* A bad index becomes 0, since the kernels that follow still run. */
+SG_INLINE sg_i64 sg_check_index(sg_i64 index, sg_i64 low, sg_i64 high, sg_fault fault, sg_i64 number) {
+    if (low <= index && index < high) return index;
+    if (atomicCAS(fault.flag, 0ull, (sg_u64)(fault.checks_before + number)) == 0) fault.flag[1] = (sg_u64)index;
+    return 0;
+}
+
+/* Folds the values of LANES threads, PITCH apart, in a fixed tree. Lane 0 gets the result. The whole block calls it. */
+template <int LANES, int PITCH, class T, class Fold> SG_INLINE T sg_fold_lanes(T value, T *held, int lane, Fold fold) {
+    held[threadIdx.x] = value;
+    for (int half = LANES / 2; half; half /= 2) {
+        __syncthreads();
+        if (lane < half) held[threadIdx.x] = value = fold(value, held[threadIdx.x + half * PITCH]);
+    }
+    __syncthreads(); /* The next fold may use held again. */
+    return value;
+}
+
+#define SG_FUNCTION(name, function)                                          \
+    SG_INLINE float sg_##name##_f32(float x) { return function##f(x); } \
+    SG_INLINE double sg_##name##_f64(double x) { return function(x); }
+SG_FUNCTION(absolute, fabs)
+SG_FUNCTION(sqrt, sqrt)
+SG_FUNCTION(floor, floor)
+SG_FUNCTION(rint, rint)
+SG_FUNCTION(sin, sin)
+SG_FUNCTION(cos, cos)
+SG_FUNCTION(exp, exp)
+SG_FUNCTION(log, log)
+SG_FUNCTION(log1p, log1p)
+SG_FUNCTION(tanh, tanh)
+SG_FUNCTION(erf, erf)
+SG_INLINE float sg_power_f32(float x, float y) { return powf(x, y); }
+SG_INLINE double sg_power_f64(double x, double y) { return pow(x, y); }
+SG_INLINE float sg_sigmoid_f32(float x) { return 1 / (1 + expf(-x)); }
+SG_INLINE double sg_sigmoid_f64(double x) { return 1 / (1 + exp(-x)); }
