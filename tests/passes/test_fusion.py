@@ -68,7 +68,7 @@ def test_bias_activation_and_residual_are_epilogues():
     image = F.relu(F.convolution_2d(x, ones(16, 16, 3, 3), ones(16), pad=1) + x)
     kernels = kernels_of([x, rows], [image, F.relu(F.linear(rows, ones(48, 64), ones(48)))], "native")
     assert {kernel.ops for kernel in kernels if "relu" in kernel.ops} == {
-        ("convolution", "add", "add", "relu"),
+        ("convolution", "add", "add", "relu", "copy"),  # The result goes back to row-major order on the way.
         ("matmul", "add", "relu"),
     }
 
@@ -81,6 +81,12 @@ def test_batch_norm_sums_need_no_pass_of_their_own(target):
     # What remains is each block's join, and no change of layout.
     assert len([kernel for kernel in wide if HEAVY.isdisjoint(kernel.ops)]) == 3
     assert not any("copy" in kernel.ops for kernel in kernels if np.prod(kernel.shape) >= 8 * 16**3)
+
+
+def test_channels_are_last_between_convolutions():
+    kernels = training_step(residual_network(), "native").plan(batch=8).program.kernels
+    images = [access for kernel in kernels for access in kernel.writes.values() if access.shape == (8, 16, 16, 16)]
+    assert {access.strides for access in images} == {(16**3, 1, 16**2, 16)}
 
 
 def test_inference_folds_batch_norm_and_follows_new_weights(backend):
