@@ -1,0 +1,35 @@
+"""Runs the vectors, the random graphs, the workloads and the known faults on a real GPU.
+
+python -m tests.gpu [--graphs N] [--emulate] [pytest's options]
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import staticgraph as sg
+from staticgraph.backends import make_backend
+
+FILES = ("test_agreement.py", "test_known_faults.py", "test_kernels.py", "test_executor.py")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.gpu", description=__doc__.splitlines()[0])
+    parser.add_argument("--graphs", type=int, default=100, help="how many random graphs (default: %(default)s)")
+    parser.add_argument("--emulate", action="store_true", help="run the same on the CPU, through the shim")
+    options, others = parser.parse_known_args()
+    try:
+        if not options.emulate:
+            make_backend("cupy", 1).check()
+    except sg.BackendError as error:
+        return str(error)
+    os.environ["STATICGRAPH_TEST_DEVICE"] = "shim" if options.emulate else "gpu"
+    os.environ["STATICGRAPH_TEST_GRAPHS"] = str(options.graphs)
+    return pytest.main(["-q", *(str(Path(__file__).with_name(name)) for name in FILES), *others])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

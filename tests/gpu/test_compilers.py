@@ -1,0 +1,61 @@
+"""NVIDIA's own compilers take the generated source. They need no GPU."""
+
+import importlib
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph.backends.cupy.nvrtc import Compiler
+from tests.small_workloads import NAMES
+
+BENCHMARKS = Path(__file__).parents[2] / "examples" / "benchmarks"
+ELF = b"\x7fELF"
+
+
+@pytest.fixture
+def workload_source(monkeypatch):
+    def source(name):
+        engines, work = importlib.import_module("engines"), importlib.import_module("workloads").WORKLOADS[name]
+        return engines.StaticGraph("numpy").function(work, *engines.batch(work)).source("cupy")
+
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return source
+
+
+def other_dtypes_source():
+    """What no workload has: each dtype, and names that would break out of a comment."""
+    index, outputs = sg.input("*/ #error", (40,), "int64"), []
+    xs = [sg.input(dtype, (40, 9000), dtype) for dtype in ("float16", "float64", "int32", "int64", "uint8", "bool")]
+    for x in xs[:2]:
+        rows = F.embed_id(index, x)
+        outputs += [F.tanh(x) ** x, F.cast(x, "int32"), F.cast(x, "float16"), sg.grad(rows, x, rows)]
+    outputs += [reduction(x) for x in xs[:4] for reduction in (F.sum, F.max, F.min)]
+    outputs += [sg.CustomOp(abs, name="*/ #error")(F.cast(x, "float32")) for x in xs[4:]]
+    return sg.compile([index, *xs], outputs, backend="numpy").source("cupy")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nvrtc_compiles_the_full_workloads(workload_source, name):
+    source = workload_source(name)
+    assert Compiler().compile(source, "sm_90").startswith(ELF)
+    assert "cuBLAS" in source and "atomicAdd" not in source
+
+
+def test_nvrtc_compiles_the_other_dtypes():
+    assert Compiler().compile(other_dtypes_source(), "sm_90").startswith(ELF)
+
+
+def test_nvrtc_reports_its_log():
+    with pytest.raises(sg.BackendError, match="undeclared_thing"):
+        Compiler().compile("__global__ void f() { undeclared_thing(); }", "sm_90")
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs the CUDA toolkit")
+def test_nvcc_compiles_the_same_source(workload_source, tmp_path):
+    (tmp_path / "step.cu").write_text(workload_source("sru"))
+    subprocess.run(["nvcc", "-cubin", "-arch=sm_90", "--fmad=false", "step.cu"], cwd=tmp_path, check=True)
+    assert (tmp_path / "step.cubin").read_bytes().startswith(ELF)
