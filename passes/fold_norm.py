@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from staticgraph.ir.graph import Graph, moved
-from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Broadcast
 from staticgraph.ops.convolution import Convolution
 from staticgraph.ops.elementwise import is_function
-from staticgraph.ops.leaves import Input
 from staticgraph.ops.normalization import FixedNormalization
 from staticgraph.ops.shaping import reshape, resized
+from staticgraph.passes.hoist import steady_nodes
 
 
 def fold_normalization(graph: Graph, updated: Collection[Tensor]) -> Graph:
@@ -19,11 +19,7 @@ def fold_normalization(graph: Graph, updated: Collection[Tensor]) -> Graph:
     if not any(type(node.op) is FixedNormalization for node in graph.nodes):
         return graph
     outputs = set(graph.outputs)
-    steady: set[Tensor] = set()
-    for node in graph.nodes:
-        moves = isinstance(node.op, Input) or node in updated or node.op.kind is Kind.HOST
-        if not moves and steady.issuperset(node.inputs):
-            steady.add(node)
+    steady = steady_nodes(graph, updated)
 
     def private(node: Tensor) -> bool:
         return node not in outputs and len(graph.users(node)) == 1

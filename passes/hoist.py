@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from staticgraph.ir.graph import Graph
 from staticgraph.ir.program import sources
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.leaves import Input
@@ -12,6 +13,16 @@ from staticgraph.passes.layout import Places
 
 MOST_GROWTH = 16  # A result that is much larger than its operands is not worth keeping between calls.
 SMALL_BYTES = 1 << 16
+
+
+def steady_nodes(graph: Graph, updated: Collection[Tensor]) -> set[Tensor]:
+    """Those that have the same value at each call, until someone else changes the state."""
+    steady: set[Tensor] = set()
+    for node in graph.nodes:
+        moves = isinstance(node.op, Input) or node in updated or node.op.kind is Kind.HOST
+        if not moves and steady.issuperset(node.inputs):
+            steady.add(node)
+    return steady
 
 
 def hoist(

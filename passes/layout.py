@@ -116,6 +116,9 @@ def assign_layouts(graph: Graph, results: int, target: Target) -> tuple[Graph, P
 
     def place(old: Tensor, operands: tuple[Tensor, ...]) -> Tensor:
         op = old.op
+        if isinstance(op, Copy) and places[operands[0]].strides == dense(old.dims) and old not in returned:
+            rigid.add(places[operands[0]].base)
+            return operands[0]
         node = join(op, old, operands) if isinstance(op, Concat) else moved(old, operands)
         if isinstance(op, View):
             view = _viewed(node, op, places[operands[0]])

@@ -15,7 +15,7 @@ from staticgraph.passes.bufferize import bufferize
 from staticgraph.passes.fold_norm import fold_normalization
 from staticgraph.passes.fuse import fuse, unfused
 from staticgraph.passes.groups import Group
-from staticgraph.passes.hoist import hoist
+from staticgraph.passes.hoist import hoist, steady_nodes
 from staticgraph.passes.layout import assign_layouts
 from staticgraph.passes.limit import Limit, within
 from staticgraph.passes.memory import plan_memory
@@ -40,9 +40,9 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _lower(target: Target, graph: Graph) -> Graph:
+def _lower(target: Target, updated: Sequence[Tensor], graph: Graph) -> Graph:
     """Simplified again, so that layers that share weights share their packed form."""
-    lowered = target.lower(graph)
+    lowered = target.lower(graph, steady_nodes(graph, set(updated)))
     return graph if lowered is graph else simplify(lowered)
 
 
@@ -54,10 +54,10 @@ def lower_graph(graph: Graph, updated: Sequence[Tensor], target: Target, optimiz
             functools.partial(fold_normalization, updated=set(updated)),  # Before it is expanded out of sight.
             expand,
             simplify,
-            functools.partial(_lower, target),  # After simplify, so that it sees no empty or dead operator.
+            functools.partial(_lower, target, updated),  # After simplify, so that it sees no empty or dead operator.
         ]
     else:
-        steps = [expand, lambda graph: graph.rewrite(without_empty), target.lower]
+        steps = [expand, lambda graph: graph.rewrite(without_empty), lambda graph: target.lower(graph, ())]
     return functools.reduce(lambda graph, step: step(graph), steps, graph)
 
 

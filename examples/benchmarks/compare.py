@@ -81,7 +81,8 @@ def summarize(results):
         return None
     best = min(peers.values(), key=lambda r: r["ms"])
     agree = all(
-        abs(a - b) <= limit * max(1, abs(b)) for a, b, limit in zip(ours["losses"], best["losses"], (1e-4, 3e-3, 1e-2), strict=True)
+        abs(a - b) <= limit * max(1, abs(b))
+        for a, b, limit in zip(ours["losses"], best["losses"], (1e-4, 3e-3, 1e-2), strict=True)
     )
     return best["ms"] / ours["ms"] if agree else 0.0
 

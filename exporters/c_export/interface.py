@@ -61,7 +61,9 @@ class Interface:
         return f"{self.name}_{argument.name}_count".upper()
 
     def header(self) -> str:
-        counts = (f"#define {self._count(a)} {a.elements} /* {a.dtype} {a.shape} */" for a in self.inputs + self.outputs)
+        counts = (
+            f"#define {self._count(a)} {a.elements} /* {a.dtype} {a.shape} */" for a in self.inputs + self.outputs
+        )
         return fill(
             "header.h.in", name=self.name, NAME=self.name.upper(), counts="\n".join(counts), step=self.signature
         )

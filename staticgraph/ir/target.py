@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Tensor
@@ -13,8 +15,8 @@ class Target:
     channels_last = False  # Convolutions write their channels innermost.
     recomputes = False  # Cheap values are computed again in each kernel that needs them, not kept.
 
-    def lower(self, graph: Graph) -> Graph:
-        """Replace primitives by the backend's own operators."""
+    def lower(self, graph: Graph, steady: Collection[Tensor]) -> Graph:
+        """Replace primitives by the backend's own operators. Work on ``steady`` nodes is hoisted out of the call."""
         return graph
 
     def epilogue_columns(self, anchor: Tensor) -> tuple[int, ...] | None:

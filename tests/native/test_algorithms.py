@@ -145,3 +145,17 @@ def test_winograd_can_be_turned_off(monkeypatch):
     expected = np.zeros(y.shape, bool)
     expected[0, :, 9:12, 9:12] = True
     np.testing.assert_array_equal(np.isnan(y), expected)
+
+
+@pytest.mark.parametrize(("shape", "batch_axes", "outputs"), [((1, 700), 1, 45), ((3, 5, 4, 9), 2, 300)])
+def test_weights_that_are_packed_once(shape, batch_axes, outputs):
+    rng = np.random.default_rng(0)
+    data = rng.standard_normal(shape, "f4")
+    rows = data.reshape(*shape[:batch_axes], -1).astype("f8")
+    x, w = sg.input("x", shape), sg.parameter(np.zeros((outputs, rows.shape[-1]), "f4"))
+    function = sg.compile([x], F.linear(x, w, n_batch_axes=batch_axes), backend="native")
+    assert [kernel.ops for kernel in function.plan().kernels if kernel.phase != "setup"] == [("matmul",)]
+    assert function.plan().kernels[0].phase == "setup"
+    for _ in range(2):
+        w.value = rng.standard_normal(w.shape)
+        np.testing.assert_allclose(function(data), rows @ w.value.T, atol=2e-4)

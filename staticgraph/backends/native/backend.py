@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Collection
 
 from staticgraph.backends.native.convolution import forward
 from staticgraph.backends.native.convolution.gradient import GradientKernel
@@ -11,14 +12,14 @@ from staticgraph.backends.native.cpu import Cpu, Machine
 from staticgraph.backends.native.executable import RUNTIME, NativeExecutable, runner
 from staticgraph.backends.native.launch import Builder, Launch
 from staticgraph.backends.native.loops import LoopKernel
-from staticgraph.backends.native.matmul import MatmulKernel, column_axes
+from staticgraph.backends.native.matmul import MatmulKernel, column_axes, is_worth_packing, with_packed_weights
 from staticgraph.backends.native.scatter import ScatterKernel
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.protocol import Executable, HostBackend
 from staticgraph.errors import BackendError
 from staticgraph.ir.dtypes import FLOAT32
-from staticgraph.ir.graph import Graph
+from staticgraph.ir.graph import Graph, moved
 from staticgraph.ir.program import Kernel, Program
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
@@ -54,15 +55,18 @@ class NativeBackend(HostBackend):
     def _may_use_winograd(self, node: Tensor) -> bool:
         return self.winograd and node.dtype == FLOAT32  # Whoever asks for float64 wants its accuracy.
 
-    def lower(self, graph: Graph) -> Graph:
-        trains = any(isinstance(node.op, FilterGradient) for node in graph.nodes)
+    def lower(self, graph: Graph, steady: Collection[Tensor]) -> Graph:
+        def has_packed_weights(node: Tensor) -> bool:
+            return isinstance(node.op, Convolution | Deconvolution) or is_worth_packing(node, steady)
 
-        def plan(node: Tensor) -> Tensor:
-            if not isinstance(node.op, Convolution | Deconvolution):
-                return node
-            return forward.lower(node, node.op, self._machine(node), self._may_use_winograd(node), hoisted=not trains)
+        def plan(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+            node = moved(old, inputs)
+            if isinstance(node.op, Convolution | Deconvolution):
+                hoisted = old.inputs[1] in steady
+                return forward.lower(node, node.op, self._machine(node), self._may_use_winograd(node), hoisted)
+            return with_packed_weights(node, self._machine(node)) if has_packed_weights(old) else node
 
-        return graph.rewrite(plan) if any(isinstance(n.op, Convolution | Deconvolution) for n in graph.nodes) else graph
+        return graph.rebuild(plan) if any(map(has_packed_weights, graph.nodes)) else graph
 
     def epilogue_columns(self, anchor: Tensor) -> tuple[int, ...] | None:
         if isinstance(anchor.op, Einsum):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from staticgraph.backends.native.blocks import Tile, block_widths, store_parts, totals_bytes
@@ -11,14 +13,17 @@ from staticgraph.backends.native.launch import Launch, Part, pack
 from staticgraph.backends.native.source import driver
 from staticgraph.codegen.nest import merge_axes
 from staticgraph.codegen.scalar import value_type
+from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Kernel
-from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.tensor import Spec, Tensor
+from staticgraph.ops.cast import Copy
 from staticgraph.ops.einsum import Einsum
-from staticgraph.ops.shaping import Ints
+from staticgraph.ops.shaping import Ints, pad, reshape, transpose
 
 MOST_SIDE = 512
 PIECES_PER_SUM = 256
 MOST_ROWS, MOST_COLUMNS = 192, 256
+MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
 PACK_CYCLES = 0.5  # For each element.
 
 
@@ -38,6 +43,42 @@ def column_axes(node: Tensor, op: Einsum) -> Ints:
     return _vector_side(node, op)[1]
 
 
+@dataclass(frozen=True)
+class PackedEinsum(Einsum):
+    """b is ``(panels, depth, panel)``, as the microkernel reads it."""
+
+    shape: Ints
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        return Spec(self.shape, a.dtype)
+
+    def reference(self, a: Array, b: Array) -> Array:
+        raise NotImplementedError(self.name)
+
+
+def is_worth_packing(node: Tensor, steady: Collection[Tensor]) -> bool:
+    """Weights that stand still, and that serve so few rows that packing them at each call would show."""
+    op = node.op
+    if not isinstance(op, Einsum) or node in steady or node.inputs[1] not in steady or op.roles.batch:
+        return False
+    side, axes = _vector_side(node, op)
+    columns = math.prod(node.dims[axis] for axis in axes)
+    plain = side == 1 and columns == math.prod(node.dims[op.out.index(label)] for label in op.roles.columns)
+    return plain and columns >= LEAST_PACKED_COLUMNS and node.count // columns <= MOST_PACKED_ROWS
+
+
+def with_packed_weights(node: Tensor, machine: Machine) -> Tensor:
+    op, (a, b) = node.op, node.inputs
+    assert isinstance(op, Einsum)
+    depth = math.prod(b.dims[op.b.index(label)] for label in op.roles.depth)
+    matrix = reshape(
+        transpose(b, [op.b.index(label) for label in op.roles.depth + op.roles.columns]), (depth, b.count // depth)
+    )
+    panels = ceil_div(matrix.dims[1], machine.panel)
+    cut = reshape(pad(matrix, (0, 0), (depth, panels * machine.panel)), (depth, panels, machine.panel))
+    return PackedEinsum(op.a, op.b, op.out, node.dims)(a, Copy()(transpose(cut, (1, 0, 2))))
+
+
 class MatmulKernel:
     def __init__(self, kernel: Kernel, node: Tensor, op: Einsum, machine: Machine) -> None:
         self.kernel, self.node = kernel, node
@@ -45,11 +86,12 @@ class MatmulKernel:
         self.operands = [kernel.reads[node.inputs[1 - side]], kernel.reads[node.inputs[side]]]
         labels = (op.a, op.b) if side else (op.b, op.a)
         every = range(max(op.a + op.b, default=-1) + 1)
-        sizes = dict(zip(op.a + op.b, node.inputs[0].dims + node.inputs[1].dims, strict=True))
+        packed = isinstance(op, PackedEinsum)
+        sizes = dict(zip(op.a + op.out, node.inputs[0].dims + node.dims, strict=True))
         shape = tuple(sizes.get(label, 1) for label in every)
         strides = [
             tuple(access.strides[own.index(label)] if label in own else 0 for label in every)
-            for access, own in zip(self.operands, labels, strict=True)
+            for access, own in zip(self.operands, (labels[0], ()) if packed else labels, strict=True)
         ]
         rows = [axis for axis, label in enumerate(op.out) if label not in labels[1]]
         batch = [axis for axis in range(node.ndim) if axis not in rows and axis not in columns]
@@ -65,7 +107,8 @@ class MatmulKernel:
             "batch": group([op.out[axis] for axis in batch]),
             "rows": group([op.out[axis] for axis in rows]),
             "columns": group([op.out[axis] for axis in columns]),
-            "depth": group(sorted(op.roles.depth, key=lambda label: -abs(strides[0][label]))),
+            "depth": group(sorted(op.roles.depth, key=lambda label: 0 if packed else -abs(strides[0][label]))),
+            "packed_b": packed,
         }
         self._block(machine)
 

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     axis_group batch, rows, depth, columns;
     long row_block, depth_block, column_block, row_blocks, column_blocks;
+    long packed_b; /* It is [panel][depth][PANEL] already. */
     long pack_a, a_pitch, tile_pitch;
     long slots, slot_bytes, scratch, scratch_bytes; /* Offsets into the workspace are in bytes. */
 } matmul_params;
@@ -70,8 +71,9 @@ static void matmul_task(const sg_kernel *k, long task, long thread) {
             }
             for (long n = 0; n < columns; n += PANEL) {
                 const long width = SG_MIN(PANEL, columns - n);
-                m.b_step = WHOLE_VECTORS(width), m.c = result + n;
-                gather(panel, 0, m.b_step, b, b_depth, depth, b_columns + n, width);
+                m.b_step = p->packed_b ? PANEL : WHOLE_VECTORS(width), m.c = result + n;
+                if (p->packed_b) m.b = b + (column + n) * p->depth.count + step * PANEL;
+                else gather(panel, 0, m.b_step, b, b_depth, depth, b_columns + n, width);
                 multiply(&m, width);
             }
         }
