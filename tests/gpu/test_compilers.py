@@ -3,6 +3,7 @@
 import importlib
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from tests.small_workloads import NAMES
 
 BENCHMARKS = Path(__file__).parents[2] / "examples" / "benchmarks"
 ELF = b"\x7fELF"
+
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
 
 
 @pytest.fixture
