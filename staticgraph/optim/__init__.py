@@ -1,6 +1,7 @@
 """Optimizers, with the formulas of ``torch.optim``. They build the ``updates`` of ``sg.compile``."""
 
+from staticgraph.optim import schedules
 from staticgraph.optim.base import Optimizer, clip_by_global_norm
 from staticgraph.optim.rules import SGD, Adam, AdamW, RMSprop
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "clip_by_global_norm"]
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "clip_by_global_norm", "schedules"]
