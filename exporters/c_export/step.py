@@ -8,11 +8,11 @@ import textwrap
 from collections.abc import Iterable
 
 from staticgraph.backends.native.backend import NativeBackend
-from staticgraph.backends.native.cpu import Cpu
+from staticgraph.backends.native.cpu import LINE_BYTES, Cpu
 from staticgraph.backends.native.executable import RUNTIME, flushes_denormals
 from staticgraph.backends.native.launch import Launch
 from staticgraph.backends.native.source import compose
-from staticgraph.checkpoint.storage import LENGTH_BYTES, VERSION, VERSION_KEY, _escaped
+from staticgraph.checkpoint.storage import LENGTH_BYTES, VERSION, VERSION_KEY, escaped
 from staticgraph.exporters.c_export.interface import Interface, fill
 from staticgraph.ir.program import Access, Buffer, Kernel, Program
 from staticgraph.ir.tensor import Tensor
@@ -82,12 +82,13 @@ def _listed(kind: str, items: Iterable[object]) -> str:
 
 
 def _kernel(program: Program, kernel: Kernel, launch: Launch, memory: _Memory) -> str:
-    members = [
-        f".{slot} = {{(void (*)(void)){part.unit.symbol}, {_listed('void *const', map(memory.address, part.args))}}}"
-        for slot, part in launch.parts.items()
-    ]
+    members = []
+    for slot, part in launch.parts.items():
+        args, streams = _listed("void *const", map(memory.address, part.args)), _listed("const long", part.streams)
+        members.append(f".{slot} = {{(void (*)(void)){part.unit.symbol}, {args}, {streams}}}")
     members.append(f".params = {_listed('const long', launch.params)}")
     members.append(f".workspace = {'sg_arena' if kernel.workspace is None else memory.start(kernel.workspace)}")
+    members.append(".scratch = sg_scratch[0], .scratch_pitch = sizeof *sg_scratch")
     members.append(
         f".fault = sg_fault, .threads = {launch.threads}, .flush = {int(flushes_denormals(program, kernel))}"
     )
@@ -98,7 +99,7 @@ def _state_table(interface: Interface, weights: bytes, memory: _Memory) -> list[
     """In the order of the file. Each array is found by the header's text ``before`` and ``after`` its offsets."""
     end = LENGTH_BYTES + int.from_bytes(weights[:LENGTH_BYTES], "little")
     header, rows = json.loads(weights[LENGTH_BYTES:end]), []
-    stored = {_escaped(name): variable for name, variable in interface.step.state.items()}
+    stored = {escaped(name): variable for name, variable in interface.step.state.items()}
     for name in sorted(stored, key=lambda name: header[name]["data_offsets"]):
         before, _, after = _compact({name: header[name] | {"data_offsets": [-1]}})[1:-1].rpartition("-1")
         texts = ", ".join(_string(text.encode()) for text in (before, after))
@@ -130,13 +131,15 @@ def step_source(interface: Interface, program: Program, backend: NativeBackend, 
         if node.nbytes
     ]
     instructions = _instructions(backend.cpu)
+    threads = max((launch.threads for launch in launches), default=1)
+    scratch = max(LINE_BYTES, backend.scratch_pitch(program))
     calls = fill(
         "state.c.in",
         name=name,
         NAME=name.upper(),
         version=_string(_compact({VERSION_KEY: str(VERSION)})[1:-1].encode()),
         cpu_fits=" && ".join(f'SG_CPU_HAS("{extension}")' for extension in instructions) or 1,
-        threads=max((launch.threads for launch in launches), default=1),
+        threads=threads,
         step=interface.signature,
         feed="\n".join(feed),
         collect="\n".join(collect),
@@ -154,6 +157,7 @@ def step_source(interface: Interface, program: Program, backend: NativeBackend, 
             OPTIMIZE,
             _for_instructions(compose(units, backend.cpu, pragmas=True), instructions),
             *memory.lines,
+            f"static char sg_scratch[{threads}][{scratch}] __attribute__((aligned(64), unused));",
             "static sg_i64 sg_fault[2];",
             *state,
             "static const sg_kernel sg_kernels[] = {",

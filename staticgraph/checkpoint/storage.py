@@ -27,7 +27,7 @@ class Checkpoint:
     auxiliary: frozenset[str]  # Optimizer slots and random counters, which belong to no module.
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """Any string is a name, but safetensors keeps one for itself and takes only valid UTF-8."""
     plain = text != "__metadata__" and not text.startswith(OWN) and text.encode(errors="replace").decode() == text
     return text if plain else ESCAPE + json.dumps(text)
@@ -41,11 +41,11 @@ def write(path: PathLike, variables: Mapping[str, Variable], metadata: Mapping[s
     notes = {} if metadata is None else metadata
     if not isinstance(notes, Mapping) or not all(isinstance(text, str) for pair in notes.items() for text in pair):
         raise DTypeError(f"got metadata={metadata!r}, expected a dict of strings to strings")
-    stored = {_escaped(key): _escaped(value) for key, value in notes.items()}
+    stored = {escaped(key): escaped(value) for key, value in notes.items()}
     stored[VERSION_KEY] = str(VERSION)
     stored[AUXILIARY_KEY] = json.dumps([name for name, variable in variables.items() if variable.role is not None])
     with turn:
-        data = safetensors.numpy.save({_escaped(name): variable.host() for name, variable in variables.items()}, stored)
+        data = safetensors.numpy.save({escaped(name): variable.host() for name, variable in variables.items()}, stored)
     # The library writes metadata in a random order. Sorted, equal states give equal files.
     end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
     header = json.dumps(json.loads(data[LENGTH_BYTES:end]), sort_keys=True, separators=(",", ":")).encode()

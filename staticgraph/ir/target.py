@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from staticgraph.ir.graph import Graph
-from staticgraph.ir.program import Kernel
+from staticgraph.ir.program import Kernel, Program
 from staticgraph.ir.tensor import Tensor
 
 
@@ -29,6 +29,10 @@ class Target:
 
     def workspace_bytes(self, kernel: Kernel) -> int:
         """Scratch memory to plan in the arena."""
+        return 0
+
+    def scratch_bytes(self, program: Program) -> int:
+        """Memory outside the arena that the backend keeps for the kernels."""
         return 0
 
     def transient_bytes(self, kernel: Kernel) -> int:

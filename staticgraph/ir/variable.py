@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 import os
 import threading
 from dataclasses import dataclass
@@ -14,11 +16,23 @@ from staticgraph.ir.dtypes import Array, DType, as_array
 from staticgraph.ir.tensor import Kind, Op, Tensor
 
 ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+
+
+def _on_huge_pages(nbytes: int) -> Array:
+    """Kernels walk down the columns of large arrays, which on small pages misses the TLB at every row."""
+    mapping = mmap.mmap(-1, nbytes + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+    raw = np.frombuffer(mapping, np.uint8)
+    start = -raw.ctypes.data % HUGE_PAGE
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, (nbytes + HUGE_PAGE // 8) // HUGE_PAGE * HUGE_PAGE)
+    return raw[start:]
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
     nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+    huge = nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+    raw = _on_huge_pages(nbytes) if huge else np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 

@@ -41,6 +41,7 @@ def memory_outside(step: Step, sizes: Mapping[str, int], target: Target, program
         "constants": sum(home.nbytes for home in homes if isinstance(home.op, Constant)),
         "inputs": sum(evaluate(product(x.shape), sizes) * x.dtype.itemsize for x in step.inputs),
         "outputs": sum(node.nbytes for node, _ in program.outputs),
+        "scratch": target.scratch_bytes(program),
         "temporaries": max(map(target.transient_bytes, program.kernels), default=0),
     }
 

@@ -6,6 +6,8 @@ import functools
 import os
 from collections.abc import Collection
 
+import numpy as np
+
 from staticgraph.backends.native.convolution import forward
 from staticgraph.backends.native.convolution.gradient import GradientKernel
 from staticgraph.backends.native.cpu import Cpu, Machine
@@ -22,6 +24,7 @@ from staticgraph.ir.dtypes import FLOAT32
 from staticgraph.ir.graph import Graph, moved
 from staticgraph.ir.program import Kernel, Program
 from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ir.variable import aligned_empty
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import ScatterAdd
@@ -36,6 +39,7 @@ class NativeBackend(HostBackend):
         """``cpu`` plans for another processor than the compiler's, to print source for it."""
         super().__init__(threads)
         self._chosen_cpu = cpu
+        self._scratch = np.empty((threads, 0), np.uint8)
         self.winograd = os.environ.get("STATICGRAPH_WINOGRAD", "1").strip().lower() not in ("0", "false", "no", "off")
 
     @functools.cached_property
@@ -105,17 +109,28 @@ class NativeBackend(HostBackend):
         builder = self._builder(kernel)
         return 0 if builder is None else builder.workspace_bytes
 
+    def _scratch_bytes(self, kernel: Kernel) -> int:
+        builder = None if kernel.anchor is None else self._builder(kernel)
+        return 0 if builder is None else builder.scratch_bytes
+
+    def scratch_pitch(self, program: Program) -> int:
+        return max(map(self._scratch_bytes, program.kernels), default=0)
+
+    def scratch_bytes(self, program: Program) -> int:
+        return self.threads * self.scratch_pitch(program)
+
     def transient_bytes(self, kernel: Kernel) -> int:
         node = kernel.anchor
-        return (
-            sum(x.nbytes for x in (node, node, *node.inputs)) if node is not None and node.op.kind is Kind.HOST else 0
-        )
+        on_host = node is not None and node.op.kind is Kind.HOST
+        return sum(x.nbytes for x in (node, node, *node.inputs)) if node is not None and on_host else 0
 
     def launches(self, program: Program) -> list[Launch | None]:
         return [None if builder is None else builder.launch() for builder in map(self._builder, program.kernels)]
 
     def load(self, program: Program) -> Executable:
-        return NativeExecutable(program, self.arena, self.launches(program), self.toolchain)
+        if (pitch := self.scratch_pitch(program)) > self._scratch.shape[1]:
+            self._scratch = aligned_empty((self.threads, pitch), self._scratch.dtype)
+        return NativeExecutable(program, self.arena, self._scratch, self.launches(program), self.toolchain)
 
     def source(self, program: Program) -> str:
         launches, lines = self.launches(program), ["/* The kernels, in order, and the functions of each:"]

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from staticgraph.backends.native.cpu import STREAMED_BYTES
 from staticgraph.backends.native.launch import Part
 from staticgraph.backends.native.loops import RUN_STEPS, declare_pointers, vector_loop
 from staticgraph.backends.native.source import generated
@@ -54,6 +55,18 @@ def _placer(shape: Ints, tile: Tile, strides: Sequence[Ints]) -> Callable[[Ints]
     return lambda strides: offset((text, loop.stride(strides)) for loop, text in indices)
 
 
+def _streams(args: Sequence[Access], tile: Tile) -> list[int]:
+    """The large arrays that lie as evenly spaced rows of adjacent columns, each once."""
+    streams: list[int] = []
+    for place, access in enumerate(args):
+        if len(access.shape) != len(tile.row_axes + tile.column_axes) or access.buffer.nbytes <= STREAMED_BYTES:
+            continue
+        rows, columns = (merge_axes(access.shape, axes, [access.strides]) for axes in (tile.row_axes, tile.column_axes))
+        if len(rows) == len(columns) == 1 and columns[0].stride(access.strides) == 1 and rows[0].stride(access.strides):
+            streams += [place, rows[0].stride(access.strides) * access.dtype.itemsize, access.dtype.itemsize]
+    return [*streams, -1]
+
+
 def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[int, list[str]], list[str]]) -> Part:
     start = [
         "const long row SG_UNUSED = b.row + line * b.line_step + r * b.row_step;",
@@ -64,7 +77,8 @@ def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[int,
     for width in tile.widths:
         lines += braces("else" if width != tile.widths[0] else f"if (b.columns == {width})", nest(width, start))
     text = "\n".join([*braces("SG_EXPORT void @(void *const *args, const sg_block *block)", lines), ""])
-    return Part(generated(stem, text), list(body.pointer.names))
+    args = list(body.pointer.names)
+    return Part(generated(stem, text), args, _streams(args, tile))
 
 
 def _every_row(lines: Sequence[str]) -> list[str]:

@@ -19,7 +19,7 @@ from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.variable import Variable
 
 RUNTIME = Unit("sg_run", "runtime.h")
-KERNEL_WORDS = 2 * len(PARTS) + 5
+KERNEL_WORDS = 3 * len(PARTS) + 7
 
 
 @functools.cache
@@ -37,8 +37,11 @@ def flushes_denormals(program: Program, kernel: Kernel) -> bool:
 
 
 class NativeExecutable(HostExecutable):
-    def __init__(self, program: Program, arena: Array, launches: Sequence[Launch | None], toolchain: Toolchain) -> None:
+    def __init__(
+        self, program: Program, arena: Array, scratch: Array, launches: Sequence[Launch | None], toolchain: Toolchain
+    ) -> None:
         super().__init__(program, arena)
+        self._scratch = scratch
         self._run = runner(toolchain)[0]
         self._checks = [() if launch is None else launch.checks for launch in launches]
         units = dict.fromkeys(part.unit for launch in launches if launch is not None for part in launch.parts.values())
@@ -66,11 +69,14 @@ class NativeExecutable(HostExecutable):
     def _words(self, kernel: Kernel, launch: Launch) -> list[int]:
         words = []
         for part in map(launch.parts.get, PARTS):
-            words += (
-                [0, 0] if part is None else [self._functions[part.unit], self._table([*map(self._address, part.args)])]
-            )
+            if part is None:
+                words += [0, 0, 0]
+            else:
+                args = self._table([*map(self._address, part.args)])
+                words += [self._functions[part.unit], args, self._table(part.streams)]
         workspace = self.arena if kernel.workspace is None else self.memory(kernel.workspace)
-        pointers = [self._table(launch.params), workspace.ctypes.data, self._fault.ctypes.data]
+        pointers = [self._table(launch.params), workspace.ctypes.data, self._scratch.ctypes.data]
+        pointers += [self._scratch.shape[1], self._fault.ctypes.data]
         return [*words, *pointers, launch.threads, flushes_denormals(self.program, kernel)]
 
     def _run_range(self, first: int, end: int) -> None:

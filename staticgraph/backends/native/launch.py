@@ -24,6 +24,7 @@ PARTS = ("entry", "load[0]", "load[1]", "store", "totals", "transform[0]", "tran
 class Part:
     unit: Unit
     args: Sequence[Access] = ()
+    streams: Sequence[int] = (-1,)  # See sg_part.
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Launch:
 class Builder(Protocol):
     """Made cheaply while planning. Only ``launch`` prints code and fills tables."""
 
-    @property
-    def workspace_bytes(self) -> int: ...
+    workspace_bytes: int  # In the arena, for all threads together.
+    scratch_bytes: int  # For each thread.
 
     def launch(self) -> Launch: ...
 

@@ -47,6 +47,8 @@ def element_cycles(nodes: Sequence[Tensor], machine: Machine) -> float:
 
 
 class LoopKernel:
+    scratch_bytes = 0
+
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         self.kernel, nodes = kernel, kernel.body
         self.reductions = [Reduction(node) for node in nodes if node.op.kind is Kind.REDUCE]

@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from staticgraph.backends.native.blocks import Tile, block_widths, store_parts, totals_bytes
-from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div, even_block
+from staticgraph.backends.native.cpu import (
+    PANEL_BYTES,
+    STREAMED_BYTES,
+    TASKS_PER_THREAD,
+    Machine,
+    Scratch,
+    ceil_div,
+    even_block,
+)
 from staticgraph.backends.native.launch import Launch, Part, pack
 from staticgraph.backends.native.source import driver
 from staticgraph.codegen.nest import merge_axes
@@ -22,9 +30,11 @@ from staticgraph.ops.shaping import Ints, pad, reshape, transpose
 
 MOST_SIDE = 512
 PIECES_PER_SUM = 256
-MOST_ROWS, MOST_COLUMNS = 192, 256
+MOST_ROWS = 384
+CUTS = (1, 2, 3, 4, 6, 8, 16)  # Of the largest block, to give the candidates.
+LATE = 0.05  # The share of a task by which the last thread finishes after the others.
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
-PACK_CYCLES = 0.5  # For each element.
+PACK_CYCLES = 0.7  # For each element.
 
 
 def _vector_side(node: Tensor, op: Einsum) -> tuple[int, Ints]:
@@ -116,36 +126,35 @@ class MatmulKernel:
         p, item = self.params, machine.itemsize
         batch, rows, depth, columns = (int(p[name]["count"]) for name in ("batch", "rows", "depth", "columns"))
         cycles = machine.product_cycles(rows, columns, depth) + PACK_CYCLES * depth * columns
-        self.threads = threads = machine.threads_for(
-            batch * (cycles + rows * columns * (1 + len(self.kernel.body)) / 8)
-        )
+        cycles += rows * columns * (1 + len(self.kernel.body)) / 8
+        self.threads = threads = machine.threads_for(batch * cycles)
+        # Packing pays once a is read for several panels, and is too large for the nearest cache.
+        pack_a = p["depth"]["axes"] > 1 or (columns > 2 * machine.panel and rows * depth * item > 2 * PANEL_BYTES)
         depth_block = even_block(depth, min(MOST_SIDE, machine.most_depth(columns)), 4)
-        # In place, each step along a strided depth would touch a new cache line for a few elements.
-        scattered = abs(p["depth"]["a_stride"][0]) * item > 64 and rows * columns > 4096
-        pack_a = p["depth"]["axes"] > 1 or (scattered and columns > machine.panel)
 
         def cost(blocks: tuple[int, int]) -> float:
             height, width = blocks
             tasks = batch * ceil_div(rows, height) * ceil_div(columns, width)
-            each = machine.product_cycles(height, width, depth) + depth * (
-                PACK_CYCLES * width + (0.5 if pack_a else 0.2) * height
-            )
-            return (ceil_div(tasks, threads) + 0.25 * (threads > 1)) * (each + 300)
+            held = (height * width + depth_block * (height + width)) * item
+            each = machine.product_cycles(height, width, depth) + depth * PACK_CYCLES * (width + height) + 300
+            spilled = 1 + 0.05 * max(0, held / machine.cpu.cache_bytes - 0.8)
+            return (ceil_div(tasks, threads) + LATE * (threads > 1)) * each * spilled
 
-        heights = {min(rows, even_block(rows, MOST_ROWS >> shift, machine.cpu.tile_rows)) for shift in range(4)}
-        widths = {even_block(columns, MOST_COLUMNS >> shift, machine.panel) for shift in range(4)}
+        heights = {min(rows, even_block(rows, MOST_ROWS // cut, machine.cpu.tile_rows)) for cut in CUTS}
+        widths = {even_block(columns, MOST_SIDE // cut, machine.panel) for cut in CUTS}
         height, width = min(((h, w) for h in sorted(heights) for w in sorted(widths)), key=cost)
         row_blocks, column_blocks = ceil_div(rows, height), ceil_div(columns, width)
         slots = min(batch * row_blocks, threads * TASKS_PER_THREAD * 2 if threads > 1 else 1)
         tile_pitch, a_pitch = machine.pitch(min(width, columns)), machine.odd_lines(depth_block)
+        plain_b = p["depth"]["axes"] == p["columns"]["axes"] == 1 and not p["packed_b"]
+        p["expects_b"] = plain_b and columns * depth * item > STREAMED_BYTES
         tiles = 2 if depth > PIECES_PER_SUM * depth_block else 1
         own = Scratch((depth_block * machine.panel + height * (tiles * tile_pitch + pack_a * a_pitch)) * item)
-        shared = Scratch(slots * totals_bytes(self.kernel))
         p |= {"row_block": height, "depth_block": depth_block, "column_block": width, "row_blocks": row_blocks}
-        p |= {"column_blocks": column_blocks, "pack_a": pack_a, "a_pitch": a_pitch, "tile_pitch": tile_pitch}
-        p |= {"slots": slots, "slot_bytes": totals_bytes(self.kernel), "scratch_bytes": own.nbytes}
-        p["scratch"] = shared.take(threads * own.nbytes)
-        self.workspace_bytes = shared.nbytes
+        p |= {"column_blocks": column_blocks, "tile_pitch": tile_pitch}
+        p |= {"pack_a": pack_a, "a_pitch": a_pitch}
+        p |= {"slots": slots, "slot_bytes": totals_bytes(self.kernel)}
+        self.workspace_bytes, self.scratch_bytes = slots * totals_bytes(self.kernel), own.nbytes
 
     def launch(self) -> Launch:
         tile = Tile(*self.axes, block_widths(self.params["columns"]["count"], self.params["column_block"]))

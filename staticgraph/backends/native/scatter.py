@@ -16,6 +16,8 @@ MOST_COLUMNS = 256
 
 
 class ScatterKernel:
+    scratch_bytes = 0
+
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
         self.kernel, self.node = kernel, node
         rows, columns, entries = node.dims[0], math.prod(node.dims[1:]), node.inputs[1].count
@@ -29,7 +31,7 @@ class ScatterKernel:
             "entries": entries,
             "slots": slots,
         }
-        self.params |= {"slot_bytes": totals_bytes(kernel), "scratch": shared.take(8 * (rows + entries))}
+        self.params |= {"slot_bytes": totals_bytes(kernel), "lists": shared.take(8 * (rows + entries))}
         self.workspace_bytes = shared.nbytes
 
     def launch(self) -> Launch:

@@ -114,7 +114,7 @@ def _filter_layout(op: Planned, weights: Access | None) -> dict[str, Any]:
 
 
 class PackKernel:
-    workspace_bytes = 0
+    workspace_bytes = scratch_bytes = 0
 
     def __init__(self, kernel: Kernel, node: Tensor, op: PackFilters) -> None:
         self.node, self.op, self.arrays = node, op, [kernel.reads[node.inputs[0]], kernel.writes[node]]
@@ -134,7 +134,7 @@ class ConvolutionKernel:
         self.held = held = sizes(problem, design, self.box)
         item, threads = problem.machine.itemsize, problem.threads
         slots = min(self.box.count, 2 * threads * TASKS_PER_THREAD if threads > 1 else 1)
-        own, shared = Scratch(held.image * item), Scratch(slots * totals_bytes(kernel))
+        own = Scratch(held.image * item)
         self.memory = {
             "slots": slots,
             "slot_bytes": totals_bytes(kernel),
@@ -142,10 +142,8 @@ class ConvolutionKernel:
             "in_points_at": own.take(held.points * held.in_point_pitch * item),
             "out_points_at": own.take(held.points * held.out_point_pitch * item),
             "filters_at": own.take(held.filters * item),
-            "scratch_bytes": own.nbytes,
-            "scratch": shared.take(threads * own.nbytes),
         }
-        self.workspace_bytes = shared.nbytes
+        self.workspace_bytes, self.scratch_bytes = slots * totals_bytes(kernel), own.nbytes
 
     def _direct_tables(self) -> dict[str, Any]:
         problem, box, sweeps = self.op.problem, self.box, self.op.problem.sweeps

@@ -53,11 +53,9 @@ class GradientKernel:
             "in_points_at": own.take(held.points * held.in_point_pitch * item),
             "out_points_at": own.take(held.points * held.out_point_pitch * item),
             "point_sums_at": own.take(held.points * held.sums_point_pitch * item),
-            "scratch_bytes": own.nbytes,
             "partials": shared.take(items * design.splits * sums_bytes if design.splits > 1 else 0),
-            "scratch": shared.take(problem.threads * own.nbytes),
         }
-        self.workspace_bytes = shared.nbytes
+        self.workspace_bytes, self.scratch_bytes = shared.nbytes, own.nbytes
 
     def _direct_tables(self) -> dict[str, Any]:
         problem, design, held, sweeps = self.problem, self.design, self.held, self.problem.sweeps

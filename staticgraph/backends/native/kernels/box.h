@@ -1,6 +1,6 @@
 /* box.h: convolutions work on boxes of pixels that fit the cache. A box is loaded with its padding and with its
  * channels innermost, whatever the layout of the tensor. Axis 0 is the batch. */
-#include "vector.h"
+#include "ahead.h"
 
 /* On each axis, pixel i of box b is index b * step + start + i * sample of a tensor of `size`. */
 typedef struct {
@@ -27,9 +27,10 @@ SG_INLINE void clear(real *start, long count) {
     if (count > 0) __builtin_memset(start, 0, count * sizeof(real));
 }
 
-/* Hands the part of a box that lies in the tensor to `part`, a plane at a time. With `pad`, clears the rest. */
+/* Hands the part of a box that lies in the tensor to `part`, a plane at a time. With `pad`, clears the rest.
+ * With `ahead`, only notes there what the part would touch. */
 SG_LOCAL void visit_box(const sg_part *part, const region *r, const box_bounds *b, real *pixels, long column,
-                        long columns, void *totals, int pad) {
+                        long columns, void *totals, int pad, lookahead *ahead) {
     const long x = r->axes - 1, y = x - 1, pitch = r->pitch, line = r->extent[x] * pitch, plane = r->extent[y] * line;
     sg_block block = {0, line, pitch, 0, b->high[y] - b->low[y], r->sample[y] * r->size[x], b->high[x] - b->low[x],
                       r->sample[x], column, columns, totals};
@@ -49,11 +50,26 @@ SG_LOCAL void visit_box(const sg_part *part, const region *r, const box_bounds *
                 gap = first + i * line + block.rows * pitch;
             }
             block.tile = first, block.row = row;
-            sg_run_block(part, &block);
+            if (ahead) expect_block(ahead, part, &block);
+            else sg_run_block(part, &block);
         }
         if (pad) clear(gap, pixels + plane - gap);
         for (axis = y - 1; axis >= 0 && ++index[axis] == r->extent[axis]; axis--) index[axis] = 0;
     }
+}
+
+SG_INLINE void load_box(const sg_part *part, const region *r, long box, real *pixels, long column, long columns, int pad) {
+    box_bounds bounds;
+    locate_box(r, box, &bounds);
+    visit_box(part, r, &bounds, pixels, column, columns, 0, pad, 0);
+}
+
+SG_INLINE void expect_box(lookahead *ahead, const sg_part *part, const region *r, long box, real *pixels, long column,
+                          long columns) {
+    if (part->streams[0] < 0) return;
+    box_bounds bounds;
+    locate_box(r, box, &bounds);
+    visit_box(part, r, &bounds, pixels, column, columns, 0, 0, ahead);
 }
 
 /* Winograd's transforms are generated: each applies one small matrix along every axis, to `count` channels. */

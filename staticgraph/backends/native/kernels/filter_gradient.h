@@ -18,7 +18,7 @@ typedef struct {
     long points, tiles, points_pitch;           /* Winograd's; no points without it. */
     tiling in_tiles, out_tiles;
     long point_strides[SG_AXES], tap_strides[SG_AXES];
-    long slot_bytes, partials, scratch, scratch_bytes, gradient_at, sums_at, in_points_at, out_points_at, point_sums_at;
+    long slot_bytes, partials, gradient_at, sums_at, in_points_at, out_points_at, point_sums_at;
 } gradient_params;
 
 typedef struct {
@@ -38,13 +38,13 @@ SG_INLINE gradient_item locate_item(const gradient_params *p, long item) {
 
 /* Only positions that exist take part, so an infinity that no window reads stays out. */
 static void add_direct(const gradient_params *p, const gradient_item *it, const box_bounds *b, const real *image,
-                       const real *gradient, real *sums) {
+                       const real *gradient, real *sums, lookahead *ahead) {
     const long x = p->out.axes - 1, rows = it->in_count * p->taps, step = p->lanewise ? LANES : PANEL;
     const long short_block = it->in_count < p->in_block ? p->in_block * p->taps : 0; /* Its rows follow the others. */
     long a_lines[MOST_LINES], b_lines[MOST_LINES], index[SG_AXES] = {0};
     product m = {.a_rows = SG_TABLE(p, a_rows) + short_block, .c_rows = SG_TABLE(p, c_rows) + short_block};
     m.a_taps = a_lines, m.b_taps = b_lines, m.a_step = p->in_steps[x], m.b_step = p->out_steps[x];
-    m.rows = rows, m.depth = b->high[x], m.accumulate = 1;
+    m.rows = rows, m.depth = b->high[x], m.accumulate = 1, m.ahead = ahead;
     for (long axis = 0; axis >= 0;) {
         a_lines[m.taps] = b_lines[m.taps] = 0;
         for (axis = 0; axis < x; axis++)
@@ -61,14 +61,14 @@ static void add_direct(const gradient_params *p, const gradient_item *it, const 
     }
 }
 
-static void add_winograd(const sg_kernel *k, const gradient_item *it, char *scratch, int accumulate) {
+static void add_winograd(const sg_kernel *k, const gradient_item *it, char *scratch, int accumulate, lookahead *ahead) {
     const gradient_params *p = (const gradient_params *)k->params;
     real *const in = (real *)(scratch + p->in_points_at), *const out = (real *)(scratch + p->out_points_at);
     transform_tiles(&k->transform[0], &p->in_tiles, k->params, p->tiles, (real *)scratch, in, it->in_count, 0);
     transform_tiles(&k->transform[1], &p->out_tiles, k->params, p->tiles, (real *)(scratch + p->gradient_at), out,
                     it->columns, 0);
     product m = {.a_pitch = 1, .a_step = p->in_tiles.pitch, .b_step = p->out_tiles.pitch, .c_pitch = p->sums_pitch};
-    m.rows = it->in_count, m.taps = 1, m.depth = p->tiles, m.accumulate = accumulate;
+    m.rows = it->in_count, m.taps = 1, m.depth = p->tiles, m.accumulate = accumulate, m.ahead = ahead;
     for (long point = 0; point < p->points; point++)
         for (long n = 0; n < it->columns; n += PANEL) {
             m.a = in + point * p->in_tiles.point_pitch, m.b = out + point * p->out_tiles.point_pitch + n;
@@ -100,20 +100,29 @@ static void gradient_task(const sg_kernel *k, long task, long thread) {
     const gradient_params *p = (const gradient_params *)k->params;
     const long items = p->group_blocks * p->out_blocks * p->in_blocks, item = task % items, split = task / items;
     const gradient_item it = locate_item(p, item);
-    char *const scratch = k->workspace + p->scratch + thread * p->scratch_bytes;
+    char *const scratch = k->scratch + thread * k->scratch_pitch;
     real *const image = (real *)scratch, *const gradient = (real *)(scratch + p->gradient_at);
     real *const sums = (real *)(p->splits > 1 ? k->workspace + p->partials + task * p->sums_bytes : scratch + p->sums_at);
     if (!p->points) clear(sums, p->sums_bytes / sizeof(real));
-    const long first = p->boxes * split / p->splits;
-    for (long box = first; box < p->boxes * (split + 1) / p->splits; box++) {
+    const long first = p->boxes * split / p->splits, end = p->boxes * (split + 1) / p->splits;
+    const long in_column = it.group * p->in_channels + it.in_first, in_columns = it.groups * it.in_count;
+    const long out_column = it.group * p->out_channels + it.out_first, out_columns = it.groups * it.out_count;
+    lookahead ahead;
+    for (long box = first; box < end; box++) {
         box_bounds bounds;
-        locate_box(&p->in, box, &bounds);
-        visit_box(&k->load[0], &p->in, &bounds, image, it.group * p->in_channels + it.in_first, it.groups * it.in_count, 0, 1);
         locate_box(&p->out, box, &bounds);
-        visit_box(&k->load[1], &p->out, &bounds, gradient, it.group * p->out_channels + it.out_first,
-                  it.groups * it.out_count, 0, p->points != 0);
-        if (p->points) add_winograd(k, &it, scratch, box > first);
-        else add_direct(p, &it, &bounds, image, gradient, sums);
+        load_box(&k->load[0], &p->in, box, image, in_column, in_columns, 1);
+        load_box(&k->load[1], &p->out, box, gradient, out_column, out_columns, p->points != 0);
+        ahead.size = 0;
+        if (box + 1 < end) {
+            expect_box(&ahead, &k->load[1], &p->out, box + 1, gradient, out_column, out_columns);
+            expect_box(&ahead, &k->load[0], &p->in, box + 1, image, in_column, in_columns);
+        } else if (p->splits == 1) {
+            const sg_block weights = {0, 0, 0, out_column, 1, 0, out_columns, 1, it.in_first * p->taps, it.in_count * p->taps, 0};
+            expect_block(&ahead, &k->store, &weights);
+        }
+        if (p->points) add_winograd(k, &it, scratch, box > first, &ahead);
+        else add_direct(p, &it, &bounds, image, gradient, sums, &ahead);
     }
     for (long c = 0; p->points && c < it.in_count; c++)
         ((transform_function *)k->transform[2].function)((real *)(scratch + p->point_sums_at) + c * p->sums_pitch,
@@ -128,7 +137,7 @@ static void combine_task(const sg_kernel *k, long item, long thread) {
     vec *const sums = (vec *)(k->workspace + p->partials + item * p->sums_bytes);
     for (long split = 1; split < p->splits; split++)
         for (long i = 0; i < count; i++) sums[i] += sums[split * items * count + i];
-    store_item(k, item, (real *)sums, (real *)(k->workspace + p->scratch + thread * p->scratch_bytes));
+    store_item(k, item, (real *)sums, (real *)(k->scratch + thread * k->scratch_pitch));
 }
 
 SG_EXPORT void sg_filter_gradient(const sg_kernel *k, const sg_runner *runner) {

@@ -32,6 +32,16 @@ SG_LOCAL void gather_filters(const filter_layout *f, const long *params, const r
         }
 }
 
+/* For weights in the usual layout, where the taps are adjacent. */
+SG_INLINE void expect_filters(lookahead *ahead, const filter_layout *f, const real *plane, long first, long count,
+                              long column, long columns) {
+    if (column >= f->columns) return;
+    const real *const start = plane + first * f->depth_stride + column * f->column_stride;
+    const long size = sizeof(real);
+    if (f->depth_stride == f->taps) expect_span(ahead, start, count * f->taps * size, f->column_stride * size, columns);
+    else expect_span(ahead, start, columns * f->taps * size, f->depth_stride * size, count);
+}
+
 #define MOST_TRANSFORMED 8192 /* Elements of the stack. */
 
 /* to[point][panel][k][width], with `point_pitch` between points. */

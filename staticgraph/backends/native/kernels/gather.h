@@ -9,20 +9,65 @@ typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(r
 #endif
 
 SG_INLINE int adjacent(const long *offsets, long count) {
-    for (long i = 1; i < count; i++)
-        if (offsets[i] != offsets[0] + i) return 0;
-    return 1;
+    if (offsets[count - 1] != offsets[0] + count - 1) return 0;
+    long gaps = 0;
+    for (long i = 1; i < count - 1; i++) gaps |= offsets[i] - offsets[0] - i;
+    return !gaps;
 }
 
 SG_INLINE void count_by(long *offsets, long count, long step) {
     for (long i = 0; i < count; i++) offsets[i] = i * step;
 }
 
+/* Four rows of a few columns, each of which is adjacent in `source`. Two such squares share the work where they can. */
+#define TURN(type, in, out, at, low, high, front, back)                                                 \
+    do {                                                                                                \
+        const type low01 = SHUFFLE(in[0], in[1], LIST low), high01 = SHUFFLE(in[0], in[1], LIST high);  \
+        const type low23 = SHUFFLE(in[2], in[3], LIST low), high23 = SHUFFLE(in[2], in[3], LIST high);  \
+        *(type *)(out[0] + at) = SHUFFLE(low01, low23, LIST front);                                     \
+        *(type *)(out[1] + at) = SHUFFLE(low01, low23, LIST back);                                      \
+        *(type *)(out[2] + at) = SHUFFLE(high01, high23, LIST front);                                   \
+        *(type *)(out[3] + at) = SHUFFLE(high01, high23, LIST back);                                    \
+    } while (0)
+#define LIST(...) __VA_ARGS__
+
+SG_INLINE void turn_rows(real *const lines[4], const real *source, const long *columns, long width) {
+    long c = 0;
+#if SG_VECTOR_BYTES >= 32 && (defined(__clang__) || __GNUC__ >= 12)
+    typedef real octet __attribute__((vector_size(8 * sizeof(real)), aligned(sizeof(real)), may_alias));
+    for (; c + 8 <= width; c += 8) {
+        octet in[4];
+        UNROLLED for (int j = 0; j < 4; j++) {
+            const quad left = *(const quad *)(source + columns[c + j]), right = *(const quad *)(source + columns[c + j + 4]);
+            in[j] = SHUFFLE(left, right, 0, 1, 2, 3, 4, 5, 6, 7);
+        }
+        TURN(octet, in, lines, c, (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15), (0, 1, 8, 9, 4, 5, 12, 13),
+             (2, 3, 10, 11, 6, 7, 14, 15));
+    }
+#endif
+    for (; c + 4 <= width; c += 4) {
+        quad in[4];
+        UNROLLED for (int j = 0; j < 4; j++) in[j] = *(const quad *)(source + columns[c + j]);
+        TURN(quad, in, lines, c, (0, 4, 1, 5), (2, 6, 3, 7), (0, 1, 4, 5), (2, 3, 6, 7));
+    }
+    for (; c < width; c++) UNROLLED for (int i = 0; i < 4; i++) lines[i][c] = source[columns[c] + i];
+}
+
 /* to[place(r) * pitch + c] = from[rows[r] + columns[c]], where place(r) is places[r], or r if that is null. */
 SG_LOCAL void gather(real *restrict to, const long *places, long pitch, const real *restrict from, const long *rows,
                      long height, const long *columns, long width) {
     const int in_line = width >= 4 && adjacent(columns, width);
-    for (long r = 0; r < height;) {
+    long r = 0;
+    if (in_line && width == PANEL && !places) /* The usual cases get loops with no test in them. */
+        for (; r < height; r++)
+            UNROLLED for (long c = 0; c < PANEL; c += LANES)
+                *(vec *)(to + r * pitch + c) = *(const vec *)(from + rows[r] + columns[0] + c);
+    else if (!in_line && width == PANEL && !places && adjacent(rows, height))
+        for (; r + 4 <= height; r += 4) {
+            real *const lines[4] = {to + r * pitch, to + (r + 1) * pitch, to + (r + 2) * pitch, to + (r + 3) * pitch};
+            turn_rows(lines, from + rows[0] + r, columns, PANEL);
+        }
+    while (r < height) {
         real *const line = to + (places ? places[r] : r) * pitch;
         const real *const source = from + rows[r];
         long c = 0;
@@ -32,17 +77,7 @@ SG_LOCAL void gather(real *restrict to, const long *places, long pitch, const re
         } else if (r + 4 <= height && adjacent(rows + r, 4)) {
             real *lines[4];
             UNROLLED for (int i = 0; i < 4; i++) lines[i] = to + (places ? places[r + i] : r + i) * pitch;
-            for (; c + 4 <= width; c += 4) {
-                quad in[4];
-                UNROLLED for (int j = 0; j < 4; j++) in[j] = *(const quad *)(source + columns[c + j]);
-                const quad low01 = SHUFFLE(in[0], in[1], 0, 4, 1, 5), high01 = SHUFFLE(in[0], in[1], 2, 6, 3, 7);
-                const quad low23 = SHUFFLE(in[2], in[3], 0, 4, 1, 5), high23 = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
-                *(quad *)(lines[0] + c) = SHUFFLE(low01, low23, 0, 1, 4, 5);
-                *(quad *)(lines[1] + c) = SHUFFLE(low01, low23, 2, 3, 6, 7);
-                *(quad *)(lines[2] + c) = SHUFFLE(high01, high23, 0, 1, 4, 5);
-                *(quad *)(lines[3] + c) = SHUFFLE(high01, high23, 2, 3, 6, 7);
-            }
-            for (; c < width; c++) UNROLLED for (int i = 0; i < 4; i++) lines[i][c] = source[columns[c] + i];
+            turn_rows(lines, source, columns, width);
             r += 4;
             continue;
         }

@@ -39,6 +39,7 @@ struct sg_runner {
 typedef struct {
     void (*function)(void);
     void *const *args;
+    const long *streams; /* For prefetching: an argument, its bytes per row and per column; and so on, until -1. */
 } sg_part;
 
 struct sg_kernel {
@@ -48,7 +49,10 @@ struct sg_kernel {
     sg_part totals;       /* sg_totals_function, if the epilogue has reductions. */
     sg_part transform[3]; /* Winograd's. */
     const long *params;
-    char *workspace;
+    char *workspace; /* Shared by the threads. */
+    /* Each thread's own. It is at one address for all kernels, so it stays in that core's caches. */
+    char *scratch;
+    long scratch_pitch;
     sg_i64 *fault; /* The number of a failed index check, and the index. */
     long threads;
     long flush; /* Whether denormals count as zero. */

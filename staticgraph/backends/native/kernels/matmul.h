@@ -1,6 +1,5 @@
 /* matmul.h: c[batch][rows][columns] = a[batch][rows][depth] * b[batch][depth][columns], where each of the four is any
- * number of strided axes. args: a, b. Transposed operands cost no pass of their own: b is packed a panel at a time,
- * and a is read where it lies unless its depth is scattered. */
+ * number of strided axes. args: a, b. Transposed operands cost no pass of their own: both are packed a block at a time. */
 #include "gather.h"
 #include "tile.h"
 
@@ -16,8 +15,8 @@ typedef struct {
     axis_group batch, rows, depth, columns;
     long row_block, depth_block, column_block, row_blocks, column_blocks;
     long packed_b; /* It is [panel][depth][PANEL] already. */
-    long pack_a, a_pitch, tile_pitch;
-    long slots, slot_bytes, scratch, scratch_bytes; /* Offsets into the workspace are in bytes. */
+    long pack_a, a_pitch, tile_pitch, expects_b;
+    long slots, slot_bytes;
 } matmul_params;
 
 SG_LOCAL void list_offsets(long *offsets, const axis_group *group, const long *strides, long first, long count) {
@@ -39,9 +38,11 @@ static void matmul_task(const sg_kernel *k, long task, long thread) {
     const long slot = task / p->column_blocks, items = p->batch.count * p->row_blocks;
     const long column = task % p->column_blocks * p->column_block;
     const long columns = SG_MIN(p->column_block, p->columns.count - column), tile_size = p->row_block * p->tile_pitch;
-    real *const panel = (real *)(k->workspace + p->scratch + thread * p->scratch_bytes);
+    real *const panel = (real *)(k->scratch + thread * k->scratch_pitch);
     real *const result = panel + p->depth_block * PANEL, *const packed_a = result + tile_size;
     real *const earlier = packed_a + p->pack_a * p->row_block * p->a_pitch;
+    const long size = sizeof(real), b_step = p->depth.b_stride[0], b_stride = p->columns.b_stride[0];
+    lookahead ahead;
     long a_rows[MOST_SIDE], a_depth[MOST_SIDE], b_depth[MOST_SIDE], b_columns[MOST_SIDE], a_start, b_start;
     list_offsets(b_columns, &p->columns, p->columns.b_stride, column, columns);
 
@@ -52,6 +53,8 @@ static void matmul_task(const sg_kernel *k, long task, long thread) {
         list_offsets(&b_start, &p->batch, p->batch.b_stride, batch, 1);
         list_offsets(a_rows, &p->rows, p->rows.a_stride, row, rows);
         const real *const a = (const real *)k->entry.args[0] + a_start, *const b = (const real *)k->entry.args[1] + b_start;
+        const sg_block block = {result, 0, p->tile_pitch, batch * p->rows.count + row, 1, 0, rows, 1, column, columns,
+                                k->workspace + slot * p->slot_bytes};
         long piece = 0;
         for (long step = 0; step < p->depth.count; step += p->depth_block, piece++) {
             const long depth = SG_MIN(p->depth_block, p->depth.count - step);
@@ -61,7 +64,7 @@ static void matmul_task(const sg_kernel *k, long task, long thread) {
             }
             if (piece && piece % PIECES_PER_SUM == 0)
                 for (long i = 0; i < tile_size; i++) earlier[i] = result[i] + (piece > PIECES_PER_SUM ? earlier[i] : 0);
-            product m = {.b = panel, .c_pitch = p->tile_pitch, .rows = rows, .taps = 1, .depth = depth};
+            product m = {.c_pitch = p->tile_pitch, .rows = rows, .taps = 1, .depth = depth};
             m.accumulate = piece % PIECES_PER_SUM != 0;
             if (p->pack_a) {
                 gather(packed_a, 0, p->a_pitch, a, a_rows, rows, a_depth, depth);
@@ -69,18 +72,24 @@ static void matmul_task(const sg_kernel *k, long task, long thread) {
             } else {
                 m.a = a + a_depth[0], m.a_rows = a_rows, m.a_step = p->depth.a_stride[0];
             }
+            const long next = SG_MIN(p->depth_block, p->depth.count - step - depth);
+            const real *const next_b = b + b_columns[0] + (step + depth) * b_step;
+            ahead.size = 0, m.ahead = &ahead;
+            if (!next) expect_block(&ahead, &k->store, &block);
+            else if (p->expects_b && b_stride == 1) expect_span(&ahead, next_b, columns * size, b_step * size, next);
             for (long n = 0; n < columns; n += PANEL) {
                 const long width = SG_MIN(PANEL, columns - n);
-                m.b_step = p->packed_b ? PANEL : WHOLE_VECTORS(width), m.c = result + n;
+                m.b = panel, m.b_step = p->packed_b ? PANEL : WHOLE_VECTORS(width), m.c = result + n;
                 if (p->packed_b) m.b = b + (column + n) * p->depth.count + step * PANEL;
                 else gather(panel, 0, m.b_step, b, b_depth, depth, b_columns + n, width);
+                if (p->expects_b && b_step == 1 && n + PANEL < columns)
+                    expect_span(&ahead, b + b_columns[n + PANEL] + step, depth * size, b_stride * size, PANEL);
+                else if (p->expects_b && b_step == 1 && next) expect_span(&ahead, next_b, next * size, b_stride * size, PANEL);
                 multiply(&m, width);
             }
         }
         if (piece > PIECES_PER_SUM)
             for (long i = 0; i < tile_size; i++) result[i] += earlier[i];
-        const sg_block block = {result, 0, p->tile_pitch, batch * p->rows.count + row, 1, 0, rows, 1, column, columns,
-                                k->workspace + slot * p->slot_bytes};
         sg_run_block(&k->store, &block);
     }
 }

@@ -6,12 +6,12 @@
 
 typedef struct {
     long rows, columns, column_block, entries;
-    long slots, slot_bytes, scratch;
+    long slots, slot_bytes, lists;
 } scatter_params;
 
 static void scatter_task(const sg_kernel *k, long slot, long thread SG_UNUSED) {
     const scatter_params *p = (const scatter_params *)k->params;
-    const long *const next = (const long *)(k->workspace + p->scratch), *const first = next + p->entries;
+    const long *const next = (const long *)(k->workspace + p->lists), *const first = next + p->entries;
     real values[MOST_COLUMNS];
     double sums[MOST_COLUMNS];
     sg_block block = {values, 0, 0, 0, 1, 0, 1, 1, 0, 0, k->workspace + slot * p->slot_bytes};
@@ -31,7 +31,7 @@ static void scatter_task(const sg_kernel *k, long slot, long thread SG_UNUSED) {
 
 SG_EXPORT void sg_scatter(const sg_kernel *k, const sg_runner *runner) {
     const scatter_params *p = (const scatter_params *)k->params;
-    long *const next = (long *)(k->workspace + p->scratch), *const first = next + p->entries;
+    long *const next = (long *)(k->workspace + p->lists), *const first = next + p->entries;
     const sg_block indices = {next, 0, 1, 0, 1, 0, p->entries, 1, 0, 1, 0};
     sg_run_block(&k->load[1], &indices);
     for (long row = 0; row < p->rows; row++) first[row] = -1;

@@ -4,7 +4,7 @@
  *
  * The tables let it read windows where they lie, so there is no im2col buffer. Rows of b and c are whole vectors;
  * what the lanes past the last column hold does not matter. The drivers own blocking, edges and threads. */
-#include "vector.h"
+#include "ahead.h"
 
 typedef struct {
     const real *a, *b;
@@ -14,11 +14,26 @@ typedef struct {
     long a_pitch, c_pitch, a_step, b_step;
     long rows, taps, depth;
     int accumulate;
+    lookahead *ahead;
 } product;
+
+SG_INLINE void add_products(vec sum[8][4], const real *const a[8], long *index, const real *b, const int height, const int vectors,
+                    const int lanewise) {
+    __asm__("" : "+r"(*index)); /* Keeps one index for all rows, where GCC would work out each address. */
+    const long at = *index;
+    vec column[4];
+    UNROLLED for (int j = 0; j < vectors; j++) column[j] = ((const vec *)b)[j];
+    UNROLLED for (int i = 0; i < height; i++)
+        UNROLLED for (int j = 0; j < vectors; j++)
+            sum[i][j] += lanewise ? *(const vec *)(a[i] + at) * column[j] : a[i][at] * column[j];
+}
 
 /* Rows from `first` on, of which `height` at most; the last is repeated to fill the tile. With `lanewise`, a is a
  * vector too, and each lane is a channel of its own. */
 SG_INLINE void register_tile(const product *p, long first, const int height, const int vectors, const int lanewise) {
+    const int prefetches = height > 4;
+    trickle soon = {0, 0};
+    if (prefetches && p->ahead->size) soon = take_ahead(p->ahead, p->taps * p->depth);
     vec sum[8][4];
     const real *a[8];
     const long last = p->rows - 1, a_step = p->a_step, b_step = p->b_step, depth = p->depth;
@@ -32,14 +47,12 @@ SG_INLINE void register_tile(const product *p, long first, const int height, con
         long at = p->a_taps ? p->a_taps[t] : 0;
         if (p->b_taps) b = p->b + p->b_taps[t];
         const real *const end = b + depth * b_step;
-        do {
-            vec column[4];
-            UNROLLED for (int j = 0; j < vectors; j++) column[j] = ((const vec *)b)[j];
-            UNROLLED for (int i = 0; i < height; i++)
-                UNROLLED for (int j = 0; j < vectors; j++)
-                    sum[i][j] += lanewise ? *(const vec *)(a[i] + at) * column[j] : a[i][at] * column[j];
-            at += a_step, b += b_step;
-        } while (b != end);
+        if (prefetches && soon.step)
+            for (; b != end; at += a_step, b += b_step, soon.at += soon.step) {
+                __builtin_prefetch((const void *)soon.at, 0, 2);
+                add_products(sum, a, &at, b, height, vectors, lanewise);
+            }
+        for (; b != end; at += a_step, b += b_step) add_products(sum, a, &at, b, height, vectors, lanewise);
     }
     real *const c = p->c;
     const long *const c_rows = p->c_rows, c_pitch = p->c_pitch;

@@ -1,0 +1,61 @@
+/* ahead.h: memory that a driver will need soon. The microkernel prefetches a little of it before each register tile, so
+ * that loads and epilogues, which wait on memory, overlap with the products, which do not. */
+#include "vector.h"
+
+#define MOST_SPANS 192
+#define LINE_BYTES 64
+#define BYTES_PER_STEP 32 /* Of the microkernel's inner loop. More would stall it. */
+#define MOST_BURST 12     /* Lines that are fetched at once. */
+
+typedef struct {
+    __UINTPTR_TYPE__ start;
+    long bytes, pitch, count; /* That many runs of `bytes`. */
+} span;
+
+/* A stack: what was added last is needed first. */
+typedef struct {
+    long size, offset;
+    span spans[MOST_SPANS];
+} lookahead;
+
+SG_INLINE void expect_span(lookahead *ahead, const void *start, long bytes, long pitch, long count) {
+    if (ahead->size == MOST_SPANS) return;
+    if (bytes == pitch) bytes *= count, count = 1;
+    ahead->spans[ahead->size++] = (span){(__UINTPTR_TYPE__)start, bytes, pitch, count};
+    ahead->offset = 0;
+}
+
+/* What `part` will touch for a block. */
+SG_LOCAL void expect_block(lookahead *ahead, const sg_part *part, const sg_block *b) {
+    for (const long *stream = part->streams; stream[0] >= 0; stream += 3) {
+        const long row_bytes = stream[1], bytes = b->columns * stream[2], pitch = b->row_step * row_bytes;
+        const char *const start = (const char *)part->args[stream[0]] + b->row * row_bytes + b->column * stream[2];
+        if (bytes == pitch) expect_span(ahead, start, bytes * b->rows, b->line_step * row_bytes, b->lines);
+        else
+            for (long line = 0; line < b->lines; line++)
+                expect_span(ahead, start + line * b->line_step * row_bytes, bytes, pitch, b->rows);
+    }
+}
+
+/* Where to prefetch at each of the next `steps` steps. Short runs are fetched at once instead. */
+typedef struct {
+    __UINTPTR_TYPE__ at;
+    long step;
+} trickle;
+
+SG_LOCAL trickle take_ahead(lookahead *ahead, long steps) {
+    trickle next = {0, 0};
+    for (long room = steps * BYTES_PER_STEP, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
+        span *const s = &ahead->spans[ahead->size - 1];
+        const long bytes = SG_MIN(s->bytes - ahead->offset, SG_MAX(room, LINE_BYTES));
+        const __UINTPTR_TYPE__ start = s->start + ahead->offset;
+        if (bytes > 4 * LINE_BYTES) next = (trickle){start, (sg_u32)(bytes + steps - 1) / (sg_u32)steps}, room = 0;
+        else
+            for (long at = 0; at < bytes; at += LINE_BYTES, burst--) __builtin_prefetch((const void *)(start + at), 0, 2);
+        room -= bytes;
+        if ((ahead->offset += bytes) < s->bytes) break;
+        ahead->offset = 0, s->start += s->pitch;
+        ahead->size -= !--s->count;
+    }
+    return next;
+}
