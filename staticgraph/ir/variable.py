@@ -21,7 +21,10 @@ HUGE_PAGE = 2 << 20
 
 def _on_huge_pages(nbytes: int) -> Array:
     """Kernels walk down the columns of large arrays, which on small pages misses the TLB at every row."""
-    mapping = mmap.mmap(-1, nbytes + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+    try:
+        mapping = mmap.mmap(-1, nbytes + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes") from error
     raw = np.frombuffer(mapping, np.uint8)
     start = -raw.ctypes.data % HUGE_PAGE
     with contextlib.suppress(OSError):

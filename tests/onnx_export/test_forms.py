@@ -93,7 +93,7 @@ def test_every_elementwise_primitive(tmp_path):
     a, b = sg.input("a", (49,), "int32"), sg.input("b", (49,), "int32")
     operands = {"i": (a, b), "f": (F.cast(a + 4, "float32") / 2, F.cast(b, "float32") + 0.5), "b": (a > 0, b > 0)}
     outputs = [
-        apply(name, *operands[kind][: getattr(rule.reference, "nin", 1 + (name == "scramble"))])
+        apply(name, *operands[kind][: getattr(rule.reference, "nin", 1 + (name in ("scramble", "power")))])
         for name, rule in RULES.items()
         for kind in operands
         if kind in rule.accepts and name != "where"
