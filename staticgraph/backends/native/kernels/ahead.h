@@ -1,11 +1,10 @@
-/* ahead.h: memory that a driver will need soon. The microkernel prefetches a little of it before each register tile, so
+/* ahead.h: memory that a driver will need soon. The microkernel prefetches a little of it during each register tile, so
  * that loads and epilogues, which wait on memory, overlap with the products, which do not. */
 #include "vector.h"
 
 #define MOST_SPANS 192
 #define LINE_BYTES 64
-#define BYTES_PER_STEP 32 /* Of the microkernel's inner loop. More would stall it. */
-#define MOST_BURST 12     /* Lines that are fetched at once. */
+#define MOST_BURST 12 /* Lines that are fetched at once. */
 
 typedef struct {
     __UINTPTR_TYPE__ start;
@@ -37,25 +36,30 @@ SG_LOCAL void expect_block(lookahead *ahead, const sg_part *part, const sg_block
     }
 }
 
-/* Where to prefetch at each of the next `steps` steps. Short runs are fetched at once instead. */
+/* Where to prefetch at each of the next `steps` steps of the inner loop, a line at most: along `runs` runs, for `length`
+ * steps each. Short runs are fetched at once instead. */
 typedef struct {
     __UINTPTR_TYPE__ at;
-    long step;
+    long step, runs, length, jump;
 } trickle;
 
 SG_LOCAL trickle take_ahead(lookahead *ahead, long steps) {
-    trickle next = {0, 0};
-    for (long room = steps * BYTES_PER_STEP, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
+    trickle next = {0};
+    for (long room = steps * LINE_BYTES, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
         span *const s = &ahead->spans[ahead->size - 1];
         const long bytes = SG_MIN(s->bytes - ahead->offset, SG_MAX(room, LINE_BYTES));
         const __UINTPTR_TYPE__ start = s->start + ahead->offset;
-        if (bytes > 4 * LINE_BYTES) next = (trickle){start, (sg_u32)(bytes + steps - 1) / (sg_u32)steps}, room = 0;
-        else
+        long runs = 1;
+        if (bytes > 4 * LINE_BYTES) {
+            if (!ahead->offset) runs = SG_MIN(s->count, (sg_u32)room / (sg_u32)bytes);
+            const long length = (sg_u32)steps / (sg_u32)runs, step = (sg_u32)(bytes + length - 1) / (sg_u32)length;
+            next = (trickle){start, step, runs, length, s->pitch - step * length}, room = 0;
+        } else
             for (long at = 0; at < bytes; at += LINE_BYTES, burst--) __builtin_prefetch((const void *)(start + at), 0, 2);
         room -= bytes;
         if ((ahead->offset += bytes) < s->bytes) break;
-        ahead->offset = 0, s->start += s->pitch;
-        ahead->size -= !--s->count;
+        ahead->offset = 0, s->start += runs * s->pitch;
+        ahead->size -= !(s->count -= runs);
     }
     return next;
 }

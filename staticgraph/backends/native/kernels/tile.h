@@ -32,7 +32,7 @@ SG_INLINE void add_products(vec sum[8][4], const real *const a[8], long *index, 
  * vector too, and each lane is a channel of its own. */
 SG_INLINE void register_tile(const product *p, long first, const int height, const int vectors, const int lanewise) {
     const int prefetches = height > 4;
-    trickle soon = {0, 0};
+    trickle soon = {0};
     if (prefetches && p->ahead->size) soon = take_ahead(p->ahead, p->taps * p->depth);
     vec sum[8][4];
     const real *a[8];
@@ -43,15 +43,19 @@ SG_INLINE void register_tile(const product *p, long first, const int height, con
         UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = (vec){0};
     }
     const real *b = p->b;
-    for (long t = 0; t < p->taps; t++) {
+    for (long t = 0, left = soon.length; t < p->taps; t++) {
         long at = p->a_taps ? p->a_taps[t] : 0;
         if (p->b_taps) b = p->b + p->b_taps[t];
         const real *const end = b + depth * b_step;
-        if (prefetches && soon.step)
-            for (; b != end; at += a_step, b += b_step, soon.at += soon.step) {
+        for (long rest = depth; prefetches && soon.runs && rest;) {
+            const long steps = SG_MIN(rest, left);
+            for (const real *const stop = b + steps * b_step; b != stop; at += a_step, b += b_step, soon.at += soon.step) {
                 __builtin_prefetch((const void *)soon.at, 0, 2);
                 add_products(sum, a, &at, b, height, vectors, lanewise);
             }
+            rest -= steps;
+            if (!(left -= steps)) left = soon.length, soon.at += soon.jump, soon.runs--;
+        }
         for (; b != end; at += a_step, b += b_step) add_products(sum, a, &at, b, height, vectors, lanewise);
     }
     real *const c = p->c;
