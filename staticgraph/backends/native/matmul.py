@@ -32,7 +32,7 @@ MOST_SIDE = 512
 PIECES_PER_SUM = 256
 MOST_ROWS = 384
 CUTS = (1, 2, 3, 4, 6, 8, 16)  # Of the largest block, to give the candidates.
-LATE = 0.05  # The share of a task by which the last thread finishes after the others.
+LATE = 0.2  # The share of a task by which the last thread finishes after the others.
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
 PACK_CYCLES = 0.7  # For each element.
 
@@ -141,7 +141,8 @@ class MatmulKernel:
             return (ceil_div(tasks, threads) + LATE * (threads > 1)) * each * spilled
 
         heights = {min(rows, even_block(rows, MOST_ROWS // cut, machine.cpu.tile_rows)) for cut in CUTS}
-        widths = {even_block(columns, MOST_SIDE // cut, machine.panel) for cut in CUTS}
+        units = (machine.panel,) if p["packed_b"] else (machine.panel, machine.lanes)  # Finer cuts share out evenly.
+        widths = {even_block(columns, MOST_SIDE // cut, unit) for cut in CUTS for unit in units}
         height, width = min(((h, w) for h in sorted(heights) for w in sorted(widths)), key=cost)
         row_blocks, column_blocks = ceil_div(rows, height), ceil_div(columns, width)
         slots = min(batch * row_blocks, threads * TASKS_PER_THREAD * 2 if threads > 1 else 1)
