@@ -18,6 +18,7 @@ from staticgraph.passes.groups import Group
 from staticgraph.passes.hoist import hoist, steady_nodes
 from staticgraph.passes.layout import assign_layouts
 from staticgraph.passes.limit import Limit, within
+from staticgraph.passes.lookups import multiply_tables
 from staticgraph.passes.memory import plan_memory
 from staticgraph.passes.rematerialize import rematerialize
 from staticgraph.passes.schedule import schedule
@@ -40,6 +41,12 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _lookups(target: Target, graph: Graph) -> Graph:
+    """Simplified again, so that the gradients of a table and of its weights share one scatter."""
+    changed = multiply_tables(graph) if target.scatters_fast else graph
+    return graph if changed is graph else simplify(changed)
+
+
 def _lower(target: Target, updated: Sequence[Tensor], graph: Graph) -> Graph:
     """Simplified again, so that layers that share weights share their packed form."""
     lowered = target.lower(graph, steady_nodes(graph, set(updated)))
@@ -54,6 +61,7 @@ def lower_graph(graph: Graph, updated: Sequence[Tensor], target: Target, optimiz
             functools.partial(fold_normalization, updated=set(updated)),  # Before it is expanded out of sight.
             expand,
             simplify,
+            functools.partial(_lookups, target),
             functools.partial(_lower, target, updated),  # After simplify, so that it sees no empty or dead operator.
         ]
     else:

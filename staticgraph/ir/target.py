@@ -14,6 +14,7 @@ class Target:
 
     channels_last = False  # Convolutions write their channels innermost.
     recomputes = False  # Cheap values are computed again in each kernel that needs them, not kept.
+    scatters_fast = False  # Adding rows up by index costs much less than multiplying each by a matrix.
 
     def lower(self, graph: Graph, steady: Collection[Tensor]) -> Graph:
         """Replace primitives by the backend's own operators. Work on ``steady`` nodes is hoisted out of the call."""

@@ -11,7 +11,7 @@ from staticgraph.ops.einsum import Einsum
 
 class FusingBackend(HostBackend):
     name = "fusing"
-    channels_last = recomputes = True
+    channels_last = recomputes = scatters_fast = True
 
     def epilogue_columns(self, anchor):
         if isinstance(anchor.op, Convolution | Deconvolution):

@@ -34,6 +34,7 @@ class NativeBackend(HostBackend):
     name = "native"
     channels_last = True
     recomputes = True
+    scatters_fast = True
 
     def __init__(self, threads: int, cpu: Cpu | None = None) -> None:
         """``cpu`` plans for another processor than the compiler's, to print source for it."""
