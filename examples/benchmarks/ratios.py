@@ -1,6 +1,6 @@
 """Ratios between two ways of running one workload, taking turns in one process.
 
-python ratios.py [inference] [threads] [batch] [memory] [call]
+python ratios.py [inference] [threads] [batch] [memory] [winograd] [call]
 """
 
 import argparse
@@ -10,12 +10,14 @@ import statistics
 import tempfile
 import time
 from functools import partial
+from unittest import mock
 
 import numpy as np
 from engines import StaticGraph, batch, burst
 from workloads import WORKLOADS
 
 import staticgraph as sg
+import staticgraph.functions as F
 
 
 def alternate(*steps, rounds=7):
@@ -83,13 +85,38 @@ def memory():
     print(f"{lean:.1f} ms in {limited.func.plan().peak_bytes / 1e6:.1f} MB: {lean / usual:.2f} times the time")
 
 
+def convolution_error(size, ndim, side):
+    """The worst of the result and both gradients, against float64 and as a share of the largest element."""
+    rng = np.random.default_rng(0)
+    image, filters = (8, 64, *(side,) * ndim), (64, 64, *(size,) * ndim)
+    arrays = [rng.normal(size=shape).astype("f4") for shape in (image, filters, image)]
+
+    def passes(dtype):
+        x, w, gy = (sg.input(name, array.shape, dtype) for name, array in zip("xwg", arrays, strict=True))
+        y = F.convolution_nd(x, w, pad=size // 2)
+        return sg.compile([x, w, gy], [y, *sg.grad(y, [x, w], [gy])], backend="native")(*arrays)
+
+    pairs = zip(passes("float32"), passes("float64"), strict=True)
+    return max(np.abs(got - exact).max() / np.abs(exact).max() for got, exact in pairs)
+
+
+def winograd():
+    direct = mock.patch.dict(os.environ, STATICGRAPH_WINOGRAD="0")
+    for size, ndim, side in ((3, 2, 32), (5, 2, 32), (7, 2, 32), (3, 3, 16)):
+        errors = (measure(size, ndim, side) for measure in (convolution_error, direct(convolution_error)))
+        print("x".join([str(size)] * ndim), "error: {:.0e} with Winograd, {:.0e} without".format(*errors))
+    fast, plain = alternate(training("resnet20"), direct(training)("resnet20"))
+    print(f"resnet20: {fast:.1f} ms with Winograd, {plain:.1f} ms without: {plain / fast:.2f}x")
+
+
 def call():
     x = sg.input("x", (4,))
     (milliseconds,) = alternate(partial(sg.compile([x], x + 1, backend="native"), np.ones(4, "f4")))
     print(f"a call that does next to nothing: {milliseconds * 1e3:.1f} microseconds")
 
 
-MEASURES = {"inference": inference, "threads": threads, "batch": batch_sizes, "memory": memory, "call": call}
+MEASURES = {measure.__name__: measure for measure in (inference, threads, memory, winograd, call)}
+MEASURES["batch"] = batch_sizes
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
