@@ -24,6 +24,7 @@ from staticgraph.ops.shaping import Ints
 
 STRIP = 16
 MOST_ADDITIONS = 1024  # Into one float32 sum, for the bound on the error of long sums.
+MOST_PLANE_TAPS = 35  # For Winograd. At 7x7 the error of this pass reaches half of the operators' tolerance.
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,8 @@ def candidates(problem: Problem) -> Iterator[tuple[GradientDesign, Box]]:
         blocks(problem.in_channels, machine.lanes, limits),
         blocks(problem.out_channels, machine.panel, limits),
     )
-    for tile in (ones, *winograd_tiles(problem)):
+    accurate = math.prod(sorted(problem.kernel)[-2:]) <= MOST_PLANE_TAPS
+    for tile in (ones, *(winograd_tiles(problem) if accurate else ())):
         least, most = (48, 2048) if tile is ones else (12, 192)
         boxes = [box for box in shrinking_boxes(problem.sweeps, tile) if box.tiles <= most]
         for box in [box for box in boxes if box.tiles >= least] or boxes[:1]:
