@@ -22,7 +22,7 @@ SYSTEM_HEADERS = ("pthread", "sched", "signal", "stdio", "stdlib", "string", "ti
 # So that a plain `cc -O2` builds what the native backend's flags would.
 OPTIMIZE = """#ifndef __clang__
 #pragma GCC optimize("tree-vectorize", "vect-cost-model=dynamic", "no-math-errno", "no-trapping-math")
-#pragma GCC optimize("no-strict-aliasing", "no-thread-jumps", "no-tree-loop-distribute-patterns")
+#pragma GCC optimize("no-strict-aliasing", "no-thread-jumps", "no-tree-pre", "no-tree-loop-distribute-patterns")
 #endif"""
 
 

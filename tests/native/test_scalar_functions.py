@@ -30,6 +30,8 @@ EXACT = {
     F.exp: np.exp,
     F.log: np.log,
     F.tanh: np.tanh,
+    F.sin: np.sin,
+    F.cos: np.cos,
     F.sigmoid: lambda x: 1 / (1 + np.exp(-x)),
     F.erf: np.vectorize(math.erf),
     F.softplus: lambda x: np.logaddexp(0, x),
@@ -43,7 +45,7 @@ def test_within_a_few_ulp(function):
     values = np.concatenate(
         [SPECIAL, anything[~np.isnan(anything)], rng.normal(0, 3, 50_000), rng.uniform(-90, 90, 20_000)]
     )
-    values = values.astype("f4")
+    values = np.concatenate([values, np.arange(20_000) * (np.pi / 2)]).astype("f4")  # Where sines cancel most.
     x = sg.input("x", values.shape)
     got = sg.compile([x], function(x), backend="native")(values)
     with np.errstate(all="ignore"):
@@ -54,6 +56,12 @@ def test_within_a_few_ulp(function):
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(got[:2]), np.signbit(rounded[:2]))
     assert error.max() <= 4
+
+
+def test_exact_points():
+    x = sg.input("x", (2,))
+    ones = sg.compile([x], [F.cos(x), F.exp(x), F.sin(x + np.pi / 2), -F.cos(x + np.pi)], backend="native")([0.0, -0.0])
+    np.testing.assert_array_equal(ones, 1)
 
 
 def test_float16_conversions_are_exact():

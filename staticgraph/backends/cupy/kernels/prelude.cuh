@@ -37,6 +37,7 @@ SG_INLINE float sg_narrow_to_odd(double x) {
 }
 
 template <class T> SG_INLINE bool sg_is_nan(T x) { return x != x; }
+#define sg_choose(condition, a, b) ((condition) ? (a) : (b))
 
 /* The GPU saturates, where the CPU backends give the least integer. */
 SG_INLINE sg_i32 sg_truncate_i32(double x) { return fabs(x) < 2147483648.0 ? (sg_i32)x : (sg_i32)(1u << 31); }

@@ -19,6 +19,17 @@ SG_INLINE float sg_select(int condition, float a, float b) {
     return sg_float((sg_bits(a) & mask) | (sg_bits(b) & ~mask));
 }
 
+SG_INLINE double sg_select_f64(int condition, double a, double b) {
+    const sg_u64 mask = 0 - (sg_u64)condition;
+    union { double value; sg_u64 bits; } x = {a}, y = {b};
+    x.bits = (x.bits & mask) | (y.bits & ~mask);
+    return x.value;
+}
+
+SG_INLINE sg_i64 sg_select_integer(int condition, sg_i64 a, sg_i64 b) { return condition ? a : b; }
+#define sg_choose(condition, a, b) \
+    _Generic((a) + (b), float: sg_select, double: sg_select_f64, default: sg_select_integer)(condition, a, b)
+
 SG_INLINE float sg_from_half(sg_u16 half) {
     const sg_u32 size = half & 0x7FFFu, shifted = size << 13;
     const float normal = sg_float(shifted + (size >= 0x7C00 ? 0x70000000 : 0x38000000));
@@ -118,6 +129,28 @@ SG_INLINE float sg_erf_f32(float x) {
     return sg_select(size < 1, x * near, __builtin_copysignf(1 - sg_exp_f32(far), x));
 }
 
+#if defined(__FMA__) || defined(__aarch64__)
+/* sin(x + shift * pi). 1/pi comes in pieces whose products with x are exact, so whole turns drop out at any size. */
+SG_INLINE float sg_shifted_sine(float x, double shift) {
+    double t = shift, product;
+#define SG_ADD(piece) (product = x * piece, t += __builtin_fma(__builtin_rint(product / 2), -2, product))
+    SG_ADD(0x517CC1Bp-28), SG_ADD(0x727220Ap-56), SG_ADD(0x94FE13Ap-84), SG_ADD(0xBE8FA9Ap-112);
+    SG_ADD(0x6EE06DBp-140), SG_ADD(0x14ACC9Ep-168), SG_ADD(0x21C820Fp-196);
+#undef SG_ADD
+    const double whole = __builtin_rint(t), r = (t - whole) * 3.141592653589793, z = r * r;
+    double p = __builtin_fma(z, __builtin_fma(z, 1 / 6227020800.0, -1 / 39916800.0), 1 / 362880.0);
+    p = __builtin_fma(z, __builtin_fma(z, __builtin_fma(z, p, -1 / 5040.0), 1 / 120.0), -1 / 6.0);
+    const sg_u32 sign = sg_bits((float)whole + 0x1.8p23f) << 31;
+    return sg_float(sg_bits((float)__builtin_fma(r * z, p, r)) ^ sign);
+}
+
+SG_INLINE float sg_sin_f32(float x) { return sg_select(x == 0, x, sg_shifted_sine(x, 0)); }
+SG_INLINE float sg_cos_f32(float x) { return sg_shifted_sine(x, 0.5); }
+#else
+#define sg_sin_f32 __builtin_sinf
+#define sg_cos_f32 __builtin_cosf
+#endif
+
 SG_INLINE double sg_sigmoid_f64(double x) { return 1 / (1 + __builtin_exp(-x)); }
 
 #define sg_absolute_f32 __builtin_fabsf
@@ -130,9 +163,7 @@ SG_INLINE double sg_sigmoid_f64(double x) { return 1 / (1 + __builtin_exp(-x)); 
 #define sg_rint_f64 __builtin_rint
 #define sg_power_f32 __builtin_powf
 #define sg_power_f64 __builtin_pow
-#define sg_sin_f32 __builtin_sinf
 #define sg_sin_f64 __builtin_sin
-#define sg_cos_f32 __builtin_cosf
 #define sg_cos_f64 __builtin_cos
 #define sg_exp_f64 __builtin_exp
 #define sg_log_f64 __builtin_log
