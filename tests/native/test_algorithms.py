@@ -159,3 +159,14 @@ def test_weights_that_are_packed_once(shape, batch_axes, outputs):
     for _ in range(2):
         w.value = rng.standard_normal(w.shape)
         np.testing.assert_allclose(function(data), rows @ w.value.T, atol=2e-4)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(27, 16), (9, 75)])
+def test_large_images_with_channels_first(inputs, outputs):
+    """They are loaded and stored in strips of channels, with the sums of the epilogue."""
+
+    def build(x, w, residual):
+        y = F.convolution_2d(F.relu(x), w, pad=1) * residual
+        return y + F.mean(y, (0, 2, 3), keepdims=True)
+
+    compare(build, [(4, inputs, 32, 32), (outputs, inputs, 3, 3), (4, outputs, 32, 32)], 0, 2)

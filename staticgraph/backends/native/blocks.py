@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from staticgraph.backends.native.cpu import STREAMED_BYTES
+from staticgraph.backends.native.cpu import LINE_BYTES, STREAMED_BYTES
 from staticgraph.backends.native.launch import Part
 from staticgraph.backends.native.loops import RUN_STEPS, declare_pointers, vector_loop
 from staticgraph.backends.native.source import generated
@@ -19,6 +19,8 @@ from staticgraph.codegen.scalar import Reduction, value_type
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.shaping import Ints
+
+STRIP = 8  # Columns that can each be walked down at once, even if all fall into one set of the cache.
 
 
 @dataclass(frozen=True)
@@ -67,17 +69,38 @@ def _streams(args: Sequence[Access], tile: Tile) -> list[int]:
     return [*streams, -1]
 
 
+def _lies_by_columns(access: Access, tile: Tile) -> bool:
+    """As a large image that has its channels first."""
+    if len(access.shape) != len(tile.row_axes + tile.column_axes) or access.buffer.nbytes <= STREAMED_BYTES:
+        return False
+    rows, columns = (merge_axes(access.shape, axes, [access.strides]) for axes in (tile.row_axes, tile.column_axes))
+    if not rows or not columns or rows[-1].stride(access.strides) != 1:
+        return False
+    return columns[-1].stride(access.strides) * access.dtype.itemsize >= 4 * LINE_BYTES
+
+
+def _in_strips(width: int, nest: Callable[[int], list[str]]) -> list[str]:
+    def strips(first: int, end: int, step: int) -> list[str]:
+        head = f"for (long first = {first}; first < {end}; first += {step})"
+        return braces(head, ["const long column SG_UNUSED = b.column + first;", *nest(step)])
+
+    whole = width - width % STRIP
+    return [*strips(0, whole, STRIP), *(strips(whole, width, width - whole) if whole < width else ())]
+
+
 def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[int, list[str]], list[str]]) -> Part:
     start = [
         "const long row SG_UNUSED = b.row + line * b.line_step + r * b.row_step;",
-        f"{kind} *const tile = ({kind} *)b.tile + line * b.line_pitch + r * b.pitch;",
+        f"{kind} *const tile = ({kind} *)b.tile + line * b.line_pitch + r * b.pitch + first;",
     ]
     lines = [*declare_pointers(body, "args"), *body.preamble()]
-    lines += ["const sg_block b = *block;", "const long column SG_UNUSED = b.column;"]
-    for width in tile.widths:
-        lines += braces("else" if width != tile.widths[0] else f"if (b.columns == {width})", nest(width, start))
-    text = "\n".join([*braces("SG_EXPORT void @(void *const *args, const sg_block *block)", lines), ""])
+    lines += ["const sg_block b = *block;", "const long column SG_UNUSED = b.column, first SG_UNUSED = 0;"]
     args = list(body.pointer.names)
+    turned = tile.interleave == 1 and any(_lies_by_columns(access, tile) for access in args)
+    for width in tile.widths:
+        code = _in_strips(width, lambda part: nest(part, start)) if turned and width > STRIP else nest(width, start)
+        lines += braces("else" if width != tile.widths[0] else f"if (b.columns == {width})", code)
+    text = "\n".join([*braces("SG_EXPORT void @(void *const *args, const sg_block *block)", lines), ""])
     return Part(generated(stem, text), args, _streams(args, tile))
 
 
