@@ -24,8 +24,10 @@ ADVICE = (
 )
 # No -ffast-math: these only drop errno and traps, which keep loops from vectorizing.
 FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-pipe")
-GCC_FLAGS = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns", "-fno-thread-jumps")
-GCC_FLAGS += ("-fno-tree-pre",)  # It turns a selection between constants into branches, which do not vectorize.
+GCC_FLAGS = (
+    *("-ftree-vectorize", "-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns"),
+    *("-fno-thread-jumps", "-fno-tree-pre"),  # They turn selections into branches, which do not vectorize.
+)
 
 
 @dataclass(frozen=True)
