@@ -330,7 +330,7 @@ class Chainer(ChainerStyle):
         z, f, r = F.split_axis(F.convolution_nd(x, w[..., None], F.concat([np.zeros(d, "f4"), b], 0)), 3, 1)
         f, r = F.sigmoid(f), F.sigmoid(r)
         c, cells = np.zeros(x.shape[:2], "f4"), []
-        for ft, ut in zip(F.separate(f, 2), F.separate((1 - f) * z, 2), strict=True):
+        for ft, ut in zip(F.separate(f, 2), F.separate((1 - f) * z, 2)):  # noqa: B905 (Chainer runs on Python 3.9)
             c = ft * c + ut
             cells.append(c)
         return r * F.tanh(F.stack(cells, 2)) + (1 - r) * x
