@@ -20,7 +20,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 
 
-def alternate(*steps, rounds=7):
+def alternate(*steps, rounds=21):
     """The median milliseconds of each."""
     times = [[] for _ in steps]
     for _ in range(rounds + 1):
