@@ -12,6 +12,7 @@ from staticgraph.backends.native.cpu import LINE_BYTES, Cpu
 from staticgraph.backends.native.executable import RUNTIME, flushes_denormals
 from staticgraph.backends.native.launch import Launch
 from staticgraph.backends.native.source import compose
+from staticgraph.backends.native.toolchain import FLAGS, GCC_FLAGS
 from staticgraph.checkpoint.storage import LENGTH_BYTES, VERSION, VERSION_KEY, escaped
 from staticgraph.exporters.c_export.interface import Interface, fill
 from staticgraph.ir.program import Access, Buffer, Kernel, Program
@@ -20,10 +21,8 @@ from staticgraph.ir.variable import Variable
 
 SYSTEM_HEADERS = ("pthread", "sched", "signal", "stdio", "stdlib", "string", "time", "unistd")
 # So that a plain `cc -O2` builds what the native backend's flags would.
-OPTIMIZE = """#ifndef __clang__
-#pragma GCC optimize("tree-vectorize", "vect-cost-model=dynamic", "no-math-errno", "no-trapping-math")
-#pragma GCC optimize("no-strict-aliasing", "no-thread-jumps", "no-tree-pre", "no-tree-loop-distribute-patterns")
-#endif"""
+OPTIONS = [flag.removeprefix("-f") for flag in FLAGS + GCC_FLAGS if flag.startswith("-f") and flag != "-fPIC"]
+OPTIMIZE = "\n".join(["#ifndef __clang__", *(f'#pragma GCC optimize("{option}")' for option in OPTIONS), "#endif"])
 
 
 def _string(data: bytes) -> str:

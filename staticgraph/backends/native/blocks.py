@@ -57,26 +57,28 @@ def _placer(shape: Ints, tile: Tile, strides: Sequence[Ints]) -> Callable[[Ints]
     return lambda strides: offset((text, loop.stride(strides)) for loop, text in indices)
 
 
+def _steps_if_large(access: Access, tile: Tile) -> tuple[list[int], list[int]]:
+    """The strides of the loops over rows, and over columns. There are none for an array that stays in the cache."""
+    if len(access.shape) != len(tile.row_axes + tile.column_axes) or access.buffer.nbytes <= STREAMED_BYTES:
+        return [], []
+    rows, columns = (merge_axes(access.shape, axes, [access.strides]) for axes in (tile.row_axes, tile.column_axes))
+    return [loop.stride(access.strides) for loop in rows], [loop.stride(access.strides) for loop in columns]
+
+
 def _streams(args: Sequence[Access], tile: Tile) -> list[int]:
     """The large arrays that lie as evenly spaced rows of adjacent columns, each once."""
     streams: list[int] = []
     for place, access in enumerate(args):
-        if len(access.shape) != len(tile.row_axes + tile.column_axes) or access.buffer.nbytes <= STREAMED_BYTES:
-            continue
-        rows, columns = (merge_axes(access.shape, axes, [access.strides]) for axes in (tile.row_axes, tile.column_axes))
-        if len(rows) == len(columns) == 1 and columns[0].stride(access.strides) == 1 and rows[0].stride(access.strides):
-            streams += [place, rows[0].stride(access.strides) * access.dtype.itemsize, access.dtype.itemsize]
+        rows, columns = _steps_if_large(access, tile)
+        if len(rows) == 1 and rows[0] and columns == [1]:
+            streams += [place, rows[0] * access.dtype.itemsize, access.dtype.itemsize]
     return [*streams, -1]
 
 
 def _lies_by_columns(access: Access, tile: Tile) -> bool:
     """As a large image that has its channels first."""
-    if len(access.shape) != len(tile.row_axes + tile.column_axes) or access.buffer.nbytes <= STREAMED_BYTES:
-        return False
-    rows, columns = (merge_axes(access.shape, axes, [access.strides]) for axes in (tile.row_axes, tile.column_axes))
-    if not rows or not columns or rows[-1].stride(access.strides) != 1:
-        return False
-    return columns[-1].stride(access.strides) * access.dtype.itemsize >= 4 * LINE_BYTES
+    rows, columns = _steps_if_large(access, tile)
+    return bool(rows and columns) and rows[-1] == 1 and columns[-1] * access.dtype.itemsize >= 4 * LINE_BYTES
 
 
 def _in_strips(width: int, nest: Callable[[int], list[str]]) -> list[str]:
