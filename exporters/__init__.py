@@ -1,1 +1,1 @@
-"""Ways out of staticgraph, and back in: ONNX and standalone C."""
+"""Ways out of staticgraph: ONNX and standalone C."""

@@ -6,104 +6,116 @@ import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from staticgraph.ir.graph import Graph
+from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Program
 from staticgraph.ir.target import Target
-from staticgraph.ir.tensor import Tensor
-from staticgraph.passes.bufferize import bufferize
-from staticgraph.passes.fold_norm import fold_normalization
-from staticgraph.passes.fuse import fuse, unfused
-from staticgraph.passes.groups import Group
-from staticgraph.passes.hoist import hoist, steady_nodes
-from staticgraph.passes.layout import assign_layouts
-from staticgraph.passes.limit import Limit, within
-from staticgraph.passes.lookups import multiply_tables
-from staticgraph.passes.memory import plan_memory
-from staticgraph.passes.rematerialize import rematerialize
-from staticgraph.passes.schedule import schedule
-from staticgraph.passes.simplify import simplify, without_empty
-from staticgraph.passes.specialize import expand, specialize
+from staticgraph.passes.planning.bufferize import bufferize
+from staticgraph.passes.planning.fuse import fuse, unfused
+from staticgraph.passes.planning.groups import Group
+from staticgraph.passes.planning.hoist import hoist
+from staticgraph.passes.planning.layout import Places, assign_layouts
+from staticgraph.passes.planning.limit import Limit, within
+from staticgraph.passes.planning.memory import plan_memory
+from staticgraph.passes.planning.rematerialize import rematerialize
+from staticgraph.passes.planning.schedule import schedule
+from staticgraph.passes.rewrites.fold_norm import fold_normalization
+from staticgraph.passes.rewrites.lookups import multiply_tables
+from staticgraph.passes.rewrites.simplify import simplify, without_empty
+from staticgraph.passes.rewrites.specialize import expand, specialize
+from staticgraph.passes.rewrites.steady import steady_nodes
 from staticgraph.passes.verify import verify
 
-__all__ = ["Limit", "lower_graph", "make_program"]
+__all__ = ["Limit", "Options", "make_program"]
+
+Rewrite = Callable[[StepGraph], StepGraph]
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    optimize: bool = True  # Without it each node is a kernel, and state changes last.
+    reuse: bool = True  # Without it each value has its own memory.
+    limit: Limit | None = None
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """Planning makes many objects and next to no cycles, so looking for cycles meanwhile only costs time."""
-    enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():  # The user has turned it off, or another thread, which will turn it on again.
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if enabled:
-            gc.enable()
-
-
-def _lookups(target: Target, graph: Graph) -> Graph:
-    """Simplified again, so that the gradients of a table and of its weights share one scatter."""
-    changed = multiply_tables(graph) if target.scatters_fast else graph
-    return graph if changed is graph else simplify(changed)
-
-
-def _lower(target: Target, updated: Sequence[Tensor], graph: Graph) -> Graph:
-    """Simplified again, so that layers that share weights share their packed form."""
-    lowered = target.lower(graph, steady_nodes(graph, set(updated)))
-    return graph if lowered is graph else simplify(lowered)
-
-
-def lower_graph(graph: Graph, updated: Sequence[Tensor], target: Target, optimize: bool) -> Graph:
-    """From a graph with bound sizes to the target's primitives."""
-    steps: list[Callable[[Graph], Graph]]
-    if optimize:
-        steps = [
-            functools.partial(fold_normalization, updated=set(updated)),  # Before it is expanded out of sight.
-            expand,
-            simplify,
-            functools.partial(_lookups, target),
-            functools.partial(_lower, target, updated),  # After simplify, so that it sees no empty or dead operator.
-        ]
-    else:
-        steps = [expand, lambda graph: graph.rewrite(without_empty), lambda graph: target.lower(graph, ())]
-    return functools.reduce(lambda graph, step: step(graph), steps, graph)
+        gc.enable()
 
 
 @_collector_paused()
-def make_program(
-    graph: Graph,
-    updated: Sequence[Tensor],
-    sizes: Mapping[str, int],
-    target: Target,
-    *,
-    optimize: bool = True,
-    reuse: bool = True,
-    limit: Limit | None = None,
-) -> Program:
-    """The last outputs of ``graph`` are the next values of ``updated``; the others are results.
-
-    Without ``optimize`` each node is a kernel, and state changes last. Without ``reuse`` each has its own memory.
-    """
-    count = len(graph.outputs) - len(updated)
-    graph = lower_graph(specialize(graph, sizes), updated, target, optimize)
-    pairs = zip(updated, graph.outputs[count:], strict=True)
-    changed = {variable: value for variable, value in pairs if value is not variable and variable.count}
-    graph, places = assign_layouts(Graph([*graph.outputs[:count], *changed.values()]), count, target)
-    results, updates = graph.outputs[:count], dict(zip(changed, graph.outputs[count:], strict=True))
-
-    def buffered(setup: Sequence[Group], step: Sequence[Group]) -> Program:
-        return bufferize(setup, step, places, results, updates, target, in_place=optimize)
-
-    groups = fuse(graph, places, target) if optimize else unfused(graph)
-    setup, step = hoist(groups, places, graph.outputs, updates) if optimize else ([], groups)
-    program = plan_memory(buffered(setup, schedule(step, places, results, updates) if optimize else step), reuse)
-
-    if limit is not None and limit.peak(program) > limit.nbytes:
-        order = schedule(groups, places, results, updates) if optimize else groups  # Nothing stays hoisted.
-        plain = buffered([], order)
-        scratch = {g: k.workspace.nbytes if k.workspace else 0 for g, k in zip(order, plain.kernels, strict=False)}
-        kept = {places[result].base for result in results}
-        repeat = functools.partial(rematerialize, order, places, kept, set(updates.values()), scratch)
-        program = within(limit, program, plain, repeat, functools.partial(buffered, []), reuse)
+def make_program(graph: StepGraph, sizes: Mapping[str, int], options: Options) -> Program:
+    graph = specialize(graph, sizes)
+    for rewrite in _rewrites(options):
+        graph = rewrite(graph)
+    graph, places = assign_layouts(graph, options.target)
+    groups = fuse(graph, places, options.target) if options.optimize else unfused(graph)
+    setup, step = hoist(groups, graph, places) if options.optimize else ([], groups)
+    step = schedule(step, graph, places) if options.optimize else step
+    program = bufferize(setup, step, graph, places, options.target, in_place=options.optimize)
+    program = plan_memory(program, options.reuse)
+    if options.limit is not None and options.limit.peak(program) > options.limit.nbytes:
+        program = _recompute(program, groups, graph, places, options, options.limit)
     verify(program)
     return program
+
+
+def _rewrites(options: Options) -> list[Rewrite]:
+    """From a graph with bound sizes to the target's primitives."""
+    target = options.target
+    if not options.optimize:
+        return [
+            expand,
+            lambda graph: graph.rewrite(without_empty),
+            lambda graph: target.lower(graph, ()),
+            _changes_only,
+        ]
+    return [
+        fold_normalization,  # Before the normalization is expanded out of sight.
+        expand,
+        simplify,
+        # Simplified again, the gradients of a table and of its weights share one scatter.
+        *([_and_simplify(multiply_tables)] if target.scatters_fast else []),
+        # It sees no empty or dead operator. Simplified again, layers that share weights share their packed form.
+        _and_simplify(lambda graph: target.lower(graph, steady_nodes(graph))),
+        _changes_only,
+    ]
+
+
+def _and_simplify(rewrite: Rewrite) -> Rewrite:
+    def both(graph: StepGraph) -> StepGraph:
+        rewritten = rewrite(graph)
+        return graph if rewritten is graph else simplify(rewritten)
+
+    return both
+
+
+def _changes_only(graph: StepGraph) -> StepGraph:
+    updates = {state: value for state, value in graph.updates.items() if value is not state and state.count}
+    return graph if len(updates) == len(graph.updates) else StepGraph(graph.results, updates)
+
+
+def _recompute(
+    unlimited: Program, groups: list[Group], graph: StepGraph, places: Places, options: Options, limit: Limit
+) -> Program:
+    """The program that meets the limit with the least work. Nothing stays hoisted in it."""
+
+    def buffered(order: Sequence[Group]) -> Program:
+        return bufferize([], order, graph, places, options.target, in_place=options.optimize)
+
+    order = schedule(groups, graph, places) if options.optimize else groups
+    plain = buffered(order)
+    scratch = {g: k.workspace.nbytes if k.workspace else 0 for g, k in zip(order, plain.kernels, strict=False)}
+    kept = {places[result].base for result in graph.results}
+    repeat = functools.partial(rematerialize, order, places, kept, set(graph.updates.values()), scratch)
+    return within(limit, unlimited, plain, repeat, buffered, options.reuse)

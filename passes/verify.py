@@ -1,93 +1,205 @@
-"""An independent check of a finished program. It always runs."""
+"""An independent check of a finished program. It always runs.
+
+It takes nothing from the planner but the program. It replays the kernels over the bytes of the arena and of the state,
+and sees that each read finds the bytes that its producer wrote, laid out as the read expects them.
+"""
 
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from staticgraph.errors import PlanError
-from staticgraph.ir.program import Access, Buffer, Kernel, Program, sources
+from staticgraph.ir.program import ALIGNMENT, Access, Buffer, Kernel, Program
+from staticgraph.ir.sizes import row_major
 from staticgraph.ir.tensor import Kind, Tensor
-from staticgraph.ir.variable import ALIGNMENT
-from staticgraph.ops.indexing import CheckIndex
+from staticgraph.ops.shaping import View, ints
+from staticgraph.ops.slicing import Concat
 
 
 def verify(program: Program) -> None:
-    """Every access stays in its buffer and finds the value that it expects, and no live buffers overlap."""
-    _check_values(program)
-    _check_overlaps(program)
+    """Raise ``PlanError`` unless a first call and a later one, which skips the setup, are both sound."""
+    memory = _Memory(program)
+    memory.call(0)
+    if program.setup:
+        memory.call(program.setup)
+
+
+@dataclass(eq=False)
+class _Contents:
+    """What a range of bytes holds: one value, or some parts of a concatenation."""
+
+    buffer: Buffer
+    start: int = 0
+    hoisted: bool = False
+    values: dict[Tensor, Access] = field(default_factory=dict)
+    filled: int = 0
+
+
+def _layout(access: Access) -> tuple[object, ...]:
+    steps = [(size, stride) for size, stride in zip(access.shape, access.strides, strict=True) if size != 1]
+    return access.dtype, access.offset, steps
+
+
+def _same(a: Access, b: Access) -> bool:
+    return a.buffer is b.buffer and (a == b or _layout(a) == _layout(b))
+
+
+def _is_dense(access: Access) -> bool:
+    """Then no two of its elements share a place."""
+    expected = 1
+    for stride, size in sorted(zip(access.strides, access.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
 
 
 def _check_bounds(node: Tensor, access: Access) -> None:
-    reach = [stride * (size - 1) for size, stride in zip(access.shape, access.strides, strict=True)]
-    low, high = access.offset + sum(min(0, r) for r in reach), access.offset + sum(max(0, r) for r in reach)
-    if 0 not in access.shape and (low < 0 or (high + 1) * access.dtype.itemsize > access.buffer.nbytes):
+    low = high = access.offset
+    for size, stride in zip(access.shape, access.strides, strict=True):
+        if stride < 0:
+            low += stride * (size - 1)
+        else:
+            high += stride * (size - 1)
+    if low < 0 or (high + 1) * access.dtype.itemsize > access.buffer.nbytes:
         raise PlanError(f"{node!r} reaches outside its buffer of {access.buffer.nbytes} bytes")
 
 
-def _may_refuse(kernel: Kernel) -> bool:
-    return any(node.op.kind is Kind.HOST or isinstance(node.op, CheckIndex) for node in kernel.nodes)
+class _Memory:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.arena: list[_Contents] = []  # By their start. None overlap.
+        self.contents: dict[Buffer, _Contents] = {}  # Of the buffers that nothing has overwritten.
+        self.updated: set[Tensor] = set()
 
+    def call(self, first: int) -> None:
+        program = self.program
+        self.arena = [contents for contents in self.arena if contents.hoisted]
+        self.contents, self.updated = {contents.buffer: contents for contents in self.arena}, set()
+        for node, access in program.inputs.items():
+            self.write(node, access, hoisted=False)
+        for index in range(first, len(program.kernels)):
+            self.run(index, program.kernels[index])
+        for node, access in program.outputs:
+            self.read(node, access, "the caller")
+        if missed := program.updates.keys() - self.updated:
+            raise PlanError(f"{len(missed)} of the updates are never written")
 
-def _check_in_place(index: int, kernel: Kernel, write: Access) -> None:
-    """A kernel may overwrite what it reads only element for element."""
-    for x, read in kernel.reads.items():
-        if read.buffer is write.buffer:
-            gathers = (node for node in kernel.nodes if node not in kernel.body or node.op.kind is Kind.GATHER)
-            if read != write or write.shape != kernel.shape or any(x in node.inputs for node in gathers):
-                raise PlanError(f"kernel {index} overwrites {x!r} while it still needs it")
-
-
-def _check_values(program: Program) -> None:
-    held: dict[Buffer, set[Tensor]] = {access.buffer: {node} for node, access in program.inputs.items()}
-    filled: dict[Buffer, int] = {}  # Bytes. A write to a full buffer replaces what it held.
-    state_written = False
-
-    def check(node: Tensor, access: Access, reader: str) -> None:
-        _check_bounds(node, access)
-        if not held.get(access.buffer, {access.buffer.home}).issuperset(sources(node)):
-            raise PlanError(f"{reader} reads {node!r} before it is written, or after it is overwritten")
-
-    for index, kernel in enumerate(program.kernels):
+    def run(self, index: int, kernel: Kernel) -> None:
         for node, access in kernel.reads.items():
-            check(node, access, f"kernel {index}")
+            self.read(node, access, f"kernel {index}")
+        in_use = {self.contents.get(access.buffer) for access in kernel.reads.values()}
+        if kernel.workspace is not None:
+            workspace, lost = self.claim(kernel.workspace, hoisted=False)
+            if in_use.intersection(lost):
+                raise PlanError(f"the workspace of kernel {index} overlaps one of its operands")
+            in_use.add(workspace)
+        written: set[_Contents] = set()
         for node, access in kernel.writes.items():
-            _check_bounds(node, access)
-            buffer = access.buffer
-            if filled.get(buffer, buffer.nbytes) >= buffer.nbytes:
-                held[buffer], filled[buffer] = set(), 0
-                _check_in_place(index, kernel, access)
-            held[buffer].add(node)
-            filled[buffer] += node.nbytes
-            if buffer.home is not None:
-                state_written = True
-                if program.updates.get(buffer.home) is not node:
-                    raise PlanError(f"kernel {index} writes {node!r} over {buffer.home!r}, which is not its next value")
-        if state_written and _may_refuse(kernel):
+            state = access.buffer.home
+            if state is not None and self.program.updates.get(state) is not node:
+                raise PlanError(f"kernel {index} writes {node!r} over {state!r}, which is not its next value")
+            for lost_one in self.write(node, access, hoisted=index < self.program.setup):
+                if lost_one in written or (lost_one in in_use and not self.is_in_place(kernel, access, lost_one)):
+                    raise PlanError(f"kernel {index} writes {node!r} over an overlapping value while it still needs it")
+            written.add(self.contents[access.buffer])
+        if self.updated and any(node.op.may_refuse for node in kernel.nodes):
             raise PlanError(f"kernel {index} can refuse the call after state was written")
-    for node, access in program.outputs:
-        check(node, access, "the caller")
-    if missed := program.updates.keys() - {buffer.home for buffer in held}:
-        raise PlanError(f"{len(missed)} of the updates are never written")
 
+    def is_in_place(self, kernel: Kernel, write: Access, old: _Contents) -> bool:
+        """A kernel may overwrite what it reads only element for element."""
+        if old.buffer is kernel.workspace or old.start != self.contents[write.buffer].start:
+            return False
+        gathering = [node for node in kernel.nodes if node not in kernel.body or node.op.kind is Kind.GATHER]
+        for x, read in kernel.reads.items():
+            if read.buffer is old.buffer:
+                if _layout(read) != _layout(write) or write.shape != kernel.shape:
+                    return False
+                if any(x in node.inputs for node in gathering):
+                    return False
+        return True
 
-def _check_overlaps(program: Program) -> None:
-    events: dict[tuple[int, bool], list[tuple[int, int]]] = defaultdict(list)
-    for buffer, (first, last) in program.lifetimes.items():
-        start = program.offsets[buffer]
-        if start < 0 or start % ALIGNMENT or start + buffer.nbytes > program.arena_bytes:
+    def claim(self, buffer: Buffer, hoisted: bool) -> tuple[_Contents, list[_Contents]]:
+        """New contents for the bytes of a buffer, and the older ones that this destroys."""
+        if buffer.home is not None:
+            self.updated.add(buffer.home)
+            lost = [self.contents[buffer]] if buffer in self.contents else []
+            self.contents[buffer] = _Contents(buffer)
+            return self.contents[buffer], lost
+        start = self.program.offsets[buffer]
+        if start < 0 or start % ALIGNMENT or start + buffer.nbytes > self.program.arena_bytes:
             raise PlanError(f"a buffer at offset {start} is misaligned, or outside the arena")
-        if buffer.nbytes:
-            events[first, False].append((start, start + buffer.nbytes))
-            events[last, True].append((start, start + buffer.nbytes))
-    live: list[tuple[int, int]] = []
-    for (index, ends), spans in sorted(events.items()):
-        for span in spans:
-            place = bisect.bisect_left(live, span)
-            if ends:
-                del live[place]
-                continue
-            for other in live[max(0, place - 1) : place + 1]:
-                if other[0] < span[1] and span[0] < other[1]:
-                    raise PlanError(f"bytes {span} and {other} of the arena overlap during kernel {index}")
-            live.insert(place, span)
+        low = bisect.bisect_left(self.arena, start, key=attrgetter("start"))
+        high = bisect.bisect_left(self.arena, start + buffer.nbytes, key=attrgetter("start"))
+        if low and self.arena[low - 1].start + self.arena[low - 1].buffer.nbytes > start:
+            low -= 1
+        lost, new = self.arena[low:high], _Contents(buffer, start, hoisted)
+        for contents in lost:
+            del self.contents[contents.buffer]
+        self.arena[low:high], self.contents[buffer] = [new], new
+        return new, lost
+
+    def write(self, node: Tensor, access: Access, hoisted: bool) -> list[_Contents]:
+        if 0 in access.shape:
+            self.contents[access.buffer] = _Contents(access.buffer)
+            return []
+        _check_bounds(node, access)
+        buffer, lost = access.buffer, list[_Contents]()
+        contents = self.contents.get(buffer)
+        if contents is None or contents.filled + node.nbytes > buffer.nbytes:
+            contents, lost = self.claim(buffer, hoisted)
+        if node.nbytes == buffer.nbytes and not _is_dense(access):
+            raise PlanError(f"elements of {node!r} overlap each other")
+        contents.values[node] = access
+        contents.filled += node.nbytes
+        return lost
+
+    def read(self, node: Tensor, access: Access, reader: str) -> None:
+        if 0 in access.shape:
+            return
+        _check_bounds(node, access)
+        buffer, home = access.buffer, access.buffer.home
+        if home is not None and home not in self.updated and buffer not in self.contents:
+            whole = Access(buffer, home.dtype, home.dims, ints(row_major(home.shape)))
+            self.contents[buffer] = _Contents(buffer, values={home: whole}, filled=buffer.nbytes)
+        found = _locate(node, self.contents[buffer].values) if buffer in self.contents else None
+        if found is None:
+            raise PlanError(f"{reader} reads {node!r} before it is written, or after it is overwritten")
+        if not _same(found, access):
+            raise PlanError(f"{reader} reads {node!r} at other places than it was written to")
+
+
+def _locate(node: Tensor, values: dict[Tensor, Access]) -> Access | None:
+    """Where ``node`` lies, by the writes of the values behind it. None if one of them is not there."""
+    views = []
+    while node not in values and isinstance(node.op, View):
+        views.append((node, node.op))
+        node = node.inputs[0]
+    access = values.get(node)
+    if access is None and isinstance(node.op, Concat):
+        access = _locate_concatenation(node, node.op.axis, values)
+    for view, op in reversed(views):
+        restrided = None if access is None else op.restride(access.shape, access.strides)
+        if access is None or restrided is None:
+            return None
+        access = Access(access.buffer, view.dtype, view.dims, restrided[0], access.offset + restrided[1])
+    return access
+
+
+def _locate_concatenation(node: Tensor, axis: int, values: dict[Tensor, Access]) -> Access | None:
+    parts = [part for x in node.inputs if (part := _locate(x, values)) is not None]
+    if len(parts) < len(node.inputs):
+        return None
+    first, start = parts[0], 0
+    step = first.strides[axis] if len(parts) == 1 else (parts[1].offset - first.offset) // first.shape[axis]
+    whole = replace(first, shape=node.dims, strides=(*first.strides[:axis], step, *first.strides[axis + 1 :]))
+    for part in parts:
+        expected = Access(whole.buffer, whole.dtype, part.shape, whole.strides, whole.offset + start * step)
+        if not _same(part, expected):
+            raise PlanError(f"the parts of {node!r} do not lie side by side")
+        start += part.shape[axis]
+    if not _is_dense(whole):
+        raise PlanError(f"the parts of {node!r} overlap")
+    return whole

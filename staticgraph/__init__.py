@@ -2,12 +2,13 @@
 
 import importlib as _importlib
 import os as _os
+import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if not _os.path.isdir(_os.path.join(__path__[0], "passes")):  # A source tree without the symlinks.
     __path__.append(_os.path.dirname(__path__[0]))
 
-from staticgraph import data, functions, nn, optim
+from staticgraph import data, functions, moved, nn, optim, version
 from staticgraph.errors import (
     ArgumentError,
     BackendError,
@@ -20,34 +21,38 @@ from staticgraph.errors import (
     PlanError,
     ShapeError,
 )
-from staticgraph.function import Function, compile
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ir.variable import Variable
 from staticgraph.ops.custom import CustomOp
 from staticgraph.ops.random import seed
-from staticgraph.passes.autodiff import grad
-from staticgraph.placeholders import constant, input, parameter, state
-from staticgraph.views.plan import Plan
-from staticgraph.views.profile import Profile
+from staticgraph.passes.transforms.autodiff import grad
+from staticgraph.reports.plan import Plan
+from staticgraph.reports.profile import Profile
+from staticgraph.runtime.function import Function, compile
+from staticgraph.runtime.placeholders import constant, input, parameter, state
+from staticgraph.runtime.state import Variable
 
-__version__ = "0.1.0"
+__version__ = version.VERSION
+
+_sys.meta_path.insert(0, moved.MovedModules())  # First, or a moved package's files would load a second time.
 
 # Loaded at first use, since importing onnx takes longer than all the rest.
 _LAZY = {
     "check_gradients": "gradient_check",
     "export_c": "exporters.c_export",
     "export_onnx": "exporters.onnx_export",
-    "import_onnx": "exporters.onnx_import",
+    "import_onnx": "importers.onnx",
 }
 
 if _TYPE_CHECKING:
     from staticgraph.exporters.c_export import export_c
     from staticgraph.exporters.onnx_export import export_onnx
-    from staticgraph.exporters.onnx_import import import_onnx
     from staticgraph.gradient_check import check_gradients
+    from staticgraph.importers.onnx import import_onnx
 else:
 
     def __getattr__(name: str) -> object:
+        if name in moved.MOVED:
+            return _importlib.import_module(f"staticgraph.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'staticgraph' has no attribute {name!r}")
         return getattr(_importlib.import_module(f"staticgraph.{_LAZY[name]}"), name)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph import placeholders
 from staticgraph.errors import ArgumentError, DTypeError, Error
-from staticgraph.function import compile
-from staticgraph.functions.arguments import whole, within
-from staticgraph.ir.dtypes import FLOAT64, Array, as_array
+from staticgraph.functions.checks import whole, within
+from staticgraph.ir.dtypes import FLOAT64, Array, as_array, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full
-from staticgraph.passes.autodiff import grad
+from staticgraph.passes.transforms.autodiff import grad
+from staticgraph.runtime import placeholders
+from staticgraph.runtime.function import compile
 
 WHERE = "check_gradients"
 DIRECTIONS = 2  # For each input. One could by chance be nearly orthogonal to the error.
@@ -128,7 +128,7 @@ def _on_host(result: Any) -> Array:
 
 def _sample(value: Any) -> Array:
     array = as_array(value, WHERE)
-    return as_array(value, WHERE, FLOAT64) if array.dtype.kind == "f" else array
+    return as_array(value, WHERE, FLOAT64) if is_float(array.dtype) else array
 
 
 def check_gradients(
@@ -168,7 +168,7 @@ def check_gradients(
         raise DTypeError(f"{WHERE}: got inputs of {[str(x.dtype) for x in xs]}, expected at least one of floats")
     result = function(*xs)
     results = list(result) if isinstance(result, list | tuple) else [result]
-    outputs = [y for y in results if not isinstance(y, Tensor) or y.dtype.kind == "f"]
+    outputs = [y for y in results if not isinstance(y, Tensor) or is_float(y.dtype)]
     if not outputs or not all(isinstance(y, Tensor) and y.dtype == FLOAT64 for y in outputs):
         raise DTypeError(f"{WHERE}: the function returned {result!r}, expected float64 tensors")
     for _ in range(order):

@@ -13,7 +13,7 @@ import numpy as np
 import staticgraph as sg
 from staticgraph.ir.tensor import Kind
 from staticgraph.ops.leaves import Input
-from staticgraph.passes.specialize import expand
+from staticgraph.passes.rewrites.specialize import expand
 from tests.passes.fusing_backend import compile_on
 from tests.passes.graph_builder import Case
 
@@ -100,7 +100,7 @@ def check_graph(seed, backend, threads=None, poison=fill_arena):
     function = _compile(case, backend, threads or 1 + seed % 3)
     oracle = sg.compile(twin.inputs, twin.outputs, updates=twin.updates, backend="numpy", optimize=False)
     updated = dict(zip(function.step.updates, oracle.step.updates, strict=True))
-    function._backend.reserve(function.plan().arena_bytes)
+    function._backend.reserve(function.plan().program)
     plain = True
     for call in range(CALLS):
         if call == 0 or not function.plan().program.setup:  # Hoisted values stay in the arena between calls.

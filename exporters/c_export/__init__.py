@@ -11,8 +11,8 @@ from staticgraph.checkpoint.files import PathLike, accessing, replace_file
 from staticgraph.errors import ArgumentError, DTypeError, MemoryLimitError
 from staticgraph.exporters.c_export.interface import Interface
 from staticgraph.exporters.c_export.step import step_source
-from staticgraph.function import Function
 from staticgraph.ir.tensor import Kind
+from staticgraph.runtime.function import Function
 
 MOST_STATIC_BYTES = 2**31 - 2**26  # What a linker can address in the usual code model, less room for the code.
 

@@ -9,10 +9,10 @@ from importlib import resources
 from string import Template
 from typing import NamedTuple
 
-from staticgraph.ir.dtypes import FLOAT16, DType
+from staticgraph.ir.dtypes import FLOAT16, DType, is_float
 from staticgraph.ir.program import Program
 from staticgraph.ir.sizes import evaluate
-from staticgraph.step import Step
+from staticgraph.runtime.step import Step
 
 FLOAT_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
 
@@ -75,7 +75,7 @@ class Interface:
         for place, a in enumerate(self.inputs):
             read = f"fread({a.name}, sizeof *{a.name}, {self._count(a)}, files[{place}])"
             lines.append(f"if (argc > 1 && {read} != {self._count(a)}) break;")
-            if a.dtype.kind == "f" and a.dtype != FLOAT16:
+            if is_float(a.dtype) and a.dtype != FLOAT16:
                 noise = f"{a.name}[i] = rand() / (RAND_MAX + 1.0);"
                 lines.append(f"for (long i = 0; argc == 1 && i < {self._count(a)}; i++) {noise}")
         call = f"{self.name}_step({', '.join(a.name for a in every)})"

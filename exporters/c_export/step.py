@@ -1,23 +1,23 @@
-"""The source of an exported step: the native kernels, with static memory and their tables as initializers."""
+"""The source of an exported step: the native kernels, with static memory and their image as an initializer."""
 
 from __future__ import annotations
 
 import json
 import platform
 import textwrap
-from collections.abc import Iterable
 
 from staticgraph.backends.native.backend import NativeBackend
-from staticgraph.backends.native.cpu import LINE_BYTES, Cpu
-from staticgraph.backends.native.executable import RUNTIME, flushes_denormals
-from staticgraph.backends.native.launch import Launch
+from staticgraph.backends.native.contract import Memory
+from staticgraph.backends.native.cpu import Cpu
+from staticgraph.backends.native.image import Image
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import FLAGS, GCC_FLAGS
+from staticgraph.backends.native.unit import RUNTIME, Unit
 from staticgraph.checkpoint.storage import LENGTH_BYTES, VERSION, VERSION_KEY, escaped
 from staticgraph.exporters.c_export.interface import Interface, fill
-from staticgraph.ir.program import Access, Buffer, Kernel, Program
+from staticgraph.ir.program import Access, Buffer, Program
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ir.variable import Variable
+from staticgraph.runtime.state import Variable
 
 SYSTEM_HEADERS = ("pthread", "sched", "signal", "stdio", "stdlib", "string", "time", "unistd")
 # So that a plain `cc -O2` builds what the native backend's flags would.
@@ -76,22 +76,29 @@ class _Memory:
         return self.start(access.buffer) + (f" + {access.offset * access.dtype.itemsize}" if access.offset else "")
 
 
-def _listed(kind: str, items: Iterable[object]) -> str:
-    return "\n        ".join(textwrap.wrap(f"({kind}[]){{{', '.join(map(str, items)) or 0}}}", 110))
-
-
-def _kernel(program: Program, kernel: Kernel, launch: Launch, memory: _Memory) -> str:
-    members = []
-    for slot, part in launch.parts.items():
-        args, streams = _listed("void *const", map(memory.address, part.args)), _listed("const long", part.streams)
-        members.append(f".{slot} = {{(void (*)(void)){part.unit.symbol}, {args}, {streams}}}")
-    members.append(f".params = {_listed('const long', launch.params)}")
-    members.append(f".workspace = {'sg_arena' if kernel.workspace is None else memory.start(kernel.workspace)}")
-    members.append(".scratch = sg_scratch[0], .scratch_pitch = sizeof *sg_scratch")
-    members.append(
-        f".fault = sg_fault, .threads = {launch.threads}, .flush = {int(flushes_denormals(program, kernel))}"
-    )
-    return "    {" + ",\n     ".join(members) + "},"
+def _image(image: Image, memory: _Memory) -> list[str]:
+    """Its words, as numbers or as addresses that the linker fills in."""
+    words = [f"{{{word}}}" for word in image.words]
+    for symbol, places in image.relocations.items():
+        for place in places:
+            if isinstance(symbol, Unit):
+                words[place] = f"{{.function=(void(*)(void)){symbol.symbol}}}"
+            else:
+                base = f"sg_{symbol.name.lower()}" if isinstance(symbol, Memory) else memory.home(symbol)
+                words[place] = f"{{.pointer={base}+{image.words[place]}}}"
+    return [
+        f"static union {{ long number; void *pointer; void (*function)(void); }} sg_image[{len(words) + 1}] = {{",
+        *textwrap.wrap(
+            ", ".join([*words, "{0}"]),
+            116,
+            initial_indent="    ",
+            subsequent_indent="    ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        ),
+        "};",
+        "static const sg_kernel *const sg_kernels = (const void *)sg_image;\n",
+    ]
 
 
 def _state_table(interface: Interface, weights: bytes, memory: _Memory) -> list[str]:
@@ -114,9 +121,8 @@ def _state_table(interface: Interface, weights: bytes, memory: _Memory) -> list[
 
 def step_source(interface: Interface, program: Program, backend: NativeBackend, weights: bytes) -> str:
     memory, name = _Memory(program), interface.name
-    launches = [launch for launch in backend.launches(program) if launch is not None]
-    units = [RUNTIME, *(part.unit for launch in launches for part in launch.parts.values())]
-    kernels = [_kernel(program, *pair, memory) for pair in zip(program.kernels, launches, strict=True)]
+    image = backend.image(program)
+    table = _image(image, memory)
     state = _state_table(interface, weights, memory)
     by_name = {x.name: argument for x, argument in zip(interface.step.inputs, interface.inputs, strict=True)}
     feed = [
@@ -130,20 +136,18 @@ def step_source(interface: Interface, program: Program, backend: NativeBackend, 
         if node.nbytes
     ]
     instructions = _instructions(backend.cpu)
-    threads = max((launch.threads for launch in launches), default=1)
-    scratch = max(LINE_BYTES, backend.scratch_pitch(program))
     calls = fill(
         "state.c.in",
         name=name,
         NAME=name.upper(),
         version=_string(_compact({VERSION_KEY: str(VERSION)})[1:-1].encode()),
         cpu_fits=" && ".join(f'SG_CPU_HAS("{extension}")' for extension in instructions) or 1,
-        threads=threads,
+        threads=image.threads,
         step=interface.signature,
         feed="\n".join(feed),
         collect="\n".join(collect),
         setup=program.setup,
-        kernels=len(kernels),
+        kernels=len(program.kernels),
     )
     return "\n".join(
         [
@@ -154,14 +158,12 @@ def step_source(interface: Interface, program: Program, backend: NativeBackend, 
             "#define SG_EXPORT static __attribute__((unused))",
             "#ifdef __x86_64__\n#define SG_CPU_HAS __builtin_cpu_supports\n#else\n#define SG_CPU_HAS(x) 1\n#endif",
             OPTIMIZE,
-            _for_instructions(compose(units, backend.cpu, pragmas=True), instructions),
+            _for_instructions(compose([RUNTIME, *image.units], backend.cpu, pragmas=True), instructions),
             *memory.lines,
-            f"static char sg_scratch[{threads}][{scratch}] __attribute__((aligned(64), unused));",
-            "static sg_i64 sg_fault[2];",
+            f"static char sg_scratch[{image.threads * image.scratch_pitch + 1}] __attribute__((aligned(64), unused));",
+            "static sg_i64 sg_fault[2] __attribute__((unused));",
             *state,
-            "static const sg_kernel sg_kernels[] = {",
-            *kernels,
-            "    {.params = 0}};\n",
+            *table,
             calls,
         ]
     )

@@ -10,8 +10,8 @@ from onnx import ModelProto
 from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.exporters.onnx_export.model import make_model
 from staticgraph.exporters.onnx_export.storage import save
-from staticgraph.function import Function
-from staticgraph.ir.variable import turn
+from staticgraph.runtime.admission import Claim
+from staticgraph.runtime.function import Function
 
 __all__ = ["export_onnx"]
 
@@ -44,7 +44,10 @@ def export_onnx(
     carried = step.updates if state == "io" else {}
     if not step.outputs and not carried:
         raise ArgumentError("export_onnx: the model would have no outputs, expected at least one")
-    with turn:  # No step runs meanwhile, so all weights are of one moment.
+
+    def write() -> ModelProto:
         model, arrays = make_model(step, carried)
         save(model, arrays, os.fsdecode(path))
-    return model
+        return model
+
+    return Claim(reads=step.state.values()).run(write)  # All weights are of one moment.

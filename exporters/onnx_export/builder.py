@@ -12,7 +12,7 @@ from onnx import helper
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import BOOL, INT64, Array, DType
-from staticgraph.ir.sizes import Atom, Dim, Shape, is_static, plain_name
+from staticgraph.ir.sizes import Atom, Dim, Shape, atoms_behind, is_static, plain_name
 
 
 @dataclass(eq=False)
@@ -44,6 +44,7 @@ class Builder:
         self.scope = ""  # What the labels of new nodes start with.
         self._known: dict[tuple[Any, ...], Node] = {}
         self._sizes: dict[Dim, Value] = {}
+        self._atoms: dict[Atom, Value] = {}
         self._measured: dict[str, tuple[Value, int]] = {}
 
     def _once(self, key: tuple[Any, ...], node: Node) -> Node:
@@ -87,9 +88,12 @@ class Builder:
         if isinstance(dim, int):
             return self.constant([dim])
         if dim not in self._sizes:
+            for atom in atoms_behind(dim, self._atoms):
+                self._atoms[atom] = self._atom(atom)
             terms = []
             for atoms, factor in dim.terms.items():
-                factors = [*map(self._atom, atoms), *([self.size(factor)] if factor != 1 or not atoms else [])]
+                factors = [self._atoms[atom] for atom in atoms]
+                factors += [self.size(factor)] if factor != 1 or not atoms else []
                 terms.append(functools.reduce(functools.partial(self.op, "Mul"), factors))
             self._sizes[dim] = functools.reduce(functools.partial(self.op, "Add"), terms)._replace(shape=(1,))
         return self._sizes[dim]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from staticgraph.errors import ArgumentError
 from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.idioms import IDIOMS
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
@@ -21,35 +23,6 @@ from staticgraph.ops.indexing import CheckIndex
 from staticgraph.ops.softmax import Softplus
 
 UINT32 = np.dtype("uint32")
-SAME = {
-    "add": "Add",
-    "subtract": "Sub",
-    "multiply": "Mul",
-    "divide": "Div",
-    "power": "Pow",
-    "maximum": "Max",
-    "minimum": "Min",
-    "negative": "Neg",
-    "absolute": "Abs",
-    "relu": "Relu",
-    "sign": "Sign",
-    "floor": "Floor",
-    "rint": "Round",
-    "exp": "Exp",
-    "log": "Log",
-    "sqrt": "Sqrt",
-    "sin": "Sin",
-    "cos": "Cos",
-    "tanh": "Tanh",
-    "sigmoid": "Sigmoid",
-    "erf": "Erf",
-    "less": "Less",
-    "less_equal": "LessOrEqual",
-    "equal": "Equal",
-    "logical_and": "And",
-    "logical_or": "Or",
-    "logical_not": "Not",
-}
 
 
 def _scramble(onnx: Translator, a: Value, b: Value) -> Value:
@@ -60,14 +33,6 @@ def _scramble(onnx: Translator, a: Value, b: Value) -> Value:
     for shift, factor in zip((16, 15), SCRAMBLE_FACTORS, strict=True):
         bits = onnx.op("Mul", mixed(bits, shift), onnx.constant(factor, UINT32))
     return mixed(bits, 16)
-
-
-SPELLED_OUT: dict[str, Callable[..., Value]] = {
-    "floor_divide": Translator.floor_divide,
-    "not_equal": lambda onnx, a, b: onnx.op("Not", onnx.op("Equal", a, b, dtype=BOOL)),
-    "scramble": _scramble,
-    "where": lambda onnx, condition, a, b: onnx.op("Where", condition, a, b, dtype=a.dtype),
-}
 
 
 def _log1p(x: Tensor) -> Tensor:
@@ -98,6 +63,50 @@ def _double_erf(x: Tensor) -> Tensor:
     )
 
 
+class InTensors(NamedTuple):
+    """A function that is written with others, unless ONNX has it for float32 and below."""
+
+    formula: Callable[..., Tensor]
+    float32: str | None = None
+
+
+# An operator of ONNX, or a function that spells it out.
+FUNCTIONS: dict[str, str | Callable[..., Value] | InTensors] = {
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "power": "Pow",
+    "maximum": "Max",
+    "minimum": "Min",
+    "negative": "Neg",
+    "absolute": "Abs",
+    "relu": "Relu",
+    "sign": "Sign",
+    "floor": "Floor",
+    "rint": "Round",
+    "exp": "Exp",
+    "log": "Log",
+    "sqrt": "Sqrt",
+    "sin": "Sin",
+    "cos": "Cos",
+    "tanh": "Tanh",
+    "sigmoid": "Sigmoid",
+    "erf": InTensors(_double_erf, float32="Erf"),
+    "less": "Less",
+    "less_equal": "LessOrEqual",
+    "equal": "Equal",
+    "logical_and": "And",
+    "logical_or": "Or",
+    "logical_not": "Not",
+    "floor_divide": Translator.floor_divide,
+    "log1p": InTensors(_log1p),
+    "not_equal": lambda onnx, a, b: onnx.op("Not", onnx.op("Equal", a, b, dtype=BOOL)),
+    "scramble": _scramble,
+    "where": lambda onnx, condition, a, b: onnx.op("Where", condition, a, b, dtype=a.dtype),
+}
+
+
 def _joint_shape(shapes: Sequence[Shape], whole: Shape) -> Shape:
     """What broadcasting gives, for shapes that each broadcast to ``whole``."""
     joint: list[Dim] = []
@@ -111,19 +120,22 @@ def _elementwise(onnx: Translator, node: Tensor, op: Elementwise, *xs: Tensor) -
     function, dtype = op.function, xs[-1].dtype
     if function in IDIOMS and (idiom := IDIOMS[function](onnx, *xs)) is not None:
         return idiom
-    if function == "log1p":
-        return _log1p(*xs)
-    if function == "erf" and dtype == FLOAT64:
-        return _double_erf(*xs)
+    if function not in FUNCTIONS:
+        raise ArgumentError(f"export_onnx: standard ONNX has no form of {function!r} ({node.origin})")
+    form = FUNCTIONS[function]
+    if isinstance(form, InTensors):
+        if form.float32 is None or dtype == FLOAT64:
+            return form.formula(*xs)
+        form = form.float32
     operands = [onnx.compact(x) for x in xs]
     shape = _joint_shape([x.shape or () for x in operands], node.shape)
     if dtype.itemsize == 1 and not function.startswith("logical"):  # Few operators take bool or bytes.
         first = int(function == "where")
         operands[first:] = [onnx.cast(x, INT32) for x in operands[first:]]
-    if function in SAME:
-        result = onnx.op(SAME[function], *operands, dtype=BOOL if node.dtype == BOOL else None)
+    if isinstance(form, str):
+        result = onnx.op(form, *operands, dtype=BOOL if node.dtype == BOOL else None)
     else:
-        result = SPELLED_OUT[function](onnx, *operands)
+        result = form(onnx, *operands)
     return onnx.cast(result, node.dtype)._replace(shape=shape)
 
 

@@ -6,28 +6,26 @@ from collections.abc import Collection, Iterable
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-import staticgraph
 from staticgraph.exporters.onnx_export import convolution, elementwise, movement, patches, pooling, products, reductions
 from staticgraph.exporters.onnx_export.builder import Node, element_type
 from staticgraph.exporters.onnx_export.names import Names, name_interface
-from staticgraph.exporters.onnx_export.translator import Rules, Translator
+from staticgraph.exporters.onnx_export.translator import Rule, Translator
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.graph import Graph
+from staticgraph.ir.graph import StepGraph
+from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ir.variable import Variable
-from staticgraph.step import Step
+from staticgraph.runtime.state import Variable
+from staticgraph.runtime.step import Step
+from staticgraph.version import VERSION
 
 OPSET, IR_VERSION = 18, 8
-RULES: Rules = {
-    op: rule
-    for family in (convolution, elementwise, movement, patches, pooling, products, reductions)
-    for op, rule in family.RULES.items()
-}
+FAMILIES = (convolution, elementwise, movement, patches, pooling, products, reductions)
+RULES = Table[Rule]("the ONNX exporter", {op: rule for family in FAMILIES for op, rule in family.RULES.items()})
 
 
 def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, dict[str, Array]]:
     """The model without its initializers, and their arrays, which alias the state. ``carried`` goes in and out."""
-    graph, names = Graph([*step.outputs, *(step.updates[variable] for variable in carried)]), Names()
+    graph, names = StepGraph(step.outputs, {variable: step.updates[variable] for variable in carried}), Names()
     onnx = Translator(graph, RULES)
     interface = name_interface(names, step, carried)
     fed = dict(zip(step.inputs, interface.inputs, strict=True))
@@ -62,7 +60,7 @@ def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, d
         ir_version=IR_VERSION,
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="staticgraph",
-        producer_version=staticgraph.__version__,
+        producer_version=VERSION,
     )
     return model, {named[node]: node.array for node in nodes if node.array is not None}
 

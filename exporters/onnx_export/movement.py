@@ -13,7 +13,8 @@ from staticgraph.ops.broadcast import full
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.indexing import ScatterAdd, Take
 from staticgraph.ops.leaves import Constant, Iota, SizeValue, as_tensor, positions
-from staticgraph.ops.shaping import Concat, Pad, Reshape, Slice, Transpose, resized
+from staticgraph.ops.shaping import Reshape, Transpose, resized
+from staticgraph.ops.slicing import Concat, Pad, Slice
 from staticgraph.ops.strided import AsStrided, ReadCells, cell_range
 
 END = int(np.iinfo(INT64).max)

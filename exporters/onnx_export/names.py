@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from staticgraph.errors import ArgumentError
-from staticgraph.ir.variable import Variable
-from staticgraph.step import Step
+from staticgraph.runtime.state import Variable
+from staticgraph.runtime.step import Step
 
 NEXT = ".next"
 

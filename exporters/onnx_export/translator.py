@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 
 from staticgraph.errors import ArgumentError
 from staticgraph.exporters.onnx_export.builder import Builder, Value
-from staticgraph.ir.graph import Graph
+from staticgraph.ir.graph import Graph, nodes_behind
 from staticgraph.ir.origin import inheriting
+from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind, Op, Tensor
-from staticgraph.passes.simplify import without_empty
+from staticgraph.passes.rewrites.simplify import without_empty
 
 # A rule takes the translator, the node, its operator and its operands. It gives the ONNX value, or the same
 # result as other tensors. A value that states a shape other than the node's stands for its broadcast.
@@ -24,7 +25,7 @@ def expanded(onnx: Translator, node: Tensor, op: Op, *operands: Tensor) -> Tenso
 
 
 class Translator(Builder):
-    def __init__(self, graph: Graph, rules: Rules) -> None:
+    def __init__(self, graph: Graph, rules: Table[Rule]) -> None:
         super().__init__()
         self._rules = rules
         self._values: dict[Tensor, Value] = {}
@@ -32,7 +33,7 @@ class Translator(Builder):
         foreign = [
             node
             for node in graph.nodes
-            if type(node.op) not in rules and node.op.kind not in (Kind.COMPOSITE, Kind.LEAF)
+            if node.op not in rules and node.op.kind not in (Kind.COMPOSITE, Kind.LEAF, Kind.RESULT)
         ]
         if foreign:
             listed = "; ".join(dict.fromkeys(f"{node.op.name!r} ({node.origin})" for node in foreign))
@@ -48,15 +49,8 @@ class Translator(Builder):
 
     def compact(self, tensor: Tensor) -> Value:
         """The value before any broadcast, for operators that broadcast by themselves."""
-        missing: set[Tensor] = set()
-        pending = [tensor]
-        while pending:
-            node = pending.pop()
-            if node not in self._values and node not in missing:
-                missing.add(node)
-                pending.extend(node.inputs)
         outer = self.scope
-        for node in sorted(missing, key=lambda node: node.id):
+        for node in nodes_behind(tensor, known=self._values):
             origin = node.origin
             self.scope = "".join(f"{part}/" for part in (origin.layer.path, "gradient" * origin.backward) if part)
             with inheriting(origin):
@@ -67,7 +61,7 @@ class Translator(Builder):
     def _translate(self, node: Tensor) -> Value:
         if 0 in node.shape:
             return self.constant(0, node.dtype)
-        rule = self._rules.get(type(node.op), expanded)
+        rule = expanded if node.op.kind is Kind.COMPOSITE and node.op not in self._rules else self._rules[node.op]
         result: Value | Tensor = node
         if any(0 in x.shape for x in node.inputs):  # Runtimes differ on empty operands, so none is left to them.
             result = node.op.expand(*node.inputs) if node.op.kind is Kind.COMPOSITE else without_empty(node)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from staticgraph.backends.protocol import Backend
 from staticgraph.errors import ArgumentError, BackendError
-from staticgraph.launch import place
+from staticgraph.ranks import place
 
 CLASSES = {"native": "NativeBackend", "numpy": "NumpyBackend", "cupy": "CupyBackend"}
 MOST_THREADS = 256

@@ -3,38 +3,42 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
+from staticgraph.backends.storage import Stored, aligned_empty, refused_memory
 from staticgraph.errors import BackendError, MemoryLimitError
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import UINT8, Array
 from staticgraph.ir.program import Access, Buffer, Program
 from staticgraph.ir.target import Target
-from staticgraph.ir.variable import Variable, aligned_empty
+from staticgraph.ir.tensor import Tensor
 
 
 class Executable:
     """A program, loaded on the arena as it was then. Inputs come in the order of ``program.inputs``."""
 
-    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
-        """The whole call. The results share no memory with anything."""
-        raise NotImplementedError
+    program: Program
 
-    # The same in single steps, for profiling and for ``check_numerics``.
+    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
+        """The whole call."""
+        self.feed(inputs)
+        return self.finish(0 if setup else self.program.setup)
+
     def feed(self, inputs: Sequence[Any]) -> None:
         raise NotImplementedError
 
-    def run_kernel(self, index: int) -> None:
-        """Return only once the kernel has finished."""
+    def run_kernels(self, first: int, end: int) -> None:
+        """Return only once they have finished."""
+        raise NotImplementedError
+
+    def finish(self, first: int) -> list[Any]:
+        """The rest of a call, which applies all its updates or none. The results share no memory with anything."""
         raise NotImplementedError
 
     def inspect(self, access: Access) -> Array:
         """The values on the host, valid until the next kernel runs."""
-        raise NotImplementedError
-
-    def results(self) -> list[Any]:
         raise NotImplementedError
 
 
@@ -42,9 +46,11 @@ class Backend(Target):
     """Making one needs no device and no compiler: only ``check`` and what follows it do."""
 
     name: ClassVar[str]
+    runs_alone = False  # Its calls overlap with no other.
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self.compilations = 0  # How often it has needed a compiler.
 
     def check(self) -> None:
         """Raise ``BackendError`` if this backend cannot run here."""
@@ -53,15 +59,19 @@ class Backend(Target):
         """``value`` as an array of this backend's device, if it lives there."""
         return None
 
-    def acquire(self, variables: Sequence[Variable]) -> None:
+    def acquire(self, variables: Sequence[Stored]) -> None:
         """Bring this backend's view of the state up to date. Called whenever another party may have written."""
         raise NotImplementedError
 
-    def reserve(self, nbytes: int) -> bool:
-        """Make the arena at least this large. True if it moved, which voids what was loaded."""
+    def has_room(self, program: Program) -> bool:
         raise NotImplementedError
 
-    def load(self, program: Program) -> Executable:
+    def reserve(self, program: Program) -> None:
+        """Make room for a program. The memory may move, which voids what was loaded."""
+        raise NotImplementedError
+
+    def compile(self, program: Program) -> Callable[[], Executable]:
+        """The slow part, which touches neither arena nor state. It returns the quick part, which loads the program."""
         raise NotImplementedError
 
     def source(self, program: Program) -> str:
@@ -82,18 +92,27 @@ class HostBackend(Backend):
         super().__init__(threads)
         self.arena = np.empty(0, np.uint8)
 
-    def acquire(self, variables: Sequence[Variable]) -> None:
+    def acquire(self, variables: Sequence[Stored]) -> None:
         for variable in variables:
             variable.host()
 
-    def reserve(self, nbytes: int) -> bool:
-        if nbytes <= self.arena.nbytes:
-            return False
+    def has_room(self, program: Program) -> bool:
+        return program.arena_bytes <= self.arena.nbytes
+
+    def reserve(self, program: Program) -> None:
+        nbytes = program.arena_bytes
         if (available := physical_memory()) is not None and nbytes > available:
             message = f"the plan needs an arena of {nbytes} bytes, and this machine has {available}"
             raise MemoryLimitError(f"{message}; use smaller sizes, or set memory_limit", nbytes)
-        self.arena = aligned_empty((nbytes,), self.arena.dtype)
-        return True
+        if nbytes > self.arena.nbytes:
+            self.arena = np.empty(0, UINT8)  # So that the old arena and the new one are never held together.
+            self.arena = aligned_empty((nbytes,), UINT8, "the arena")
+
+
+def home_bytes(home: Tensor) -> Array:
+    """The memory of a variable or a constant."""
+    array = home.host() if isinstance(home, Stored) else home.op.reference()
+    return array.reshape(-1).view(np.uint8)
 
 
 class HostExecutable(Executable):
@@ -101,14 +120,15 @@ class HostExecutable(Executable):
         self.program, self.arena = program, arena
         self.input_views = [self.inspect(access) for access in program.inputs.values()]
         self.output_views = [self.inspect(access) for _, access in program.outputs]
+        self._result_types = [(view.shape, view.dtype) for view in self.output_views]
+        self.end = len(program.kernels)
 
     def memory(self, buffer: Buffer) -> Array:
         """The bytes of a buffer."""
         if buffer.home is None:
             start = self.program.offsets[buffer]
             return self.arena[start : start + buffer.nbytes]
-        array = buffer.home.host() if isinstance(buffer.home, Variable) else buffer.home.op.reference()
-        return array.reshape(-1).view(np.uint8)
+        return home_bytes(buffer.home)
 
     def inspect(self, access: Access) -> Array:
         if 0 in access.shape:
@@ -117,9 +137,17 @@ class HostExecutable(Executable):
         strides = [stride * size for stride in access.strides]
         return np.ndarray(access.shape, access.dtype, self.memory(access.buffer).data, access.offset * size, strides)
 
+    # These run in every call, and in a small step zip's check of the lengths would show.
     def feed(self, inputs: Sequence[Any]) -> None:
-        for view, array in zip(self.input_views, inputs, strict=True):
+        for view, array in zip(self.input_views, inputs):  # noqa: B905
             view[...] = array
 
-    def results(self) -> list[Any]:
-        return [view.copy() for view in self.output_views]
+    def finish(self, first: int) -> list[Any]:
+        try:  # Before any update, since there may be no room for them.
+            results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
+        except MemoryError:
+            raise refused_memory("the results", sum(view.nbytes for view in self.output_views)) from None
+        self.run_kernels(first, self.end)
+        for result, view in zip(results, self.output_views):  # noqa: B905
+            result[...] = view
+        return results

@@ -1,7 +1,7 @@
-"""Saving and loading state."""
+"""The files that hold state."""
 
 from staticgraph.checkpoint.files import replace_file
-from staticgraph.checkpoint.matching import assign
-from staticgraph.checkpoint.storage import Checkpoint, read, write
+from staticgraph.checkpoint.matching import check_match
+from staticgraph.checkpoint.storage import Checkpoint, encode, read
 
-__all__ = ["Checkpoint", "assign", "read", "replace_file", "write"]
+__all__ = ["Checkpoint", "check_match", "encode", "read", "replace_file"]

@@ -1,4 +1,4 @@
-"""Putting stored arrays into state: all of them, or none."""
+"""Whether stored arrays fit the state that they are meant for."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from staticgraph.errors import FormatError, ShapeError
-from staticgraph.ir.dtypes import Array
-from staticgraph.ir.variable import Variable, turn
+from staticgraph.ir.dtypes import Array, is_float
+from staticgraph.ir.tensor import Tensor
 
 MOST_LISTED = 50  # Of each kind of difference.
 
@@ -17,22 +17,22 @@ class MismatchError(FormatError, ShapeError):
     """Stored arrays whose names, shapes or dtypes are not those of the state."""
 
 
-def _typed(value: Array | Variable) -> str:
+def _typed(value: Array | Tensor) -> str:
     return f"{value.dtype}{value.shape}"
 
 
-def _fits(array: Array, variable: Variable, exact: bool) -> bool:
+def _fits(array: Array, variable: Tensor, exact: bool) -> bool:
     if array.shape != variable.shape:
         return False
     if exact or array.dtype == variable.dtype:
         return array.dtype == variable.dtype
-    if variable.dtype.kind == "f":
-        return array.dtype.kind == "f"
+    if is_float(variable.dtype):
+        return is_float(array.dtype)
     return array.dtype.kind in "iub" and np.array_equal(array.astype(variable.dtype), array)
 
 
-def assign(
-    variables: Mapping[str, Variable],
+def check_match(
+    variables: Mapping[str, Tensor],
     arrays: Mapping[str, Array],
     source: str,
     *,
@@ -56,6 +56,3 @@ def assign(
             lines.append(f"  {kind}: {len(found) - MOST_LISTED} more")
     if lines:
         raise MismatchError("\n".join([f"{source} does not match, so nothing was loaded:", *lines]))
-    with turn:
-        for name, variable in variables.items():
-            variable.value = arrays[name]

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import safetensors
 import safetensors.numpy
 
-from staticgraph.checkpoint.files import PathLike, accessing, replace_file
+from staticgraph.checkpoint.files import PathLike, accessing
 from staticgraph.errors import DTypeError, FormatError
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.variable import Variable, turn
 
 VERSION = 1
 OWN = "staticgraph."
@@ -37,20 +36,22 @@ def _unescaped(text: str) -> str:
     return str(json.loads(text.removeprefix(ESCAPE))) if text.startswith(ESCAPE) else text
 
 
-def write(path: PathLike, variables: Mapping[str, Variable], metadata: Mapping[str, str] | None = None) -> None:
+def encode(
+    arrays: Mapping[str, Array], auxiliary: list[str], metadata: Mapping[str, str] | None
+) -> list[bytes | memoryview]:
+    """The pieces of the file."""
     notes = {} if metadata is None else metadata
     if not isinstance(notes, Mapping) or not all(isinstance(text, str) for pair in notes.items() for text in pair):
         raise DTypeError(f"got metadata={metadata!r}, expected a dict of strings to strings")
     stored = {escaped(key): escaped(value) for key, value in notes.items()}
     stored[VERSION_KEY] = str(VERSION)
-    stored[AUXILIARY_KEY] = json.dumps([name for name, variable in variables.items() if variable.role is not None])
-    with turn:
-        data = safetensors.numpy.save({escaped(name): variable.host() for name, variable in variables.items()}, stored)
+    stored[AUXILIARY_KEY] = json.dumps(auxiliary)
+    data = safetensors.numpy.save({escaped(name): array for name, array in arrays.items()}, stored)
     # The library writes metadata in a random order. Sorted, equal states give equal files.
     end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
     header = json.dumps(json.loads(data[LENGTH_BYTES:end]), sort_keys=True, separators=(",", ":")).encode()
     header += b" " * (-len(header) % LENGTH_BYTES)
-    replace_file(path, len(header).to_bytes(LENGTH_BYTES, "little"), header, memoryview(data)[end:])
+    return [len(header).to_bytes(LENGTH_BYTES, "little"), header, memoryview(data)[end:]]
 
 
 def read(path: PathLike) -> Checkpoint:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from staticgraph.cli.options import make_parser
 from staticgraph.errors import Error
-from staticgraph.views.text import printable
+from staticgraph.reports.text import printable
 
 __all__ = ["main"]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from staticgraph.ir.dtypes import Array
-from staticgraph.views.text import FAINT, svg_box, svg_document, svg_text
+from staticgraph.reports.text import FAINT, svg_box, svg_document, svg_text
 
 WIDTH, HEIGHT = 540, 320
 LEFT, RIGHT, TOP, BOTTOM = 58, 525, 40, 275

@@ -14,7 +14,7 @@ from staticgraph.backends import CLASSES, make_backend, thread_count
 from staticgraph.backends.cache import cache_folder
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.errors import BackendError
-from staticgraph.views.text import format_table
+from staticgraph.reports.text import format_table
 
 
 def _availability(name: str, threads: int) -> str:

@@ -17,7 +17,7 @@ from staticgraph import nn
 from staticgraph.cli.record import Settings
 from staticgraph.data import Dataset
 from staticgraph.errors import ArgumentError, BackendError, Error, FormatError, ShapeError
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import Array, is_float
 from staticgraph.ir.tensor import Tensor
 
 SCALINGS = ("standard", "unit", "none")
@@ -89,7 +89,7 @@ class _Imported(nn.Module):
 
     def __init__(self, path: Path) -> None:
         self.onnx = import_model(path)
-        if len(self.onnx.inputs) != 1 or self.onnx.inputs[0].dtype.kind != "f":
+        if len(self.onnx.inputs) != 1 or not is_float(self.onnx.inputs[0].dtype):
             raise FormatError(f"{path}: got the inputs {list(self.onnx.inputs)}, expected one, of float images")
 
     def members(self) -> Any:
@@ -106,7 +106,7 @@ class _Imported(nn.Module):
             raise ShapeError(f"the model takes {wanted.shape}, but the data has images of {x.shape[1:]}")
         y = self.onnx(F.cast(form, wanted.dtype))
         y = y[0] if isinstance(y, tuple) else y
-        if y.dtype.kind != "f" or y.ndim < 2 or any(size != 1 for size in y.shape[2:]):
+        if not is_float(y.dtype) or y.ndim < 2 or any(size != 1 for size in y.shape[2:]):
             raise ShapeError(f"the model returns {y.dtype}{y.shape}, expected float scores of (batch, classes)")
         return F.cast(F.reshape(y, y.shape[:2]), "float32")
 

@@ -11,7 +11,8 @@ from staticgraph import optim
 from staticgraph.cli.models import import_model, naming
 from staticgraph.cli.report import page
 from staticgraph.errors import ArgumentError
-from staticgraph.views.text import printable, write_text
+from staticgraph.ir.dtypes import is_float
+from staticgraph.reports.text import printable, write_text
 
 
 def run(args: argparse.Namespace) -> int:
@@ -20,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
         outputs = model(*model.inputs, train=args.train)
         if args.train:
             # A model file holds no loss. Any loss costs little beside the backward pass that it starts.
-            floats = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y.dtype.kind == "f"]
+            floats = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if is_float(y.dtype)]
             if not floats or not model.parameters():
                 raise ArgumentError("there is nothing to train; expected float weights and a float output")
             loss = functools.reduce(F.add, (F.cast(F.mean(y * y), "float32") for y in floats))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from staticgraph import checkpoint
 from staticgraph.errors import FormatError
-from staticgraph.function import Function
+from staticgraph.runtime.function import Function
 
 MODEL, STATE, REPORT = "model.onnx", "state.safetensors", "report.html"
 RECORD_KEY, RECORD_VERSION = "train", 1

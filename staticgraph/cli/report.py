@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from staticgraph.cli.charts import confusion, curves
 from staticgraph.cli.record import Record
 from staticgraph.ir.dtypes import Array
-from staticgraph.views.memory_picture import memory_svg
-from staticgraph.views.profile import Profile
-from staticgraph.views.text import FAINT, FONT, INK, escaped, format_shape, html_table, shortened
+from staticgraph.reports.memory_picture import memory_svg
+from staticgraph.reports.profile import Profile
+from staticgraph.reports.text import FAINT, FONT, INK, escaped, format_shape, html_table, shortened
 
 SLOWEST_SHOWN = 12
 STYLE = f"""

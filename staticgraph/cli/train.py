@@ -19,7 +19,7 @@ from staticgraph.cli.report import report
 from staticgraph.cli.trainer import Trainer, deferred_signals
 from staticgraph.data import Dataset, load
 from staticgraph.errors import ArgumentError, FormatError
-from staticgraph.views.text import format_bytes, format_shape, printable
+from staticgraph.reports.text import format_bytes, format_shape, printable
 
 DIGITS_TITLE = "handwritten digits (Alpaydin and Kaynak, CC BY 4.0)"
 

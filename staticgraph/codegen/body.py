@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from staticgraph.codegen.gathers import footprint
-from staticgraph.codegen.nest import Arguments, counting_strides
-from staticgraph.codegen.scalar import apply, expression, loaded, stored, stored_type, value_type
-from staticgraph.ir.program import Access
+from staticgraph.codegen.gathers import Site, footprint, gather
+from staticgraph.codegen.nest import Arguments, Numbers, counting_strides
+from staticgraph.codegen.scalar import SCANS, Accumulator, apply, converted, loaded, stored, stored_type, value_type
+from staticgraph.ir.program import Access, Kernel
+from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.cast import Cast, Copy
+from staticgraph.ops.elementwise import Elementwise
 from staticgraph.ops.indexing import CheckIndex
+from staticgraph.ops.leaves import Iota
 from staticgraph.ops.shaping import Ints
 
 
@@ -35,8 +39,8 @@ class Body:
     all elements are loaded once, by ``preamble``.
     """
 
-    def __init__(self, reads: Mapping[Tensor, Access], place: Callable[[Ints], str]) -> None:
-        self.reads, self.place, self.pointer = reads, place, Arguments()
+    def __init__(self, reads: Mapping[Tensor, Access], place: Callable[[Ints], str], number: Numbers) -> None:
+        self.reads, self.place, self.number, self.pointer = reads, place, number, Arguments()
         self.values: dict[Tensor, str] = {}
         self.lines: list[str] = []
         self.checks: list[CheckIndex] = []
@@ -60,15 +64,37 @@ class Body:
 
     def compute(self, node: Tensor) -> None:
         """An elementwise node."""
-        operands = {x: self.value(x) for x in node.inputs}
-        counted = f"({value_type(node.dtype)})({self.place(counting_strides(node))})" if not node.inputs else ""
-        self.define(node, counted or expression(node, operands, self.checks))
+        self.define(node, ELEMENTS[node.op](self, node, node.op, *map(self.value, node.inputs)))
 
-    def scan(self, node: Tensor, carry: str, is_first: str) -> None:
-        a, b, start = map(self.value, node.inputs)
-        self.define(node, f"{is_first} ? {start} : {carry}")
-        scaled = apply("multiply", node.dtype, [a, self.values[node]])
-        self.lines.append(f"{carry} = {apply('add', node.dtype, [scaled, b])};")
+    def compute_all(self, kernel: Kernel, site: Site, run: str) -> tuple[list[str], list[str]]:
+        """All of a kernel without a heavy operator. ``run`` is where each reduction folds, with ``{}`` for its number.
+
+        Gives the declarations of the scans' carries, and the code of the gathers, which comes before the statements.
+        """
+        carries: list[str] = []
+        gathering: list[str] = []
+        for node in kernel.body:
+            if node.op.kind is Kind.GATHER:
+                lines, value = gather(node, kernel.reads, site)
+                gathering += lines
+                self.define(node, value)
+            elif node.op.kind is Kind.SCAN:
+                declaration, carry = site.temporary(node.dtype)
+                carries.append(declaration)
+                scan, operands = SCANS[node.op], list(map(self.value, node.inputs))
+                self.define(node, scan.result(operands, carry))
+                self.lines.append(f"{carry} = {scan.next_carry(node.dtype, operands, self.values[node])};")
+            elif node.op.kind is not Kind.REDUCE:
+                self.compute(node)
+        self.fold_and_store(kernel, run)
+        return carries, gathering
+
+    def fold_and_store(self, kernel: Kernel, run: str) -> None:
+        for number, node in enumerate(node for node in kernel.body if node.op.kind is Kind.REDUCE):
+            self.lines.append(Accumulator(node).fold(run.format(number), self.value(node.inputs[0])))
+        for node, access in kernel.writes.items():
+            if node.op.kind is not Kind.REDUCE:
+                self.store(node, access)
 
     def store(self, node: Tensor, access: Access) -> None:
         self._stores.append(f"{self.target(access)} = {stored(node.dtype, self.value(node))};")
@@ -87,3 +113,22 @@ class Body:
 
     def preamble(self) -> list[str]:
         return list(self._uniform)
+
+
+def _check_index(body: Body, node: Tensor, op: CheckIndex, index: str) -> str:
+    """A failure reports the check's number in its kernel, from 1."""
+    body.checks.append(op)
+    return f"SG_CHECK_INDEX({index}, {body.number(int(op.low))}, {body.number(int(op.high))}, {len(body.checks)})"
+
+
+# Each takes the body, the node, its operator and the texts of its operands.
+ELEMENTS = Table[Callable[..., str]](
+    "generated code",
+    {
+        Elementwise: lambda body, node, op, *operands: apply(op.function, node.dtype, operands),
+        Cast: lambda body, node, op, x: converted(x, node.inputs[0].dtype, node.dtype),
+        Copy: lambda body, node, op, x: x,
+        Iota: lambda body, node, op: f"({value_type(node.dtype)})({body.place(counting_strides(node))})",
+        CheckIndex: _check_index,
+    },
+)

@@ -6,23 +6,28 @@ are on the pinned axes, and the caller's innermost loop goes inside them, where 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol, cast
 
-from staticgraph.codegen.nest import braces, offset
+from staticgraph.codegen.nest import Numbers, braces, offset
 from staticgraph.codegen.scalar import apply, loaded, value_type
-from staticgraph.ir.dtypes import FLOAT32, INT32, DType
+from staticgraph.ir.dtypes import FLOAT32, DType
 from staticgraph.ir.program import Access
+from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.patches import Fold
-from staticgraph.ops.pooling import MaxPooling, PoolChoice, Pooling, Unpool
-from staticgraph.ops.shaping import Ints, Pad, ints
+from staticgraph.ops.pooling import MaxPooling, PoolChoice, Pooling, PoolPick, Unpool
+from staticgraph.ops.shaping import Ints
+from staticgraph.ops.slicing import Pad
 from staticgraph.ops.window import Axis
 
 
 class Site(Protocol):
     """The element, or the run of elements, that is being computed."""
+
+    number: Numbers
 
     def index(self, axis: int) -> str:
         """The index on a pinned axis."""
@@ -42,94 +47,184 @@ class Footprint(NamedTuple):
     strides: tuple[Ints, ...]  # For each operand, its strides along the other axes of the result.
 
 
-def footprint(node: Tensor, reads: Mapping[Tensor, Access]) -> Footprint:
-    op, strides = node.op, [reads[x].strides for x in node.inputs]
-    if isinstance(op, Take):
-        table, index = strides
-        return Footprint((), ((0,) * len(index) + table[1:], index + (0,) * (len(table) - 1)))
-    if isinstance(op, Pad):
-        same = zip(node.shape, node.inputs[0].shape, op.steps, strict=True)
-        pinned = tuple(axis for axis, (new, old, step) in enumerate(same) if new != old or step != 1)
-        strides = [strides[0], (0,) * node.ndim]
-    elif isinstance(op, Fold):
-        pinned = tuple(range(op.lead, op.lead + op.window.ndim))
-        strides = [strides[0][: op.lead] + strides[0][op.lead + op.window.ndim :]]
-    else:
-        pinned = tuple(range(2, node.ndim))
+class Gather:
+    """The code for one node. Making it prints nothing."""
+
+    def __init__(self, node: Tensor, reads: Mapping[Tensor, Access]) -> None:
+        self.node, self.operands = node, [reads[x] for x in node.inputs]
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        raise NotImplementedError
+
+    def code(self, site: Site) -> tuple[list[str], str]:
+        """The statements that compute the node, and the text for its value."""
+        raise NotImplementedError
+
+    def read(self, site: Site, which: int, extra: str = "0") -> str:
+        operand = self.operands[which]
+        return loaded(operand.dtype, site.element(operand, self.footprint.strides[which], extra))
+
+
+def _pinning(pinned: Iterable[int], *strides: Ints) -> Footprint:
+    pinned = tuple(pinned)
     free = (tuple(0 if axis in pinned else stride for axis, stride in enumerate(each)) for each in strides)
     return Footprint(pinned, tuple(free))
 
 
-def _window_loops(axes: Sequence[Axis], indices: Sequence[str], body: list[str]) -> list[str]:
-    """``body`` for each offset ``j`` whose element ``at`` is not padding, in row-major order."""
-    for k, (axis, index) in reversed(list(enumerate(zip(axes, indices, strict=True)))):
-        lines = [f"const sg_i64 at{k} = {index} * {axis.stride} + j{k} * {axis.dilate} - {axis.pad};"]
-        if axis.pad or axis.reach > axis.size:
-            lines.append(f"if (at{k} < 0 || at{k} >= {axis.size}) continue;")
-        body = braces(f"for (sg_i64 j{k} = 0; j{k} < {axis.kernel}; j{k}++)", lines + body)
-    return body
+class _Take(Gather):
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        table, index = (operand.strides for operand in self.operands)
+        return Footprint((), ((0,) * len(index) + table[1:], index + (0,) * (len(table) - 1)))
+
+    def code(self, site: Site) -> tuple[list[str], str]:
+        row = offset([(f"(sg_i64){self.read(site, 1)}", self.operands[0].strides[0])], site.number)
+        return [], self.read(site, 0, row)
 
 
-def _reader_loops(axes: Sequence[Axis], indices: Sequence[str], body: list[str]) -> list[str]:
-    """``body`` for each position ``at`` whose window reads this element, in row-major order of the offset ``j``."""
-    for k, (axis, index) in reversed(list(enumerate(zip(axes, indices, strict=True)))):
-        last, gap = f"({index} + {axis.pad}) / {axis.stride}", f"({index} + {axis.pad} - at{k} * {axis.stride})"
-        lines = [f"const sg_i64 j{k} = {gap} / {axis.dilate};", f"if (j{k} >= {axis.kernel}) break;"]
-        if axis.dilate > 1:
-            lines.append(f"if ({gap} % {axis.dilate}) continue;")
-        start = f"{last} < {axis.out} ? {last} : {axis.out - 1}"
-        body = braces(f"for (sg_i64 at{k} = {start}; at{k} >= 0; at{k}--)", lines + body)
-    return body
+class _Pad(Gather):
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        node, x = self.node, self.operands[0]
+        steps = cast(Pad, node.op).steps
+        changed = (axis for axis in range(node.ndim) if node.shape[axis] != x.shape[axis] or steps[axis] != 1)
+        return _pinning(changed, x.strides, (0,) * node.ndim)
+
+    def code(self, site: Site) -> tuple[list[str], str]:
+        op, x, tests, places = cast(Pad, self.node.op), self.operands[0], [], []
+        for axis in self.footprint.pinned:
+            gap, step = f"({site.index(axis)} - {site.number(int(op.starts[axis]))})", op.steps[axis]
+            place = gap if step == 1 else f"{gap} / {step}"
+            tests += [f"{place} >= 0", f"{place} < {site.number(x.shape[axis])}"]
+            tests += [] if step == 1 else [f"{gap} % {step} == 0"]
+            places.append((place, x.strides[axis]))
+        declaration, result = site.temporary(self.node.dtype)
+        inside = site.each([f"{result} = {self.read(site, 0, offset(places, site.number))};"])
+        outside = site.each([f"{result} = {self.read(site, 1)};"])
+        return [declaration, *braces(f"if ({' && '.join(tests) or 1})", inside), *braces("else", outside)], result
 
 
-def _pad(op: Pad, x: Access, pinned: Ints, read: Callable[..., str], result: str, site: Site) -> list[str]:
-    gaps = {axis: f"({site.index(axis)} - {ints(op.starts)[axis]})" for axis in pinned}
-    places = {axis: gap if op.steps[axis] == 1 else f"{gap} / {op.steps[axis]}" for axis, gap in gaps.items()}
-    tests = [f"{place} >= 0 && {place} < {x.shape[axis]}" for axis, place in places.items()]
-    tests += [f"{gap} % {op.steps[axis]} == 0" for axis, gap in gaps.items() if op.steps[axis] != 1]
-    inside = site.each([f"{result} = {read(0, offset((place, x.strides[axis]) for axis, place in places.items()))};"])
-    return [*braces(f"if ({' && '.join(tests) or 1})", inside), *braces("else", site.each([f"{result} = {read(1)};"]))]
+class _Windows(Gather):
+    """It loops over a window. On spatial axis k, ``jk`` is the offset in the window and ``atk`` the operand's index."""
+
+    @functools.cached_property
+    def axes(self) -> list[Axis]:
+        return cast(Fold | Pooling, self.node.op).window.axes
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return _pinning(range(2, self.node.ndim), *(operand.strides for operand in self.operands))
+
+    @property
+    def tap(self) -> str:
+        """The row-major offset in the window."""
+        text = "j0"
+        for k, axis in enumerate(self.axes[1:], 1):
+            text = f"({text}) * {axis.kernel} + j{k}"
+        return f"(sg_i32)({text})"
+
+    def at(self, site: Site, which: int, first: int = 2, names: str = "at") -> str:
+        strides = self.operands[which].strides
+        return offset(((f"{names}{k}", strides[first + k]) for k in range(len(self.axes))), site.number)
+
+    def load_x(self, site: Site) -> str:
+        return f"const {value_type(self.operands[0].dtype)} x = {self.read(site, 0, self.at(site, 0))};"
+
+    def over_window(self, site: Site, lines: list[str]) -> list[str]:
+        """``lines`` for each element of this position's window that is not padding, in row-major order."""
+        lines = site.each(lines)
+        for k, axis in reversed(list(enumerate(self.axes))):
+            index = site.index(self.footprint.pinned[k])
+            head = [f"const sg_i64 at{k} = {index} * {axis.stride} + j{k} * {axis.dilate} - {axis.pad};"]
+            if axis.pad or axis.reach > axis.size or not site.number.literal:
+                head.append(f"if (at{k} < 0 || at{k} >= {site.number(axis.size)}) continue;")
+            lines = braces(f"for (sg_i64 j{k} = 0; j{k} < {axis.kernel}; j{k}++)", head + lines)
+        return lines
+
+    def over_readers(self, site: Site, lines: list[str]) -> list[str]:
+        """``lines`` for each position whose window reads this element, in row-major order of the offset."""
+        lines = site.each(lines)
+        for k, axis in reversed(list(enumerate(self.axes))):
+            padded = f"{site.index(self.footprint.pinned[k])} + {axis.pad}"
+            last, gap = f"({padded}) / {axis.stride}", f"({padded} - at{k} * {axis.stride})"
+            head = [f"const sg_i64 j{k} = {gap} / {axis.dilate};", f"if (j{k} >= {axis.kernel}) break;"]
+            if axis.dilate > 1:
+                head.append(f"if ({gap} % {axis.dilate}) continue;")
+            out = site.number(axis.out)
+            lines = braces(
+                f"for (sg_i64 at{k} = {last} < {out} ? {last} : {out} - 1; at{k} >= 0; at{k}--)", head + lines
+            )
+        return lines
+
+
+class _Fold(_Windows):
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        lead, strides = cast(Fold, self.node.op).lead, self.operands[0].strides
+        return _pinning(range(lead, lead + len(self.axes)), strides[:lead] + strides[lead + len(self.axes) :])
+
+    def code(self, site: Site) -> tuple[list[str], str]:
+        lead, (declaration, result) = cast(Fold, self.node.op).lead, site.temporary(self.node.dtype)
+        place = f"{self.at(site, 0, lead, 'j')} + {self.at(site, 0, lead + len(self.axes))}"
+        loops = self.over_readers(site, [f"{result} += {self.read(site, 0, place)};"])
+        return [declaration, *site.each([f"{result} = 0;"]), *loops], result
+
+
+class _Unpool(_Windows):
+    def code(self, site: Site) -> tuple[list[str], str]:
+        declaration, result = site.temporary(self.node.dtype)
+        add = f"{result} += {self.read(site, 1, self.at(site, 1))} == {self.tap} ? x : 0;"
+        return [declaration, *site.each([f"{result} = 0;"]), *self.over_readers(site, [self.load_x(site), add])], result
+
+
+class _MaxPooling(_Windows):
+    def code(self, site: Site) -> tuple[list[str], str]:
+        declaration, result = site.temporary(self.node.dtype)
+        loops = self.over_window(site, [self.load_x(site), f"{result} = {apply('maximum', FLOAT32, [result, 'x'])};"])
+        return [declaration, *site.each([f"{result} = -SG_INFINITY;"]), *loops], result
+
+
+class _PoolChoice(_Windows):
+    def code(self, site: Site) -> tuple[list[str], str]:
+        (declaration, result), (other, best) = site.temporary(self.node.dtype), site.temporary(self.operands[0].dtype)
+        compare = [
+            self.load_x(site),
+            f"const sg_i32 wins = ({result} < 0) | (!(x <= {best}) & !sg_is_nan({best}));",
+            f"{result} = wins ? {self.tap} : {result};",
+            f"{best} = wins ? x : {best};",
+        ]
+        start = site.each([f"{result} = -1;", f"{best} = 0;"])
+        return [declaration, other, *start, *self.over_window(site, compare)], result
+
+
+class _PoolPick(_Windows):
+    def code(self, site: Site) -> tuple[list[str], str]:
+        declaration, result = site.temporary(self.node.dtype)
+        own = offset(
+            ((site.index(axis), self.operands[1].strides[axis]) for axis in self.footprint.pinned), site.number
+        )
+        pick = f"{result} = {self.read(site, 1, own)} == {self.tap} ? x : {result};"
+        return [declaration, *site.each([f"{result} = 0;"]), *self.over_window(site, [self.load_x(site), pick])], result
+
+
+GATHERS = Table[type[Gather]](
+    "generated code",
+    {
+        Take: _Take,
+        Pad: _Pad,
+        Fold: _Fold,
+        Unpool: _Unpool,
+        MaxPooling: _MaxPooling,
+        PoolChoice: _PoolChoice,
+        PoolPick: _PoolPick,
+    },
+)
+
+
+def footprint(node: Tensor, reads: Mapping[Tensor, Access]) -> Footprint:
+    return GATHERS[node.op](node, reads).footprint
 
 
 def gather(node: Tensor, reads: Mapping[Tensor, Access], site: Site) -> tuple[list[str], str]:
-    """The statements that compute ``node``, and the text for its value."""
-    op, operands = node.op, [reads[x] for x in node.inputs]
-    pinned, strides = footprint(node, reads)
-
-    def read(which: int, extra: str = "0") -> str:
-        return loaded(operands[which].dtype, site.element(operands[which], strides[which], extra))
-
-    if isinstance(op, Take):
-        return [], read(0, offset([(f"(sg_i64){read(1)}", operands[0].strides[0])]))
-    declaration, result = site.temporary(node.dtype)
-    if isinstance(op, Pad):
-        return [declaration, *_pad(op, operands[0], pinned, read, result, site)], result
-
-    assert isinstance(op, Fold | Pooling), op
-    axes, indices = op.window.axes, [site.index(axis) for axis in pinned]
-    tap = "0"
-    for k, axis in enumerate(axes):
-        tap = f"({tap}) * {axis.kernel} + j{k}" if k else "j0"
-
-    def at(which: int, first: int = 2, names: str = "at") -> str:
-        return offset((f"{names}{k}", operands[which].strides[first + k]) for k in range(len(axes)))
-
-    declarations, start, loops = [declaration], [f"{result} = 0;"], _window_loops
-    current = f"const {value_type(operands[0].dtype)} x = {read(0, at(0))};" if isinstance(op, Pooling) else ""
-    if isinstance(op, Fold):
-        place = f"{at(0, op.lead, 'j')} + {at(0, op.lead + len(axes))}"
-        body, loops = [f"{result} += {read(0, place)};"], _reader_loops
-    elif isinstance(op, Unpool):
-        body, loops = [current, f"{result} += {read(1, at(1))} == (sg_i32)({tap}) ? x : 0;"], _reader_loops
-    elif isinstance(op, MaxPooling):
-        start = [f"{result} = -SG_INFINITY;"]
-        body = [current, f"{result} = {apply('maximum', FLOAT32, [result, 'x'])};"]
-    elif isinstance(op, PoolChoice):
-        extra, best = site.temporary(operands[0].dtype)
-        declarations, start = [declaration, extra], [f"{result} = -1;", f"{best} = 0;"]
-        wins = f"const {value_type(INT32)} wins = ({result} < 0) | (!(x <= {best}) & !sg_is_nan({best}));"
-        body = [current, wins, f"{result} = wins ? (sg_i32)({tap}) : {result};", f"{best} = wins ? x : {best};"]
-    else:
-        own = offset((index, operands[1].strides[2 + k]) for k, index in enumerate(indices))
-        body = [current, f"{result} = {read(1, own)} == (sg_i32)({tap}) ? x : {result};"]
-    return [*declarations, *site.each(start), *loops(axes, indices, site.each(body))], result
+    return GATHERS[node.op](node, reads).code(site)

@@ -61,19 +61,35 @@ def counting_strides(node: Tensor) -> Ints:
     return tuple(math.prod(node.dims[axis + 1 :]) for axis in range(node.ndim))
 
 
-def split_index(flat: str, extents: Sequence[int]) -> list[str]:
+class Numbers:
+    """The extents and strides in a kernel's code. Literal ones make the fastest code, and arguments serve any size."""
+
+    def __init__(self, literal: bool) -> None:
+        self.literal = literal
+        self.arguments: dict[str, int] = {}
+
+    def __call__(self, value: int) -> str:
+        """Equal values get a name each, since the text must not depend on which of them happen to be equal."""
+        if self.literal:
+            return str(value)
+        self.arguments[name := f"n{len(self.arguments)}"] = value
+        return name
+
+
+def split_index(flat: str, extents: Sequence[int], number: Numbers) -> list[str]:
     """The index in each loop. The outermost extent does not appear, so one kernel serves any batch size."""
     indices = []
     for place, extent in enumerate(extents):
-        inner = math.prod(extents[place + 1 :])
-        index = flat if inner == 1 else f"{flat} / {inner}"
-        indices.append(f"{index} % {extent}" if place else index)
+        inner = extents[place + 1 :]
+        index = f"{flat} / {number(math.prod(inner))}" if inner else flat
+        indices.append(f"{index} % {number(extent)}" if place else index)
     return indices
 
 
-def offset(terms: Iterable[tuple[str, int]]) -> str:
+def offset(terms: Iterable[tuple[str, int]], number: Numbers) -> str:
     """A sum of indices times strides."""
-    return " + ".join(index if stride == 1 else f"{index} * {stride}" for index, stride in terms if stride) or "0"
+    products = (index if stride == 1 else f"{index} * {number(stride)}" for index, stride in terms if stride)
+    return " + ".join(products) or "0"
 
 
 class Arguments:

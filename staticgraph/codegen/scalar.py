@@ -1,67 +1,77 @@
-"""The code for one element. Each language defines the types and the ``sg_`` functions that it names."""
+"""The code for one element. Each language defines the types and the ``sg_`` and ``SG_`` names that it uses."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType
+from staticgraph.errors import BackendError
+from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64, TRAITS, DType, is_float, kind_of
+from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.broadcast import Sum
-from staticgraph.ops.cast import Cast, Copy
-from staticgraph.ops.elementwise import Elementwise
-from staticgraph.ops.indexing import CheckIndex
-from staticgraph.ops.reductions import Max
+from staticgraph.ops.broadcast import Reduction
+from staticgraph.ops.recurrence import Recurrence
 
-STORED = {
-    "float16": "sg_u16",
-    "float32": "float",
-    "float64": "double",
-    "int32": "sg_i32",
-    "int64": "sg_i64",
-    "bool": "sg_u8",
-    "uint8": "sg_u8",
-    "int8": "sg_i8",
+
+class Formula(NamedTuple):
+    """An elementwise function of ``{0}``, ``{1}``... Both sides of a selection are computed, so there is no branch."""
+
+    text: str
+    float32: str | None = None  # Where it differs.
+    signed: str | None = None  # Signed overflow is undefined in C, and must wrap as in NumPy. ``{u}`` is unsigned.
+    exact: bool = False  # Of float16 values it gives a float16 value, with no rounding.
+
+
+def _libm(name: str, operands: str = "{0}", vectorized: bool = False, exact: bool = False) -> Formula:
+    """A function of C's library. If it is ``vectorized``, scalar.h has a float32 form without branches."""
+    float32 = f"SG_VECTORIZED({name})" if vectorized else f"SG_LIBM({name}f)"
+    return Formula(f"SG_LIBM({name})({operands})", f"{float32}({operands})", exact=exact)
+
+
+FUNCTIONS = {
+    "add": Formula("{0} + {1}", signed="({u}){0} + ({u}){1}"),
+    "subtract": Formula("{0} - {1}", signed="({u}){0} - ({u}){1}"),
+    "multiply": Formula("{0} * {1}", signed="({u}){0} * ({u}){1}"),
+    "divide": Formula("{0} / {1}"),
+    "floor_divide": Formula("sg_floor_divide({0}, {1})"),
+    "power": _libm("pow", "{0}, {1}"),
+    "maximum": Formula("sg_choose(({0} > {1}) | sg_is_nan({0}), {0}, {1})", exact=True),
+    "minimum": Formula("sg_choose(({0} < {1}) | sg_is_nan({0}), {0}, {1})", exact=True),
+    "where": Formula("{0} ? {1} : {2}", exact=True),
+    "negative": Formula("-{0}", signed="0 - ({u}){0}", exact=True),
+    "absolute": _libm("fabs", exact=True)._replace(signed="{0} < 0 ? 0 - ({u}){0} : ({u}){0}"),
+    "relu": Formula("{0} <= 0 ? 0 : {0}", exact=True),
+    "sign": Formula("{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", exact=True),
+    "floor": _libm("floor", exact=True),
+    "rint": _libm("rint", exact=True),
+    "exp": _libm("exp", vectorized=True),
+    "log": _libm("log", vectorized=True),
+    "log1p": _libm("log1p", vectorized=True),
+    "sqrt": _libm("sqrt"),
+    "sin": _libm("sin", vectorized=True),
+    "cos": _libm("cos", vectorized=True),
+    "tanh": _libm("tanh", vectorized=True),
+    "sigmoid": Formula("1 / (1 + SG_LIBM(exp)(-{0}))", "1 / (1 + SG_VECTORIZED(exp)(-{0}))"),
+    "erf": _libm("erf", vectorized=True),
+    "less": Formula("{0} < {1}"),
+    "less_equal": Formula("{0} <= {1}"),
+    "equal": Formula("{0} == {1}"),
+    "not_equal": Formula("{0} != {1}"),
+    "logical_and": Formula("{0} & {1}"),
+    "logical_or": Formula("{0} | {1}"),
+    "logical_not": Formula("!{0}"),
+    "scramble": Formula("sg_scramble({0}, {1})"),
 }
-# Both sides of a selection are already computed, so that compilers see no branch.
-EXPRESSIONS = {
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
-    "negative": "-{0}",
-    "maximum": "sg_choose(({0} > {1}) | sg_is_nan({0}), {0}, {1})",
-    "minimum": "sg_choose(({0} < {1}) | sg_is_nan({0}), {0}, {1})",
-    "where": "{0} ? {1} : {2}",
-    "relu": "{0} <= 0 ? 0 : {0}",
-    "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "equal": "{0} == {1}",
-    "not_equal": "{0} != {1}",
-    "logical_and": "{0} & {1}",
-    "logical_or": "{0} | {1}",
-    "logical_not": "!{0}",
-    "floor_divide": "sg_floor_divide({0}, {1})",
-    "scramble": "sg_scramble({0}, {1})",
-}
-# Signed overflow is undefined in C, and must wrap as it does in NumPy.
-WRAPPING = {
-    "add": "({u}){0} + ({u}){1}",
-    "subtract": "({u}){0} - ({u}){1}",
-    "multiply": "({u}){0} * ({u}){1}",
-    "negative": "0 - ({u}){0}",
-    "absolute": "{0} < 0 ? 0 - ({u}){0} : ({u}){0}",
-}
-EXACT_IN_HALF = {"negative", "maximum", "minimum", "where", "relu", "sign", "absolute", "floor", "rint"}
 
 
 def stored_type(dtype: DType) -> str:
-    return STORED[dtype.name]
+    return TRAITS[dtype].c_type
 
 
 def value_type(dtype: DType) -> str:
     """float16 is computed in float32 and rounded after each operator, as NumPy does."""
-    return "float" if dtype == FLOAT16 else "sg_i32" if dtype == BOOL else stored_type(dtype)
+    return "sg_i32" if dtype == BOOL else stored_type(TRAITS[dtype].accumulator)
 
 
 def loaded(dtype: DType, place: str) -> str:
@@ -72,64 +82,78 @@ def stored(dtype: DType, value: str) -> str:
     return f"sg_to_half({value})" if dtype == FLOAT16 else value
 
 
-def _cast(value: str, source: DType, target: DType) -> str:
+def converted(value: str, source: DType, target: DType) -> str:
     if target == BOOL:
         return f"{value} != 0"
     if target == FLOAT16:
         return f"sg_round_half({value if source == FLOAT32 else f'sg_narrow_to_odd((double){value})'})"
-    if source.kind == "f" and target.kind != "f":
+    if is_float(source) and not is_float(target):
         return f"({value_type(target)})sg_truncate_{'i64' if target == INT64 else 'i32'}({value})"
     return f"({value_type(target)}){value}"
 
 
 def apply(function: str, dtype: DType, operands: Sequence[str]) -> str:
     """An elementwise function whose result has ``dtype``."""
-    if dtype.kind == "i" and function in WRAPPING:
+    if function not in FUNCTIONS:
+        raise BackendError(f"generated code has no formula for the function {function!r}")
+    formula = FUNCTIONS[function]
+    if kind_of(dtype) == "i" and formula.signed is not None:
         unsigned = "sg_u64" if dtype == INT64 else "sg_u32"
-        return f"({value_type(dtype)})({WRAPPING[function].format(*operands, u=unsigned)})"
-    if function in EXPRESSIONS:
-        text = EXPRESSIONS[function].format(*operands)
-    else:
-        text = f"sg_{function}_{'f64' if dtype == FLOAT64 else 'f32'}({', '.join(operands)})"
-    return f"sg_round_half({text})" if dtype == FLOAT16 and function not in EXACT_IN_HALF else text
+        return f"({value_type(dtype)})({formula.signed.format(*operands, u=unsigned)})"
+    narrow = TRAITS[dtype].accumulator == FLOAT32
+    text = (formula.float32 if narrow and formula.float32 is not None else formula.text).format(*operands)
+    return f"sg_round_half({text})" if dtype == FLOAT16 and not formula.exact else text
 
 
-def expression(node: Tensor, values: Mapping[Tensor, str], checks: list[CheckIndex]) -> str:
-    """The value of an elementwise node with operands. An index check adds itself to ``checks``.
-
-    It reports its number there, from 1, through the pointer ``fault``.
-    """
-    op, operands = node.op, [values[x] for x in node.inputs]
-    if isinstance(op, Elementwise):
-        return apply(op.function, node.dtype, operands)
-    if isinstance(op, Cast):
-        return _cast(operands[0], node.inputs[0].dtype, node.dtype)
-    if isinstance(op, CheckIndex):
-        checks.append(op)
-        return f"sg_check_index({operands[0]}, {op.low}, {op.high}, fault, {len(checks)})"
-    assert isinstance(op, Copy), op
-    return operands[0]
+def _literal(value: float) -> str:
+    if math.isinf(value):
+        return "SG_INFINITY" if value > 0 else "(-SG_INFINITY)"
+    return str(value) if value >= 0 else f"({value + 1} - 1)"  # C has no literal for the least integer.
 
 
-class Reduction:
-    """Short runs are folded in the node's own type, and the runs in a 64-bit ``total_type``."""
+class Accumulator:
+    """For a reduction. Short runs are folded in the node's own type, and the runs in a 64-bit ``total_type``."""
 
     def __init__(self, node: Tensor) -> None:
-        self.node = node
-        self.function = "add" if isinstance(node.op, Sum) else "maximum" if isinstance(node.op, Max) else "minimum"
-        self.total_dtype = FLOAT64 if node.dtype.kind == "f" else INT64
+        if not isinstance(node.op, Reduction):
+            raise BackendError(f"the operator {node.op.name!r} names no function to fold with")
+        self.node, self.op, self.total_dtype = node, node.op, TRAITS[node.dtype].total
         self.run_type, self.total_type = value_type(node.dtype), value_type(self.total_dtype)
 
     @property
     def identity(self) -> str:
-        if self.function == "add":
-            return "0"
-        top = "SG_INFINITY" if self.node.dtype.kind == "f" else str(2 ** (8 * self.node.dtype.itemsize - 1) - 1)
-        return top if self.function == "minimum" else f"(-{top} - 1)"
+        return _literal(self.op.identity(self.node.dtype))
 
     def fold(self, into: str, value: str, total: bool = False) -> str:
         dtype = self.total_dtype if total else self.node.dtype
-        return f"{into} = {apply(self.function, dtype, [into, value])};"
+        return f"{into} = {apply(self.op.function, dtype, [into, value])};"
 
     def result(self, total: str) -> str:
         return stored(self.node.dtype, f"({self.run_type}){total}")
+
+
+class Direction(NamedTuple):
+    axis: int
+    reverse: bool
+
+
+class Scan(NamedTuple):
+    """Given the texts of the operands and of the carry, the result at a step; and given that, the next carry."""
+
+    direction: Callable[[Any], Direction]
+    result: Callable[[Sequence[str], str], str]
+    next_carry: Callable[[DType, Sequence[str], str], str]
+
+
+SCANS = Table[Scan](
+    "generated code",
+    {
+        Recurrence: Scan(
+            lambda op: Direction(op.axis, op.reverse),
+            lambda operands, carry: f"step == 0 ? {operands[2]} : {carry}",
+            lambda dtype, operands, result: apply(
+                "add", dtype, [apply("multiply", dtype, [operands[0], result]), operands[1]]
+            ),
+        )
+    },
+)

@@ -10,10 +10,10 @@ import numpy as np
 from staticgraph.distributed import job as _job
 from staticgraph.distributed.buckets import over_ranks
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
-from staticgraph.ir.dtypes import FLOAT32
+from staticgraph.ir.dtypes import FLOAT32, is_float
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ir.variable import Variable
 from staticgraph.ops.leaves import as_tensor
+from staticgraph.runtime.state import Variable
 
 __all__ = ["all_reduce", "broadcast", "rank", "shard", "size"]
 
@@ -83,7 +83,7 @@ def all_reduce(grads: Any, op: str = "mean", *, weight: Any = None) -> Any:
     results = [None if value is None else as_tensor(value, "all_reduce") for value in given]
     present = [x for x in results if x is not None]
     for x in present:
-        if x.dtype.kind != "f" and (op == "mean" or x.dtype.itemsize < 4):
+        if not is_float(x.dtype) and (op == "mean" or x.dtype.itemsize < 4):
             raise DTypeError(f"all_reduce: got {x.dtype} with op={op!r}, expected floats, or int32 or int64 in a sum")
     if size() > 1:
         reduced = iter(over_ranks(present, op == "mean", weight))

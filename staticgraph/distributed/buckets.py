@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from staticgraph.distributed.job import joined
-from staticgraph.distributed.lockstep import Lockstep
+from staticgraph.distributed.lockstep import RankFunction
 from staticgraph.distributed.messages import AllReduceFinish, AllReduceStart
-from staticgraph.ir.dtypes import FLOAT16, FLOAT32, DType
-from staticgraph.ir.graph import Graph, moved
+from staticgraph.ir.dtypes import FLOAT32, TRAITS, DType, is_float
+from staticgraph.ir.graph import Graph, StepGraph, moved
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.sizes import Size, is_static, product
 from staticgraph.ir.tensor import Spec, Tensor
-from staticgraph.ir.variable import Variable
 from staticgraph.ops.cast import StopGradient, cast, widen
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.leaves import as_tensor
-from staticgraph.ops.shaping import Concat, reshape, split
-from staticgraph.step import Collective, Step
+from staticgraph.ops.shaping import reshape
+from staticgraph.ops.slicing import Concat, split
+from staticgraph.runtime.function import Collective, Function
+from staticgraph.runtime.state import Variable
+from staticgraph.runtime.step import Step
 
 # Each message costs a latency, and the last one cannot overlap with anything. So aim at a few, within these bounds.
 BUCKETS = 4
@@ -28,7 +29,7 @@ LEAST_BYTES, MOST_BYTES = 1 << 16, 1 << 24
 
 
 def _summed_as(x: Tensor) -> DType:
-    return FLOAT32 if x.dtype == FLOAT16 else x.dtype
+    return TRAITS[x.dtype].accumulator
 
 
 def _weighted(x: Tensor, weight: Tensor) -> Tensor:
@@ -52,14 +53,16 @@ class AllReduce(Collective):
             return (cast(total, x.dtype),)
         return cast(_weighted(total, weight[0]), x.dtype), None
 
-    def connect(self, step: Step) -> Step:
-        nodes = step.graph.nodes
-        plain_mean = any(isinstance(node.op, AllReduce) and node.op.counts_ranks for node in nodes)
-        updates = step.updates | _averaged_statistics(step)
-        graph = pack(Graph([*step.outputs, *updates.values()]))
-        outputs, next_values = graph.outputs[: len(step.outputs)], graph.outputs[len(step.outputs) :]
-        packed = dict(zip(updates, next_values, strict=True))
-        return dataclasses.replace(step, outputs=outputs, updates=packed, escort=Lockstep(step, plain_mean).escort)
+    def function_type(self) -> type[Function]:
+        return DataParallelFunction
+
+
+class DataParallelFunction(RankFunction):
+    def connect(self, step: Step) -> StepGraph:
+        return pack(StepGraph(step.outputs, step.updates | _averaged_statistics(step)))
+
+    def has_plain_mean(self, step: Step) -> bool:
+        return any(isinstance(node.op, AllReduce) and node.op.counts_ranks for node in step.graph.nodes)
 
 
 def over_ranks(tensors: Sequence[Tensor], mean: bool, weight: Tensor | None) -> list[Tensor]:
@@ -67,7 +70,7 @@ def over_ranks(tensors: Sequence[Tensor], mean: bool, weight: Tensor | None) -> 
         sums = [AllReduce(mean)(x) for x in tensors]
         results = [total / joined().size for total in sums] if mean else sums
     else:
-        weight = StopGradient()(weight if weight.dtype.kind == "f" else cast(weight, FLOAT32))
+        weight = StopGradient()(weight if is_float(weight.dtype) else cast(weight, FLOAT32))
         whole = AllReduce()(weight)
         results = [AllReduce()(x, weight) / cast(whole, _summed_as(x)) for x in tensors]
     return [cast(result, x.dtype) for result, x in zip(results, tensors, strict=True)]
@@ -140,12 +143,13 @@ class _Packer:
         return self.last_start[0]
 
     def finish(self, bucket: Sequence[Tensor], start: Tensor) -> None:
-        self.last_finish = (AllReduceFinish()(start, *self.last_finish),)
+        # It waits for the round's last start, so the whole backward pass runs while the messages travel.
+        self.last_finish = (AllReduceFinish()(start, *self.last_start, *self.last_finish),)
         for node, piece in zip(bucket, split(self.last_finish[0], 0, [node.size for node in bucket]), strict=True):
             self.new[node] = reshape(piece, node.shape)
 
 
-def pack(graph: Graph) -> Graph:
+def pack(graph: StepGraph) -> StepGraph:
     """Replace every ``AllReduce``. One that needs the result of another goes in a later round."""
     rounds: dict[Tensor, int] = {}  # How many must have finished before a node has its value.
     computed: dict[int, list[Tensor]] = defaultdict(list)
@@ -157,4 +161,4 @@ def pack(graph: Graph) -> Graph:
     packer = _Packer()
     for number in range(max(rounds.values()) + 1):
         packer.run_round(computed[number], reductions[number])
-    return Graph(packer.new[output] for output in graph.outputs)
+    return graph.with_outputs(packer.new[output] for output in graph.outputs)

@@ -20,12 +20,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from staticgraph import launch
+from staticgraph import ranks
 from staticgraph.backends import thread_count
 from staticgraph.distributed.disagreement import ENDED, Intent, explain
 from staticgraph.errors import ArgumentError, BackendError
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.variable import Variable, turn
+from staticgraph.runtime.admission import Claim
+from staticgraph.runtime.state import Variable
 
 JOINED = "STATICGRAPH_JOINED"  # Set for a rank's children, which inherit the launcher's variables but are no ranks.
 SPIN_SECONDS = 0.05  # A rank that has waited this long for the others to arrive sleeps between looks.
@@ -55,12 +56,12 @@ class Job:
         self.failure: BaseException | None = None  # What left an exchange half done.
         self.in_flight: deque[tuple[Any, Array]] = deque()
 
-    def locate(self) -> launch.Place:
+    def locate(self) -> ranks.Place:
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
         everyone = self.gather([self.mpi.Get_processor_name(), cores])
         local = [rank for rank, (host, _) in enumerate(everyone) if host == everyone[self.rank][0]]
         sharing = sum(not set(cores).isdisjoint(everyone[rank][1]) for rank in local)
-        return launch.Place(self.rank, self.size, local.index(self.rank), sharing)
+        return ranks.Place(self.rank, self.size, local.index(self.rank), sharing)
 
     def wait(self, request: Any, *, may_sleep: bool = False) -> None:
         """MPI's own wait would hold the core against ranks that share it, and keep signals from Python."""
@@ -109,7 +110,8 @@ class Job:
 
     def broadcast(self, variables: Sequence[Variable]) -> None:
         intent = Intent("a broadcast", [f"array {index}: {v.dtype}{v.shape}" for index, v in enumerate(variables)])
-        with turn:
+
+        def exchange() -> None:
             self.agree(intent, digest(intent))
             with self.exchanging():
                 for variable in variables:
@@ -118,6 +120,8 @@ class Job:
                     for start in range(0, raw.size, MOST_BYTES):
                         self.wait(self.comm.Ibcast(raw[start : start + MOST_BYTES], root=0))
                     variable.value = value
+
+        Claim(alone=True).run(exchange)
 
     def start_sum(self, array: Array) -> None:
         """Begin to replace ``array`` by its sum over the ranks."""
@@ -185,9 +189,9 @@ def _share_blas() -> None:
 @functools.cache
 def current() -> Job | None:
     """None for a process that is alone."""
-    if not launch.launched() and "mpi4py.MPI" not in sys.modules:
+    if not ranks.launched() and "mpi4py.MPI" not in sys.modules:
         return None
-    expected = launch.announced()
+    expected = ranks.announced()
     try:
         mpi = importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError, OSError) as error:
@@ -196,7 +200,7 @@ def current() -> Job | None:
             "processes would train apart; pip install mpi4py and an MPI such as mpich, or start without mpiexec"
         ) from None
     if not mpi.Is_initialized():
-        if not launch.launched():
+        if not ranks.launched():
             return None
         mpi.Init_thread()
         atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
@@ -210,14 +214,14 @@ def current() -> Job | None:
     os.environ[JOINED] = "1"
     job = Job(mpi)
     job.end_with_failures()
-    launch.settle(job.locate())
+    ranks.settle(job.locate())
     _share_blas()
     return job
 
 
 def join_early() -> None:
     """Ranks that wait in MPI's start for one that has already failed may wait for ever, so start before any work."""
-    if launch.launched() and JOINED not in os.environ:
+    if ranks.launched() and JOINED not in os.environ:
         with contextlib.suppress(BackendError):  # The first use raises it again.
             current()
 

@@ -6,19 +6,23 @@ import hashlib
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from staticgraph.backends.protocol import Executable
+from staticgraph.backends.protocol import Backend, Executable
 from staticgraph.distributed.disagreement import Intent, difference
 from staticgraph.distributed.job import digest, joined
 from staticgraph.distributed.messages import AllReduceStart
 from staticgraph.errors import ArgumentError, ShapeError
-from staticgraph.ir.graph import Graph
+from staticgraph.ir.graph import Graph, StepGraph
 from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.cast import Identity
-from staticgraph.step import Collective, Step
+from staticgraph.reports.plan import Plan
+from staticgraph.runtime.admission import Claim
+from staticgraph.runtime.function import Collective, Function
+from staticgraph.runtime.step import Step
 
 _numbers = itertools.count(1)  # Of functions, by their first call, which all ranks make together.
 
@@ -45,8 +49,34 @@ def _tally(nodes: Sequence[Tensor]) -> list[str]:
     return [f"{count} x {text}" for text, count in sorted(counts.items())]
 
 
+class RankFunction(Function):
+    """A function that all ranks call together. Its calls overlap with no other, so that messages keep their order."""
+
+    def __init__(
+        self, step: Step, backend: Backend, memory_limit: int | None, optimize: bool, check_numerics: bool
+    ) -> None:
+        self._lockstep = Lockstep(step, self.has_plain_mean(step))
+        super().__init__(replace(step, graph=self.connect(step)), backend, memory_limit, optimize, check_numerics)
+        self._claim.alone = True
+
+    def connect(self, step: Step) -> StepGraph:
+        """The step's graph, with its collective operators turned into messages."""
+        raise NotImplementedError
+
+    def has_plain_mean(self, step: Step) -> bool:
+        raise NotImplementedError
+
+    def _check_batch(self, plan: Plan) -> None:
+        """Whether an empty batch is refused depends on the other ranks, so each call asks them."""
+
+    def _loader(self, plan: Plan, as_planned: bool) -> Callable[[], Executable]:
+        load = super()._loader(plan, as_planned)
+        Claim(alone=True).run(self._lockstep.introduce)
+        return lambda: _InLockstep(self._lockstep, load(), plan.program, self._is_empty(plan))
+
+
 class Lockstep:
-    """One for each compiled function that holds an all-reduce."""
+    """What the ranks compare for one function."""
 
     def __init__(self, step: Step, plain_mean: bool) -> None:
         self.trains, self.plain_mean = step.trains, plain_mean
@@ -55,13 +85,10 @@ class Lockstep:
         self.streams = [variable for variable in step.updates if variable.role == "random"]
         self.introduced = False
 
-    def escort(self, executable: Executable, program: Program, empty: bool) -> Executable:
-        if not self.introduced:
-            self._introduce()
-        return _Escorted(self, executable, program, empty)
-
-    def _introduce(self) -> None:
+    def introduce(self) -> None:
         """The checks that are too slow for every step."""
+        if self.introduced:
+            return
         job, intent = joined(), Intent("the first call of a step", self.facts)
         job.agree(intent, digest(intent))
         hashes = [hashlib.blake2b(weight.host().tobytes()).hexdigest() for weight in self.weights]
@@ -91,7 +118,7 @@ class Lockstep:
             )
 
 
-class _Escorted(Executable):
+class _InLockstep(Executable):
     def __init__(self, lockstep: Lockstep, inner: Executable, program: Program, empty: bool) -> None:
         self.lockstep, self.inner, self.empty, self.job = lockstep, inner, empty, joined()
         starts = [k.anchor for k in program.kernels if k.anchor is not None and isinstance(k.anchor.op, AllReduceStart)]
@@ -110,6 +137,6 @@ class _Escorted(Executable):
         self._begin(*self.profiling)
         self.inner.feed(inputs)
 
-    def run_kernel(self, index: int) -> None:
+    def run_kernels(self, first: int, end: int) -> None:
         with self.job.exchanging():
-            self.inner.run_kernel(index)
+            self.inner.run_kernels(first, end)

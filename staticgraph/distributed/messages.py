@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 
 @dataclass(frozen=True)
 class _Half(Op):
-    """A second operand is the same half of the bucket before, which fixes the order whatever the schedule."""
+    """Further operands are the halves that must come before it, whatever the schedule."""
 
     kind: ClassVar[Kind] = Kind.HOST
 
@@ -25,7 +25,7 @@ class _Half(Op):
 
     def reference(self, *arrays: Array) -> Array:
         out = np.empty(arrays[0].shape, arrays[0].dtype)
-        self.execute(arrays, out)
+        self.execute(arrays, {0: out})
         return out
 
     def flops(self, node: Tensor) -> int:
@@ -36,11 +36,9 @@ class _Half(Op):
 class AllReduceStart(_Half):
     """Its result is the memory that MPI sums in. So the bucket is free at once, and only the finish reads the sum."""
 
-    patience = -1
-
-    def execute(self, operands: Sequence[Array], out: Array) -> None:
-        out[...] = operands[0]
-        joined().start_sum(out)
+    def execute(self, operands: Sequence[Array], results: Mapping[int, Array]) -> None:
+        results[0][...] = operands[0]
+        joined().start_sum(results[0])
 
     def execute_on_device(self, operands: Sequence[Any], out: Any) -> None:
         out[...] = operands[0]
@@ -52,10 +50,8 @@ class AllReduceStart(_Half):
 
 @dataclass(frozen=True)
 class AllReduceFinish(_Half):
-    patience = 1
-
-    def execute(self, operands: Sequence[Array], out: Array) -> None:
-        out[...] = joined().finish_sum()
+    def execute(self, operands: Sequence[Array], results: Mapping[int, Array]) -> None:
+        results[0][...] = joined().finish_sum()
 
     def execute_on_device(self, operands: Sequence[Any], out: Any) -> None:
         nccl.channel().finish_sum()

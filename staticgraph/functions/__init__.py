@@ -3,146 +3,20 @@
 In the examples, ``run(y)`` stands for ``sg.compile([], y)()`` as a list, rounded to three decimals.
 """
 
-from staticgraph.functions.activation import (
-    dropout,
-    gelu,
-    leaky_relu,
-    log_softmax,
-    relu,
-    sigmoid,
-    softmax,
-    softplus,
-    tanh,
-)
-from staticgraph.functions.arithmetic import (
-    absolute,
-    add,
-    cast,
-    clip,
-    cos,
-    divide,
-    equal,
-    erf,
-    exp,
-    log,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    power,
-    rsqrt,
-    sin,
-    sqrt,
-    stop_gradient,
-    subtract,
-    where,
-)
-from staticgraph.functions.convolution import (
-    convolution_2d,
-    convolution_nd,
-    deconvolution_2d,
-    deconvolution_nd,
-    local_convolution_2d,
-)
-from staticgraph.functions.indexing import embed_id, get_item
-from staticgraph.functions.losses import accuracy, mean_squared_error, sigmoid_cross_entropy, softmax_cross_entropy
-from staticgraph.functions.normalization import batch_normalization, fixed_batch_normalization, layer_normalization
-from staticgraph.functions.patches import col2im, col2im_nd, im2col, im2col_nd
-from staticgraph.functions.pooling import average_pooling_2d, average_pooling_nd, max_pooling_2d, max_pooling_nd
-from staticgraph.functions.products import linear, matmul, sru
-from staticgraph.functions.reduction import argmax, logsumexp, max, mean, min, sum
-from staticgraph.functions.shapes import (
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    pad,
-    reshape,
-    split_axis,
-    squeeze,
-    stack,
-    transpose,
-)
-from staticgraph.functions.strided import as_strided
-from staticgraph.ir.tensor import OPERATORS as _OPERATORS
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-pow = power
-_OPERATORS.update(get_item=get_item, matmul=matmul, reshape=reshape, transpose=transpose)
+from staticgraph.functions.activation import *
+from staticgraph.functions.arithmetic import *
+from staticgraph.functions.convolution import *
+from staticgraph.functions.indexing import *
+from staticgraph.functions.losses import *
+from staticgraph.functions.normalization import *
+from staticgraph.functions.patches import *
+from staticgraph.functions.pooling import *
+from staticgraph.functions.products import *
+from staticgraph.functions.reduction import *
+from staticgraph.functions.shapes import *
+from staticgraph.functions.strided import *
 
-__all__ = [
-    "absolute",
-    "accuracy",
-    "add",
-    "argmax",
-    "as_strided",
-    "average_pooling_2d",
-    "average_pooling_nd",
-    "batch_normalization",
-    "broadcast_to",
-    "cast",
-    "clip",
-    "col2im",
-    "col2im_nd",
-    "concat",
-    "convolution_2d",
-    "convolution_nd",
-    "cos",
-    "deconvolution_2d",
-    "deconvolution_nd",
-    "divide",
-    "dropout",
-    "embed_id",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "fixed_batch_normalization",
-    "flip",
-    "gelu",
-    "get_item",
-    "im2col",
-    "im2col_nd",
-    "layer_normalization",
-    "leaky_relu",
-    "linear",
-    "local_convolution_2d",
-    "log",
-    "log_softmax",
-    "logsumexp",
-    "matmul",
-    "max",
-    "max_pooling_2d",
-    "max_pooling_nd",
-    "maximum",
-    "mean",
-    "mean_squared_error",
-    "min",
-    "minimum",
-    "multiply",
-    "negative",
-    "not_equal",
-    "pad",
-    "pow",
-    "power",
-    "relu",
-    "reshape",
-    "rsqrt",
-    "sigmoid",
-    "sigmoid_cross_entropy",
-    "sin",
-    "softmax",
-    "softmax_cross_entropy",
-    "softplus",
-    "split_axis",
-    "sqrt",
-    "squeeze",
-    "sru",
-    "stack",
-    "stop_gradient",
-    "subtract",
-    "sum",
-    "tanh",
-    "transpose",
-    "where",
-]
+if not _TYPE_CHECKING:  # Each file lists its own names, which type checkers follow by themselves.
+    __all__ = sorted(name for name, value in vars().items() if callable(value) and not name.startswith("_"))

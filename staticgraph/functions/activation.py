@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 
 from staticgraph.errors import ArgumentError
-from staticgraph.functions.arguments import Axes, Operand, floats, number, some_axes
+from staticgraph.functions.checks import Axes, Operand, floats, number, some_axes
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import Identity, cast, widen
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.random import random_bits
 from staticgraph.ops.softmax import LogSoftmax, Softmax, Softplus
+
+__all__ = ["dropout", "gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "softmax", "softplus", "tanh"]
 
 
 def relu(x: Operand) -> Tensor:

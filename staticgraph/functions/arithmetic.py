@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from staticgraph.errors import ArgumentError
-from staticgraph.functions.arguments import Operand, floats, number
-from staticgraph.ir.dtypes import FLOAT64, as_dtype
+from staticgraph.functions.checks import Operand, floats, number
+from staticgraph.ir.dtypes import FLOAT64, as_dtype, is_float
 from staticgraph.ir.sizes import Size
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops import elementwise
@@ -14,6 +14,32 @@ from staticgraph.ops.cast import Cast, Identity, StopGradient, widen
 from staticgraph.ops.cast import cast as convert
 from staticgraph.ops.elementwise import apply
 from staticgraph.ops.leaves import as_tensor, is_untyped
+
+__all__ = [
+    "absolute",
+    "add",
+    "cast",
+    "clip",
+    "cos",
+    "divide",
+    "equal",
+    "erf",
+    "exp",
+    "log",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "not_equal",
+    "pow",
+    "power",
+    "rsqrt",
+    "sin",
+    "sqrt",
+    "stop_gradient",
+    "subtract",
+    "where",
+]
 
 
 def add(a: Operand, b: Operand) -> Tensor:
@@ -218,7 +244,7 @@ def cast(x: Operand | Size, typ: Any) -> Tensor:
     dtype = as_dtype(typ, "cast")
     # Python's own numbers must not pass through float32 on the way.
     plain = not isinstance(x, Size) and is_untyped(x)
-    tensor = as_tensor(x, "cast", (FLOAT64 if dtype.kind == "f" else None) if plain else dtype)
+    tensor = as_tensor(x, "cast", (FLOAT64 if is_float(dtype) else None) if plain else dtype)
     return Identity()(tensor) if tensor.dtype == dtype else Cast(dtype)(tensor)
 
 
@@ -230,3 +256,6 @@ def stop_gradient(x: Operand) -> Tensor:
     [3.0]
     """
     return StopGradient()(as_tensor(x, "stop_gradient"))
+
+
+pow = power

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import Operand, PerAxis, check_image, floats, listed, make_window, per_axis, whole
+from staticgraph.functions.checks import Operand, PerAxis, check_image, floats, listed, make_window, per_axis, whole
 from staticgraph.functions.products import biased, weight
 from staticgraph.ir.sizes import as_shape, differ
 from staticgraph.ir.tensor import Tensor
@@ -14,6 +14,8 @@ from staticgraph.ops.convolution import Convolution, Deconvolution
 from staticgraph.ops.einsum import einsum
 from staticgraph.ops.patches import Unfold
 from staticgraph.ops.shaping import resized, transpose
+
+__all__ = ["convolution_2d", "convolution_nd", "deconvolution_2d", "deconvolution_nd", "local_convolution_2d"]
 
 
 def _operands(where: str, x: Operand, W: Operand, groups: int, spatial: int | None) -> tuple[Tensor, Tensor, int]:

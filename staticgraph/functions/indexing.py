@@ -7,17 +7,20 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ArgumentError, BoundsError, DTypeError, ShapeError
-from staticgraph.functions.arguments import Operand, floats, integers, whole
-from staticgraph.functions.strided import view_of, viewing
+from staticgraph.functions.checks import Operand, floats, integers, whole
+from staticgraph.functions.strided import cells_of
 from staticgraph.ir.dtypes import BOOL, INT64
 from staticgraph.ir.sizes import Dim, Size, as_dim, at_most, is_static, larger, positive, product, smaller
-from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.tensor import Cells, Tensor
 from staticgraph.ops.broadcast import common_shape
 from staticgraph.ops.cast import cast, expect
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.indexing import CheckIndex, Take
 from staticgraph.ops.leaves import Constant, as_tensor, constant
-from staticgraph.ops.shaping import Reshape, Slice, ints, reshape, transpose
+from staticgraph.ops.shaping import Reshape, ints, reshape, transpose
+from staticgraph.ops.slicing import Slice
+
+__all__ = ["embed_id", "get_item"]
 
 
 def _from_start(index: Dim, size: Dim) -> Dim:
@@ -90,7 +93,7 @@ def get_item(x: Operand, slices: Any) -> Tensor:
         got = f"{used} indices" if used > x.ndim else f"{ellipses} ellipses"
         raise ShapeError(f"get_item: got {got} for shape {x.shape}, expected at most {x.ndim} indices and one ellipsis")
     advanced = any(isinstance(item, Tensor | np.ndarray) for item in items)
-    cells, shape = view_of(x).cells, x.shape
+    cells, shape = cells_of(x), x.shape
     bounds: list[tuple[Dim, int, Dim]] = []  # For each axis of x.
     kept: list[tuple[Dim, Dim]] = []  # The size and logical stride of each axis after the basic indices.
     arrays: dict[int, Tensor] = {}  # The advanced index on some of those.
@@ -126,11 +129,14 @@ def get_item(x: Operand, slices: Any) -> Tensor:
                     arrays[len(kept)] = constant(index.astype(INT64))
                     keep()
     starts, steps, counts = (tuple(bound[part] for bound in bounds) for part in range(3))
-    y = Reshape(tuple(size for size, _ in kept))(Slice(starts, tuple(map(int, steps)), counts)(x))
+    sizes = tuple(size for size, _ in kept)
     if advanced:
+        y = Reshape(sizes)(Slice(starts, ints(steps), counts)(x))
         return _take(y, arrays, together=places[-1] - places[0] == len(places) - 1)
     offset = cells.offset + sum(start * stride for start, stride in zip(starts, cells.strides, strict=True))
-    return viewing(y, x, tuple(stride for _, stride in kept), offset)
+    sliced = Cells(counts, tuple(stride * step for stride, step in zip(cells.strides, steps, strict=True)), offset)
+    y = Slice(starts, ints(steps), counts, seen_as=sliced)(x)
+    return Reshape(sizes, seen_as=Cells(sizes, tuple(stride for _, stride in kept), offset))(y)
 
 
 def _checked(index: Tensor, low: Dim, high: Dim, what: str) -> Tensor:

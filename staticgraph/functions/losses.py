@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from staticgraph.errors import ArgumentError, ShapeError
 from staticgraph.functions import reduction
-from staticgraph.functions.arguments import Operand, floats, integers, whole
+from staticgraph.functions.checks import Operand, floats, integers, whole
 from staticgraph.functions.products import weight
 from staticgraph.ir.dtypes import INT64, DType
 from staticgraph.ir.sizes import larger
@@ -15,6 +15,8 @@ from staticgraph.ops.elementwise import apply, same_dtype, where
 from staticgraph.ops.indexing import CheckIndex, Take
 from staticgraph.ops.shaping import reshape, resized
 from staticgraph.ops.softmax import CrossEntropy, Softplus
+
+__all__ = ["accuracy", "mean_squared_error", "sigmoid_cross_entropy", "softmax_cross_entropy"]
 
 
 def _scores_and_labels(name: str, x: Operand, t: Operand) -> tuple[Tensor, Tensor]:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from staticgraph.errors import DTypeError, ShapeError
-from staticgraph.functions.arguments import Axes, Operand, some_axes, within
+from staticgraph.functions.checks import Axes, Operand, some_axes, within
+from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.sizes import Shape, larger
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ir.variable import Variable
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import same_dtype
+from staticgraph.ops.leaves import State
 from staticgraph.ops.normalization import FixedNormalization, Normalization
 from staticgraph.ops.reductions import BatchMean, Variance, extent
 from staticgraph.ops.shaping import Ints, reshape
+from staticgraph.ops.updates import MovingAverage
+
+__all__ = ["batch_normalization", "fixed_batch_normalization", "layer_normalization"]
 
 
 def _shared_axes(where: str, x: Tensor, gamma: Tensor, axis: Axes) -> Ints:
@@ -34,22 +36,14 @@ def _aligned(where: str, x: Tensor, shared: Ints, **operands: Tensor) -> list[Te
     return [reshape(widen(expect(v, _own_shape(x, shared), f"{what} {name}")), shape) for name, v in operands.items()]
 
 
-def _moving_average(new: Tensor, decay: float) -> Callable[[Tensor], Tensor]:
-    def next_value(old: Tensor) -> Tensor:
-        wide = widen(old)
-        return cast(wide * decay + cast(reshape(new, old.shape), wide.dtype) * (1 - decay), old.dtype)
-
-    return next_value
-
-
 def batch_normalization(
     x: Operand,
     gamma: Operand,
     beta: Operand,
     *,
     eps: float = 2e-5,
-    running_mean: Variable | None = None,
-    running_var: Variable | None = None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
     decay: float = 0.9,
     axis: Axes = None,
 ) -> Tensor:
@@ -71,11 +65,11 @@ def batch_normalization(
     for name, state, new in (("running_mean", running_mean, mean), ("running_var", running_var, unbiased)):
         if state is None:
             continue
-        if not isinstance(state, Variable) or state.dtype.kind != "f":
+        if not isinstance(state, Tensor) or not isinstance(state.op, State) or not is_float(state.dtype):
             raise DTypeError(f"{where}: got {type(state).__name__} as {name}, expected an sg.state of floats")
         expect(state, _own_shape(x, axes), f"{where}: {name}")
         # On the variance, which the result and its gradient both need.
-        var.attached += ((state, _moving_average(new, decay)),)
+        var = MovingAverage(decay)(var, state, new)
     return cast(Normalization(axes, within(where, "eps", eps, 0))(wide, *affine, mean, var), x.dtype)
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import Operand, PerAxis, check_image, floats, listed, make_window, number, per_axis
+from staticgraph.functions.checks import Operand, PerAxis, check_image, floats, listed, make_window, number, per_axis
 from staticgraph.ir.sizes import as_shape, differ
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import expect
 from staticgraph.ops.patches import Col2im, Im2col
 from staticgraph.ops.shaping import reshape, resized
+
+__all__ = ["col2im", "col2im_nd", "im2col", "im2col_nd"]
 
 
 def _unfold(where: str, spatial: int | None, x: Operand, pval: float, *options: Any) -> Tensor:

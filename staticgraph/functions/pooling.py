@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from staticgraph.errors import ArgumentError
-from staticgraph.functions.arguments import Operand, PerAxis, check_image, floats, make_window
+from staticgraph.functions.checks import Operand, PerAxis, check_image, floats, make_window
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.pooling import MaxPooling, SumPooling
 from staticgraph.ops.window import Window
+
+__all__ = ["average_pooling_2d", "average_pooling_nd", "max_pooling_2d", "max_pooling_nd"]
 
 
 def _prepare(

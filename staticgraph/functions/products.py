@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import Operand, floats, whole
+from staticgraph.functions.checks import Operand, floats, whole
 from staticgraph.ir.sizes import Dim, Shape, below, differ, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, common_shape, full
@@ -12,7 +12,10 @@ from staticgraph.ops.einsum import einsum
 from staticgraph.ops.elementwise import apply, same_dtype
 from staticgraph.ops.leaves import as_tensor
 from staticgraph.ops.recurrence import Recurrence
-from staticgraph.ops.shaping import narrow, reshape, split, transpose
+from staticgraph.ops.shaping import reshape, transpose
+from staticgraph.ops.slicing import narrow, split
+
+__all__ = ["linear", "matmul", "sru"]
 
 
 def weight(where: str, value: Operand, x: Tensor) -> Tensor:

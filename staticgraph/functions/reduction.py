@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import Axes, Operand, floats, fresh, one_axis, some_axes
+from staticgraph.functions.checks import Axes, Operand, floats, fresh, one_axis, some_axes
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Reduce, Sum
 from staticgraph.ops.cast import cast, expect, widen
@@ -11,6 +11,8 @@ from staticgraph.ops.elementwise import NUMBERS, same_dtype
 from staticgraph.ops.reductions import Argmax, Max, Mean, Min
 from staticgraph.ops.shaping import Ints, reshape, resized
 from staticgraph.ops.softmax import LogSumExp
+
+__all__ = ["argmax", "logsumexp", "max", "mean", "min", "sum"]
 
 
 def _without(y: Tensor, axes: Ints) -> Tensor:

@@ -8,18 +8,31 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
-from staticgraph.functions.arguments import Axes, Operand, fresh, listed, one_axis, some_axes, whole
+from staticgraph.functions.checks import Axes, Operand, fresh, listed, one_axis, some_axes, whole
 from staticgraph.functions.indexing import slice_bounds
-from staticgraph.functions.strided import view_of, viewing
+from staticgraph.functions.strided import cells_of
 from staticgraph.ir.dtypes import as_array
 from staticgraph.ir.sizes import as_shape, below, differ, is_many, positive, product, row_major
-from staticgraph.ir.tensor import Tensor
-from staticgraph.ops import shaping
+from staticgraph.ir.tensor import Cells, Tensor
 from staticgraph.ops.broadcast import Broadcast
 from staticgraph.ops.cast import expect
 from staticgraph.ops.elementwise import ANY, same_dtype
 from staticgraph.ops.leaves import as_tensor, constant
-from staticgraph.ops.shaping import Concat, Pad, Reshape, Slice, narrow, resized
+from staticgraph.ops.shaping import Reshape, Transpose, resized
+from staticgraph.ops.slicing import Concat, Pad, Slice, narrow, split
+
+__all__ = [
+    "broadcast_to",
+    "concat",
+    "expand_dims",
+    "flip",
+    "pad",
+    "reshape",
+    "split_axis",
+    "squeeze",
+    "stack",
+    "transpose",
+]
 
 
 def reshape(x: Operand, shape: Any) -> Tensor:
@@ -34,10 +47,10 @@ def reshape(x: Operand, shape: Any) -> Tensor:
         if sizes.count(-1) > 1 or below(known, 1) or differ(x.size % known, 0):
             raise ShapeError(f"reshape: got {sizes} for a tensor of shape {x.shape}, expected {x.size} elements")
         sizes = resized(sizes, sizes.index(-1), x.size // known)
-    y, cells = Reshape(sizes)(x), view_of(x).cells
+    cells = cells_of(x)
     each = zip(x.shape, cells.strides, row_major(x.shape), strict=True)
     contiguous = all(size == 1 or stride == dense for size, stride, dense in each)
-    return viewing(y, x, row_major(sizes), cells.offset) if contiguous else y
+    return Reshape(sizes, seen_as=Cells(sizes, row_major(sizes), cells.offset) if contiguous else None)(x)
 
 
 def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
@@ -51,8 +64,11 @@ def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
     order = [one_axis("transpose", axis, x.ndim) for axis in given]
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"transpose: got axes {axes} for shape {x.shape}, expected each axis once")
-    cells = view_of(x).cells
-    return viewing(shaping.transpose(x, order), x, tuple(cells.strides[axis] for axis in order), cells.offset)
+    cells = cells_of(x)
+    if order == sorted(order):
+        return Reshape(x.shape, seen_as=cells)(x)
+    shape, strides = (tuple(values[axis] for axis in order) for values in (x.shape, cells.strides))
+    return Transpose(tuple(order), seen_as=Cells(shape, strides, cells.offset))(x)
 
 
 def broadcast_to(x: Operand, shape: Any) -> Tensor:
@@ -62,10 +78,10 @@ def broadcast_to(x: Operand, shape: Any) -> Tensor:
     [[1, 2], [1, 2]]
     """
     x = as_tensor(x, "broadcast_to")
-    y, cells = Broadcast(as_shape(shape, "broadcast_to"))(x), view_of(x).cells
+    y, cells = Broadcast(as_shape(shape, "broadcast_to"))(x), cells_of(x)
     each = zip(x.shape, y.shape[y.ndim - x.ndim :], cells.strides, strict=True)
     kept = tuple(stride if old == new else stride * positive(old - 1) for old, new, stride in each)
-    return viewing(y, x, (0,) * (y.ndim - x.ndim) + kept, cells.offset)
+    return Broadcast(y.shape, seen_as=Cells(y.shape, (0,) * (y.ndim - x.ndim) + kept, cells.offset))(x)
 
 
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:
@@ -158,7 +174,7 @@ def split_axis(
         if sections < 1 or differ(size % sections, 0):
             raise ShapeError(f"split_axis: got {sections} sections of size {size}, expected a number that divides it")
         even = expect(x, resized(x.shape, axis, size // sections * sections), f"split_axis: x, in {sections} sections,")
-        parts = shaping.split(even, axis, [size // sections] * sections)
+        parts = split(even, axis, [size // sections] * sections)
     return tuple(parts) if force_tuple or len(parts) > 1 else parts[0]
 
 

@@ -6,26 +6,32 @@ from collections.abc import Iterable
 from typing import Any
 
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import Operand, fresh
-from staticgraph.ir.sizes import Dim, Shape, as_dim, as_shape, row_major
-from staticgraph.ir.tensor import Cells, LogicalView, Tensor
+from staticgraph.functions.checks import Operand
+from staticgraph.ir.sizes import as_dim, as_shape, row_major
+from staticgraph.ir.tensor import Cells, Tensor
 from staticgraph.ops.leaves import Input, as_tensor
+from staticgraph.ops.shaping import View
 from staticgraph.ops.strided import AsStrided
+
+__all__ = ["as_strided"]
 
 
 def _declared(x: Tensor) -> Cells | None:
     return x.op.declared if isinstance(x.op, Input) else None
 
 
-def view_of(x: Tensor) -> LogicalView:
-    return x.view or LogicalView(x, _declared(x) or Cells(x.shape, row_major(x.shape), 0))
+def cells_of(x: Tensor) -> Cells:
+    """Where the elements of ``x`` lie in its base."""
+    if isinstance(x.op, AsStrided):
+        return x.op.result
+    seen_as = x.op.seen_as if isinstance(x.op, View) else _declared(x)
+    return seen_as or Cells(x.shape, row_major(x.shape), 0)
 
 
-def viewing(y: Tensor, x: Tensor, strides: Shape, offset: Dim) -> Tensor:
-    """Record that ``y``, just built from ``x``, keeps its base."""
-    y = fresh(y, x)
-    y.view = LogicalView(view_of(x).base, Cells(y.shape, strides, offset))
-    return y
+def _base_of(x: Tensor) -> Tensor:
+    while isinstance(x.op, View) and x.op.seen_as is not None:
+        x = x.inputs[0]
+    return x.inputs[1] if isinstance(x.op, AsStrided) else x
 
 
 def as_strided(x: Operand, shape: Iterable[Any], strides: Iterable[Any], storage_offset: Any = None) -> Tensor:
@@ -37,9 +43,9 @@ def as_strided(x: Operand, shape: Iterable[Any], strides: Iterable[Any], storage
     [[0, 1], [1, 2], [2, 3]]
     """
     x = as_tensor(x, "as_strided")
-    base, cells = view_of(x)
+    base, cells = _base_of(x), cells_of(x)
     sizes, steps = as_shape(shape, "as_strided"), as_shape(strides, "as_strided")
     if len(sizes) != len(steps):
         raise ShapeError(f"as_strided: got shape {sizes} and strides {steps}, expected one stride for each size")
     offset = cells.offset if storage_offset is None else as_dim(storage_offset, "as_strided")
-    return viewing(AsStrided(Cells(sizes, steps, offset), cells, _declared(base))(x, base), x, steps, offset)
+    return AsStrided(Cells(sizes, steps, offset), cells, _declared(base))(x, base)

@@ -1,6 +1,6 @@
 """The element types of tensors."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,45 @@ FLOAT64: DType = np.dtype("float64")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 BOOL: DType = np.dtype("bool")
-SUPPORTED = (FLOAT16, FLOAT32, FLOAT64, INT32, INT64, BOOL, np.dtype("uint8"), np.dtype("int8"))
+INT8: DType = np.dtype("int8")
+UINT8: DType = np.dtype("uint8")
+
+
+class Traits(NamedTuple):
+    kind: str  # NumPy's letter: "f", "i", "u" or "b".
+    accumulator: DType  # What products and short sums work in.
+    total: DType  # What long sums work in.
+    c_type: str  # Of an element in memory, in generated code.
+
+
+TRAITS = {
+    FLOAT16: Traits("f", FLOAT32, FLOAT64, "sg_u16"),
+    FLOAT32: Traits("f", FLOAT32, FLOAT64, "float"),
+    FLOAT64: Traits("f", FLOAT64, FLOAT64, "double"),
+    INT32: Traits("i", INT32, INT64, "sg_i32"),
+    INT64: Traits("i", INT64, INT64, "sg_i64"),
+    BOOL: Traits("b", BOOL, INT64, "sg_u8"),
+    UINT8: Traits("u", UINT8, INT64, "sg_u8"),
+    INT8: Traits("i", INT8, INT64, "sg_i8"),
+}
+SUPPORTED = tuple(TRAITS)
+
+
+def kind_of(dtype: DType) -> str:
+    """It also takes the dtypes of users' arrays that no tensor has, such as uint16."""
+    traits = TRAITS.get(dtype)
+    return dtype.kind if traits is None else traits.kind
+
+
+def is_float(dtype: DType) -> bool:
+    return kind_of(dtype) == "f"
+
+
+def extremes(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest value."""
+    if is_float(dtype):
+        return -np.inf, np.inf
+    return (0, 1) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def as_dtype(value: Any, where: str) -> DType:
@@ -45,6 +83,6 @@ def as_array(value: Any, where: str, dtype: DType | None = None) -> Array:
         return array.astype(as_dtype(array.dtype, where), copy=False)
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, copy=False)
-    if dtype.kind != "f" and not np.array_equal(converted, array):
+    if not is_float(dtype) and not np.array_equal(converted, array):
         raise DTypeError(f"{where}: got {value!r}, which {dtype} cannot hold; convert the tensor with F.cast")
     return converted

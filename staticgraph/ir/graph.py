@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from functools import cached_property
 from operator import attrgetter
+from typing import Any, Self, TypeVar
 
 import networkx as nx
 
@@ -12,19 +13,24 @@ from staticgraph.ir.origin import inherited
 from staticgraph.ir.tensor import Tensor
 
 
+def nodes_behind(*outputs: Tensor, known: Container[Tensor] = ()) -> list[Tensor]:
+    """``outputs`` and what they depend on, operands first. The walk stops at what is ``known``."""
+    seen = {node for node in outputs if node not in known}
+    pending = list(seen)
+    while pending:
+        for operand in pending.pop().inputs:
+            if operand not in seen and operand not in known:
+                seen.add(operand)
+                pending.append(operand)
+    return sorted(seen, key=attrgetter("id"))
+
+
 class Graph:
     """Every node that ``outputs`` depend on, operands first."""
 
     def __init__(self, outputs: Iterable[Tensor]) -> None:
         self.outputs = tuple(outputs)
-        seen = set(self.outputs)
-        pending = list(seen)
-        while pending:
-            for operand in pending.pop().inputs:
-                if operand not in seen:
-                    seen.add(operand)
-                    pending.append(operand)
-        self.nodes = sorted(seen, key=attrgetter("id"))
+        self.nodes = nodes_behind(*self.outputs)
 
     @cached_property
     def digraph(self) -> nx.DiGraph[Tensor]:
@@ -34,18 +40,21 @@ class Graph:
         digraph.add_edges_from((operand, node) for node in self.nodes for operand in node.inputs)
         return digraph
 
-    def users(self, node: Tensor) -> list[Tensor]:
-        return self._users[node]
+    def users(self, node: Tensor) -> Collection[Tensor]:
+        return self.digraph.succ[node]
 
-    @cached_property
-    def _users(self) -> dict[Tensor, list[Tensor]]:
-        users: dict[Tensor, list[Tensor]] = {node: [] for node in self.nodes}
-        for node in self.nodes:
-            for operand in dict.fromkeys(node.inputs):
-                users[operand].append(node)
-        return users
+    def descendants(self, sources: Iterable[Tensor], through: Callable[[Tensor], bool] | None = None) -> set[Tensor]:
+        """``sources`` and all that follows from them, by way of the nodes that ``through`` accepts."""
+        starts = {node for node in sources if node in self.digraph}
+        view = self.digraph
+        if through is not None:
+            view = nx.subgraph_view(view, filter_node=lambda node: node in starts or through(node))
+        return set().union(*nx.bfs_layers(view, list(starts)))
 
-    def rebuild(self, build: Callable[[Tensor, tuple[Tensor, ...]], Tensor]) -> Graph:
+    def with_outputs(self, outputs: Iterable[Tensor]) -> Self:
+        return type(self)(outputs)
+
+    def rebuild(self, build: Callable[[Tensor, tuple[Tensor, ...]], Tensor]) -> Self:
         """Replace each node by ``build(node, its operands' replacements)``. New nodes inherit its origin."""
         replaced: dict[Tensor, Tensor] = {}
         token = inherited.set(None)
@@ -55,11 +64,26 @@ class Graph:
                 replaced[node] = build(node, tuple(map(replaced.__getitem__, node.inputs)))
         finally:
             inherited.reset(token)
-        return Graph(replaced[output] for output in self.outputs)
+        return self.with_outputs(replaced[output] for output in self.outputs)
 
-    def rewrite(self, rule: Callable[[Tensor], Tensor]) -> Graph:
+    def rewrite(self, rule: Callable[[Tensor], Tensor]) -> Self:
         """Like ``rebuild``, but hand ``rule`` each node already moved onto its new operands."""
         return self.rebuild(lambda node, inputs: rule(moved(node, inputs)))
+
+
+class StepGraph(Graph):
+    """The ``results`` that go to the caller, and as ``updates`` the next value of some state."""
+
+    def __init__(self, results: Iterable[Tensor], updates: Mapping[Any, Tensor]) -> None:
+        self.results, self.updates = tuple(results), dict(updates)  # The keys are nodes of ``State``.
+        super().__init__([*self.results, *self.updates.values()])
+
+    def with_outputs(self, outputs: Iterable[Tensor]) -> Self:
+        tensors, count = list(outputs), len(self.results)
+        return type(self)(tensors[:count], dict(zip(self.updates, tensors[count:], strict=True)))
+
+
+AnyGraph = TypeVar("AnyGraph", bound=Graph)
 
 
 def moved(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from staticgraph.ir.dtypes import DType
-from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ir.tensor import Kind, Result, Tensor
+
+ALIGNMENT = 64  # Of every buffer, in bytes.
 
 
 @dataclass(eq=False)
@@ -34,7 +35,7 @@ class Kernel:
     """One pass over ``shape``.
 
     ``body`` is evaluated for each element, operands first. With an ``anchor`` (a heavy or host
-    operator) the body is its epilogue, and ``loads`` are the nodes that it evaluates while it
+    operator) the body is its epilogue or its ``Result`` nodes, and ``loads`` are the nodes that it evaluates while it
     reads its operands. Any other operand is in ``reads``, as are all operands of a gather.
     """
 
@@ -49,6 +50,19 @@ class Kernel:
     @property
     def nodes(self) -> tuple[Tensor, ...]:
         return self.loads + (() if self.anchor is None else (self.anchor,)) + self.body
+
+    @property
+    def results(self) -> dict[int, Access]:
+        """Where each result of an anchor without an epilogue goes, by its number. Unused ones are left out."""
+        return {node.op.index if isinstance(node.op, Result) else 0: write for node, write in self.writes.items()}
+
+    @property
+    def on_host(self) -> bool:
+        return self.anchor is not None and self.anchor.op.kind is Kind.HOST
+
+    @property
+    def writes_state(self) -> bool:
+        return any(access.buffer.home is not None for access in self.writes.values())
 
     def buffers(self) -> Iterator[Buffer]:
         for access in (*self.reads.values(), *self.writes.values()):
@@ -73,23 +87,10 @@ class Program:
     arena_bytes: int = 0
     live_bytes: int = 0
 
-    @cached_property
-    def lifetimes(self) -> dict[Buffer, tuple[int, int]]:
-        """The first and the last kernel during which each buffer of the arena must stay as it is."""
-        end = max(0, len(self.kernels) - 1)
-        spans = {access.buffer: (0, self.setup) for access in self.inputs.values()}
-        for index, kernel in enumerate(self.kernels):
-            for buffer in kernel.buffers():
-                first, last = spans.get(buffer, (index, index))
-                hoisted = first < self.setup <= index and buffer not in self._input_buffers
-                spans[buffer] = (first, end if hoisted else max(last, index))
-        for _, access in self.outputs:
-            spans[access.buffer] = (spans.get(access.buffer, (0, 0))[0], end)
-        return {buffer: (first, min(last, end)) for buffer, (first, last) in spans.items() if buffer.home is None}
-
-    @cached_property
-    def _input_buffers(self) -> set[Buffer]:
-        return {access.buffer for access in self.inputs.values()}
+    @property
+    def first_update(self) -> int:
+        """The kernels before this one leave the state alone."""
+        return next((index for index, kernel in enumerate(self.kernels) if kernel.writes_state), len(self.kernels))
 
 
 def sources(node: Tensor) -> list[Tensor]:

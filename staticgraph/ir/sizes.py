@@ -2,26 +2,53 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NoReturn, TypeAlias
 
 from staticgraph.errors import ShapeError
 
-_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": lambda a, b: a // b if b else 0, "max": max, "min": min}
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "floordiv": lambda a, b: a // b if b else 0,
+    "max": max,
+    "min": min,
+    "mul": operator.mul,
+}
+
+LONGEST_TEXT = 100  # A longer formula is shown by its hash, since written out it may double with each layer.
+MOST_TERMS = 256  # A product with more pairs of atoms is not multiplied out.
+PROOF_DEPTH = 8  # How far ``at_most`` looks into nested ``max`` and ``min``.
 
 
-@dataclass(frozen=True)
 class Atom:
-    """A name with no operands, or ``floordiv``, ``max`` or ``min`` of two sizes."""
+    """A name with no operands, or one of ``_FUNCTIONS`` of two sizes.
 
-    name: str
-    operands: tuple[Dim, ...] = ()
+    Formulas share their atoms. An atom keeps its text, its hash and its bound, so nothing walks a formula as a tree.
+    """
 
-    def __str__(self) -> str:
-        return f"{self.name}({self.operands[0]}, {self.operands[1]})" if self.operands else self.name
+    __slots__ = ("depth", "key", "least", "name", "operands", "text")
+
+    def __init__(self, name: str, operands: tuple[Dim, ...] = ()) -> None:
+        self.name, self.operands = name, operands
+        spelled = [[([atom.key for atom in atoms], factor) for atoms, factor in _terms(x).items()] for x in operands]
+        self.key: str = hashlib.blake2b(ascii((name, spelled)).encode(), digest_size=16).hexdigest()
+        self.depth: int = 1 + max((atom.depth for x in operands for atom in _atoms(x)), default=0)
+        self.text = f"{name}({operands[0]}, {operands[1]})" if operands else name
+        if operands and len(self.text) > LONGEST_TEXT:
+            self.text = f"{name}_{self.key[:12]}"
+        self.least = _least_of_atom(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __lt__(self, other: Atom) -> bool:
+        return (self.text, self.key) < (other.text, other.key)
 
 
 Terms: TypeAlias = dict[tuple[Atom, ...], int]
@@ -108,11 +135,18 @@ def _terms(dim: Dim) -> Terms:
     return dim.terms if isinstance(dim, Size) else {(): dim}
 
 
+def _atoms(dim: Dim) -> list[Atom]:
+    return [atom for atoms in _terms(dim) for atom in atoms]
+
+
 def _from_terms(terms: Terms) -> Dim:
-    ordered = sorted((item for item in terms.items() if item[1]), key=lambda item: (not item[0], str(item[0])))
+    ordered = sorted((item for item in terms.items() if item[1]), key=lambda item: (not item[0], item[0]))
     if not any(atoms for atoms, _ in ordered):
         return terms.get((), 0)
-    texts = ["*".join([str(factor)] * (factor != 1 or not atoms) + list(map(str, atoms))) for atoms, factor in ordered]
+    texts = []
+    for atoms, factor in ordered:
+        coefficient = [str(factor)] if factor != 1 or not atoms else []
+        texts.append("*".join([*coefficient, *(atom.text for atom in atoms)]))
     size = Size(" + ".join(texts).replace("+ -", "- "))
     size.terms = dict(ordered)
     return size
@@ -136,10 +170,16 @@ def _add(a: Dim, b: Dim) -> Dim:
 
 
 def _multiply(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, Size) and isinstance(b, Size) and len(_atoms(a)) * len(_atoms(b)) > MOST_TERMS:
+        return _opaque("mul", min(a, b, key=str), max(a, b, key=str))
+    return _multiplied_out(a, b)
+
+
+def _multiplied_out(a: Dim, b: Dim) -> Dim:
     terms: Terms = {}
     for left, p in _terms(a).items():
         for right, q in _terms(b).items():
-            atoms = tuple(sorted(left + right, key=str))
+            atoms = tuple(sorted(left + right))
             terms[atoms] = terms.get(atoms, 0) + p * q
     return _from_terms(terms)
 
@@ -156,7 +196,7 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
         raise ShapeError(f"cannot divide the size {a} by zero")
 
     def leading(dim: Dim) -> tuple[tuple[Atom, ...], int]:
-        return max(_terms(dim).items(), key=lambda item: (len(item[0]), [str(atom) for atom in item[0]]))
+        return max(_terms(dim).items(), key=lambda item: (len(item[0]), item[0]))
 
     divisor, scale = leading(b)
     quotient: Dim = 0
@@ -169,7 +209,7 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
         if factor % scale or len(rest) != len(atoms) - len(divisor):
             return _add(quotient, _opaque("floordiv", a, b))
         part = _from_terms({tuple(rest): factor // scale})
-        quotient, a = _add(quotient, part), _add(a, -_multiply(part, b))
+        quotient, a = _add(quotient, part), _add(a, -_multiplied_out(part, b))
     return quotient
 
 
@@ -177,9 +217,9 @@ def _least_of_atom(atom: Atom) -> float:
     if not atom.operands:
         return 0
     a, b = map(_least, atom.operands)
-    if atom.name != "floordiv":
+    if atom.name in ("max", "min"):
         return max(a, b) if atom.name == "max" else min(a, b)
-    if isinstance(atom.operands[1], int) and b > 0 and math.isfinite(a):
+    if atom.name == "floordiv" and isinstance(atom.operands[1], int) and b > 0 and math.isfinite(a):
         return a // b
     return 0 if min(a, b) >= 0 else -math.inf
 
@@ -190,7 +230,7 @@ def _least(dim: Dim) -> float:
     for atoms, factor in _terms(dim).items():
         if atoms and factor < 0:
             return -math.inf
-        bounds = [_least_of_atom(atom) for atom in atoms]
+        bounds = [atom.least for atom in atoms]
         if len(bounds) > 1 and min(bounds) < 0:
             return -math.inf
         total += factor * math.prod(bounds)
@@ -205,15 +245,22 @@ def _operands_of(name: str, dim: Dim) -> tuple[Dim, ...]:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether ``a <= b`` is certain, whatever the names are bound to."""
-    if _least(b - a) >= 0:
-        return True
-    if parts := _operands_of("max", a):
-        return all(at_most(part, b) for part in parts)
-    if parts := _operands_of("min", b):
-        return all(at_most(a, part) for part in parts)
-    return any(at_most(part, b) for part in _operands_of("min", a)) or any(
-        at_most(a, part) for part in _operands_of("max", b)
-    )
+
+    @functools.cache
+    def proved(a: Dim, b: Dim, depth: int) -> bool:
+        if _least(b - a) >= 0:
+            return True
+        if not depth:
+            return False
+        if parts := _operands_of("max", a):
+            return all(proved(part, b, depth - 1) for part in parts)
+        if parts := _operands_of("min", b):
+            return all(proved(a, part, depth - 1) for part in parts)
+        if any(proved(part, b, depth - 1) for part in _operands_of("min", a)):
+            return True
+        return any(proved(a, part, depth - 1) for part in _operands_of("max", b))
+
+    return a <= b if isinstance(a, int) and isinstance(b, int) else proved(a, b, PROOF_DEPTH)
 
 
 def larger(a: Dim, b: Dim) -> Dim:
@@ -230,26 +277,43 @@ def positive(dim: Dim) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
-    for dim in dims:
-        total = total * dim
-    return total
+    return math.prod(dims)
+
+
+def atoms_behind(dim: Dim, known: Container[Atom]) -> list[Atom]:
+    """Those that are not ``known`` yet, operands first."""
+    found: dict[Atom, None] = {}
+    pending = _atoms(dim)
+    while pending:
+        atom = pending.pop()
+        if atom not in known and atom not in found:
+            found[atom] = None
+            pending += [inner for operand in atom.operands for inner in _atoms(operand)]
+    return sorted(found, key=lambda atom: atom.depth)
+
+
+class Binding:
+    """Gives each size its value for these values of the names, and works each shared part out once."""
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.sizes = sizes
+        self._values: dict[Atom, int] = {}
+
+    def __call__(self, dim: Dim) -> int:
+        if not isinstance(dim, Size):
+            return dim
+        for atom in atoms_behind(dim, self._values):
+            if atom.operands:
+                self._values[atom] = _FUNCTIONS[atom.name](*map(self, atom.operands))
+            elif atom.name in self.sizes:
+                self._values[atom] = self.sizes[atom.name]
+            else:
+                raise ShapeError(f"the named size {atom.name!r} is in the shape of no input, so it has no value")
+        return sum(factor * math.prod(self._values[atom] for atom in atoms) for atoms, factor in dim.terms.items())
 
 
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
-    if not isinstance(dim, Size):
-        return dim
-    total = 0
-    for atoms, factor in dim.terms.items():
-        for atom in atoms:
-            if atom.operands:
-                factor *= _FUNCTIONS[atom.name](*(evaluate(operand, sizes) for operand in atom.operands))
-            elif atom.name in sizes:
-                factor *= sizes[atom.name]
-            else:
-                raise ShapeError(f"the named size {atom.name!r} is in the shape of no input, so it has no value")
-        total += factor
-    return total
+    return Binding(sizes)(dim)
 
 
 def plain_name(dim: Dim) -> str | None:

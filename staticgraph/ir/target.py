@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from staticgraph.ir.graph import Graph
+from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Kernel, Program
 from staticgraph.ir.tensor import Tensor
 
@@ -16,7 +16,7 @@ class Target:
     recomputes = False  # Cheap values are computed again in each kernel that needs them, not kept.
     scatters_fast = False  # Adding rows up by index costs much less than multiplying each by a matrix.
 
-    def lower(self, graph: Graph, steady: Collection[Tensor]) -> Graph:
+    def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
         """Replace primitives by the backend's own operators. Work on ``steady`` nodes is hoisted out of the call."""
         return graph
 

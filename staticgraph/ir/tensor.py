@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import itertools
+import math
+import operator
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self, cast
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias, cast
 
 from staticgraph.errors import DTypeError, ShapeError
-from staticgraph.ir.dtypes import Array, DType
+from staticgraph.ir.dtypes import BOOL, Array, DType
 from staticgraph.ir.origin import Origin, current_origin
-from staticgraph.ir.sizes import Dim, Shape, Size, evaluate, product
+from staticgraph.ir.sizes import Dim, Shape, Size, product
 
 
 class Spec(NamedTuple):
@@ -32,6 +36,15 @@ class Kind(enum.Enum):
     CONCAT = "is the memory that its operands are written into"
     HEAVY = "has a kernel of its own"
     HOST = "runs in Python"
+    RESULT = "is one of the several results of its operand"
+
+
+class Order(enum.Enum):
+    """The order in which an operator would have the axes of its result in memory."""
+
+    ROW_MAJOR = enum.auto()
+    LIKE_OPERANDS = enum.auto()
+    CHANNELS_LAST = enum.auto()  # Where the target prefers that, else row-major.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +52,23 @@ class Op:
     """An operator. Its fields are its attributes, so equal operators compare equal."""
 
     kind: ClassVar[Kind]
-    # Below zero it is scheduled as soon as it can run, and above zero only when nothing else can.
-    patience: ClassVar[int] = 0
 
     @property
     def name(self) -> str:
         return "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__)[1:]
+
+    @property
+    def may_refuse(self) -> bool:
+        """Whether it can stop the call, so that no state may be written before it."""
+        return self.kind is Kind.HOST
+
+    @property
+    def cheap(self) -> bool:
+        """Whether computing an element again costs less than loading it."""
+        return False
+
+    def order(self, node: Tensor) -> Order:
+        return Order.ROW_MAJOR if self.kind in (Kind.LEAF, Kind.HEAVY, Kind.HOST, Kind.RESULT) else Order.LIKE_OPERANDS
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return Tensor(self, inputs, *self.infer(*inputs))
@@ -58,9 +82,15 @@ class Op:
         """The value of a primitive, by NumPy."""
         raise NotImplementedError(self.name)
 
-    def execute(self, operands: Sequence[Array], out: Array) -> None:
-        """Run a host operator on the planned memory itself."""
-        out[...] = self.reference(*operands)
+    def execute(self, operands: Sequence[Array], results: Mapping[int, Array]) -> None:
+        """Write the results that are wanted, by their number, into the planned memory itself."""
+        results[0][...] = self.reference(*operands)
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        """``node``, which has elements, in a form whose kernels read no empty tensor."""
+        if self.kind is not Kind.HOST:
+            raise NotImplementedError(self.name)
+        return node
 
     def expand(self, *inputs: Any, **unused: Any) -> Tensor:
         """The value of a composite, from simpler operators."""
@@ -73,20 +103,67 @@ class Op:
     def flops(self, node: Tensor) -> int:
         return node.count
 
-    def bind(self, sizes: Mapping[str, int]) -> Self:
-        return cast(Self, _bind(self, sizes))
+    def sent_bytes(self, node: Tensor) -> int:
+        """What it hands to other processes."""
+        return 0
+
+    def bind(self, value_of: Callable[[Size], int]) -> Self:
+        """The same operator, with a number for each named size."""
+        return cast(Self, _bind(self, value_of))
 
 
-def _bind(value: Any, sizes: Mapping[str, int]) -> Any:
+def _bind(value: Any, value_of: Callable[[Size], int]) -> Any:
     if isinstance(value, Size):
-        return evaluate(value, sizes)
+        return value_of(value)
     if type(value) is tuple:
-        return tuple(_bind(item, sizes) for item in value)
+        bound = tuple([item if type(item) is int else _bind(item, value_of) for item in value])
+        return value if all(map(operator.is_, bound, value)) else bound
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
-        bound = {name: new for name, old in fields.items() if (new := _bind(old, sizes)) is not old}
-        return dataclasses.replace(value, **bound) if bound else value
+        changed = {name: new for name, old in fields.items() if (new := _bind(old, value_of)) is not old}
+        return dataclasses.replace(value, **changed) if changed else value
     return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Several(Op):
+    """An operator with several results. Its node holds no elements, and only ``Result`` nodes use it.
+
+    ``reference`` gives a sequence of arrays, and ``gradients`` stands for ``gradient``.
+    """
+
+    def result(self, index: int, node: Tensor) -> Spec:
+        raise NotImplementedError(self.name)
+
+    def infer(self, *inputs: Any, **unused: Any) -> Spec:
+        return Spec((), BOOL)
+
+    def execute(self, operands: Sequence[Array], results: Mapping[int, Array]) -> None:
+        values = self.reference(*operands)
+        for index, result in results.items():
+            result[...] = values[index]
+
+    def gradients(
+        self, gys: Mapping[int, Tensor], node: Tensor, wanted: Sequence[bool], pull_back: PullBack
+    ) -> Sequence[Tensor | None]:
+        """Given those of some results, the gradient of each operand that is ``wanted``."""
+        raise NotImplementedError(self.name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Result(Op):
+    kind = Kind.RESULT
+    index: int
+
+    def infer(self, several: Tensor) -> Spec:
+        assert isinstance(several.op, Several)
+        return several.op.result(self.index, several)
+
+    def reference(self, values: Sequence[Array]) -> Array:
+        return values[self.index]
+
+    def flops(self, node: Tensor) -> int:
+        return 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,21 +175,20 @@ class Cells:
     offset: Dim
 
 
-class LogicalView(NamedTuple):
-    """What ``F.as_strided`` sees. It has nothing to do with the layout that the compiler picks."""
-
-    base: Tensor
-    cells: Cells
-
-
-# The layers above fill this in, so that this one need not import them.
-OPERATORS: dict[str, Callable[..., Tensor]] = {}
+# From pairs of a tensor and its gradient, to the gradients of some tensors behind them.
+PullBack: TypeAlias = "Callable[[Sequence[tuple[Tensor, Tensor]], Sequence[Tensor]], list[Tensor | None]]"
 _ids = itertools.count()
+
+
+@functools.cache
+def _meaning(syntax: str) -> Callable[..., Tensor]:
+    """What ``x + y`` builds is up to the layers above. It is looked up at first use, when they are complete."""
+    return cast("Callable[..., Tensor]", pkgutil.resolve_name("staticgraph.functions.syntax:SYNTAX")[syntax])
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
-        return OPERATORS[name](other, self) if reflected else OPERATORS[name](self, other)
+        return _meaning(name)(other, self) if reflected else _meaning(name)(self, other)
 
     return method
 
@@ -120,16 +196,13 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tenso
 class Tensor:
     """A symbolic array: one node of the graph. It is immutable, and hashed by identity."""
 
-    __slots__ = ("__weakref__", "_dtype", "_shape", "attached", "id", "inputs", "op", "origin", "view")
+    __slots__ = ("__weakref__", "_dtype", "_shape", "id", "inputs", "op", "origin")
     __array_ufunc__ = None  # An array on the left defers to the reflected operators.
 
     def __init__(self, op: Op, inputs: tuple[Tensor, ...], shape: Shape, dtype: DType) -> None:
         self.id = next(_ids)  # Operands are older, so ids are a topological order.
         self.op, self.inputs, self._shape, self._dtype = op, inputs, shape, dtype
         self.origin: Origin = current_origin()
-        self.view: LogicalView | None = None
-        # State that any function holding this node updates, each with the rule for its next value.
-        self.attached: tuple[tuple[Tensor, Callable[[Tensor], Tensor]], ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -155,7 +228,7 @@ class Tensor:
     @property
     def count(self) -> int:
         """The size, for code that runs after sizes are bound."""
-        return cast(int, product(self._shape))
+        return math.prod(self._shape)  # type: ignore[arg-type]
 
     @property
     def nbytes(self) -> int:
@@ -167,13 +240,13 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return OPERATORS["transpose"](self)
+        return _meaning("transpose")(self)
 
     def reshape(self, *shape: Any) -> Tensor:
-        return OPERATORS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+        return _meaning("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Tensor:
-        return OPERATORS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+        return _meaning("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
@@ -191,13 +264,13 @@ class Tensor:
         raise DTypeError("a tensor is immutable; build a new one with F.where, or assign to a parameter's .value")
 
     def __neg__(self) -> Tensor:
-        return OPERATORS["negative"](self)
+        return _meaning("negative")(self)
 
     def __abs__(self) -> Tensor:
-        return OPERATORS["absolute"](self)
+        return _meaning("absolute")(self)
 
     def __invert__(self) -> Tensor:
-        return OPERATORS["logical_not"](self)
+        return _meaning("logical_not")(self)
 
     def __len__(self) -> int:
         if not self._shape or isinstance(self._shape[0], Size):

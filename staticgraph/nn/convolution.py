@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import staticgraph.functions as F
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import Operand, PerAxis, floats, make_window, per_axis, whole
+from staticgraph.functions.checks import Operand, PerAxis, floats, make_window, per_axis, whole
 from staticgraph.ir.sizes import Dim, Shape, differ
 from staticgraph.ir.tensor import Tensor
 from staticgraph.nn.dense import Weighted
@@ -84,6 +85,11 @@ class ConvolutionND(_Sliding):
         sizes, self.cover_all = (in_channels, out_channels, ksize), cover_all
         super().__init__(ndim, sizes, stride, pad, dilate, groups, nobias, (initialW, initial_bias), dtype)
 
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        match shapes.get("W"):
+            case (_, channels, *_):
+                self._build(channels * self.groups)
+
     def _channel_axes(self, in_channels: Dim) -> Shape:
         return self.out_channels, in_channels // self.groups
 
@@ -136,6 +142,11 @@ class DeconvolutionND(_Sliding):
     ) -> None:
         sizes, self.outsize = (in_channels, out_channels, ksize), outsize
         super().__init__(ndim, sizes, stride, pad, dilate, groups, nobias, (initialW, initial_bias), dtype)
+
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        match shapes.get("W"):
+            case (channels, *_):
+                self._build(channels)
 
     def _channel_axes(self, in_channels: Dim) -> Shape:
         return in_channels, self.out_channels // self.groups
@@ -198,6 +209,14 @@ class LocalConvolution2D(Weighted):
         shape = (*positions, in_channels, *window.kernel)
         self.W = make_weight(self, shape, self._initial[0], self.dtype, deviation=max(1, fan_in) ** -0.5)
         self.b = None if self.nobias else make_bias(self, positions, self._initial[1], self.dtype)
+
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        match shapes.get("W"):
+            case (_, rows, columns, channels, _, _):
+                ksize = per_axis("LocalConvolution2D", "ksize", self.ksize, 2, 1)
+                stride = per_axis("LocalConvolution2D", "stride", self.stride, 2, 1)
+                size = tuple((n - 1) * s + k for n, s, k in zip((rows, columns), stride, ksize, strict=True))
+                self._build(channels, size)
 
     def forward(self, x: Operand) -> Tensor:
         x = floats("LocalConvolution2D", x)

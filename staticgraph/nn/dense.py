@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, ShapeError
-from staticgraph.functions.arguments import Operand, floats, number
+from staticgraph.functions.checks import Operand, floats, number
 from staticgraph.functions.products import count_features
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ir.variable import Variable
 from staticgraph.nn.module import Module
 from staticgraph.nn.weights import make_bias, make_weight
 from staticgraph.ops.cast import cast
+from staticgraph.runtime.state import Variable
 
 
 class Weighted(Module):
@@ -52,6 +53,11 @@ class Linear(Weighted):
     def _build(self, in_size: Dim) -> None:
         self.W = make_weight(self, (self.out_size, in_size), self._initial[0], self.dtype)
         self.b = None if self.nobias else make_bias(self, (self.out_size,), self._initial[1], self.dtype)
+
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        match shapes.get("W"):
+            case (_, in_size):
+                self._build(in_size)
 
     def forward(self, x: Operand, n_batch_axes: int = 1) -> Tensor:
         x = floats("Linear", x)
@@ -103,6 +109,11 @@ class SRU(Weighted):
     def _build(self, size: Dim) -> None:
         self.W = make_weight(self, (3 * size, size), self._initial[0], self.dtype)
         self.b = make_bias(self, (2 * size,), self._initial[1], self.dtype)
+
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        match shapes.get("W"):
+            case (_, size):
+                self._build(size)
 
     def forward(self, x: Operand, c0: Operand | None = None, mask_x: Operand | None = None) -> tuple[Tensor, ...]:
         x = floats("SRU", x)

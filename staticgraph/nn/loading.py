@@ -4,60 +4,54 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from staticgraph import checkpoint
 from staticgraph.checkpoint.files import PathLike
 from staticgraph.checkpoint.npz import is_npz, read_npz
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import per_axis
 from staticgraph.ir.dtypes import Array
-from staticgraph.nn.convolution import ConvolutionND, DeconvolutionND, LocalConvolution2D
-from staticgraph.nn.dense import SRU, Linear
-from staticgraph.nn.module import Module, Sequential
-from staticgraph.nn.normalization import BatchNormalization, LayerNormalization
 from staticgraph.ops.random import generator
+from staticgraph.runtime.state import Variable, load_variables
+
+
+class Loadable(Protocol):
+    """What loading asks of a module."""
+
+    _chainer_only: tuple[str, ...]
+
+    @property
+    def built(self) -> bool: ...
+    def named_modules(self) -> Sequence[tuple[str, Loadable]]: ...
+    def named_variables(self) -> list[tuple[str, Variable]]: ...
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None: ...
+    def _numbered_modules(self) -> Mapping[int, Loadable]: ...
 
 
 def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _build(layer: Module, path: str, arrays: Mapping[str, Array]) -> None:
-    """Give a layer the input size that its stored weights imply, if they imply one."""
-    shapes = {name: arrays[key].shape for name in ("W", "avg_var", "beta") if (key := _joined(path, name)) in arrays}
-    match layer, shapes:
-        case Linear() | SRU(), {"W": (_, size)}:
-            layer._build(size)
-        case ConvolutionND(), {"W": (_, channels, *_)}:
-            layer._build(channels * layer.groups)
-        case DeconvolutionND(), {"W": (channels, *_)}:
-            layer._build(channels)
-        case LocalConvolution2D(), {"W": (_, rows, columns, channels, _, _)}:
-            ksize, stride = (per_axis(path, name, getattr(layer, name), 2, 1) for name in ("ksize", "stride"))
-            layer._build(
-                channels, tuple((n - 1) * s + k for n, s, k in zip((rows, columns), stride, ksize, strict=True))
-            )
-        case BatchNormalization(), {"avg_var": shape}:
-            layer._build(shape)
-        case LayerNormalization(), {"beta": (size,)}:
-            layer._build((size,))
-
-
-def load_arrays(module: Module, arrays: Mapping[str, Array], source: str) -> None:
+def load_arrays(module: Loadable, arrays: Mapping[str, Array], source: str) -> None:
     waiting = [(path, layer, dict(vars(layer))) for path, layer in module.named_modules() if not layer.built]
     randomness = generator().bit_generator.state
     try:
         absent = []
+        shapes: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
+        for key, array in arrays.items():
+            owner, _, name = key.rpartition(".")
+            shapes[owner][name] = array.shape
         for path, layer, _ in waiting:
             what = f"weights that give layer {path + ' ' if path else ''}({type(layer).__name__}) its input size"
             try:
-                _build(layer, path, arrays)
+                layer._build_from(shapes[path])
             except ShapeError as error:
                 what += f" ({error})"
             if not layer.built:
                 absent.append(what)
-        checkpoint.assign(dict(module.named_variables()), arrays, source, exact=False, absent=absent)
+        load_variables(dict(module.named_variables()), arrays, source, exact=False, absent=absent)
     except BaseException:
         for _, layer, attributes in waiting:
             vars(layer).clear()
@@ -66,13 +60,12 @@ def load_arrays(module: Module, arrays: Mapping[str, Array], source: str) -> Non
         raise
 
 
-def _chainer_paths(module: Module) -> dict[str, str]:
+def _chainer_paths(module: Loadable) -> dict[str, str]:
     """Each layer's path by the one that Chainer gives it, whose ``Sequential`` numbers only the links."""
     numbers: dict[str, str] = {}
     for path, layer in module.named_modules():
-        if isinstance(layer, Sequential):
-            places = [place for place, member in enumerate(layer.layers) if _is_link(member)]
-            numbers |= {_joined(path, str(place)): str(number) for number, place in enumerate(places)}
+        places = [place for place, member in layer._numbered_modules().items() if _is_link(member)]
+        numbers |= {_joined(path, str(place)): str(number) for number, place in enumerate(places)}
     paths = {}
     for path, layer in module.named_modules():
         if _is_link(layer):
@@ -81,14 +74,12 @@ def _chainer_paths(module: Module) -> dict[str, str]:
     return paths
 
 
-def _is_link(member: object) -> bool:
+def _is_link(module: Loadable) -> bool:
     """What has no weights, such as dropout, is a function in Chainer."""
-    return isinstance(member, Module) and (
-        bool(member.named_variables()) or not all(layer.built for _, layer in member.named_modules())
-    )
+    return bool(module.named_variables()) or not all(layer.built for _, layer in module.named_modules())
 
 
-def _from_chainer(module: Module, arrays: Mapping[str, Array]) -> dict[str, Array]:
+def _from_chainer(module: Loadable, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Rename the arrays in the way that finds most of the module's layers."""
     layers = {path: layer for path, layer in module.named_modules() if _is_link(layer)}
     owners = {path for path, layer in layers.items() if not layer.built}
@@ -103,12 +94,11 @@ def _from_chainer(module: Module, arrays: Mapping[str, Array]) -> dict[str, Arra
             if len(set(names)) == len(names):
                 candidates.append(dict(zip(names, arrays.values(), strict=True)))
     best = max(candidates, key=lambda renamed: len(owners & {key.rpartition(".")[0] for key in renamed}))
-    # Chainer's BatchNormalization counts its fine-tuning batches in N.
-    counts = {_joined(path, "N") for path, layer in layers.items() if isinstance(layer, BatchNormalization)}
-    return {key: array for key, array in best.items() if key not in counts}
+    unused = {_joined(path, name) for path, layer in layers.items() for name in layer._chainer_only}
+    return {key: array for key, array in best.items() if key not in unused}
 
 
-def load_file(module: Module, path: PathLike, prefix: str) -> dict[str, str]:
+def load_file(module: Loadable, path: PathLike, prefix: str) -> dict[str, str]:
     start = _joined(prefix.strip("/.").replace("/", "."), "")
     if is_npz(path):
         arrays = _from_chainer(module, {key.removeprefix(start): a for key, a in read_npz(path, start).items()})

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from staticgraph import checkpoint
 from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.ir.dtypes import Array, as_array
 from staticgraph.ir.origin import NO_LAYER, Layer, current_layer
-from staticgraph.ir.variable import Variable, turn
+from staticgraph.nn.loading import load_arrays, load_file
+from staticgraph.runtime.state import Variable, read_variables, save_variables
 
 _training: ContextVar[bool] = ContextVar("training", default=False)
 _paths: ContextVar[dict[int, str]] = ContextVar("paths")
@@ -30,6 +30,8 @@ class Module:
     ``forward`` may take a ``train`` argument, or read ``self.training``.
     """
 
+    _chainer_only: tuple[str, ...] = ()  # Arrays that Chainer saves with this layer, and that we have no use for.
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward")
 
@@ -42,6 +44,13 @@ class Module:
     def built(self) -> bool:
         """False while this layer's weights wait for the size of its first input."""
         return True
+
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Take the input size that stored weights of these shapes imply, if they imply one."""
+
+    def _numbered_modules(self) -> Mapping[int, Module]:
+        """The members that are named by their position."""
+        return {}
 
     def __call__(self, *args: Any, train: bool | None = None, **kwargs: Any) -> Any:
         """Build this layer's part of the graph. ``train`` defaults to that of the calling module, else False."""
@@ -104,13 +113,10 @@ class Module:
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of all parameters and state, by path."""
-        with turn:
-            return {path: variable.value for path, variable in self._all_variables()}
+        return read_variables(dict(self._all_variables()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take every parameter and state from ``state``, or raise and change nothing."""
-        from staticgraph.nn.loading import load_arrays  # It knows the layers, which derive from this class.
-
         if not isinstance(state, Mapping):
             raise DTypeError(f"load_state_dict: got {type(state).__name__}, expected a dict of names to arrays")
         arrays = {str(name): as_array(value, f"load_state_dict: {name}") for name, value in state.items()}
@@ -118,15 +124,13 @@ class Module:
 
     def save(self, path: PathLike, metadata: Mapping[str, str] | None = None) -> None:
         """Write all parameters and state to one safetensors file, which is replaced atomically."""
-        checkpoint.write(path, dict(self._all_variables()), metadata)
+        save_variables(path, dict(self._all_variables()), metadata)
 
     def load(self, path: PathLike, *, prefix: str = "") -> dict[str, str]:
         """Read a file of ``save``, ``Function.save_state`` or Chainer's ``save_npz``, and return its metadata.
 
         ``prefix`` picks one part of a larger model, such as ``"encoder"``. A load that fails changes nothing.
         """
-        from staticgraph.nn.loading import load_file
-
         return load_file(self, path, prefix)
 
 
@@ -148,6 +152,9 @@ class Sequential(Module):
     def members(self) -> Mapping[str, Any]:
         others = {name: value for name, value in vars(self).items() if name != "layers"}
         return {str(place): layer for place, layer in enumerate(self.layers)} | others
+
+    def _numbered_modules(self) -> Mapping[int, Module]:
+        return {place: layer for place, layer in enumerate(self.layers) if isinstance(layer, Module)}
 
     def __len__(self) -> int:
         return len(self.layers)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import ShapeError
-from staticgraph.functions.arguments import Axes, Operand, floats, some_axes, within
+from staticgraph.functions.checks import Axes, Operand, floats, some_axes, within
 from staticgraph.ir.sizes import Shape, as_shape
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ir.variable import Variable
 from staticgraph.nn.module import Module
 from staticgraph.nn.weights import make_weight
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
+from staticgraph.runtime.state import Variable
 
 
 class BatchNormalization(Module):
@@ -23,6 +24,7 @@ class BatchNormalization(Module):
 
     avg_mean: Variable
     avg_var: Variable
+    _chainer_only = ("N",)  # Its count of fine-tuning batches.
 
     def __init__(
         self,
@@ -56,6 +58,10 @@ class BatchNormalization(Module):
         self.gamma, self.beta = gamma if self.use_gamma else None, beta if self.use_beta else None
         mean.trainable = var.trainable = False
         self.avg_mean, self.avg_var = mean, var
+
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        if "avg_var" in shapes:
+            self._build(shapes["avg_var"])
 
     def forward(self, x: Operand) -> Tensor:
         x = floats("BatchNormalization", x)
@@ -100,6 +106,11 @@ class LayerNormalization(Module):
 
     def _build(self, shape: Shape) -> None:
         self.gamma, self.beta = (make_weight(self, shape, initial, self.dtype) for initial in self._initial)
+
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        match shapes.get("beta"):
+            case (size,):
+                self._build((size,))
 
     def forward(self, x: Operand) -> Tensor:
         x = floats("LayerNormalization", x)

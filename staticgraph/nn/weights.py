@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import DTypeError, ShapeError
-from staticgraph.ir.dtypes import as_array, as_dtype
+from staticgraph.ir.dtypes import as_array, as_dtype, is_float
 from staticgraph.ir.sizes import Dim, Size
-from staticgraph.ir.variable import Variable
 from staticgraph.nn.module import Module
 from staticgraph.ops.random import generator
+from staticgraph.runtime.state import Variable
 
 
 def make_weight(
@@ -27,7 +27,7 @@ def make_weight(
     if any(isinstance(size, Size) or not isinstance(size, int | np.integer) or size < 0 for size in shape):
         raise ShapeError(f"{where}: got weights of shape {tuple(shape)}, expected fixed sizes of at least 0")
     value = np.zeros(tuple(map(int, shape)), as_dtype(dtype, where))
-    if value.dtype.kind != "f":
+    if not is_float(value.dtype):
         raise DTypeError(f"{where}: got dtype {value.dtype}, expected float16, float32 or float64")
     if initial is None:
         scale = max(1, math.prod(value.shape[1:])) ** -0.5 if deviation is None else deviation

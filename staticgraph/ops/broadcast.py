@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import FLOAT64, Array, DType
+from staticgraph.ir.dtypes import TRAITS, Array, DType
 from staticgraph.ir.sizes import Dim, Shape, below, is_static, larger
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.cast import cast, widen
@@ -54,11 +55,28 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
-class Sum(Reduce):
+class Reduction(Reduce):
+    """A primitive, which folds with an elementwise ``function``, starting from its ``identity``."""
+
+    function: ClassVar[str]
+
+    def identity(self, dtype: DType) -> float:
+        raise NotImplementedError(self.name)
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return full(node.shape, self.identity(node.dtype), node.dtype)
+
+
+@dataclass(frozen=True)
+class Sum(Reduction):
+    function = "add"
+
+    def identity(self, dtype: DType) -> float:
+        return 0
+
     def reference(self, x: Array) -> Array:
         # NumPy sums pairwise only along the innermost axis; elsewhere float32 would drift.
-        wide = FLOAT64 if x.dtype.kind == "f" else x.dtype
-        return np.asarray(x.sum(self.axes, wide, keepdims=True)).astype(x.dtype, copy=False)
+        return np.asarray(x.sum(self.axes, TRAITS[x.dtype].total, keepdims=True)).astype(x.dtype, copy=False)
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
         return (broadcast(gy, x.shape),)

@@ -5,15 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import FLOAT16, FLOAT32, Array, DType
+from staticgraph.ir.dtypes import TRAITS, Array, DType, is_float
 from staticgraph.ir.sizes import Shape, shapes_differ
-from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
 
 
 @dataclass(frozen=True)
 class Cast(Op):
     kind = Kind.MAP
     dtype: DType
+
+    @property
+    def cheap(self) -> bool:
+        return True
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(x.shape, self.dtype)
@@ -22,7 +26,7 @@ class Cast(Op):
         return x.astype(self.dtype)
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor | None]:
-        return (cast(gy, x.dtype) if x.dtype.kind == "f" else None,)
+        return (cast(gy, x.dtype) if is_float(x.dtype) else None,)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,9 @@ class Copy(Op):
     def infer(self, x: Tensor) -> Spec:
         return Spec(x.shape, x.dtype)
 
+    def order(self, node: Tensor) -> Order:
+        return Order.ROW_MAJOR
+
     def reference(self, x: Array) -> Array:
         return x.copy()
 
@@ -88,7 +95,7 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 def widen(x: Tensor) -> Tensor:
     """float16 as float32. Operators that accumulate never see float16."""
-    return cast(x, FLOAT32) if x.dtype == FLOAT16 else x
+    return cast(x, TRAITS[x.dtype].accumulator)
 
 
 def expect(x: Tensor, shape: Shape, what: str) -> Tensor:

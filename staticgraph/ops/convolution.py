@@ -11,7 +11,8 @@ import numpy as np
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.sizes import Shape, below
-from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
+from staticgraph.ops.broadcast import full
 from staticgraph.ops.patches import Unfold
 from staticgraph.ops.shaping import ints
 from staticgraph.ops.window import Window
@@ -26,6 +27,9 @@ class ConvolutionPass(Op):
     kind = Kind.HEAVY
     window: Window
     groups: int = 1
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return full(node.shape, 0, node.dtype)
 
     def images_at_once(self, channels: int) -> int:
         return max(1, PATCH_ELEMENTS // max(1, channels * self.window.taps * math.prod(ints(self.window.out))))
@@ -52,6 +56,9 @@ class Convolution(ConvolutionPass):
     def infer(self, x: Tensor, w: Tensor) -> Spec:
         self.window.check("convolution")
         return Spec((x.shape[0], w.shape[0], *self.window.out), x.dtype)
+
+    def order(self, node: Tensor) -> Order:
+        return Order.CHANNELS_LAST
 
     def reference(self, x: Array, w: Array) -> Array:
         y = np.empty((len(x), len(w), *ints(self.window.out)), x.dtype)
@@ -83,6 +90,9 @@ class Deconvolution(ConvolutionPass):
             self.check_size("deconvolution", self.window.size)
         self.window.check("deconvolution")
         return Spec((y.shape[0], w.shape[1] * self.groups, *self.window.size), y.dtype)
+
+    def order(self, node: Tensor) -> Order:
+        return Order.CHANNELS_LAST
 
     def reference(self, y: Array, w: Array) -> Array:
         window, channels = self.window, w.shape[1] * self.groups

@@ -13,6 +13,7 @@ from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.sizes import Dim, differ
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+from staticgraph.ops.broadcast import full
 from staticgraph.ops.shaping import Ints
 
 
@@ -71,6 +72,9 @@ class Einsum(Op):
 
     def gradient(self, gy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         return Einsum(self.out, self.b, self.a)(gy, b), Einsum(self.a, self.out, self.b)(a, gy)
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return full(node.shape, 0, node.dtype)
 
     def flops(self, node: Tensor) -> int:
         return 2 * node.count * math.prod(node.inputs[0].dims[self.a.index(label)] for label in self.roles.depth)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.errors import DTypeError, ShapeError
-from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, Array
+from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, Array, is_float, kind_of
 from staticgraph.ir.sizes import shapes_differ
-from staticgraph.ir.tensor import OPERATORS, Kind, Op, Spec, Tensor
+from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import broadcast, common_shape
 from staticgraph.ops.leaves import as_tensor, is_untyped
 
@@ -39,6 +39,10 @@ class Elementwise(Op):
     def name(self) -> str:
         return self.function
 
+    @property
+    def cheap(self) -> bool:
+        return RULES[self.function].cheap
+
     def infer(self, *xs: Tensor) -> Spec:
         if any(shapes_differ(x.shape, xs[0].shape) for x in xs):
             raise ShapeError(f"{self.name}: got {' and '.join(str(x.shape) for x in xs)}, expected equal shapes")
@@ -58,8 +62,8 @@ def same_dtype(where: str, values: Sequence[Any], accepts: str = FLOATS) -> list
     dtype = next((value.dtype for value in typed if isinstance(value, Tensor)), None)
     if dtype is None:
         dtypes = [as_tensor(value, where).dtype for value in values]
-        dtype = next((dtype for dtype in dtypes if dtype.kind == "f"), FLOAT32 if accepts == FLOATS else dtypes[0])
-    if dtype.kind not in accepts:
+        dtype = next((dtype for dtype in dtypes if is_float(dtype)), FLOAT32 if accepts == FLOATS else dtypes[0])
+    if kind_of(dtype) not in accepts:
         raise DTypeError(f"{where}: got {dtype}, expected {KIND_NAMES[accepts]}; convert with F.cast")
     tensors = [as_tensor(value, where, dtype) for value in typed]
     if any(tensor.dtype != dtype for tensor in tensors):
@@ -165,8 +169,6 @@ RULES: dict[str, Rule] = {
     "logical_not": Rule(np.logical_not, BOOLS),
     "scramble": Rule(_scramble, INTEGERS),  # A 32-bit hash of the exclusive or of two int32 values.
 }
-
-OPERATORS.update({name: functools.partial(apply, name) for name in RULES})
 
 
 def is_function(node: Tensor, *functions: str) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 from staticgraph.errors import BoundsError
 from staticgraph.ir.dtypes import FLOAT64, Array
 from staticgraph.ir.sizes import Dim
-from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
+from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
 
 
@@ -21,6 +22,10 @@ class CheckIndex(Op):
     low: Dim
     high: Dim
     what: str
+
+    @property
+    def may_refuse(self) -> bool:
+        return True
 
     def infer(self, index: Tensor) -> Spec:
         return Spec(index.shape, index.dtype)
@@ -43,6 +48,12 @@ class Take(Op):
 
     def infer(self, x: Tensor, index: Tensor) -> Spec:
         return Spec(index.shape + x.shape[1:], x.dtype)
+
+    def order(self, node: Tensor) -> Order:
+        return Order.ROW_MAJOR
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return node  # Taking from nothing never runs, since its index check refuses the call.
 
     def reference(self, x: Array, index: Array) -> Array:
         return np.asarray(x[index])
@@ -70,6 +81,9 @@ class ScatterAdd(Op):
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor, index: Tensor) -> tuple[Tensor, None]:
         return Take()(gy, index), None
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return full(node.shape, 0, node.dtype)
 
     def flops(self, node: Tensor) -> int:
         return node.inputs[0].count

@@ -25,6 +25,14 @@ class Input(Op):
 
 
 @dataclass(frozen=True)
+class State(Op):
+    """A parameter or state. The node itself holds the value."""
+
+    kind = Kind.LEAF
+    label: str | None = None
+
+
+@dataclass(frozen=True)
 class Constant(Op):
     """Compared by its bytes, which tells 0.0 from -0.0."""
 

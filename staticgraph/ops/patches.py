@@ -8,9 +8,11 @@ import numpy as np
 
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.sizes import Shape, larger
-from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
+from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
-from staticgraph.ops.shaping import Ints, Slice, View, ints, pad
+from staticgraph.ops.shaping import Ints, View, ints
+from staticgraph.ops.slicing import Slice, pad
 from staticgraph.ops.window import Window
 
 
@@ -68,6 +70,12 @@ class Fold(Op):
 
     def gradient(self, gy: Tensor, y: Tensor, col: Tensor) -> tuple[Tensor]:
         return (Unfold(self.window, self.lead)(gy),)
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return full(node.shape, 0, node.dtype)
+
+    def order(self, node: Tensor) -> Order:
+        return Order.CHANNELS_LAST if self.lead == 2 and node.dims[1] >= 4 else Order.ROW_MAJOR
 
     def flops(self, node: Tensor) -> int:
         return node.inputs[0].count

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from staticgraph.ir.dtypes import INT32, Array
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
-from staticgraph.ops.broadcast import broadcast, sum_over
+from staticgraph.ops.broadcast import broadcast, full, sum_over
 from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.patches import Col2im, Im2col
 from staticgraph.ops.shaping import reshape
@@ -19,6 +20,10 @@ from staticgraph.ops.window import Window
 class Pooling(Op):
     kind = Kind.GATHER
     window: Window
+    of_padding: ClassVar[float] = 0  # The result where a window holds no element.
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return full(node.shape, self.of_padding, node.dtype)
 
     def infer(self, x: Tensor, *choice: Tensor) -> Spec:
         self.window.check(self.name)
@@ -30,6 +35,8 @@ class Pooling(Op):
 
 @dataclass(frozen=True)
 class MaxPooling(Pooling):
+    of_padding = -np.inf
+
     def reference(self, x: Array) -> Array:
         taps = self.window.each_tap(self.window.padded(x, -np.inf))
         y = next(taps).copy()
@@ -44,6 +51,8 @@ class MaxPooling(Pooling):
 @dataclass(frozen=True)
 class PoolChoice(Pooling):
     """The row-major offset of each window's first maximum or first NaN. Padding is never chosen: -1 if all is."""
+
+    of_padding = -1
 
     def infer(self, x: Tensor, *choice: Tensor) -> Spec:
         return Spec(super().infer(x).shape, INT32)

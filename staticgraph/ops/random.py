@@ -12,7 +12,8 @@ from staticgraph.ir.sizes import Shape
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.elementwise import apply
 from staticgraph.ops.leaves import Iota
-from staticgraph.ops.shaping import reshape, split
+from staticgraph.ops.shaping import reshape
+from staticgraph.ops.slicing import split
 
 _generator = np.random.default_rng()
 

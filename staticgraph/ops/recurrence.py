@@ -10,7 +10,8 @@ from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import full
-from staticgraph.ops.shaping import narrow, pad, resized
+from staticgraph.ops.shaping import resized
+from staticgraph.ops.slicing import narrow, pad
 
 
 @dataclass(frozen=True)

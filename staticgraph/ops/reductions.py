@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import FLOAT64, INT32, Array
+from staticgraph.ir.dtypes import FLOAT64, INT32, Array, DType, extremes
 from staticgraph.ir.sizes import Dim, product
 from staticgraph.ir.tensor import Kind, Spec, Tensor
-from staticgraph.ops.broadcast import Reduce, broadcast, sum_over
+from staticgraph.ops.broadcast import Reduce, Reduction, broadcast, sum_over
 from staticgraph.ops.cast import cast
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.leaves import positions
@@ -33,13 +33,23 @@ class Extremum(Reduce):
 
 
 @dataclass(frozen=True)
-class Max(Extremum):
+class Max(Extremum, Reduction):
+    function = "maximum"
+
+    def identity(self, dtype: DType) -> float:
+        return extremes(dtype)[0]
+
     def reference(self, x: Array) -> Array:
         return np.asarray(x.max(self.axes, keepdims=True))
 
 
 @dataclass(frozen=True)
-class Min(Extremum):
+class Min(Extremum, Reduction):
+    function = "minimum"
+
+    def identity(self, dtype: DType) -> float:
+        return extremes(dtype)[1]
+
     def reference(self, x: Array) -> Array:
         return np.asarray(x.min(self.axes, keepdims=True))
 

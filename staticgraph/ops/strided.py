@@ -60,6 +60,9 @@ class ReadCells(View):
     def gradient(self, gy: Tensor, y: Tensor, row: Tensor) -> tuple[Tensor]:
         return (add_into_cells(gy, self.cells, row.shape[0]),)
 
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return full(node.shape, 0, node.dtype)
+
     def restride(self, shape: Ints, strides: Ints) -> tuple[Ints, int]:
         # No check limits a stride that is never taken, so it must not reach any address arithmetic.
         sizes, spacing = ints(self.cells.shape), 0 if 0 in self.cells.shape else strides[0]

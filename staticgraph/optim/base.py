@@ -10,14 +10,14 @@ import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, DTypeError
-from staticgraph.functions.arguments import floats, within
-from staticgraph.ir.dtypes import FLOAT32, FLOAT64, DType
+from staticgraph.functions.checks import floats, within
+from staticgraph.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
 from staticgraph.ir.origin import current_origin, inheriting
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ir.variable import Variable
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.leaves import as_tensor
-from staticgraph.passes.autodiff import grad
+from staticgraph.passes.transforms.autodiff import grad
+from staticgraph.runtime.state import Variable
 
 Updates = dict[Variable, Tensor]
 
@@ -44,7 +44,7 @@ class Optimizer:
         if not self.params:
             raise ArgumentError(f"{where}: got no parameters, expected at least one")
         for parameter in self.params:
-            if not isinstance(parameter, Variable) or parameter.dtype.kind != "f":
+            if not isinstance(parameter, Variable) or not is_float(parameter.dtype):
                 raise DTypeError(f"{where}: got {parameter!r}, expected parameters")
         self._slots: dict[tuple[Variable | None, str], Variable] = {}
         self.rate = self.slot(None, "lr")

@@ -9,12 +9,12 @@ import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError
-from staticgraph.functions.arguments import within
+from staticgraph.functions.checks import within
 from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ir.variable import Variable
 from staticgraph.ops.cast import cast
 from staticgraph.optim.base import Optimizer, Updates
+from staticgraph.runtime.state import Variable
 
 
 class SGD(Optimizer):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from staticgraph.functions.arguments import within
+from staticgraph.functions.checks import within
 
 __all__ = ["cosine", "one_cycle", "step_decay"]
 

@@ -12,7 +12,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn, optim
-from staticgraph.exporters.onnx_import.tracing import NEWEST_OPSET, OLDEST_OPSET, is_supported
+from staticgraph.importers.onnx.tracing import NEWEST_OPSET, OLDEST_OPSET, is_supported
 from tests.onnx_import.models import assert_same, compiled, normal, on_runtime, parse
 
 ROOT = Path(__file__).parents[2]

@@ -89,3 +89,42 @@ def test_sru_does_not_grow_with_time():
         ops = [op for kernel in function.plan().kernels for op in kernel.ops]
         assert (ops.count("matmul"), ops.count("recurrence")) == (3, 2)
     assert len(nodes) == 1
+
+
+@pytest.mark.parametrize("blocks", [6, 200])
+def test_named_length_stays_small_through_residual_blocks_that_crop_their_input(blocks):
+    values = expected = np.random.default_rng(0).normal(size=(1, 1, blocks + 34))
+    h = x = sg.input("x", (1, 1, "time"), "float64")
+    for _ in range(blocks):
+        y = F.convolution_nd(h, np.full((1, 1, 2), 0.25))
+        h = y + h[:, :, -y.shape[2] :] / 2
+        expected = 0.25 * expected[:, :, :-1] + 0.75 * expected[:, :, 1:]
+    assert len(str(h.shape[2])) < 2000
+    assert_allclose(sg.compile([x], h, backend="numpy")(values), expected)
+
+
+@pytest.mark.parametrize("steps", [10, 200])
+def test_named_length_stays_small_in_a_sliding_window(steps):
+    window = x = sg.input("x", ("time",))
+    for _ in range(steps):
+        window = F.concat([window[1:], window[:1]], 0)
+    assert len(str(window.shape[0])) < 2000
+    assert_array_equal(sg.compile([x], window, backend="numpy")(np.arange(7.0)), np.roll(np.arange(7), -steps))
+
+
+def test_wavenet_with_a_free_length_exports_and_imports(tmp_path):
+    rng = np.random.default_rng(0)
+    h = x = sg.input("x", (1, 2, "time"))
+    for layer in range(20):
+        y = F.convolution_nd(h, rng.normal(size=(2, 2, 2)).astype("f4") / 4, dilate=2 ** (layer % 5))
+        h = F.tanh(y) + h[:, :, -y.shape[2] :]
+    direct, values = sg.compile([x], h, backend="numpy"), rng.normal(size=(1, 2, 140))
+    model = sg.import_onnx(sg.export_onnx(direct, tmp_path / "wavenet.onnx"))
+    assert_allclose(sg.compile(model.inputs, model(*model.inputs), backend="numpy")(values), direct(values), atol=1e-5)
+
+
+def test_a_product_of_sums_is_not_multiplied_out_for_ever():
+    size = named("a") + named("b")
+    for _ in range(40):
+        size = size * size - size * named("b") + named("a") - 1
+    assert len(str(size)) < 2000 and evaluate(size, {"a": 1, "b": 0}) == 1

@@ -24,8 +24,8 @@ class FusingBackend(HostBackend):
     def workspace_bytes(self, kernel):
         return 0 if kernel.anchor is None else min(kernel.anchor.nbytes, 1 << 18)
 
-    def load(self, program):
-        return FusingExecutable(program, self.arena)
+    def compile(self, program):
+        return lambda: FusingExecutable(program, self.arena)
 
 
 class FusingExecutable(HostExecutable):
@@ -45,17 +45,15 @@ class FusingExecutable(HostExecutable):
         for node, access in kernel.writes.items():
             self.inspect(access)[...] = values[node]
 
-    def run(self, inputs, setup):
-        self.feed(inputs)
+    def run_kernels(self, first, end):
         with np.errstate(all="ignore"):
-            for index in range(0 if setup else self.program.setup, len(self.program.kernels)):
+            for index in range(first, end):
                 self.run_kernel(index)
-        return self.results()
 
 
 def compile_on(backend, *args, **options):
     """``sg.compile``, which also knows the name "fusing"."""
     function = sg.compile(*args, backend="numpy" if backend == "fusing" else backend, **options)
     if backend == "fusing":
-        function._backend = FusingBackend(1)
+        return sg.Function(function.step, FusingBackend(1), function.memory_limit, function.optimize, False)
     return function

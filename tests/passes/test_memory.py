@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn, optim
-from staticgraph.passes import memory
+from staticgraph.passes.planning import memory
 from tests.passes.graph_builder import LARGE_SIZES, Case
 from tests.passes.models import batch, residual_network, training_step
 

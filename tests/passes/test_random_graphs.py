@@ -13,7 +13,7 @@ def test_random_graphs_agree_with_the_oracle(target, first):
         check_graph(seed, target)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(50))
 def test_random_graphs_agree_with_the_oracle_on_native(seed):
     check_graph(seed, "native")
 

@@ -12,6 +12,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import backends
 from staticgraph.backends.numpy.backend import NumpyBackend
+from staticgraph.runtime import plans
 from tests.runtime.models import run_python
 
 
@@ -78,6 +79,7 @@ def test_memory_is_flat_over_steps_and_bounded_over_sizes(backend):
         for _ in range(3000):
             step(*data)
         print(*np.subtract(held(), start))
+        sg.runtime.plans.KEPT_BYTES = 100_000
         x = sg.input("x", ("batch", 16384))
         double = sg.compile([x], x + x, backend=sys.argv[1], threads=1)
         for size in range(101, 161):
@@ -93,8 +95,24 @@ def test_memory_is_flat_over_steps_and_bounded_over_sizes(backend):
     assert size_bytes < peak and size_objects < 2000  # An arena for each size would take ten times the peak.
 
 
-def test_warning_when_new_sizes_keep_coming():
+def test_plans_are_kept_by_their_memory(monkeypatch):
     x = sg.input("x", ("n",))
+    function = sg.compile([x], x + 1, backend="numpy")
+    first = [function.plan(n=size) for size in range(100)]
+    assert all(function.plan(n=size) is plan for size, plan in enumerate(first))
+    monkeypatch.setattr(plans, "KEPT_BYTES", 100_000)
+    function.plan(n=100)
+    assert function.plan(n=99) is first[99] and function.plan(n=1) is not first[1]
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_warning_when_new_sizes_keep_needing_the_compiler(compiles, monkeypatch):
+    def counting(backend, program, *options):
+        backend.compilations += compiles
+        return compile_program(backend, program, *options)
+
+    x, compile_program = sg.input("x", ("n",)), NumpyBackend.compile
+    monkeypatch.setattr(NumpyBackend, "compile", counting)
     function = sg.compile([x], x + 1, backend="numpy")
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -103,7 +121,7 @@ def test_warning_when_new_sizes_keep_coming():
         assert not seen
         for size in range(300, 360):
             function(np.ones(size))
-    assert [(item.filename, "new sizes" in str(item.message)) for item in seen] == [(__file__, True)]
+    assert [(item.filename, "new sizes" in str(item.message)) for item in seen] == [(__file__, True)] * compiles
 
 
 def test_only_the_default_backend_gives_way_and_warns_once(monkeypatch):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,30 +19,41 @@ from staticgraph.backends.cupy.script import Script
 from staticgraph.backends.cupy.state import device_copy
 from staticgraph.backends.cupy.views import span
 from staticgraph.backends.protocol import Backend, Executable
-from staticgraph.ir.program import Kernel, Program
+from staticgraph.backends.storage import Stored
+from staticgraph.ir.program import Access, Kernel, Program
+from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind
-from staticgraph.ir.variable import Variable
-from staticgraph.ops.convolution import ConvolutionPass
+from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import CheckIndex, ScatterAdd
+
+
+def _matmul(script: Script, op: Einsum, a: Access, b: Access, result: Access) -> None:
+    contract(script, Labelled(a, op.a), Labelled(b, op.b), Labelled(result, op.out))
+
+
+# Each takes the script, the operator, its operands and its result.
+HEAVY = Table[Callable[..., None]](
+    "the cupy backend",
+    {
+        Einsum: _matmul,
+        Convolution: convolve,
+        Deconvolution: convolve,
+        FilterGradient: convolve,
+        ScatterAdd: lambda script, op, *accesses: scatter_add(script, *accesses),
+    },
+)
 
 
 def _script(kernel: Kernel) -> Script:
     """Empty for a kernel that runs in Python."""
     script, node = Script(), kernel.anchor
-    if not math.prod(kernel.shape):
+    if not math.prod(kernel.shape) or kernel.on_host:
         return script
     if node is None:
         script.loop(kernel)
-    elif node.op.kind is not Kind.HOST:
-        op, result, (first, second) = node.op, kernel.writes[node], (kernel.reads[x] for x in node.inputs)
-        if isinstance(op, Einsum):
-            contract(script, Labelled(first, op.a), Labelled(second, op.b), Labelled(result, op.out))
-        elif isinstance(op, ConvolutionPass):
-            convolve(script, op, first, second, result)
-        else:
-            assert isinstance(op, ScatterAdd), op
-            scatter_add(script, first, second, result)
+    else:
+        HEAVY[node.op](script, node.op, *(kernel.reads[x] for x in node.inputs), kernel.writes[node])
     return script
 
 
@@ -53,6 +64,7 @@ def _launches(commands: Sequence[Sequence[Command]]) -> list[Launch]:
 class CupyBackend(Backend):
     name = "cupy"
     recomputes = True
+    runs_alone = True  # All functions share one stream.
 
     def __init__(self, threads: int) -> None:
         """The threads only compile."""
@@ -76,7 +88,7 @@ class CupyBackend(Backend):
             return 0
         accesses = (*kernel.reads.values(), *kernel.writes.values())
         fetched = sum(len(span(access)) * access.dtype.itemsize for access in accesses)
-        return fetched + sum(x.nbytes for x in (node, node, *node.inputs))
+        return fetched + sum(x.nbytes for x in (*kernel.writes, *kernel.writes, *node.inputs))
 
     def device_array(self, value: Any) -> Any | None:
         if isinstance(value, np.ndarray):
@@ -84,7 +96,7 @@ class CupyBackend(Backend):
         with self.device.active():
             return self.device.adopt(value)
 
-    def acquire(self, variables: Sequence[Variable]) -> None:
+    def acquire(self, variables: Sequence[Stored]) -> None:
         with self.device.active():
             copies = [device_copy(variable, self.device) for variable in variables]
             self.device.follow_caller()
@@ -92,19 +104,25 @@ class CupyBackend(Backend):
                 copy.refresh()
             self.device.synchronize()
 
-    def reserve(self, nbytes: int) -> bool:
-        if nbytes <= self.arena.nbytes:
-            return False
-        with self.device.active():
-            self.arena = self.device.empty((nbytes,))
-        return True
+    def has_room(self, program: Program) -> bool:
+        return bool(program.arena_bytes <= self.arena.nbytes)
 
-    def load(self, program: Program) -> Executable:
+    def reserve(self, program: Program) -> None:
+        if not self.has_room(program):
+            with self.device.active():
+                self.arena = self.device.empty((0,))  # So that the old arena and the new one are never held together.
+                self.arena = self.device.empty((program.arena_bytes,))
+
+    def compile(self, program: Program) -> Callable[[], Executable]:
         checks: list[CheckIndex] = []
         commands = [_script(kernel).commands(checks) for kernel in program.kernels]
-        with self.device.active():
-            self.device.compile(_launches(commands), self.threads)
-            return CupyExecutable(program, commands, checks, self.device, self.arena, self.tf32)
+        self.compilations += self.device.compile(_launches(commands), self.threads)
+
+        def load() -> Executable:
+            with self.device.active():
+                return CupyExecutable(program, commands, checks, self.device, self.arena, self.tf32)
+
+        return load
 
     def source(self, program: Program) -> str:
         commands = [_script(kernel).commands([]) for kernel in program.kernels]

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.program import Access, Buffer
 
-BLOCK = 256  # SG_BLOCK in prelude.cuh.
+BLOCK = 256  # The threads of every block.
 SCRATCH = Buffer(0)  # Stands for the workspace of the kernel at hand, which is planned only once its size is known.
 FLAG = Access(Buffer(16), INT64, (2,), (1,))  # Stands for the program's record of a bad index.
 
@@ -45,4 +45,4 @@ def kernel_file(name: str) -> str:
 
 def compose(texts: Iterable[str]) -> str:
     """One text that compiles."""
-    return "\n".join([kernel_file("prelude.cuh"), *dict.fromkeys(texts)])
+    return "\n".join([f"#define SG_BLOCK {BLOCK}", kernel_file("prelude.cuh"), *dict.fromkeys(texts)])

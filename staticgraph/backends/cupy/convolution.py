@@ -15,7 +15,8 @@ from staticgraph.ir.program import Access, Buffer
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution
 from staticgraph.ops.leaves import constant
 from staticgraph.ops.patches import Fold, Unfold
-from staticgraph.ops.shaping import Ints, Pad, ints
+from staticgraph.ops.shaping import Ints, ints
+from staticgraph.ops.slicing import Pad
 from staticgraph.ops.window import Window
 
 PATCH_BYTES = 64 << 20  # Exceeded only if the patches of one channel of one image are larger.

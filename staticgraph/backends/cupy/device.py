@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,8 +17,8 @@ from staticgraph.backends.cupy.commands import BLOCK, Launch
 from staticgraph.backends.cupy.libraries import INSTALL
 from staticgraph.errors import BackendError, DTypeError, MemoryLimitError
 from staticgraph.ir.dtypes import Array, DType
-from staticgraph.launch import place
 from staticgraph.ops.shaping import Ints
+from staticgraph.ranks import place
 
 BYTE = np.dtype(np.uint8)
 DLPACK_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged.
@@ -48,6 +49,7 @@ class Device:
         self.cupy, count = _import_cupy()
         cuda = self.cupy.cuda
         self.runtime, self.process, self.compiler = cuda.runtime, os.getpid(), nvrtc.Compiler()
+        self._lock = threading.RLock()
         self._modules: dict[str, Any] = {}  # Kept for good: unloading one could break a capture that is under way.
         try:
             self.gpu = cuda.Device(place().local_rank % count if place().size > 1 else None)
@@ -61,10 +63,10 @@ class Device:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Makes the GPU current in this thread."""
+        """Makes the GPU current in this thread, and keeps other threads off its stream."""
         if os.getpid() != self.process:
             raise BackendError("CUDA cannot be used in a forked child; start it with multiprocessing's 'spawn' method")
-        with self.gpu:
+        with self._lock, self.gpu:
             yield
 
     def empty(self, shape: Ints, dtype: DType = BYTE) -> Any:
@@ -122,14 +124,20 @@ class Device:
         except RuntimeError as error:
             raise BackendError(f"the GPU failed: {error}") from error
 
-    def compile(self, launches: Sequence[Launch], threads: int) -> None:
+    def compile(self, launches: Sequence[Launch], threads: int) -> bool:
+        """Whether any of them was new. Unlike the other methods, it leaves the GPU to other threads meanwhile."""
         missing = list(dict.fromkeys(launch.text for launch in launches if launch.text not in self._modules))
+        with self.active():
+            architecture = f"sm_{self.gpu.compute_capability}"
+        cubins = nvrtc.cubins(missing, self.compiler, architecture, threads)
         loaded: dict[bytes, Any] = {}
-        for text, cubin in nvrtc.cubins(missing, self.compiler, f"sm_{self.gpu.compute_capability}", threads).items():
-            if cubin not in loaded:
-                loaded[cubin] = self.cupy.cuda.Module()
-                loaded[cubin].load(cubin)
-            self._modules[text] = loaded[cubin]
+        with self.active():
+            for text, cubin in cubins.items():
+                if cubin not in loaded:
+                    loaded[cubin] = self.cupy.cuda.Module()
+                    loaded[cubin].load(cubin)
+                self._modules.setdefault(text, loaded[cubin])
+        return bool(missing)
 
     def bind(self, launch: Launch, words: Sequence[int]) -> Callable[[], None]:
         """A function that puts a compiled kernel on the stream, with these addresses and numbers."""

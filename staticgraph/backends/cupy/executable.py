@@ -14,10 +14,11 @@ from staticgraph.backends.cupy.device import Device
 from staticgraph.backends.cupy.state import device_copy
 from staticgraph.backends.cupy.views import span
 from staticgraph.backends.protocol import Executable
+from staticgraph.backends.signals import interrupts_held_back
+from staticgraph.backends.storage import Stored
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.tensor import Kind, Op, Tensor
-from staticgraph.ir.variable import Variable
 from staticgraph.ops.indexing import CheckIndex
 from staticgraph.ops.shaping import Ints
 
@@ -42,7 +43,7 @@ class CupyExecutable(Executable):
         self._constants: dict[Op, Any] = {}
         self._flag, self._host_flag = device.empty(FLAG.shape, FLAG.dtype), device.pinned(FLAG.shape, FLAG.dtype)
         self._unchecked = False  # An index check has been launched since the flag was last read.
-        self._updated = [device_copy(v, device) for v in program.updates if isinstance(v, Variable)]
+        self._updated = [device_copy(v, device) for v in program.updates if isinstance(v, Stored)]
         self._inputs = [(access, self._address(access)) for access in program.inputs.values()]
         self._outputs = [(access, self._address(access)) for _, access in program.outputs]
         self._staging: dict[int, Array] = {}
@@ -55,10 +56,11 @@ class CupyExecutable(Executable):
             for index, kernel in enumerate(program.kernels)
             if kernel.anchor is not None and kernel.anchor.op.kind is Kind.HOST
         }
-        cuts = sorted({program.setup, len(kernels), *self._on_host, *(index + 1 for index in self._on_host)})
+        cuts = sorted({0, program.setup, len(kernels), *self._on_host, *(index + 1 for index in self._on_host)})
         self._stretches = [(range(*ends), any(self._checking[slice(*ends)])) for ends in itertools.pairwise(cuts)]
         self._graphs: dict[range, Call] = {}
         self._has_run = False
+        self._first_update = program.first_update
         device.follow_caller()
         device.clear(self._flag.data.ptr, self._flag.nbytes)
         device.synchronize()
@@ -70,7 +72,7 @@ class CupyExecutable(Executable):
             return self._flag, 0
         if buffer.home is None:
             return self.arena, self.program.offsets[buffer] + start
-        if isinstance(buffer.home, Variable):
+        if isinstance(buffer.home, Stored):
             return device_copy(buffer.home, self.device).memory, start
         op = buffer.home.op
         if op not in self._constants:
@@ -131,14 +133,6 @@ class CupyExecutable(Executable):
             self._staging[place][...] = array
             device.upload(address, self._staging[place])
 
-    def _results(self) -> list[Any]:
-        device = self.device
-        results = [device.empty(access.shape, access.dtype) for access, _ in self._outputs]
-        device.follow_caller()
-        for result, (_, address) in zip(results, self._outputs, strict=True):
-            device.copy(result.data.ptr, address, result.nbytes)
-        return results
-
     def _fetch(self, access: Access) -> tuple[Array, Array, int]:
         """A host copy of an access, the run of memory that holds it, and the address that this came from."""
         if 0 in access.shape:
@@ -151,17 +145,22 @@ class CupyExecutable(Executable):
         return np.ndarray(access.shape, access.dtype, run.data, before, _byte_strides(access)), run, address
 
     def _run_in_python(self, kernel: Kernel, node: Tensor) -> None:
-        device, accesses = self.device, [*(kernel.reads[x] for x in node.inputs), kernel.writes[node]]
+        device, reads = self.device, [kernel.reads[x] for x in node.inputs]
         if self._unchecked:  # It must not see what follows from a bad index.
             self._settle()
         if (on_device := getattr(node.op, "execute_on_device", None)) is not None:
+            accesses = [*reads, kernel.writes[node]]
             *operands, out = (device.view(*self._memory(a), a.shape, a.dtype, _byte_strides(a)) for a in accesses)
             with device.stream:
                 on_device(operands, out)
             return
-        out, run, address = self._fetch(accesses[-1])  # The result may lie between other values, which must stay.
-        node.op.execute([self._fetch(access)[0] for access in accesses[:-1]], out)
-        device.upload(address, run)
+        # A result may lie between other values, which must stay.
+        fetched = {index: self._fetch(write) for index, write in kernel.results.items()}
+        node.op.execute(
+            [self._fetch(read)[0] for read in reads], {index: out for index, (out, _, _) in fetched.items()}
+        )
+        for _, run, address in fetched.values():
+            device.upload(address, run)
         device.synchronize()
 
     def _launch(self, index: int) -> None:
@@ -171,36 +170,50 @@ class CupyExecutable(Executable):
         for call in self._calls[index]:
             call()
 
+    def _launch_all(self, first: int, end: int) -> None:
+        for index in range(first, min(end, self._first_update)):
+            self._launch(index)
+        if end > self._first_update:
+            with interrupts_held_back():
+                for index in range(max(first, self._first_update), end):
+                    self._launch(index)
+
+    def _finish(self, first: int) -> list[Any]:
+        device = self.device
+        # Before any update, since there may be no room for them.
+        results = [device.empty(access.shape, access.dtype) for access, _ in self._outputs]
+        for stretch, checking in self._stretches:
+            # cuBLAS and the driver load code at its first use, which a capture may not allow.
+            if not self._has_run or stretch.start in self._on_host or stretch.start < max(first, self.program.setup):
+                self._launch_all(max(first, stretch.start), stretch.stop)
+                continue
+            if stretch not in self._graphs:
+                self._graphs[stretch] = device.capture([call for i in stretch for call in self._calls[i]])
+            self._unchecked |= checking
+            self._graphs[stretch]()
+        self._has_run = True
+        device.follow_caller()
+        for result, (_, address) in zip(results, self._outputs, strict=True):
+            device.copy(result.data.ptr, address, result.nbytes)
+        return results
+
     def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
-        with self._working():
+        with self._working():  # Once, since each time waits for the GPU.
             self._feed(inputs)
-            for index in range(self.program.setup if setup else 0):
-                self._launch(index)
-            for stretch, checking in self._stretches:
-                # cuBLAS and the driver load code at its first use, which a capture may not allow.
-                if not self._has_run or stretch.start in self._on_host:
-                    for index in stretch:
-                        self._launch(index)
-                    continue
-                if stretch not in self._graphs:
-                    self._graphs[stretch] = self.device.capture([call for i in stretch for call in self._calls[i]])
-                self._unchecked |= checking
-                self._graphs[stretch]()
-            self._has_run = True
-            return self._results()
+            return self._finish(0 if setup else self.program.setup)
+
+    def finish(self, first: int) -> list[Any]:
+        with self._working():
+            return self._finish(first)
 
     def feed(self, inputs: Sequence[Any]) -> None:
         with self._working():
             self._feed(inputs)
 
-    def run_kernel(self, index: int) -> None:
+    def run_kernels(self, first: int, end: int) -> None:
         with self._working():
-            self._launch(index)
+            self._launch_all(first, end)
 
     def inspect(self, access: Access) -> Array:
         with self.device.active():
             return self._fetch(access)[0]
-
-    def results(self) -> list[Any]:
-        with self._working():
-            return self._results()

@@ -12,16 +12,13 @@ from collections.abc import Callable, Sequence
 from staticgraph.backends.cache import digest
 from staticgraph.backends.cupy.commands import BLOCK, FLAG, Launch, ceil_div
 from staticgraph.backends.cupy.views import span
-from staticgraph.codegen.body import Body, operand_strides
-from staticgraph.codegen.gathers import footprint, gather
-from staticgraph.codegen.nest import Loop, braces, memory_order, merge_axes, offset, split_index
-from staticgraph.codegen.scalar import Reduction, apply, value_type
+from staticgraph.codegen.body import Body
+from staticgraph.codegen.nest import Loop, Numbers, braces, offset, split_index
+from staticgraph.codegen.scalar import apply, value_type
+from staticgraph.codegen.sweep import Sweep
 from staticgraph.ir.dtypes import DType
 from staticgraph.ir.program import Access, Kernel
-from staticgraph.ir.tensor import Kind
-from staticgraph.ops.broadcast import Reduce
 from staticgraph.ops.indexing import CheckIndex
-from staticgraph.ops.recurrence import Recurrence
 from staticgraph.ops.shaping import Ints
 
 WARP = 32
@@ -37,20 +34,12 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-class LoopKernel:
+class LoopKernel(Sweep):
     """``take`` gives workspace. Nothing is printed before ``launches``, so planning stays cheap."""
 
     def __init__(self, kernel: Kernel, take: Callable[[Ints, DType], Access]) -> None:
-        self.kernel, nodes = kernel, kernel.body
-        self.reductions = [Reduction(node) for node in nodes if isinstance(node.op, Reduce)]
-        self.scan = next((node.op for node in nodes if isinstance(node.op, Recurrence)), None)
-        along = [] if self.scan is None else [self.scan.axis]
-        swept = {*along, *(axis for node in nodes if isinstance(node.op, Reduce) for axis in node.op.axes)}
-        pinned = {*along, *(a for n in nodes if n.op.kind is Kind.GATHER for a in footprint(n, kernel.reads).pinned)}
-        strides = operand_strides(nodes, kernel.reads, kernel.writes)
-        self.loops = merge_axes(kernel.shape, memory_order(kernel.shape, strides), strides, swept, pinned)
-        self.swept = [loop for loop in self.loops if loop.axes[0] in swept]
-        self.kept = [loop for loop in self.loops if loop.axes[0] not in swept]
+        super().__init__(kernel)
+        self.kernel = kernel
         self.units, self.steps = (math.prod(loop.extent for loop in loops) for loops in (self.kept, self.swept))
 
         # Neighbouring threads take whichever of units and steps are neighbours in memory.
@@ -77,7 +66,8 @@ class _Printer:
     def __init__(self, plan: LoopKernel) -> None:
         self.plan, self.kernel = plan, plan.kernel
         self.names = {loop: f"i{place}" for place, loop in enumerate(plan.loops)}
-        self.body = Body(self.kernel.reads, self.place)
+        self.number = Numbers(literal=True)
+        self.body = Body(self.kernel.reads, self.place, self.number)
         self.element = self.body.element
         self.temporaries = 0
         reaches = [len(span(access)) for access in (*self.kernel.reads.values(), *self.kernel.writes.values())]
@@ -85,7 +75,7 @@ class _Printer:
         self.signed, self.unsigned = ("sg_i32", "sg_u32") if narrow else ("sg_i64", "sg_u64")
 
     def place(self, strides: Ints) -> str:
-        return offset((name, loop.stride(strides)) for loop, name in self.names.items())
+        return offset(((name, loop.stride(strides)) for loop, name in self.names.items()), self.number)
 
     def index(self, axis: int) -> str:
         return next((name for loop, name in self.names.items() if axis in loop.axes), "0")
@@ -98,29 +88,8 @@ class _Printer:
         return list(lines)
 
     def _indices(self, loops: Sequence[Loop], flat: str) -> list[str]:
-        indices = split_index(f"({self.unsigned}){flat}", [loop.extent for loop in loops])
+        indices = split_index(f"({self.unsigned}){flat}", [loop.extent for loop in loops], self.number)
         return [f"const {self.signed} {self.names[loop]} = {i};" for loop, i in zip(loops, indices, strict=True)]
-
-    def _element(self) -> tuple[list[str], list[str]]:
-        """The carries of a unit, and the code for one element."""
-        body, carries = self.body, []
-        for node in self.kernel.body:
-            if node.op.kind is Kind.MAP:
-                body.compute(node)
-            elif node.op.kind is Kind.SCAN:
-                declaration, carry = self.temporary(node.dtype)
-                carries.append(declaration)
-                body.scan(node, carry, "step == 0")
-            elif node.op.kind is Kind.GATHER:
-                lines, value = gather(node, self.kernel.reads, self)
-                body.lines += lines
-                body.define(node, value)
-        for k, reduction in enumerate(self.plan.reductions):
-            body.lines.append(reduction.fold(f"run{k}", body.value(reduction.node.inputs[0])))
-        for node, access in self.kernel.writes.items():
-            if node.op.kind is not Kind.REDUCE:
-                body.store(node, access)
-        return carries, body.statements()
 
     def _totals(self) -> list[str]:
         return [f"{r.total_type} total{k} = {r.identity};" for k, r in enumerate(self.plan.reductions)]
@@ -156,7 +125,7 @@ class _Printer:
             lines += [f"__shared__ {kind} held_{kind}[SG_BLOCK];" for kind in types]
             for k, r in numbered:
                 kind = r.total_type
-                fold = f"[]({kind} a, {kind} b) {{ return {apply(r.function, r.total_dtype, ['a', 'b'])}; }}"
+                fold = f"[]({kind} a, {kind} b) {{ return {apply(r.op.function, r.total_dtype, ['a', 'b'])}; }}"
                 lines.append(f"total{k} = sg_fold_lanes<{lanes}, {pitch}>(total{k}, held_{kind}, lane, {fold});")
         kept = [f"partial{k}[split * units + unit] = total{k};" for k in range(len(plan.partials))]
         return lines + braces("if (lane == 0 && unit < units)", kept or self._results())
@@ -167,7 +136,8 @@ class _Printer:
 
     def sweep(self, checks: list[CheckIndex]) -> Launch:
         plan = self.plan
-        carries, lines = self._element()
+        carries, gathering = self.body.compute_all(self.kernel, self, run="run{}")
+        lines = gathering + self.body.statements()
         if plan.scan is not None:
             indices = self._indices(plan.swept, "(steps - 1 - step)" if plan.scan.reverse else "step")
             lines = [*carries, *braces("for (sg_i64 step = 0; step < steps; step++)", [*indices, *lines])]
@@ -192,8 +162,7 @@ class _Printer:
         params |= {"sg_i64 units": plan.units, "sg_i64 steps": plan.steps, "sg_i64 splits": plan.splits}
         if self.body.checks:
             params |= {"sg_u64 *flag": FLAG, "sg_i64 checks_before": checks_before}
-            lines = ["const sg_fault fault = {flag, checks_before};", *lines]
-        elif any(access.buffer.home is not None for access in self.kernel.writes.values()):
+        elif self.kernel.writes_state:
             # The plan puts every check before the first write to state, so a refused call changes none.
             params["const sg_u64 *flag"] = FLAG
             lines = ["if (*flag) return;", *lines]

@@ -11,9 +11,8 @@ from staticgraph.backends.cupy.commands import FLAG, SCRATCH, Command, ceil_div
 from staticgraph.backends.cupy.loops import LoopKernel
 from staticgraph.backends.cupy.views import row_major
 from staticgraph.ir.dtypes import DType
-from staticgraph.ir.program import Access, Kernel
+from staticgraph.ir.program import ALIGNMENT, Access, Kernel
 from staticgraph.ir.tensor import Kind, Op
-from staticgraph.ir.variable import ALIGNMENT
 from staticgraph.ops.cast import Copy
 from staticgraph.ops.elementwise import Elementwise
 from staticgraph.ops.indexing import CheckIndex

@@ -5,14 +5,14 @@ from __future__ import annotations
 import weakref
 
 from staticgraph.backends.cupy.device import Device
+from staticgraph.backends.storage import Stored
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.variable import Variable
 
 
 class DeviceCopy:
     """The mirror of a variable. Whoever writes on the host downloads first, and then counts a new version."""
 
-    def __init__(self, variable: Variable, device: Device) -> None:
+    def __init__(self, variable: Stored, device: Device) -> None:
         self.device, self.memory = device, device.empty((variable.nbytes,))
         self.ahead = False  # A kernel may have written it since the last download.
         self._variable = weakref.proxy(variable)
@@ -32,7 +32,7 @@ class DeviceCopy:
             self._agreed = version
 
 
-def device_copy(variable: Variable, device: Device) -> DeviceCopy:
+def device_copy(variable: Stored, device: Device) -> DeviceCopy:
     if not isinstance(variable.mirror, DeviceCopy):
         variable.mirror = DeviceCopy(variable, device)
     return variable.mirror

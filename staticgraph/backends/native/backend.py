@@ -1,33 +1,34 @@
-"""What the passes ask of the native backend, and which kernel serves each operator."""
+"""What the passes ask of the native backend, and the way from a program to loaded code."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Collection
+import weakref
+from collections.abc import Callable, Collection
 
 import numpy as np
 
-from staticgraph.backends.native.convolution import forward
-from staticgraph.backends.native.convolution.gradient import GradientKernel
+from staticgraph.backends.native import library
 from staticgraph.backends.native.cpu import Cpu, Machine
-from staticgraph.backends.native.executable import RUNTIME, NativeExecutable, runner
-from staticgraph.backends.native.launch import Builder, Launch
+from staticgraph.backends.native.executable import NativeExecutable, runner
+from staticgraph.backends.native.image import Builder, Image, make_image
 from staticgraph.backends.native.loops import LoopKernel
-from staticgraph.backends.native.matmul import MatmulKernel, column_axes, is_worth_packing, with_packed_weights
-from staticgraph.backends.native.scatter import ScatterKernel
+from staticgraph.backends.native.lowerings import HEAVY, Lowering
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import find_toolchain
+from staticgraph.backends.native.unit import RUNTIME
 from staticgraph.backends.protocol import Executable, HostBackend
+from staticgraph.backends.storage import aligned_empty
 from staticgraph.errors import BackendError
-from staticgraph.ir.dtypes import FLOAT32
-from staticgraph.ir.graph import Graph, moved
+from staticgraph.ir.dtypes import FLOAT32, UINT8
+from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.program import Kernel, Program
 from staticgraph.ir.tensor import Kind, Tensor
-from staticgraph.ir.variable import aligned_empty
-from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
-from staticgraph.ops.einsum import Einsum
-from staticgraph.ops.indexing import ScatterAdd
+
+
+def _lowering(anchor: Tensor) -> Lowering:
+    return Lowering() if anchor.op.kind is Kind.HOST else HEAVY[anchor.op]
 
 
 class NativeBackend(HostBackend):
@@ -40,7 +41,8 @@ class NativeBackend(HostBackend):
         """``cpu`` plans for another processor than the compiler's, to print source for it."""
         super().__init__(threads)
         self._chosen_cpu = cpu
-        self._scratch = np.empty((threads, 0), np.uint8)
+        self._scratch = np.empty(0, UINT8)
+        self._pitches: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
         self.winograd = os.environ.get("STATICGRAPH_WINOGRAD", "1").strip().lower() not in ("0", "false", "no", "off")
 
     @functools.cached_property
@@ -55,54 +57,39 @@ class NativeBackend(HostBackend):
         runner(self.toolchain)
 
     def _machine(self, node: Tensor) -> Machine:
-        return Machine(self.cpu, max(4, node.dtype.itemsize), self.threads)
+        winograd = self.winograd and node.dtype == FLOAT32  # Whoever asks for float64 wants its accuracy.
+        return Machine(self.cpu, max(4, node.dtype.itemsize), self.threads, winograd)
 
-    def _may_use_winograd(self, node: Tensor) -> bool:
-        return self.winograd and node.dtype == FLOAT32  # Whoever asks for float64 wants its accuracy.
+    def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
+        changed = False
 
-    def lower(self, graph: Graph, steady: Collection[Tensor]) -> Graph:
-        def has_packed_weights(node: Tensor) -> bool:
-            return isinstance(node.op, Convolution | Deconvolution) or is_worth_packing(node, steady)
+        def rewritten(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+            nonlocal changed
+            result = node = moved(old, inputs)
+            if node.op.kind is Kind.HEAVY and (rewrite := HEAVY[node.op].rewrite) is not None:
+                result = rewrite(
+                    node, [place for place, x in enumerate(old.inputs) if x in steady], self._machine(node)
+                )
+                changed |= result is not node
+            return result
 
-        def plan(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
-            node = moved(old, inputs)
-            if isinstance(node.op, Convolution | Deconvolution):
-                hoisted = old.inputs[1] in steady
-                return forward.lower(node, node.op, self._machine(node), self._may_use_winograd(node), hoisted)
-            return with_packed_weights(node, self._machine(node)) if has_packed_weights(old) else node
-
-        return graph.rebuild(plan) if any(map(has_packed_weights, graph.nodes)) else graph
+        lowered = graph.rebuild(rewritten)
+        return lowered if changed else graph
 
     def epilogue_columns(self, anchor: Tensor) -> tuple[int, ...] | None:
-        if isinstance(anchor.op, Einsum):
-            return column_axes(anchor, anchor.op)
-        if isinstance(anchor.op, FilterGradient | ScatterAdd):
-            return tuple(range(1, anchor.ndim))
-        return (1,) if isinstance(anchor.op, forward.PlannedConvolution) else None
+        columns = _lowering(anchor).epilogue_columns
+        return None if columns is None else columns(anchor)
 
     def fuses_load(self, anchor: Tensor, operand: int) -> bool:
-        return isinstance(anchor.op, FilterGradient) or (
-            isinstance(anchor.op, forward.PlannedConvolution) and not operand
-        )
+        return operand in _lowering(anchor).fused_loads
 
     def _builder(self, kernel: Kernel) -> Builder | None:
         """None for a kernel that runs in Python."""
         node = kernel.anchor
         if node is None:
             return LoopKernel(kernel, self._machine(kernel.body[-1]))
-        op = node.op
-        if isinstance(op, Einsum):
-            return MatmulKernel(kernel, node, op, self._machine(node))
-        if isinstance(op, forward.PlannedConvolution):
-            return forward.ConvolutionKernel(kernel, node, op)
-        if isinstance(op, forward.PackFilters):
-            return forward.PackKernel(kernel, node, op)
-        if isinstance(op, FilterGradient):
-            return GradientKernel(kernel, node, op, self._machine(node), self._may_use_winograd(node))
-        if isinstance(op, ScatterAdd):
-            return ScatterKernel(kernel, node, self._machine(node))
-        assert op.kind is Kind.HOST, op
-        return None
+        builder = _lowering(node).builder
+        return None if builder is None else builder(kernel, node, self._machine(node))
 
     def workspace_bytes(self, kernel: Kernel) -> int:
         if kernel.anchor is None and not any(node.op.kind is Kind.REDUCE for node in kernel.body):
@@ -110,36 +97,46 @@ class NativeBackend(HostBackend):
         builder = self._builder(kernel)
         return 0 if builder is None else builder.workspace_bytes
 
-    def _scratch_bytes(self, kernel: Kernel) -> int:
-        builder = None if kernel.anchor is None else self._builder(kernel)
-        return 0 if builder is None else builder.scratch_bytes
-
-    def scratch_pitch(self, program: Program) -> int:
-        return max(map(self._scratch_bytes, program.kernels), default=0)
+    def _scratch_pitch(self, program: Program) -> int:
+        if program not in self._pitches:
+            builders = (self._builder(kernel) for kernel in program.kernels if kernel.anchor is not None)
+            self._pitches[program] = max((builder.scratch_bytes for builder in builders if builder), default=0)
+        return self._pitches[program]
 
     def scratch_bytes(self, program: Program) -> int:
-        return self.threads * self.scratch_pitch(program)
+        return self.threads * self._scratch_pitch(program)
 
     def transient_bytes(self, kernel: Kernel) -> int:
-        node = kernel.anchor
-        on_host = node is not None and node.op.kind is Kind.HOST
-        return sum(x.nbytes for x in (node, node, *node.inputs)) if node is not None and on_host else 0
+        copied = (*kernel.reads, *kernel.writes, *kernel.writes) if kernel.on_host else ()
+        return sum(x.nbytes for x in copied)
 
-    def launches(self, program: Program) -> list[Launch | None]:
-        return [None if builder is None else builder.launch() for builder in map(self._builder, program.kernels)]
+    def image(self, program: Program, literal: bool = True) -> Image:
+        launches = [
+            None if builder is None else builder.launch(literal) for builder in map(self._builder, program.kernels)
+        ]
+        return make_image(program, launches, self._scratch_pitch(program))
 
-    def load(self, program: Program) -> Executable:
-        if (pitch := self.scratch_pitch(program)) > self._scratch.shape[1]:
-            self._scratch = aligned_empty((self.threads, pitch), self._scratch.dtype)
-        return NativeExecutable(program, self.arena, self._scratch, self.launches(program), self.toolchain)
+    def has_room(self, program: Program) -> bool:
+        return super().has_room(program) and self.scratch_bytes(program) <= self._scratch.nbytes
+
+    def reserve(self, program: Program) -> None:
+        super().reserve(program)
+        if (nbytes := self.scratch_bytes(program)) > self._scratch.nbytes:
+            self._scratch = aligned_empty((nbytes,), UINT8, "scratch")
+
+    def compile(self, program: Program) -> Callable[[], Executable]:
+        image = self.image(program)
+        libraries = library.find(image.units, self.toolchain)
+        if len(libraries) < len(image.units):
+            libraries = library.load(image.units, self.toolchain)
+            self.compilations += 1
+        return lambda: NativeExecutable(program, image, libraries, self.arena, self._scratch, self.toolchain)
 
     def source(self, program: Program) -> str:
-        launches, lines = self.launches(program), ["/* The kernels, in order, and the functions of each:"]
-        for index, (kernel, launch) in enumerate(zip(program.kernels, launches, strict=True)):
+        image, lines = self.image(program), ["/* The kernels, in order, and the functions of each:"]
+        for index, (kernel, units) in enumerate(
+            zip(program.kernels, image.units_by_kernel(len(program.kernels)), strict=True)
+        ):
             # No name from the user gets here: that of a CustomOp could end the comment.
-            symbols = (
-                "runs in Python" if launch is None else ", ".join(part.unit.symbol for part in launch.parts.values())
-            )
-            lines.append(f" * {index} {kernel.shape}: {symbols}")
-        units = [part.unit for launch in launches if launch is not None for part in launch.parts.values()]
-        return "\n".join([*lines, " */", compose([RUNTIME, *units], self.cpu, pragmas=True)])
+            lines.append(f" * {index} {kernel.shape}: {', '.join(unit.symbol for unit in units) or 'runs in Python'}")
+        return "\n".join([*lines, " */", compose([RUNTIME, *image.units], self.cpu, pragmas=True)])

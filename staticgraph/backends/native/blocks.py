@@ -9,13 +9,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from staticgraph.backends.native.contract import Part
 from staticgraph.backends.native.cpu import LINE_BYTES, STREAMED_BYTES
-from staticgraph.backends.native.launch import Part
-from staticgraph.backends.native.loops import RUN_STEPS, declare_pointers, vector_loop
-from staticgraph.backends.native.source import generated
+from staticgraph.backends.native.loops import RUN_STEPS, as_part, declare_arguments, vector_loop
 from staticgraph.codegen.body import Body, operand_strides
-from staticgraph.codegen.nest import braces, merge_axes, offset, split_index
-from staticgraph.codegen.scalar import Reduction, value_type
+from staticgraph.codegen.nest import Numbers, braces, merge_axes, offset, split_index
+from staticgraph.codegen.scalar import Accumulator, value_type
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.shaping import Ints
@@ -26,6 +25,7 @@ STRIP = 8  # Columns that can each be walked down at once, even if all fall into
 @dataclass(frozen=True)
 class Tile:
     """``widths`` are the numbers of columns that the driver asks for; code for a constant one has no remainder loop.
+    Without any, the code takes every width.
 
     With ``interleave`` of J, column ``g * J + j`` lies at ``j * plane + g`` of the tile's row.
     """
@@ -46,15 +46,15 @@ def totals_bytes(kernel: Kernel) -> int:
     return sum(8 * node.count for node in kernel.body if node.op.kind is Kind.REDUCE)
 
 
-def _placer(shape: Ints, tile: Tile, strides: Sequence[Ints]) -> Callable[[Ints], str]:
+def _placer(shape: Ints, tile: Tile, strides: Sequence[Ints], number: Numbers) -> Callable[[Ints], str]:
     indices = []
     for axes, flat in ((tile.row_axes, "row"), (tile.column_axes, "(column + i)")):
         loops = merge_axes(shape, axes, strides)
-        texts = split_index(flat if len(loops) == 1 else f"(sg_u64){flat}", [loop.extent for loop in loops])
+        texts = split_index(flat if len(loops) == 1 else f"(sg_u64){flat}", [loop.extent for loop in loops], number)
         indices += [
             (loop, text if text == flat else f"(long)({text})") for loop, text in zip(loops, texts, strict=True)
         ]
-    return lambda strides: offset((text, loop.stride(strides)) for loop, text in indices)
+    return lambda strides: offset(((text, loop.stride(strides)) for loop, text in indices), number)
 
 
 def _steps_if_large(access: Access, tile: Tile) -> tuple[list[int], list[int]]:
@@ -90,32 +90,33 @@ def _in_strips(width: int, nest: Callable[[int], list[str]]) -> list[str]:
     return [*strips(0, whole, STRIP), *(strips(whole, width, width - whole) if whole < width else ())]
 
 
-def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[int, list[str]], list[str]]) -> Part:
+def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[object, list[str]], list[str]]) -> Part:
     start = [
         "const long row SG_UNUSED = b.row + line * b.line_step + r * b.row_step;",
         f"{kind} *const tile = ({kind} *)b.tile + line * b.line_pitch + r * b.pitch + first;",
     ]
-    lines = [*declare_pointers(body, "args"), *body.preamble()]
-    lines += ["const sg_block b = *block;", "const long column SG_UNUSED = b.column, first SG_UNUSED = 0;"]
     args = list(body.pointer.names)
     turned = tile.interleave == 1 and any(_lies_by_columns(access, tile) for access in args)
+    cases = [] if tile.widths else nest("b.columns", start)
     for width in tile.widths:
         code = _in_strips(width, lambda part: nest(part, start)) if turned and width > STRIP else nest(width, start)
-        lines += braces("else" if width != tile.widths[0] else f"if (b.columns == {width})", code)
-    text = "\n".join([*braces("SG_EXPORT void @(void *const *args, const sg_block *block)", lines), ""])
-    return Part(generated(stem, text), args, _streams(args, tile))
+        cases += braces("else" if width != tile.widths[0] else f"if (b.columns == {width})", code)
+    lines = [*declare_arguments(body, "part"), *body.preamble()]
+    lines += ["const sg_block b = *block;", "const long column SG_UNUSED = b.column, first SG_UNUSED = 0;", *cases]
+    function = braces("SG_EXPORT void @(const sg_part *part, const sg_block *block)", lines)
+    return as_part(stem, function, body, _streams(args, tile))
 
 
 def _every_row(lines: Sequence[str]) -> list[str]:
     return braces("for (long line = 0; line < b.lines; line++) for (long r = 0; r < b.rows; r++)", lines)
 
 
-def _shuffle(tile: Tile, width: int, into_tile: bool) -> list[str]:
+def _shuffle(tile: Tile, width: object, into_tile: bool) -> list[str]:
     ends = [(f"tile[{j * tile.plane} + i]", f"cells[i * {tile.interleave} + {j}]") for j in range(tile.interleave)]
-    return vector_loop(width // tile.interleave, [f"{a} = {b};" if into_tile else f"{b} = {a};" for a, b in ends])
+    return vector_loop(f"{width} / {tile.interleave}", [f"{a} = {b};" if into_tile else f"{b} = {a};" for a, b in ends])
 
 
-def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str) -> Part:
+def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: bool) -> Part:
     """Fills a tile of C type ``kind`` with an operand of the anchor, computing it if it is fused."""
     needed = {operand}
     for node in reversed(kernel.loads):
@@ -123,12 +124,13 @@ def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str) -> Part:
     nodes = [node for node in kernel.loads if node in needed]
     reads: Mapping[Tensor, Access] = kernel.reads
     strides = operand_strides(nodes, reads, {}) if nodes else [reads[operand].strides]
-    body = Body(reads, _placer(operand.dims, tile, strides))
+    number = Numbers(literal)
+    body = Body(reads, _placer(operand.dims, tile, strides, number), number)
     for node in nodes:
         body.compute(node)
     value = body.value(operand)
 
-    def nest(width: int, start: list[str]) -> list[str]:
+    def nest(width: object, start: list[str]) -> list[str]:
         if tile.interleave == 1:
             return _every_row([*start, *vector_loop(width, [*body.lines, f"tile[i] = {value};"])])
         fill = vector_loop(width, [*body.lines, f"cells[i] = {value};"])
@@ -137,66 +139,81 @@ def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str) -> Part:
     return _function("load", body, kind, tile, nest)
 
 
-def store_parts(kernel: Kernel, tile: Tile) -> dict[str, Part]:
-    """The epilogue, and the function that finishes its reductions if it has any."""
-    anchor = kernel.anchor
-    assert anchor is not None
-    kind, reads = value_type(anchor.dtype), {x: read for x, read in kernel.reads.items() if x is not anchor}
-    place = _placer(kernel.shape, tile, operand_strides(kernel.body, reads, kernel.writes))
-    body = Body(reads, place)
-    body.define(anchor, "tile[i]" if tile.interleave == 1 else "cells[i]")
-    reductions = [Reduction(node) for node in kernel.body if node.op.kind is Kind.REDUCE]
-    for node in kernel.body:
-        if node.op.kind is Kind.MAP:
-            body.compute(node)
-    for k, reduction in enumerate(reductions):
-        body.lines.append(reduction.fold(f"run{k}[i]", body.value(reduction.node.inputs[0])))
-    for node, access in kernel.writes.items():
-        if node.op.kind is not Kind.REDUCE:
-            body.store(node, access)
-    columns = math.prod(kernel.shape[axis] for axis in tile.column_axes)
+class Epilogue:
+    """The function that empties a tile of results, and the one that finishes its reductions."""
 
-    def total(k: int, memory: str, start: str) -> str:
-        return f"(({reductions[k].total_type} *){memory})[{start} + {k * columns} + i]"
+    def __init__(self, kernel: Kernel, tile: Tile, literal: bool) -> None:
+        assert kernel.anchor is not None
+        self.kernel, self.anchor, self.tile, self.literal = kernel, kernel.anchor, tile, literal
+        self.reductions = [Accumulator(node) for node in kernel.body if node.op.kind is Kind.REDUCE]
+        self.columns = math.prod(kernel.shape[axis] for axis in tile.column_axes)
+        self.reads = {x: read for x, read in kernel.reads.items() if x is not self.anchor}
+        self.strides = operand_strides(kernel.body, self.reads, kernel.writes)
 
-    def nest(width: int, start: list[str]) -> list[str]:
-        shuffle = [f"{kind} cells[{width}];", *_shuffle(tile, width, False)] if tile.interleave > 1 else []
-        row = [*start, *shuffle, *vector_loop(width, body.statements())]
-        if not reductions:
-            return _every_row(row)
-        runs = [f"{r.run_type} run{k}[{width}];" for k, r in enumerate(reductions)]
-        runs += vector_loop(width, [f"run{k}[i] = {r.identity};" for k, r in enumerate(reductions)])
+    def _body(self) -> Body:
+        number = Numbers(self.literal)
+        return Body(self.reads, _placer(self.kernel.shape, self.tile, self.strides, number), number)
+
+    def _total(self, k: int, memory: str, start: str, columns: str) -> str:
+        return f"(({self.reductions[k].total_type} *){memory})[{start} + {k} * {columns} + i]"
+
+    def _in_runs(self, row: list[str], width: object, columns: str) -> list[str]:
+        """``row`` for every row. After each ``RUN_STEPS`` of them, the short sums join the totals."""
+        numbered = list(enumerate(self.reductions))
         line = [
             "const long stop = SG_MIN(b.rows, r + room);",
             "room -= stop - r;",
             *braces("for (; r < stop; r++)", row),
         ]
-        runs += braces(
-            f"for (long room = {RUN_STEPS}; room && line < b.lines;)", [*line, "if (r == b.rows) r = 0, line++;"]
-        )
-        runs += vector_loop(
-            width, [r.fold(total(k, "b.totals", "column"), f"run{k}[i]", True) for k, r in enumerate(reductions)]
-        )
-        return braces("for (long line = 0, r = 0; line < b.lines;)", runs)
-
-    parts = {"store": _function("store", body, kind, tile, nest)}
-    if reductions:
-        ending = Body(reads, place)
-        slot = f"slot * {len(reductions) * columns}"
-        clear = vector_loop(columns, [f"{total(k, 'totals', slot)} = {r.identity};" for k, r in enumerate(reductions)])
-        folds = [r.fold(total(k, "totals", "0"), total(k, "totals", slot), True) for k, r in enumerate(reductions)]
-        stores = [
-            f"{ending.target(kernel.writes[r.node])} = {r.result(total(k, 'totals', '0'))};"
-            for k, r in enumerate(reductions)
+        run = [
+            *(f"{r.run_type} run{k}[{width}];" for k, r in numbered),
+            *vector_loop(width, [f"run{k}[i] = {r.identity};" for k, r in numbered]),
+            *braces(
+                f"for (long room = {RUN_STEPS}; room && line < b.lines;)", [*line, "if (r == b.rows) r = 0, line++;"]
+            ),
+            *vector_loop(
+                width, [r.fold(self._total(k, "b.totals", "column", columns), f"run{k}[i]", True) for k, r in numbered]
+            ),
         ]
+        return braces("for (long line = 0, r = 0; line < b.lines;)", run)
+
+    def store(self) -> Part:
+        body, tile, kind = self._body(), self.tile, value_type(self.anchor.dtype)
+        body.define(self.anchor, "tile[i]" if tile.interleave == 1 else "cells[i]")
+        for node in self.kernel.body:
+            if node.op.kind is not Kind.REDUCE:
+                body.compute(node)
+        body.fold_and_store(self.kernel, run="run{}[i]")
+        columns = body.number(self.columns)
+
+        def nest(width: object, start: list[str]) -> list[str]:
+            shuffle = [f"{kind} cells[{width}];", *_shuffle(tile, width, False)] if tile.interleave > 1 else []
+            row = [*start, *shuffle, *vector_loop(width, body.statements())]
+            return self._in_runs(row, width, columns) if self.reductions else _every_row(row)
+
+        return _function("store", body, kind, tile, nest)
+
+    def totals(self) -> Part | None:
+        if not self.reductions:
+            return None
+        body, clear, folds, stores = self._body(), [], [], []
+        columns = body.number(self.columns)
+        for k, r in enumerate(self.reductions):
+            first = self._total(k, "totals", "0", columns)
+            own = self._total(k, "totals", f"slot * {len(self.reductions)} * {columns}", columns)
+            clear.append(f"{own} = {r.identity};")
+            folds.append(r.fold(first, own, True))
+            stores.append(f"{body.target(self.kernel.writes[r.node])} = {r.result(first)};")
         finish = [
             *braces("for (long slot = 1; slot < slots; slot++)", vector_loop(columns, folds)),
             *vector_loop(columns, stores),
         ]
-        lines = [*declare_pointers(ending, "args"), "const long column SG_UNUSED = 0;", *braces("if (finish)", finish)]
-        lines += braces("else for (long slot = 0; slot < slots; slot++)", clear)
-        text = "\n".join(
-            [*braces("SG_EXPORT void @(void *const *args, void *totals, long slots, int finish)", lines), ""]
+        lines = [
+            *declare_arguments(body, "part"),
+            "const long column SG_UNUSED = 0;",
+            *braces("if (finish)", finish),
+            *braces("else for (long slot = 0; slot < slots; slot++)", vector_loop(columns, clear)),
+        ]
+        return as_part(
+            "totals", braces("SG_EXPORT void @(const sg_part *part, void *totals, long slots, int finish)", lines), body
         )
-        parts["totals"] = Part(generated("totals", text), list(ending.pointer.names))
-    return parts

@@ -69,6 +69,7 @@ class Machine:
     cpu: Cpu
     itemsize: int
     threads: int
+    winograd: bool = False  # Whether it may be used.
 
     @functools.cached_property
     def lanes(self) -> int:

@@ -1,102 +1,83 @@
-"""A program as an array of ``sg_kernel``, which one foreign call runs with the GIL released."""
+"""An image at real addresses, which one foreign call runs with the GIL released."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from staticgraph.backends.native import library
-from staticgraph.backends.native.launch import PARTS, Launch
-from staticgraph.backends.native.source import Unit
+from staticgraph.backends.native.contract import Memory
+from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES, Image, Symbol
 from staticgraph.backends.native.toolchain import Toolchain
-from staticgraph.backends.protocol import HostExecutable
+from staticgraph.backends.native.unit import RUNTIME, Unit
+from staticgraph.backends.protocol import HostExecutable, home_bytes
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.program import Access, Kernel, Program
-from staticgraph.ir.variable import Variable
+from staticgraph.ir.program import Program
 
-RUNTIME = Unit("sg_run", "runtime.h")
-KERNEL_WORDS = 3 * len(PARTS) + 7
+KERNEL_BYTES = KERNEL_WORDS * WORD_BYTES
 
 
 @functools.cache
-def runner(toolchain: Toolchain) -> tuple[Callable[[int, int], int | None], library.Library]:
-    """``sg_run`` and its library, which is kept for good since the pool's threads live in it."""
-    runtime = library.load([RUNTIME], toolchain)[RUNTIME]
-    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(runtime.address(RUNTIME.symbol)), runtime
+def _runtime(toolchain: Toolchain) -> list[library.Library]:
+    """It is kept for good, since the pool's threads live in it."""
+    return []
 
 
-def flushes_denormals(program: Program, kernel: Kernel) -> bool:
-    """They are very slow on some processors. Weights and moments decay into them, and products meet those."""
-    return kernel.anchor is not None or any(
-        isinstance(state, Variable) and state.trainable for state in program.updates
-    )
+def runner(toolchain: Toolchain) -> Callable[[int, int], int]:
+    """``sg_run``. If two threads load it at once, both use the first copy, and so one pool."""
+    loaded = _runtime(toolchain)
+    if not loaded:
+        loaded.append(library.load([RUNTIME], toolchain)[RUNTIME])
+    return ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(loaded[0].address(RUNTIME.symbol))
 
 
 class NativeExecutable(HostExecutable):
     def __init__(
-        self, program: Program, arena: Array, scratch: Array, launches: Sequence[Launch | None], toolchain: Toolchain
+        self,
+        program: Program,
+        image: Image,
+        libraries: Mapping[Unit, library.Library],
+        arena: Array,
+        scratch: Array,
+        toolchain: Toolchain,
     ) -> None:
         super().__init__(program, arena)
-        self._scratch = scratch
-        self._run = runner(toolchain)[0]
-        self._checks = [() if launch is None else launch.checks for launch in launches]
-        units = dict.fromkeys(part.unit for launch in launches if launch is not None for part in launch.parts.values())
-        self._libraries = library.load(units, toolchain)
-        self._functions = {unit: held.address(unit.symbol) for unit, held in self._libraries.items()}
-        self._fault = np.zeros(2, np.int64)
-        self._tables: list[Array] = []
-        self._kernels = np.zeros((len(launches), KERNEL_WORDS), np.uint64)
-        self._start, self._pitch = self._kernels.ctypes.data, KERNEL_WORDS * 8
+        self._run, self._checks, self._libraries = runner(toolchain), image.checks, libraries
+        self._words, self._fault = np.array(image.words, np.int64), np.zeros(2, np.int64)
+        self._memory = {
+            Memory.IMAGE: self._words,
+            Memory.ARENA: arena,
+            Memory.SCRATCH: scratch,
+            Memory.FAULT: self._fault,
+        }
+        self._words[image.relocations.get(Memory.IMAGE, [])] *= WORD_BYTES
+        for symbol, places in image.relocations.items():
+            self._words[places] += self._address(symbol)
+        self._start = self._address(Memory.IMAGE)
         self._on_host: dict[int, Callable[[], None]] = {}
-        for index, (kernel, launch) in enumerate(zip(program.kernels, launches, strict=True)):
-            if launch is not None:
-                self._kernels[index] = self._words(kernel, launch)
-            elif (node := kernel.anchor) is not None:
+        for index, kernel in enumerate(program.kernels):
+            if kernel.on_host and (node := kernel.anchor) is not None:
                 operands = [self.inspect(kernel.reads[x]) for x in node.inputs]
-                self._on_host[index] = functools.partial(node.op.execute, operands, self.inspect(kernel.writes[node]))
+                results = {number: self.inspect(write) for number, write in kernel.results.items()}
+                self._on_host[index] = functools.partial(node.op.execute, operands, results)
 
-    def _address(self, access: Access) -> int:
-        return int(self.memory(access.buffer).ctypes.data) + access.offset * access.dtype.itemsize
+    def _address(self, symbol: Symbol) -> int:
+        if isinstance(symbol, Unit):
+            return self._libraries[symbol].address(symbol.symbol)
+        return int((self._memory[symbol] if isinstance(symbol, Memory) else home_bytes(symbol)).ctypes.data)
 
-    def _table(self, words: Sequence[int]) -> int:
-        self._tables.append(np.array(words, np.int64))
-        return int(self._tables[-1].ctypes.data)
-
-    def _words(self, kernel: Kernel, launch: Launch) -> list[int]:
-        words = []
-        for part in map(launch.parts.get, PARTS):
-            if part is None:
-                words += [0, 0, 0]
-            else:
-                args = self._table([*map(self._address, part.args)])
-                words += [self._functions[part.unit], args, self._table(part.streams)]
-        workspace = self.arena if kernel.workspace is None else self.memory(kernel.workspace)
-        pointers = [self._table(launch.params), workspace.ctypes.data, self._scratch.ctypes.data]
-        pointers += [self._scratch.shape[1], self._fault.ctypes.data]
-        return [*words, *pointers, launch.threads, flushes_denormals(self.program, kernel)]
-
-    def _run_range(self, first: int, end: int) -> None:
-        if failed := self._run(self._start + first * self._pitch, self._start + end * self._pitch):
-            number, index = self._fault.tolist()
-            self._fault[:] = 0
-            raise self._checks[(failed - self._start) // self._pitch][number - 1].refusal(index)
-
-    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
-        self.feed(inputs)
-        first = 0 if setup else self.program.setup
+    def run_kernels(self, first: int, end: int) -> None:
+        """The updates come after the last kernel in Python, so one call into C applies them all."""
         for index, call in self._on_host.items():
-            self._run_range(first, index)
-            call()
-            first = index + 1
-        self._run_range(first, len(self._checks))
-        return self.results()
+            if first <= index < end:
+                self._run_in_c(first, index)
+                call()
+                first = index + 1
+        self._run_in_c(first, end)
 
-    def run_kernel(self, index: int) -> None:
-        if index in self._on_host:
-            self._on_host[index]()
-        else:
-            self._run_range(index, index + 1)
+    def _run_in_c(self, first: int, end: int) -> None:
+        if check := self._run(self._start + first * KERNEL_BYTES, self._start + end * KERNEL_BYTES):
+            raise self._checks[check - 1].refusal(int(self._fault[1]))

@@ -16,8 +16,9 @@ from pathlib import Path
 
 from staticgraph.backends import usable_cores
 from staticgraph.backends.cache import DiskCache, digest
-from staticgraph.backends.native.source import Unit, compose, header_digest
+from staticgraph.backends.native.source import compose, header_digest
 from staticgraph.backends.native.toolchain import Toolchain
+from staticgraph.backends.native.unit import Unit
 from staticgraph.errors import BackendError
 
 LEAST_BUNDLE = 6  # Starting a compiler costs as much as a few small functions.
@@ -95,8 +96,8 @@ def _compile(units: Sequence[Unit], toolchain: Toolchain, cache: DiskCache) -> d
     return {unit: library for bundle, library in zip(bundles, libraries, strict=True) for unit in bundle}
 
 
-def load(units: Iterable[Unit], toolchain: Toolchain) -> dict[Unit, Library]:
-    """The library that holds each function. Its addresses are valid while the caller keeps it."""
+def find(units: Iterable[Unit], toolchain: Toolchain) -> dict[Unit, Library]:
+    """The library of each function that needs no compiler. Its addresses are valid while the caller keeps it."""
     keys = {unit: _key(unit, toolchain) for unit in units}
     found = {unit: library for unit, key in keys.items() if (library := _by_key.get(key)) is not None}
     if len(found) == len(keys):
@@ -110,9 +111,15 @@ def load(units: Iterable[Unit], toolchain: Toolchain) -> dict[Unit, Library]:
                 library.address(unit.symbol)
             except (OSError, ValueError):
                 continue
-            found[unit] = library
+            found[unit] = _by_key[key] = library
     _recent.extend(opened.values())
-    if missing := [unit for unit in keys if unit not in found]:
-        found |= _compile(missing, toolchain, cache)
-    _by_key.update({keys[unit]: library for unit, library in found.items()})
+    return found
+
+
+def load(units: Sequence[Unit], toolchain: Toolchain) -> dict[Unit, Library]:
+    """Like ``find``, but it compiles the others."""
+    found = find(units, toolchain)
+    if missing := [unit for unit in units if unit not in found]:
+        found |= _compile(missing, toolchain, DiskCache())
+        _by_key.update({_key(unit, toolchain): found[unit] for unit in missing})
     return found

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from importlib import resources
 
 from staticgraph.backends.cache import digest
+from staticgraph.backends.native.contract import contract_header
 from staticgraph.backends.native.cpu import Cpu
+from staticgraph.backends.native.unit import Unit
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _FUNCTION_NAME = r"^(?:SG_INLINE|SG_LOCAL|SG_EXPORT|static|typedef)[\w ]*? (?!__)(\w+)(?:\(| __attribute__)"
@@ -18,31 +19,10 @@ _DEFINED = re.compile(rf"{_FUNCTION_NAME}|^}} (\w+);", re.MULTILINE)
 _CONTRACT = '#ifdef __clang__\n#pragma clang fp contract({0})\n#else\n#pragma GCC optimize("fp-contract={0}")\n#endif\n'
 
 
-@dataclass(frozen=True)
-class Unit:
-    """A function: the ``text`` that defines it, or none if ``header`` does.
-
-    ``real`` is the element type of vector code, for which the headers are templates.
-    """
-
-    symbol: str
-    header: str
-    text: str = ""
-    real: str | None = None
-
-
-def generated(stem: str, text: str, header: str = "scalar.h", real: str | None = None) -> Unit:
-    """``text`` calls its function ``@``. Equal code gets the same name, so equal layers share it."""
-    symbol = f"{stem}_{digest(text, real or '')[:12]}"
-    return Unit(symbol, header, text.replace("@", symbol), real)
-
-
-def driver(header: str, function: str, real: str) -> Unit:
-    return Unit(f"{function}_{real}", header, real=real)
-
-
 @functools.cache
 def header_text(name: str) -> str:
+    if name == "contract.h":
+        return contract_header()
     return (resources.files("staticgraph.backends.native") / "kernels" / name).read_text(encoding="utf-8")
 
 
@@ -58,7 +38,8 @@ def _pasted(names: Iterable[str]) -> str:
 
 def _vector_section(real: str, units: Sequence[Unit]) -> str:
     """The headers for one element type. Their names get it as a suffix, so that two types can share a file."""
-    headers = _pasted(name for name in with_includes(unit.header for unit in units) if name != "kernel.h")
+    shared = with_includes(["kernel.h"])
+    headers = _pasted(name for name in with_includes(unit.header for unit in units) if name not in shared)
     names = dict.fromkeys(first or second for first, second in _DEFINED.findall(headers))
     renames = {"real": real} | {name: f"{name}_{real}" for name in names}
     lines = [f"#define {old} {new}" for old, new in renames.items()]

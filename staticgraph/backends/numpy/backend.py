@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from staticgraph.backends.numpy.loops import Loop, temporary_bytes
 from staticgraph.backends.protocol import Executable, HostBackend, HostExecutable
+from staticgraph.backends.signals import interrupts_held_back
+from staticgraph.backends.storage import refused_memory
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Access, Kernel, Program
-from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.convolution import ConvolutionPass, Deconvolution
+from staticgraph.ir.table import Table
+from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import ScatterAdd
 from staticgraph.ops.shaping import ints
+
+View = Callable[[Access], Array]
+Step = Callable[[], object]
 
 
 def _is_dense(matrix: Access) -> bool:
@@ -32,54 +39,95 @@ def _is_plain_matmul(kernel: Kernel, node: Tensor) -> bool:
     return matrices and _is_dense(kernel.writes[node])
 
 
+def _copies(kernel: Kernel, node: Tensor) -> int:
+    """What a reference holds at most: its operands in another order, and its results twice."""
+    return sum(x.nbytes for x in node.inputs) + 2 * sum(result.nbytes for result in kernel.writes)
+
+
+def _matmul_bytes(kernel: Kernel, node: Tensor) -> int:
+    if _is_plain_matmul(kernel, node):
+        return sum(x.nbytes for x in node.inputs if not _is_dense(kernel.reads[x]))
+    return _copies(kernel, node)
+
+
+def _convolution_bytes(kernel: Kernel, node: Tensor) -> int:
+    op = node.op
+    assert isinstance(op, ConvolutionPass)
+    images, channels = (node if isinstance(op, Deconvolution) else node.inputs[0]).dims[:2]
+    cells = 2 * op.window.taps * math.prod(ints(op.window.out)) + math.prod(op.window.padded_size)
+    return _copies(kernel, node) + min(images, op.images_at_once(channels)) * channels * cells * node.dtype.itemsize
+
+
+def _by_reference(kernel: Kernel, node: Tensor, view: View) -> Step:
+    operands = [view(kernel.reads[x]) for x in node.inputs]
+    return functools.partial(node.op.execute, operands, {index: view(write) for index, write in kernel.results.items()})
+
+
+def _matmul(kernel: Kernel, node: Tensor, view: View) -> Step:
+    op = node.op
+    if not isinstance(op, Einsum) or not _is_plain_matmul(kernel, node):
+        return _by_reference(kernel, node, view)
+    _, rows, depth, columns = op.roles
+    arrays = map(view, (*(kernel.reads[x] for x in node.inputs), kernel.writes[node]))
+    each = zip(arrays, (op.a, op.b, op.out), (rows + depth, depth + columns, rows + columns), strict=True)
+    a, b, c = (array if labels == order else array.T for array, labels, order in each)
+    return functools.partial(np.matmul, a, b, out=c)
+
+
+class Lowering(NamedTuple):
+    transient_bytes: Callable[[Kernel, Tensor], int]
+    step: Callable[[Kernel, Tensor, View], Step] = _by_reference
+
+
+HEAVY = Table[Lowering](
+    "the numpy backend",
+    {
+        Einsum: Lowering(_matmul_bytes, _matmul),
+        Convolution: Lowering(_convolution_bytes),
+        Deconvolution: Lowering(_convolution_bytes),
+        FilterGradient: Lowering(_convolution_bytes),
+        ScatterAdd: Lowering(lambda kernel, node: 24 * node.inputs[0].count + 16 * node.count),
+    },
+)
+
+
+def _lowering(node: Tensor) -> Lowering:
+    return Lowering(_copies) if node.op.kind is Kind.HOST else HEAVY[node.op]
+
+
 class NumpyBackend(HostBackend):
     name = "numpy"
 
     def transient_bytes(self, kernel: Kernel) -> int:
         node = kernel.anchor
-        if node is None:
-            return temporary_bytes(kernel)
-        if _is_plain_matmul(kernel, node):
-            return sum(x.nbytes for x in node.inputs if not _is_dense(kernel.reads[x]))
-        op, operands = node.op, sum(x.nbytes for x in node.inputs)
-        if isinstance(op, ScatterAdd):
-            return 24 * node.inputs[0].count + 16 * node.count
-        if isinstance(op, ConvolutionPass):
-            images, channels = (node if isinstance(op, Deconvolution) else node.inputs[0]).dims[:2]
-            cells = 2 * op.window.taps * math.prod(ints(op.window.out)) + math.prod(op.window.padded_size)
-            operands += min(images, op.images_at_once(channels)) * channels * cells * node.dtype.itemsize
-        return operands + 2 * node.nbytes
+        return temporary_bytes(kernel) if node is None else _lowering(node).transient_bytes(kernel, node)
 
-    def load(self, program: Program) -> Executable:
-        return NumpyExecutable(program, self.arena)
+    def compile(self, program: Program) -> Callable[[], Executable]:
+        updating = max(map(self.transient_bytes, program.kernels[program.first_update :]), default=0)
+        return lambda: NumpyExecutable(program, self.arena, updating)
 
 
 class NumpyExecutable(HostExecutable):
-    def __init__(self, program: Program, arena: Array) -> None:
+    def __init__(self, program: Program, arena: Array, updating_bytes: int) -> None:
+        """``updating_bytes`` is the most that a kernel allocates once the state has begun to change."""
         super().__init__(program, arena)
-        self.steps = [
-            Loop(kernel, self.inspect) if kernel.anchor is None else self._anchored(kernel, kernel.anchor)
-            for kernel in program.kernels
-        ]
+        self.steps = list(map(self._step, program.kernels))
+        self.first_update, self.updating_bytes = program.first_update, updating_bytes
 
-    def _anchored(self, kernel: Kernel, node: Tensor) -> Callable[[], object]:
-        operands, out = [self.inspect(kernel.reads[x]) for x in node.inputs], self.inspect(kernel.writes[node])
-        op = node.op
-        if isinstance(op, Einsum) and _is_plain_matmul(kernel, node):
-            _, rows, depth, columns = op.roles
-            wanted = (rows + depth, depth + columns, rows + columns)
-            each = zip((*operands, out), (op.a, op.b, op.out), wanted, strict=True)
-            a, b, c = (array if labels == order else array.T for array, labels, order in each)
-            return lambda: np.matmul(a, b, out=c)
-        return lambda: op.execute(operands, out)
+    def _step(self, kernel: Kernel) -> Step:
+        node = kernel.anchor
+        return Loop(kernel, self.inspect) if node is None else _lowering(node).step(kernel, node, self.inspect)
 
-    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
-        self.feed(inputs)
+    def run_kernels(self, first: int, end: int) -> None:
         with np.errstate(all="ignore"):
-            for step in self.steps[0 if setup else self.program.setup :]:
+            for step in self.steps[first : min(end, self.first_update)]:
                 step()
-        return self.results()
-
-    def run_kernel(self, index: int) -> None:
-        with np.errstate(all="ignore"):
-            self.steps[index]()
+            if end <= self.first_update:
+                return
+            try:  # Kernels allocate as they go. If the system has no room for that, find out while the state is whole.
+                np.empty(self.updating_bytes, np.uint8)
+            except MemoryError:
+                raise refused_memory("temporaries", self.updating_bytes) from None
+            with interrupts_held_back():
+                for step in self.steps[max(first, self.first_update) : end]:
+                    step()

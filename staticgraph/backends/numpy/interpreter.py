@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from staticgraph.backends.protocol import Executable
+from staticgraph.backends.storage import Stored, copy_all
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.graph import Graph
-from staticgraph.ir.tensor import Tensor
-from staticgraph.ir.variable import Variable
+from staticgraph.ir.graph import Graph, StepGraph
+from staticgraph.ir.tensor import Several, Tensor
 from staticgraph.ops.leaves import Input
 
 
@@ -21,21 +21,19 @@ def evaluate(graph: Graph, inputs: Mapping[str, Array]) -> list[Array]:
         for node in graph.nodes:
             if isinstance(node.op, Input):
                 values[node] = inputs[node.op.label]
-            elif isinstance(node, Variable):
+            elif isinstance(node, Stored):
                 values[node] = node.host()
             else:
-                values[node] = np.asarray(node.op.reference(*(values[x] for x in node.inputs)))
+                value = node.op.reference(*(values[x] for x in node.inputs))
+                values[node] = value if isinstance(node.op, Several) else np.asarray(value)
     return [np.array(values[output], output.dtype, order="C") for output in graph.outputs]
 
 
 class Interpreter(Executable):
-    """The last outputs of ``graph`` are the next values of ``updated``."""
-
-    def __init__(self, graph: Graph, input_names: Sequence[str], updated: Sequence[Variable]) -> None:
-        self.graph, self.input_names, self.updated = graph, input_names, updated
+    def __init__(self, graph: StepGraph, input_names: Sequence[str]) -> None:
+        self.graph, self.input_names = graph, input_names
 
     def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
-        results = evaluate(self.graph, dict(zip(self.input_names, inputs, strict=True)))
-        for variable in reversed(self.updated):
-            variable.host()[...] = results.pop()
-        return results
+        values, count = evaluate(self.graph, dict(zip(self.input_names, inputs, strict=True))), len(self.graph.results)
+        copy_all([variable.host() for variable in self.graph.updates], values[count:])
+        return values[:count]

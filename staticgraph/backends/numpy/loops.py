@@ -5,17 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from staticgraph.ir.dtypes import FLOAT64, Array
+from staticgraph.ir.dtypes import FLOAT64, TRAITS, Array, is_float
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.tensor import Kind, Tensor
-from staticgraph.ops.broadcast import Reduce, Sum
+from staticgraph.ops.broadcast import Reduce, Reduction
 from staticgraph.ops.cast import Copy
 from staticgraph.ops.elementwise import RULES, Elementwise, is_function
-from staticgraph.ops.reductions import Max
 
 BLOCK_ELEMENTS = 1 << 15
 Block = tuple[slice, ...]
@@ -49,7 +48,7 @@ def temporary_bytes(kernel: Kernel) -> int:
 
 def _select(condition: Array, x: Array, y: Array) -> Array:
     """``np.where`` branches on each element, which is slow for a mask like ReLU's. Bit masks do not."""
-    if x.dtype.kind != "f" or x.size < 256:
+    if not is_float(x.dtype) or x.size < 256:
         return np.where(condition, x, y)
     bits = np.dtype(f"i{x.dtype.itemsize}")
     chosen = x.view(bits) ^ y.view(bits)
@@ -70,7 +69,7 @@ class Loop:
         self.reads = {node: view(access) for node, access in kernel.reads.items()}
         self.writes = {node: view(access) for node, access in kernel.writes.items()}
         self.wholes = [node for node in kernel.body if _whole(node)]
-        self.reductions = [(node, node.op) for node in kernel.body if isinstance(node.op, Reduce)]
+        self.reductions = [(node, node.op) for node in kernel.body if isinstance(node.op, Reduction)]
         maps = [node for node in kernel.body if not _whole(node) and not isinstance(node.op, Reduce)]
         self.maps = [(node, _function(node)) for node in maps]
         used = {x for node in kernel.body if not _whole(node) for x in node.inputs}
@@ -110,11 +109,10 @@ class Loop:
             self.writes[node][...] = total
 
 
-def _accumulate(totals: dict[Tensor, Array], node: Tensor, op: Reduce, block: Block, values: Array) -> None:
-    adds = isinstance(op, Sum)
-    combine = np.add if adds else np.maximum if isinstance(op, Max) else np.minimum
+def _accumulate(totals: dict[Tensor, Array], node: Tensor, op: Reduction, block: Block, values: Array) -> None:
+    combine = cast(np.ufunc, RULES[op.function].reference)
     if node not in totals:
-        totals[node] = np.zeros(node.dims, FLOAT64 if adds and node.dtype.kind == "f" else node.dtype)
+        totals[node] = np.empty(node.dims, TRAITS[node.dtype].total)
     total = totals[node][tuple(slice(None) if axis in op.axes else span for axis, span in enumerate(block))]
     # NumPy adds one by one across outer axes, so many rows need the wider type.
     rows = math.prod(values.shape[axis] for axis in op.axes if abs(values.strides[axis]) != values.itemsize)

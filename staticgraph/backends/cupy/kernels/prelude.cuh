@@ -1,4 +1,4 @@
-/* prelude.cuh: what generated kernels call. It needs no header.
+/* prelude.cuh: what generated kernels call. It needs no header. SG_BLOCK is the threads of every block.
  * Compile with --fmad=false: a contracted a*b - max(a*b) is not zero at the maximum. */
 typedef signed char sg_i8;
 typedef unsigned char sg_u8;
@@ -8,7 +8,6 @@ typedef unsigned int sg_u32;
 typedef long long sg_i64;
 typedef unsigned long long sg_u64;
 
-#define SG_BLOCK 256 /* The threads of every block. */
 #define SG_INLINE __device__ __forceinline__
 #define SG_KERNEL extern "C" __global__ void __launch_bounds__(SG_BLOCK)
 #define SG_THREAD ((sg_i64)blockIdx.x * SG_BLOCK + threadIdx.x)
@@ -55,18 +54,14 @@ SG_INLINE sg_i32 sg_scramble(sg_i32 a, sg_i32 b) {
     return (sg_i32)sg_stir(sg_stir(sg_stir((sg_u32)(a ^ b), 16) * 0x7FEB352Du, 15) * 0x846CA68Bu, 16);
 }
 
-/* flag[0] is the number of the first check of the program that failed, from 1, and flag[1] its index. */
-struct sg_fault {
-    sg_u64 *flag;
-    sg_i64 checks_before;
-};
-
-/* A bad index becomes 0, since the kernels that follow still run. */
-SG_INLINE sg_i64 sg_check_index(sg_i64 index, sg_i64 low, sg_i64 high, sg_fault fault, sg_i64 number) {
+/* flag[0] is the number of the first check of the program that failed, from 1, and flag[1] its index.
+ * A bad index becomes 0, since the kernels that follow still run. */
+SG_INLINE sg_i64 sg_check_index(sg_i64 index, sg_i64 low, sg_i64 high, sg_u64 *flag, sg_i64 number) {
     if (low <= index && index < high) return index;
-    if (atomicCAS(fault.flag, 0ull, (sg_u64)(fault.checks_before + number)) == 0) fault.flag[1] = (sg_u64)index;
+    if (atomicCAS(flag, 0ull, (sg_u64)number) == 0) flag[1] = (sg_u64)index;
     return 0;
 }
+#define SG_CHECK_INDEX(index, low, high, number) sg_check_index(index, low, high, flag, checks_before + number)
 
 /* Folds the values of LANES threads, PITCH apart, in a fixed tree. Lane 0 gets the result. The whole block calls it. */
 template <int LANES, int PITCH, class T, class Fold> SG_INLINE T sg_fold_lanes(T value, T *held, int lane, Fold fold) {
@@ -79,21 +74,6 @@ template <int LANES, int PITCH, class T, class Fold> SG_INLINE T sg_fold_lanes(T
     return value;
 }
 
-#define SG_FUNCTION(name, function)                                          \
-    SG_INLINE float sg_##name##_f32(float x) { return function##f(x); } \
-    SG_INLINE double sg_##name##_f64(double x) { return function(x); }
-SG_FUNCTION(absolute, fabs)
-SG_FUNCTION(sqrt, sqrt)
-SG_FUNCTION(floor, floor)
-SG_FUNCTION(rint, rint)
-SG_FUNCTION(sin, sin)
-SG_FUNCTION(cos, cos)
-SG_FUNCTION(exp, exp)
-SG_FUNCTION(log, log)
-SG_FUNCTION(log1p, log1p)
-SG_FUNCTION(tanh, tanh)
-SG_FUNCTION(erf, erf)
-SG_INLINE float sg_power_f32(float x, float y) { return powf(x, y); }
-SG_INLINE double sg_power_f64(double x, double y) { return pow(x, y); }
-SG_INLINE float sg_sigmoid_f32(float x) { return 1 / (1 + expf(-x)); }
-SG_INLINE double sg_sigmoid_f64(double x) { return 1 / (1 + exp(-x)); }
+/* CUDA's own functions serve for all. */
+#define SG_LIBM(name) name
+#define SG_VECTORIZED(name) name##f

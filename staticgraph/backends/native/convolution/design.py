@@ -148,7 +148,7 @@ def winograd_tiles(problem: Problem) -> list[Ints]:
     spatial = problem.sweeps[1:]
     # With few channels there is too little to share between the transforms.
     if (
-        not problem.winograd
+        not problem.machine.winograd
         or min(problem.in_channels, problem.out_channels) < 4
         or not all(s.is_plain for s in spatial)
     ):

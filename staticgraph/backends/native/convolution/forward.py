@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from staticgraph.backends.native.blocks import Tile, block_widths, load_part, store_parts, totals_bytes
+from staticgraph.backends.native import contract
+from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, load_part, totals_bytes
+from staticgraph.backends.native.contract import Part, Parts
 from staticgraph.backends.native.convolution import winograd
 from staticgraph.backends.native.convolution.design import GATHER_CYCLES, Design, choose, packed_elements, sizes
 from staticgraph.backends.native.convolution.geometry import (
@@ -23,13 +26,13 @@ from staticgraph.backends.native.convolution.geometry import (
     spans,
 )
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
-from staticgraph.backends.native.launch import Launch, Part, pack
-from staticgraph.backends.native.source import driver
+from staticgraph.backends.native.image import Launch
+from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
-from staticgraph.ops.convolution import Convolution, Deconvolution
+from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution
 from staticgraph.ops.shaping import Ints
 
 
@@ -68,13 +71,12 @@ class PlannedConvolution(Convolution, Planned):
         return self.direct_flops
 
 
-def lower(
-    node: Tensor, op: Convolution | Deconvolution, machine: Machine, allow_winograd: bool, hoisted: bool
-) -> Tensor:
+def lower(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
+    op = cast(ConvolutionPass, node.op)
     (x, w), backward = node.inputs, isinstance(op, Deconvolution)
     sweeps = (Sweep(x.dims[0], x.dims[0]), *map(backward_sweep if backward else forward_sweep, op.window.axes))
-    problem = Problem(sweeps, op.groups, x.dims[1] // op.groups, node.dims[1] // op.groups, machine, allow_winograd)
-    design = choose(problem, hoisted)
+    problem = Problem(sweeps, op.groups, x.dims[1] // op.groups, node.dims[1] // op.groups, machine)
+    design = choose(problem, 1 in steady)
     weights = w if design.filter_block else PackFilters(problem, design, backward)(w)
     return PlannedConvolution(problem, design, backward, op.window, op.groups, direct_flops=op.flops(node))(x, weights)
 
@@ -87,11 +89,11 @@ def _matrices(op: Planned) -> list[winograd.Matrices]:
     return [winograd.matrices(m, r) for m, r in zip(op.design.tile[1:], op.problem.kernel, strict=True)]
 
 
-def _filter_parts(op: Planned) -> dict[str, Part]:
-    return {"transform[2]": winograd.transform(tuple(m.filter for m in _matrices(op)))} if op.design.winograd else {}
+def _filter_transform(op: Planned) -> Part | None:
+    return winograd.transform(tuple(m.filter for m in _matrices(op))) if op.design.winograd else None
 
 
-def _filter_layout(op: Planned, weights: Access | None) -> dict[str, Any]:
+def _filter_layout(op: Planned, weights: Access | None) -> contract.FilterLayout:
     problem, design, spatial = op.problem, op.design, op.problem.sweeps[1:]
     planes, columns = problem.groups, problem.out_channels
     strides = (0,) * (2 + len(spatial)) if weights is None else weights.strides
@@ -102,50 +104,60 @@ def _filter_layout(op: Planned, weights: Access | None) -> dict[str, Any]:
     taps = dense_strides(problem.kernel, 1)
     phases = itertools.product(*(sweep.phases for sweep in spatial))
     used = np.concatenate([grid([[j for j, _ in axis] for axis in phase], taps) for phase in phases])
-    layout = {"planes": planes, "depth": problem.in_channels, "columns": columns, "taps": problem.taps}
-    layout |= {"panel": problem.machine.lanes if design.lanewise else problem.machine.panel}
-    layout |= {"plane_stride": plane_stride, "depth_stride": depth_stride, "column_stride": column_stride}
-    tables = {"tap_offsets": grid(list(map(range, problem.kernel)), strides[2:]), "tap_places": np.argsort(used)}
-    if not design.winograd:
-        return layout | tables
-    span = spans(problem.sweeps, design.tile)
-    shapes = {"axes": len(span), "kernel": problem.kernel, "span": span}
-    return layout | tables | shapes | {"points": math.prod(span), "column_block": design.column_block}
+    span = spans(problem.sweeps, design.tile) if design.winograd else ()
+    return contract.FilterLayout(
+        planes=planes,
+        depth=problem.in_channels,
+        columns=columns,
+        taps=problem.taps,
+        panel=problem.machine.lanes if design.lanewise else problem.machine.panel,
+        plane_stride=plane_stride,
+        depth_stride=depth_stride,
+        column_stride=column_stride,
+        tap_offsets=grid(list(map(range, problem.kernel)), strides[2:]),
+        tap_places=np.argsort(used),
+        points=math.prod(span) if span else 0,
+        column_block=design.column_block,
+        axes=len(span),
+        kernel=problem.kernel,
+        spans=span,
+    )
 
 
 class PackKernel:
     workspace_bytes = scratch_bytes = 0
 
-    def __init__(self, kernel: Kernel, node: Tensor, op: PackFilters) -> None:
-        self.node, self.op, self.arrays = node, op, [kernel.reads[node.inputs[0]], kernel.writes[node]]
+    def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
+        self.node, self.op, self.threads = (
+            node,
+            cast(PackFilters, node.op),
+            machine.threads_for(node.count * GATHER_CYCLES),
+        )
+        self.arrays = [kernel.reads[node.inputs[0]], kernel.writes[node]]
 
-    def launch(self) -> Launch:
-        entry = Part(driver("filters.h", "sg_pack_filters", value_type(self.node.dtype)), self.arrays)
-        params = pack("filters.h", "filter_layout", _filter_layout(self.op, self.arrays[0]))
-        threads = self.op.problem.machine.threads_for(self.node.count * GATHER_CYCLES)
-        return Launch({"entry": entry, **_filter_parts(self.op)}, params, threads)
+    def launch(self, literal: bool) -> Launch:
+        entry = Part(function=driver("filters.h", "sg_pack_filters", value_type(self.node.dtype)), args=self.arrays)
+        parts = Parts(entry=entry, filter_transform=_filter_transform(self.op))
+        return Launch(parts, _filter_layout(self.op, self.arrays[0]), self.threads)
 
 
 class ConvolutionKernel:
-    def __init__(self, kernel: Kernel, node: Tensor, op: PlannedConvolution) -> None:
+    def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
+        op = cast(PlannedConvolution, node.op)
         self.kernel, self.node, self.op = kernel, node, op
         problem, design = op.problem, op.design
         self.box = Box(problem.sweeps, design.positions, design.tile)
         self.held = held = sizes(problem, design, self.box)
         item, threads = problem.machine.itemsize, problem.threads
-        slots = min(self.box.count, 2 * threads * TASKS_PER_THREAD if threads > 1 else 1)
+        self.slots = min(self.box.count, 2 * threads * TASKS_PER_THREAD if threads > 1 else 1)
         own = Scratch(held.image * item)
-        self.memory = {
-            "slots": slots,
-            "slot_bytes": totals_bytes(kernel),
-            "results_at": own.take(held.results * item),
-            "in_points_at": own.take(held.points * held.in_point_pitch * item),
-            "out_points_at": own.take(held.points * held.out_point_pitch * item),
-            "filters_at": own.take(held.filters * item),
-        }
-        self.workspace_bytes, self.scratch_bytes = slots * totals_bytes(kernel), own.nbytes
+        self.results_at = own.take(held.results * item)
+        self.in_points_at = own.take(held.points * held.in_point_pitch * item)
+        self.out_points_at = own.take(held.points * held.out_point_pitch * item)
+        self.filters_at = own.take(held.filters * item)
+        self.workspace_bytes, self.scratch_bytes = self.slots * totals_bytes(kernel), own.nbytes
 
-    def _direct_tables(self) -> dict[str, Any]:
+    def _direct(self) -> contract.DirectConvolution:
         problem, box, sweeps = self.op.problem, self.box, self.op.problem.sweeps
         ins, outs = dense_strides(box.extent_in, self.held.in_pitch), dense_strides(box.extent_out, self.held.out_pitch)
         phases = list(itertools.product(*(sweep.phases for sweep in sweeps)))
@@ -157,26 +169,29 @@ class ConvolutionKernel:
         counts = np.array([len(phase) for phase in taps])
         places = grid([range(len(sweep.phases)) for sweep in sweeps], outs)
         positions = list(map(range, box.positions))
-        return {
-            "a_rows": grid(positions, [stride * sweep.stride for stride, sweep in zip(ins, sweeps, strict=True)]),
-            "c_rows": grid(positions, [stride * len(sweep.phases) for stride, sweep in zip(outs, sweeps, strict=True)]),
-            "a_taps": np.concatenate(taps),
-            "phases": len(phases),
-            "phase_table": np.stack([np.cumsum(counts) - counts, counts, places], axis=1),
-            "depth": depth,
-            "most_depth": problem.machine.most_depth(1 if self.op.design.lanewise else problem.out_channels),
-        }
+        return contract.DirectConvolution(
+            a_rows=grid(positions, [stride * sweep.stride for stride, sweep in zip(ins, sweeps, strict=True)]),
+            c_rows=grid(positions, [stride * len(sweep.phases) for stride, sweep in zip(outs, sweeps, strict=True)]),
+            a_taps=np.concatenate(taps),
+            phases=len(phases),
+            phase_table=np.stack([np.cumsum(counts) - counts, counts, places], axis=1),
+            depth=depth,
+            most_depth=problem.machine.most_depth(1 if self.op.design.lanewise else problem.out_channels),
+        )
 
-    def _winograd_tables(self) -> dict[str, Any]:
+    def _winograd(self) -> contract.WinogradConvolution:
         box, held, design = self.box, self.held, self.op.design
-        return {
-            "in_tiles": box.tiling(box.extent_in, held.in_pitch, held.in_tile_pitch, held.in_point_pitch),
-            "out_tiles": box.tiling(box.extent_out, held.out_pitch, held.out_pitch, held.out_point_pitch),
-            "depth": design.filter_block or self.op.problem.in_channels,
-            "transforms_filters": design.filter_block > 0,
-        }
+        return contract.WinogradConvolution(
+            in_tiles=box.tiling(box.extent_in, held.in_pitch, held.in_tile_pitch, held.in_point_pitch),
+            out_tiles=box.tiling(box.extent_out, held.out_pitch, held.out_pitch, held.out_point_pitch),
+            depth=design.filter_block or self.op.problem.in_channels,
+            transforms_filters=design.filter_block > 0,
+            in_points_at=self.in_points_at,
+            out_points_at=self.out_points_at,
+            filters_at=self.filters_at,
+        )
 
-    def launch(self) -> Launch:
+    def launch(self, literal: bool) -> Launch:
         problem, design, (x, w) = self.op.problem, self.op.design, self.node.inputs
         weights, real, block = self.kernel.reads[w], value_type(x.dtype), design.group_block
         inputs, outputs = problem.in_channels, problem.out_channels
@@ -184,31 +199,35 @@ class ConvolutionKernel:
             tiles = [pixel_tile(x.ndim, block_widths(problem.groups, block, n), n, block) for n in (inputs, outputs)]
         else:
             tiles = [pixel_tile(x.ndim, (inputs,)), pixel_tile(x.ndim, block_widths(outputs, design.column_block))]
-        parts = {
-            "entry": Part(driver("convolution.h", "sg_convolution", real), [weights]),
-            "load[0]": load_part(self.kernel, x, tiles[0], real),
-            **store_parts(self.kernel, tiles[1]),
-            **(_filter_parts(self.op) if design.filter_block else {}),
-        }
-        if design.winograd:
-            parts["transform[0]"] = winograd.transform(tuple(m.input for m in _matrices(self.op)))
-            parts["transform[1]"] = winograd.transform(tuple(m.output for m in _matrices(self.op)))
-        params = {
-            "filters": _filter_layout(self.op, weights if design.filter_block else None),
-            "in": self.box.region_in(self.held.in_pitch),
-            "out": self.box.region_out(self.held.out_pitch),
-            "boxes": self.box.count,
-            "rows": self.box.tiles,
-            "groups": problem.groups,
-            "group_block": block,
-            "group_blocks": ceil_div(problem.groups, block),
-            "in_channels": inputs,
-            "out_channels": outputs,
-            "column_block": design.column_block,
-            "column_parts": design.column_parts,
-            "part_columns": design.column_block * ceil_div(ceil_div(outputs, design.column_block), design.column_parts),
-            "lanewise": design.lanewise,
-            **(self._winograd_tables() if design.winograd else self._direct_tables()),
-            **self.memory,
-        }
-        return Launch(parts, pack("convolution.h", "convolution_params", params), problem.threads)
+        epilogue = Epilogue(self.kernel, tiles[1], literal)
+        parts = Parts(
+            entry=Part(function=driver("convolution.h", "sg_run_convolution", real), args=[weights]),
+            load=load_part(self.kernel, x, tiles[0], real, literal),
+            store=epilogue.store(),
+            totals=epilogue.totals(),
+            in_transform=winograd.transform(tuple(m.input for m in _matrices(self.op))) if design.winograd else None,
+            out_transform=winograd.transform(tuple(m.output for m in _matrices(self.op))) if design.winograd else None,
+            filter_transform=_filter_transform(self.op) if design.filter_block else None,
+        )
+        params = contract.Convolution(
+            filters=_filter_layout(self.op, weights if design.filter_block else None),
+            input=self.box.region_in(self.held.in_pitch),
+            output=self.box.region_out(self.held.out_pitch),
+            boxes=self.box.count,
+            rows=self.box.tiles,
+            groups=problem.groups,
+            group_block=block,
+            group_blocks=ceil_div(problem.groups, block),
+            in_channels=inputs,
+            out_channels=outputs,
+            column_block=design.column_block,
+            column_parts=design.column_parts,
+            part_columns=design.column_block * ceil_div(ceil_div(outputs, design.column_block), design.column_parts),
+            lanewise=design.lanewise,
+            direct=None if design.winograd else self._direct(),
+            winograd=self._winograd() if design.winograd else None,
+            slots=self.slots,
+            slot_bytes=totals_bytes(self.kernel),
+            results_at=self.results_at,
+        )
+        return Launch(parts, params, problem.threads)

@@ -6,10 +6,10 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from staticgraph.backends.native.contract import Region, Tiling
 from staticgraph.backends.native.cpu import Machine, ceil_div, even_block
 from staticgraph.ir.dtypes import Array
 from staticgraph.ops.shaping import Ints
@@ -79,7 +79,6 @@ class Problem:
     in_channels: int
     out_channels: int
     machine: Machine
-    winograd: bool  # Whether it is allowed.
 
     @functools.cached_property
     def kernel(self) -> Ints:
@@ -107,31 +106,42 @@ class Box:
         self.count, self.tiles = math.prod(self.counts), math.prod(positions) // math.prod(tile)
         self.pixels_in, self.pixels_out = math.prod(self.extent_in), math.prod(self.extent_out)
 
-    def _region(self, pitch: int, **per_axis: Sequence[int]) -> dict[str, Any]:
-        return {"axes": len(self.counts), "pitch": pitch, "boxes": self.counts, **per_axis}
-
-    def region_in(self, pitch: int) -> dict[str, Any]:
+    def region_in(self, pitch: int) -> Region:
         sweeps = self.sweeps
-        steps = [q * sweep.stride * sweep.sample for sweep, q in zip(sweeps, self.positions, strict=True)]
-        size, start, sample = zip(*((sweep.size_in, sweep.start, sweep.sample) for sweep in sweeps), strict=True)
-        return self._region(pitch, size=size, extent=self.extent_in, step=steps, start=start, sample=sample)
+        return Region(
+            axes=len(sweeps),
+            pitch=pitch,
+            boxes=self.counts,
+            size=[sweep.size_in for sweep in sweeps],
+            extent=self.extent_in,
+            step=[q * sweep.stride * sweep.sample for sweep, q in zip(sweeps, self.positions, strict=True)],
+            start=[sweep.start for sweep in sweeps],
+            sample=[sweep.sample for sweep in sweeps],
+        )
 
-    def region_out(self, pitch: int) -> dict[str, Any]:
-        size = [sweep.size_out for sweep in self.sweeps]
-        return self._region(pitch, size=size, extent=self.extent_out, step=self.extent_out, sample=[1] * len(size))
+    def region_out(self, pitch: int) -> Region:
+        axes = len(self.sweeps)
+        return Region(
+            axes=axes,
+            pitch=pitch,
+            boxes=self.counts,
+            size=[sweep.size_out for sweep in self.sweeps],
+            extent=self.extent_out,
+            step=self.extent_out,
+            start=[0] * axes,
+            sample=[1] * axes,
+        )
 
-    def tiling(self, extent: Ints, pixel_pitch: int, pitch: int, point_pitch: int) -> dict[str, Any]:
-        """A ``tiling`` for the pixels of the input or of the result."""
+    def tiling(self, extent: Ints, pixel_pitch: int, pitch: int, point_pitch: int) -> Tiling:
+        """For the pixels of the input or of the result."""
         pixels = dense_strides(extent, pixel_pitch)
-        starts = grid([range(0, q, m) for q, m in zip(self.positions, self.tile, strict=True)], pixels)
-        points = dense_strides(spans(self.sweeps, self.tile), point_pitch)
-        return {
-            "pitch": pitch,
-            "point_pitch": point_pitch,
-            "offsets": starts,
-            "pixel_strides": pixels[1:],
-            "point_strides": points,
-        }
+        return Tiling(
+            pitch=pitch,
+            point_pitch=point_pitch,
+            offsets=grid([range(0, q, m) for q, m in zip(self.positions, self.tile, strict=True)], pixels),
+            pixel_strides=pixels[1:],
+            point_strides=dense_strides(spans(self.sweeps, self.tile), point_pitch),
+        )
 
     def move_cycles(self, extent: Ints, vectors: int) -> float:
         """To load or store a box of pixels of this many vectors."""

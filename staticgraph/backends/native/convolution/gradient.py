@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from staticgraph.backends.native.blocks import Tile, block_widths, load_part, store_parts, totals_bytes
+from staticgraph.backends.native import contract
+from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, load_part, totals_bytes
+from staticgraph.backends.native.contract import Part, Parts
 from staticgraph.backends.native.convolution import winograd
 from staticgraph.backends.native.convolution.forward import pixel_tile
 from staticgraph.backends.native.convolution.geometry import (
@@ -18,10 +21,10 @@ from staticgraph.backends.native.convolution.geometry import (
     grid,
     spans,
 )
-from staticgraph.backends.native.convolution.gradient_design import STRIP, choose, count_items, sizes
+from staticgraph.backends.native.convolution.gradient_design import choose, count_items, sizes
 from staticgraph.backends.native.cpu import LINE_BYTES, Machine, Scratch, ceil_div, round_up
-from staticgraph.backends.native.launch import Launch, Part, pack
-from staticgraph.backends.native.source import driver
+from staticgraph.backends.native.image import Launch
+from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Tensor
@@ -29,35 +32,28 @@ from staticgraph.ops.convolution import FilterGradient
 
 
 class GradientKernel:
-    def __init__(
-        self, kernel: Kernel, node: Tensor, op: FilterGradient, machine: Machine, allow_winograd: bool
-    ) -> None:
+    def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
+        op = cast(FilterGradient, node.op)
         self.kernel, self.node, batch = kernel, node, node.inputs[0].dims[0]
         sweeps = (Sweep(batch, batch), *map(forward_sweep, op.window.axes))
-        self.problem = problem = Problem(
-            sweeps, op.groups, node.dims[1], node.dims[0] // op.groups, machine, allow_winograd
-        )
+        self.problem = problem = Problem(sweeps, op.groups, node.dims[1], node.dims[0] // op.groups, machine)
         self.design = design = choose(problem)
         self.box = Box(sweeps, design.positions, design.tile)
         self.held = held = sizes(problem, design, self.box)
         item, items = machine.itemsize, count_items(problem, design)
-        sums_bytes = round_up(held.sums * item, LINE_BYTES)
+        self.sums_bytes = sums_bytes = round_up(held.sums * item, LINE_BYTES)
         # The finished sums pass through the image's place, a strip at a time.
-        own = Scratch(max(held.image, STRIP * held.sums // held.sums_pitch) * item)
+        own = Scratch(max(held.image, contract.GRADIENT_STRIP * held.sums // held.sums_pitch) * item)
         shared = Scratch(items // ceil_div(problem.in_channels, design.in_block) * totals_bytes(kernel))
-        self.memory = {
-            "slot_bytes": totals_bytes(kernel),
-            "sums_bytes": sums_bytes,
-            "gradient_at": own.take(held.gradient * item),
-            "sums_at": own.take(sums_bytes if design.splits == 1 else 0),
-            "in_points_at": own.take(held.points * held.in_point_pitch * item),
-            "out_points_at": own.take(held.points * held.out_point_pitch * item),
-            "point_sums_at": own.take(held.points * held.sums_point_pitch * item),
-            "partials": shared.take(items * design.splits * sums_bytes if design.splits > 1 else 0),
-        }
+        self.gradient_at = own.take(held.gradient * item)
+        self.sums_at = own.take(sums_bytes if design.splits == 1 else 0)
+        self.in_points_at = own.take(held.points * held.in_point_pitch * item)
+        self.out_points_at = own.take(held.points * held.out_point_pitch * item)
+        self.point_sums_at = own.take(held.points * held.sums_point_pitch * item)
+        self.partials = shared.take(items * design.splits * sums_bytes if design.splits > 1 else 0)
         self.workspace_bytes, self.scratch_bytes = shared.nbytes, own.nbytes
 
-    def _direct_tables(self) -> dict[str, Any]:
+    def _direct(self) -> contract.DirectGradient:
         problem, design, held, sweeps = self.problem, self.design, self.held, self.problem.sweeps
         ins = dense_strides(self.box.extent_in, held.in_pitch)
         taps = grid([[pixel for _, pixel in sweep.phases[0]] for sweep in sweeps], ins)
@@ -65,61 +61,83 @@ class GradientKernel:
         counts = block_widths(problem.in_channels, design.in_block)
         a_rows = [np.add.outer(taps, np.arange(count) * design.group_block).ravel() for count in counts]
         c_rows = [grid([range(problem.taps), range(count)], (1, problem.taps)) * held.sums_pitch for count in counts]
-        return {
-            "a_rows": np.concatenate(a_rows),
-            "c_rows": np.concatenate(c_rows),
-            "in_steps": [stride * sweep.stride for stride, sweep in zip(ins, sweeps, strict=True)],
-            "out_steps": dense_strides(self.box.extent_out, held.out_pitch),
-            "most_depth": 128,
-        }
-
-    def _winograd_tables(self) -> dict[str, Any]:
-        box, held = self.box, self.held
-        return {
-            "points": held.points,
-            "tiles": box.tiles,
-            "points_pitch": held.sums_point_pitch,
-            "in_tiles": box.tiling(box.extent_in, held.in_pitch, held.in_tile_pitch, held.in_point_pitch),
-            "out_tiles": box.tiling(box.extent_out, held.out_pitch, held.out_tile_pitch, held.out_point_pitch),
-            "point_strides": dense_strides(spans(box.sweeps, box.tile), held.sums_point_pitch),
-            "tap_strides": dense_strides(self.problem.kernel, held.sums_pitch),
-        }
-
-    def launch(self) -> Launch:
-        problem, design, node = self.problem, self.design, self.node
-        real, block = value_type(node.dtype), design.group_block
-        parts = {"entry": Part(driver("filter_gradient.h", "sg_filter_gradient", real))}
-        blocking = ((problem.in_channels, design.in_block), (problem.out_channels, design.out_block))
-        for place, (x, (total, width)) in enumerate(zip(node.inputs, blocking, strict=True)):
-            lanewise = pixel_tile(x.ndim, block_widths(problem.groups, block, total), total, block)
-            tile = lanewise if design.lanewise else pixel_tile(x.ndim, block_widths(total, width))
-            parts[f"load[{place}]"] = load_part(self.kernel, x, tile, real)
-        parts |= store_parts(
-            self.kernel, Tile((0,), tuple(range(1, node.ndim)), block_widths(*blocking[0], problem.taps))
+        return contract.DirectGradient(
+            a_rows=np.concatenate(a_rows),
+            c_rows=np.concatenate(c_rows),
+            in_steps=[stride * sweep.stride for stride, sweep in zip(ins, sweeps, strict=True)],
+            out_steps=dense_strides(self.box.extent_out, held.out_pitch),
+            most_depth=128,
         )
-        if design.winograd:  # The forward algorithm, transposed.
-            each = [winograd.matrices(m, r) for m, r in zip(design.tile[1:], problem.kernel, strict=True)]
-            parts["transform[0]"] = winograd.transform(tuple(m.input for m in each))
-            parts["transform[1]"] = winograd.transform(tuple(winograd.transposed(m.output) for m in each))
-            parts["transform[2]"] = winograd.transform(tuple(winograd.transposed(m.filter) for m in each))
-        params = {
-            "in": self.box.region_in(self.held.in_pitch),
-            "out": self.box.region_out(self.held.out_pitch),
-            "boxes": self.box.count,
-            "splits": design.splits,
-            "groups": problem.groups,
-            "group_block": block,
-            "group_blocks": ceil_div(problem.groups, block),
-            "in_channels": problem.in_channels,
-            "out_channels": problem.out_channels,
-            "taps": problem.taps,
-            "in_block": design.in_block,
-            "in_blocks": ceil_div(*blocking[0]),
-            "out_block": design.out_block,
-            "out_blocks": ceil_div(*blocking[1]),
-            "lanewise": design.lanewise,
-            "sums_pitch": self.held.sums_pitch,
-            **(self._winograd_tables() if design.winograd else self._direct_tables()),
-            **self.memory,
-        }
-        return Launch(parts, pack("filter_gradient.h", "gradient_params", params), problem.threads)
+
+    def _winograd(self) -> contract.WinogradGradient:
+        box, held = self.box, self.held
+        return contract.WinogradGradient(
+            points=held.points,
+            tiles=box.tiles,
+            points_pitch=held.sums_point_pitch,
+            in_tiles=box.tiling(box.extent_in, held.in_pitch, held.in_tile_pitch, held.in_point_pitch),
+            out_tiles=box.tiling(box.extent_out, held.out_pitch, held.out_tile_pitch, held.out_point_pitch),
+            point_strides=dense_strides(spans(box.sweeps, box.tile), held.sums_point_pitch),
+            tap_strides=dense_strides(self.problem.kernel, held.sums_pitch),
+            in_points_at=self.in_points_at,
+            out_points_at=self.out_points_at,
+            point_sums_at=self.point_sums_at,
+        )
+
+    def _load(self, x: Tensor, channels: int, width: int, literal: bool) -> Part:
+        groups, block = self.problem.groups, self.design.group_block
+        if self.design.lanewise:
+            tile = pixel_tile(x.ndim, block_widths(groups, block, channels), channels, block)
+        else:
+            tile = pixel_tile(x.ndim, block_widths(channels, width))
+        return load_part(self.kernel, x, tile, value_type(x.dtype), literal)
+
+    def _parts(self, literal: bool) -> Parts:
+        problem, design, node = self.problem, self.design, self.node
+        widths = block_widths(problem.in_channels, design.in_block, problem.taps)
+        epilogue = Epilogue(self.kernel, Tile((0,), tuple(range(1, node.ndim)), widths), literal)
+        parts = Parts(
+            entry=Part(function=driver("filter_gradient.h", "sg_run_filter_gradient", value_type(node.dtype))),
+            load=self._load(node.inputs[0], problem.in_channels, design.in_block, literal),
+            second_load=self._load(node.inputs[1], problem.out_channels, design.out_block, literal),
+            store=epilogue.store(),
+            totals=epilogue.totals(),
+        )
+        if not design.winograd:
+            return parts
+        each = [winograd.matrices(m, r) for m, r in zip(design.tile[1:], problem.kernel, strict=True)]
+        return replace(  # The forward algorithm, transposed.
+            parts,
+            in_transform=winograd.transform(tuple(m.input for m in each)),
+            out_transform=winograd.transform(tuple(winograd.transposed(m.output) for m in each)),
+            filter_transform=winograd.transform(tuple(winograd.transposed(m.filter) for m in each)),
+        )
+
+    def launch(self, literal: bool) -> Launch:
+        problem, design, block = self.problem, self.design, self.design.group_block
+        params = contract.Gradient(
+            input=self.box.region_in(self.held.in_pitch),
+            output=self.box.region_out(self.held.out_pitch),
+            boxes=self.box.count,
+            splits=design.splits,
+            groups=problem.groups,
+            group_block=block,
+            group_blocks=ceil_div(problem.groups, block),
+            in_channels=problem.in_channels,
+            out_channels=problem.out_channels,
+            taps=problem.taps,
+            in_block=design.in_block,
+            in_blocks=ceil_div(problem.in_channels, design.in_block),
+            out_block=design.out_block,
+            out_blocks=ceil_div(problem.out_channels, design.out_block),
+            lanewise=design.lanewise,
+            sums_pitch=self.held.sums_pitch,
+            direct=None if design.winograd else self._direct(),
+            winograd=self._winograd() if design.winograd else None,
+            sums_bytes=self.sums_bytes,
+            slot_bytes=totals_bytes(self.kernel),
+            partials=self.partials,
+            gradient_at=self.gradient_at,
+            sums_at=self.sums_at,
+        )
+        return Launch(self._parts(literal), params, problem.threads)

@@ -22,7 +22,6 @@ from staticgraph.backends.native.convolution.winograd import transform_cycles
 from staticgraph.backends.native.cpu import ceil_div, even_block
 from staticgraph.ops.shaping import Ints
 
-STRIP = 16
 MOST_ADDITIONS = 1024  # Into one float32 sum, for the bound on the error of long sums.
 MOST_PLANE_TAPS = 35  # For Winograd. At 7x7 the error of this pass reaches half of the operators' tolerance.
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from staticgraph.backends.native.launch import Part
-from staticgraph.backends.native.source import generated
+from staticgraph.backends.native.contract import Part
+from staticgraph.backends.native.unit import generated
 from staticgraph.codegen.nest import braces
 from staticgraph.ops.shaping import Ints
 
@@ -152,7 +152,7 @@ def transform(per_axis: tuple[Matrix, ...]) -> Part:
     strides = ", ".join(f"{name}{axis} = {name}_strides[{axis}]" for name in ("from", "to") for axis in range(ndim))
     head = "SG_EXPORT void @(const real *from, const long *from_strides, real *to, const long *to_strides, long count)"
     body = [f"const long {strides};", *braces("for (long c = 0; c < count; c += LANES)", stages)]
-    return Part(generated("transform", "\n".join([*braces(head, body), ""]), "vector.h", "float"))
+    return Part(function=generated("transform", "\n".join([*braces(head, body), ""]), "vector.h", "float"))
 
 
 def transform_cycles(before: Ints, after: Ints) -> float:

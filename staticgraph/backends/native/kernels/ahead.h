@@ -3,7 +3,6 @@
 #include "vector.h"
 
 #define MOST_SPANS 192
-#define LINE_BYTES 64
 #define MOST_BURST 12 /* Lines that are fetched at once. */
 
 typedef struct {
@@ -45,17 +44,17 @@ typedef struct {
 
 SG_LOCAL trickle take_ahead(lookahead *ahead, long steps) {
     trickle next = {0};
-    for (long room = steps * LINE_BYTES, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
+    for (long room = steps * SG_LINE_BYTES, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
         span *const s = &ahead->spans[ahead->size - 1];
-        const long bytes = SG_MIN(s->bytes - ahead->offset, SG_MAX(room, LINE_BYTES));
+        const long bytes = SG_MIN(s->bytes - ahead->offset, SG_MAX(room, SG_LINE_BYTES));
         const __UINTPTR_TYPE__ start = s->start + ahead->offset;
         long runs = 1;
-        if (bytes > 4 * LINE_BYTES) {
+        if (bytes > 4 * SG_LINE_BYTES) {
             if (!ahead->offset) runs = SG_MIN(s->count, (sg_u32)room / (sg_u32)bytes);
             const long length = (sg_u32)steps / (sg_u32)runs, step = (sg_u32)(bytes + length - 1) / (sg_u32)length;
             next = (trickle){start, step, runs, length, s->pitch - step * length}, room = 0;
         } else
-            for (long at = 0; at < bytes; at += LINE_BYTES, burst--) __builtin_prefetch((const void *)(start + at), 0, 2);
+            for (long at = 0; at < bytes; at += SG_LINE_BYTES, burst--) __builtin_prefetch((const void *)(start + at), 0, 2);
         room -= bytes;
         if ((ahead->offset += bytes) < s->bytes) break;
         ahead->offset = 0, s->start += runs * s->pitch;

@@ -2,18 +2,12 @@
  * channels innermost, whatever the layout of the tensor. Axis 0 is the batch. */
 #include "ahead.h"
 
-/* On each axis, pixel i of box b is index b * step + start + i * sample of a tensor of `size`. */
-typedef struct {
-    long axes, pitch; /* The distance between the pixels of a box. */
-    long boxes[SG_AXES], size[SG_AXES], extent[SG_AXES], step[SG_AXES], start[SG_AXES], sample[SG_AXES];
-} region;
-
 /* The pixels from `low` up to `high` lie in the tensor. */
 typedef struct {
     long origin[SG_AXES], low[SG_AXES], high[SG_AXES];
 } box_bounds;
 
-SG_LOCAL void locate_box(const region *r, long box, box_bounds *b) {
+SG_LOCAL void locate_box(const sg_region *r, long box, box_bounds *b) {
     for (long axis = r->axes; axis-- > 0; box /= r->boxes[axis]) {
         const long origin = box % r->boxes[axis] * r->step[axis] + r->start[axis], sample = r->sample[axis];
         long low = SG_MAX(0, -origin), high = SG_MAX(0, r->size[axis] - origin);
@@ -29,7 +23,7 @@ SG_INLINE void clear(real *start, long count) {
 
 /* Hands the part of a box that lies in the tensor to `part`, a plane at a time. With `pad`, clears the rest.
  * With `ahead`, only notes there what the part would touch. */
-SG_LOCAL void visit_box(const sg_part *part, const region *r, const box_bounds *b, real *pixels, long column,
+SG_LOCAL void visit_box(const sg_part *part, const sg_region *r, const box_bounds *b, real *pixels, long column,
                         long columns, void *totals, int pad, lookahead *ahead) {
     const long x = r->axes - 1, y = x - 1, pitch = r->pitch, line = r->extent[x] * pitch, plane = r->extent[y] * line;
     sg_block block = {0, line, pitch, 0, b->high[y] - b->low[y], r->sample[y] * r->size[x], b->high[x] - b->low[x],
@@ -58,13 +52,13 @@ SG_LOCAL void visit_box(const sg_part *part, const region *r, const box_bounds *
     }
 }
 
-SG_INLINE void load_box(const sg_part *part, const region *r, long box, real *pixels, long column, long columns, int pad) {
+SG_INLINE void load_box(const sg_part *part, const sg_region *r, long box, real *pixels, long column, long columns, int pad) {
     box_bounds bounds;
     locate_box(r, box, &bounds);
     visit_box(part, r, &bounds, pixels, column, columns, 0, pad, 0);
 }
 
-SG_INLINE void expect_box(lookahead *ahead, const sg_part *part, const region *r, long box, real *pixels, long column,
+SG_INLINE void expect_box(lookahead *ahead, const sg_part *part, const sg_region *r, long box, real *pixels, long column,
                           long columns) {
     if (part->streams[0] < 0) return;
     box_bounds bounds;
@@ -75,17 +69,11 @@ SG_INLINE void expect_box(lookahead *ahead, const sg_part *part, const region *r
 /* Winograd's transforms are generated: each applies one small matrix along every axis, to `count` channels. */
 typedef void transform_function(const real *from, const long *from_strides, real *to, const long *to_strides, long count);
 
-/* The tiles of a box, and their transforms, which lie as [point][tile][channel]. */
-typedef struct {
-    long pitch, point_pitch, offsets;
-    long pixel_strides[SG_AXES], point_strides[SG_AXES];
-} tiling;
-
-SG_INLINE void transform_tiles(const sg_part *part, const tiling *t, const long *params, long tiles, real *pixels,
+SG_INLINE void transform_tiles(const sg_part *part, const sg_tiling *t, long tiles, real *pixels,
                                real *points, long channels, const int back) {
     transform_function *const transform = (transform_function *)part->function;
     for (long i = 0; i < tiles; i++) {
-        real *const tile_pixels = pixels + params[t->offsets + i], *const tile_points = points + i * t->pitch;
+        real *const tile_pixels = pixels + t->offsets[i], *const tile_points = points + i * t->pitch;
         if (back) transform(tile_points, t->point_strides, tile_pixels, t->pixel_strides, channels);
         else transform(tile_pixels, t->pixel_strides, tile_points, t->point_strides, channels);
     }

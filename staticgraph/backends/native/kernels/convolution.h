@@ -1,113 +1,103 @@
 /* convolution.h: the convolution and its data gradient, in any dimension. args: the weights, packed unless
- * `transforms_filters`. load[0] reads the image.
+ * `transforms_filters`. load reads the image.
  *
  * The gradient of a strided convolution has one phase for each remainder of the stride, with only the taps that reach
  * it, so it multiplies no zeros. Narrow groups are `lanewise`: a vector spans groups instead of one group's outputs. */
 #include "filters.h"
 #include "tile.h"
 
-typedef struct {
-    filter_layout filters;
-    region in, out;
-    long boxes, groups, group_block, group_blocks, in_channels, out_channels; /* Channels of one group. */
-    long column_block, column_parts, part_columns;
-    long lanewise, rows, a_rows, c_rows, depth, most_depth;
-    long phases, phase_table, a_taps; /* For each phase: its first tap, its taps, and its offset in the results. */
-    tiling in_tiles, out_tiles;       /* Winograd's, where `rows` counts tiles. */
-    long transforms_filters;
-    long slots, slot_bytes, results_at, in_points_at, out_points_at, filters_at;
-} convolution_params;
-
-SG_LOCAL void direct_products(const convolution_params *p, const real *image, const real *filters, real *results,
+SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const real *filters, real *results,
                               long columns, lookahead *ahead) {
-    const long *phase = SG_TABLE(p, phase_table);
-    product m = {.a = image, .a_rows = SG_TABLE(p, a_rows), .c_rows = SG_TABLE(p, c_rows), .rows = p->rows};
-    m.a_step = p->lanewise ? p->group_block : 1, m.b_step = WHOLE_VECTORS(columns), m.depth = p->depth;
+    const long *phase = p->direct.phase_table;
+    product m = {.a = image, .a_rows = p->direct.a_rows, .c_rows = p->direct.c_rows, .rows = p->rows};
+    m.a_step = p->lanewise ? p->group_block : 1, m.b_step = WHOLE_VECTORS(columns), m.depth = p->direct.depth;
     m.ahead = ahead;
-    for (long i = 0; i < p->phases; i++, phase += 3) {
-        m.a_taps = SG_TABLE(p, a_taps) + phase[0], m.taps = phase[1];
-        m.b = filters + phase[0] * p->depth * m.b_step, m.c = results + phase[2];
-        multiply_in_pieces(&m, columns, p->most_depth, p->lanewise);
+    for (long i = 0; i < p->direct.phases; i++, phase += 3) {
+        m.a_taps = p->direct.a_taps + phase[0], m.taps = phase[1];
+        m.b = filters + phase[0] * p->direct.depth * m.b_step, m.c = results + phase[2];
+        multiply_in_pieces(&m, columns, p->direct.most_depth, p->lanewise);
     }
 }
 
-static void winograd_products(const sg_kernel *k, const convolution_params *p, char *scratch, long group, long column,
+static void winograd_products(const sg_kernel *k, const sg_convolution *p, char *scratch, long group, long column,
                               long columns, lookahead *ahead) {
-    const filter_layout *f = &p->filters;
-    const real *const weights = k->entry.args[0], *const in = (real *)(scratch + p->in_points_at);
-    real *const out = (real *)(scratch + p->out_points_at), *const local = (real *)(scratch + p->filters_at);
+    const sg_filter_layout *f = &p->filters;
+    const sg_winograd_convolution *w = &p->winograd;
+    const real *const weights = k->parts.entry.args[0], *const in = (real *)(scratch + w->in_points_at);
+    real *const out = (real *)(scratch + w->out_points_at), *const local = (real *)(scratch + w->filters_at);
     const long blocks = (f->columns + p->column_block - 1) / p->column_block;
-    const long pitch = point_pitch_for(p->depth * p->column_block);
-    product m = {.a_pitch = p->in_tiles.pitch, .c_pitch = p->out_tiles.pitch, .a_step = 1, .rows = p->rows, .taps = 1};
+    const long pitch = point_pitch_for(w->depth * p->column_block);
+    product m = {.a_pitch = w->in_tiles.pitch, .c_pitch = w->out_tiles.pitch, .a_step = 1, .rows = p->rows, .taps = 1};
     m.ahead = ahead;
-    for (long first = 0; first < f->depth; first += p->depth, m.accumulate = 1) {
-        m.depth = SG_MIN(p->depth, f->depth - first);
+    for (long first = 0; first < f->depth; first += w->depth, m.accumulate = 1) {
+        m.depth = SG_MIN(w->depth, f->depth - first);
         const real *filters = local;
-        if (p->transforms_filters) {
+        if (w->transforms_filters) {
             const real *const plane = weights + group * f->plane_stride;
             transform_filters(k, f, plane, first, m.depth, column, columns, local, pitch);
             const int last = first + m.depth == f->depth;
-            expect_filters(ahead, f, plane, last ? 0 : first + m.depth, p->depth, column + last * columns, p->column_block);
+            expect_filters(ahead, f, plane, last ? 0 : first + m.depth, w->depth, column + last * columns, p->column_block);
         } else {
             filters = weights + (group * blocks + column / p->column_block) * f->points * pitch;
         }
         for (long point = 0; point < f->points; point++)
             for (long n = 0; n < columns; n += PANEL) {
                 const long width = SG_MIN(PANEL, columns - n);
-                m.a = in + point * p->in_tiles.point_pitch + first, m.c = out + point * p->out_tiles.point_pitch + n;
+                m.a = in + point * w->in_tiles.point_pitch + first, m.c = out + point * w->out_tiles.point_pitch + n;
                 m.b = filters + point * pitch + n * m.depth, m.b_step = WHOLE_VECTORS(width);
                 multiply(&m, width);
             }
     }
-    transform_tiles(&k->transform[1], &p->out_tiles, k->params, p->rows, (real *)(scratch + p->results_at), out, columns, 1);
+    transform_tiles(&k->parts.out_transform, &w->out_tiles, p->rows, (real *)(scratch + p->results_at), out, columns, 1);
 }
 
 static void convolution_task(const sg_kernel *k, long task, long thread) {
-    const convolution_params *p = (const convolution_params *)k->params;
-    const filter_layout *f = &p->filters;
+    const sg_convolution *p = k->params;
+    const sg_filter_layout *f = &p->filters;
+    const sg_winograd_convolution *w = &p->winograd;
     const long part = task % p->column_parts, slot = task / p->column_parts / p->group_blocks;
     const long group = task / p->column_parts % p->group_blocks * p->group_block;
     const long groups = SG_MIN(p->group_block, p->groups - group), panel_depth = f->taps * f->depth;
     const long end = SG_MIN(p->out_channels, (part + 1) * p->part_columns), plane_columns = WHOLE_VECTORS(f->columns);
     char *const scratch = k->scratch + thread * k->scratch_pitch;
     real *const image = (real *)scratch, *const results = (real *)(scratch + p->results_at);
-    const real *const weights = k->entry.args[0];
+    const real *const weights = k->parts.entry.args[0];
     void *const totals = k->workspace + slot * p->slot_bytes;
     lookahead ahead;
 
     for (long box = p->boxes * slot / p->slots; box < p->boxes * (slot + 1) / p->slots; box++) {
         box_bounds bounds;
-        locate_box(&p->out, box, &bounds);
-        load_box(&k->load[0], &p->in, box, image, group * p->in_channels, groups * p->in_channels, 1);
+        locate_box(&p->output, box, &bounds);
+        load_box(&k->parts.load, &p->input, box, image, group * p->in_channels, groups * p->in_channels, 1);
         ahead.size = 0;
         if (box + 1 < p->boxes)
-            expect_box(&ahead, &k->load[0], &p->in, box + 1, image, group * p->in_channels, groups * p->in_channels);
+            expect_box(&ahead, &k->parts.load, &p->input, box + 1, image, group * p->in_channels, groups * p->in_channels);
         if (p->lanewise) {
-            expect_box(&ahead, &k->store, &p->out, box, results, group * p->out_channels, groups * p->out_channels);
+            expect_box(&ahead, &k->parts.store, &p->output, box, results, group * p->out_channels, groups * p->out_channels);
             for (long u = 0; u < p->out_channels; u++)
                 for (long g = 0; g < groups; g += LANES)
                     direct_products(p, image + g, weights + (u * plane_columns + group + g) * panel_depth,
                                     results + u * p->group_block + g, LANES, &ahead);
-            visit_box(&k->store, &p->out, &bounds, results, group * p->out_channels, groups * p->out_channels, totals, 0, 0);
+            visit_box(&k->parts.store, &p->output, &bounds, results, group * p->out_channels, groups * p->out_channels, totals, 0, 0);
             continue;
         }
         if (f->points)
-            transform_tiles(&k->transform[0], &p->in_tiles, k->params, p->rows, image, (real *)(scratch + p->in_points_at),
+            transform_tiles(&k->parts.in_transform, &w->in_tiles, p->rows, image, (real *)(scratch + w->in_points_at),
                             p->in_channels, 0);
         for (long column = part * p->part_columns; column < end; column += p->column_block) {
             const long columns = SG_MIN(p->column_block, end - column);
-            expect_box(&ahead, &k->store, &p->out, box, results, group * p->out_channels + column, columns);
+            expect_box(&ahead, &k->parts.store, &p->output, box, results, group * p->out_channels + column, columns);
             if (f->points) winograd_products(k, p, scratch, group, column, columns, &ahead);
             else
                 for (long n = 0; n < columns; n += PANEL)
                     direct_products(p, image, weights + (group * plane_columns + column + n) * panel_depth, results + n,
                                     SG_MIN(PANEL, columns - n), &ahead);
-            visit_box(&k->store, &p->out, &bounds, results, group * p->out_channels + column, columns, totals, 0, 0);
+            visit_box(&k->parts.store, &p->output, &bounds, results, group * p->out_channels + column, columns, totals, 0, 0);
         }
     }
 }
 
-SG_EXPORT void sg_convolution(const sg_kernel *k, const sg_runner *runner) {
-    const convolution_params *p = (const convolution_params *)k->params;
+SG_EXPORT void sg_run_convolution(const sg_kernel *k, const sg_runner *runner) {
+    const sg_convolution *p = k->params;
     sg_run_with_totals(k, runner, convolution_task, p->slots * p->group_blocks * p->column_parts, p->slots);
 }

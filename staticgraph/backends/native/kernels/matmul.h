@@ -3,23 +3,7 @@
 #include "gather.h"
 #include "tile.h"
 
-#define MOST_SIDE 512      /* Of a block. */
-#define PIECES_PER_SUM 256 /* A third level, for sums of millions. */
-
-typedef struct {
-    long axes, count;
-    long extent[SG_AXES], a_stride[SG_AXES], b_stride[SG_AXES];
-} axis_group;
-
-typedef struct {
-    axis_group batch, rows, depth, columns;
-    long row_block, depth_block, column_block, row_blocks, column_blocks;
-    long packed_b; /* It is [panel][depth][PANEL] already. */
-    long pack_a, a_pitch, tile_pitch, expects_b;
-    long slots, slot_bytes;
-} matmul_params;
-
-SG_LOCAL void list_offsets(long *offsets, const axis_group *group, const long *strides, long first, long count) {
+SG_LOCAL void list_offsets(long *offsets, const sg_axis_group *group, const long *strides, long first, long count) {
     const long inner = group->axes - 1, step = strides[inner];
     for (long done = 0; done < count;) {
         long rest = first + done, start = 0, run = count - done;
@@ -34,7 +18,7 @@ SG_LOCAL void list_offsets(long *offsets, const axis_group *group, const long *s
 }
 
 static void matmul_task(const sg_kernel *k, long task, long thread) {
-    const matmul_params *p = (const matmul_params *)k->params;
+    const sg_matmul *p = k->params;
     const long slot = task / p->column_blocks, items = p->batch.count * p->row_blocks;
     const long column = task % p->column_blocks * p->column_block;
     const long columns = SG_MIN(p->column_block, p->columns.count - column), tile_size = p->row_block * p->tile_pitch;
@@ -43,7 +27,7 @@ static void matmul_task(const sg_kernel *k, long task, long thread) {
     real *const earlier = packed_a + p->pack_a * p->row_block * p->a_pitch;
     const long size = sizeof(real), b_step = p->depth.b_stride[0], b_stride = p->columns.b_stride[0];
     lookahead ahead;
-    long a_rows[MOST_SIDE], a_depth[MOST_SIDE], b_depth[MOST_SIDE], b_columns[MOST_SIDE], a_start, b_start;
+    long a_rows[SG_MOST_SIDE], a_depth[SG_MOST_SIDE], b_depth[SG_MOST_SIDE], b_columns[SG_MOST_SIDE], a_start, b_start;
     list_offsets(b_columns, &p->columns, p->columns.b_stride, column, columns);
 
     for (long item = items * slot / p->slots, listed = -1; item < items * (slot + 1) / p->slots; item++) {
@@ -52,7 +36,7 @@ static void matmul_task(const sg_kernel *k, long task, long thread) {
         list_offsets(&a_start, &p->batch, p->batch.a_stride, batch, 1);
         list_offsets(&b_start, &p->batch, p->batch.b_stride, batch, 1);
         list_offsets(a_rows, &p->rows, p->rows.a_stride, row, rows);
-        const real *const a = (const real *)k->entry.args[0] + a_start, *const b = (const real *)k->entry.args[1] + b_start;
+        const real *const a = (const real *)k->parts.entry.args[0] + a_start, *const b = (const real *)k->parts.entry.args[1] + b_start;
         const sg_block block = {result, 0, p->tile_pitch, batch * p->rows.count + row, 1, 0, rows, 1, column, columns,
                                 k->workspace + slot * p->slot_bytes};
         long piece = 0;
@@ -62,10 +46,10 @@ static void matmul_task(const sg_kernel *k, long task, long thread) {
                 list_offsets(a_depth, &p->depth, p->depth.a_stride, step, p->pack_a ? depth : 1);
                 list_offsets(b_depth, &p->depth, p->depth.b_stride, listed = step, depth);
             }
-            if (piece && piece % PIECES_PER_SUM == 0)
-                for (long i = 0; i < tile_size; i++) earlier[i] = result[i] + (piece > PIECES_PER_SUM ? earlier[i] : 0);
+            if (piece && piece % SG_PIECES_PER_SUM == 0)
+                for (long i = 0; i < tile_size; i++) earlier[i] = result[i] + (piece > SG_PIECES_PER_SUM ? earlier[i] : 0);
             product m = {.c_pitch = p->tile_pitch, .rows = rows, .taps = 1, .depth = depth};
-            m.accumulate = piece % PIECES_PER_SUM != 0;
+            m.accumulate = piece % SG_PIECES_PER_SUM != 0;
             if (p->pack_a) {
                 gather(packed_a, 0, p->a_pitch, a, a_rows, rows, a_depth, depth);
                 m.a = packed_a, m.a_pitch = p->a_pitch, m.a_step = 1;
@@ -75,7 +59,7 @@ static void matmul_task(const sg_kernel *k, long task, long thread) {
             const long next = SG_MIN(p->depth_block, p->depth.count - step - depth);
             const real *const next_b = b + b_columns[0] + (step + depth) * b_step;
             ahead.size = 0, m.ahead = &ahead;
-            if (!next) expect_block(&ahead, &k->store, &block);
+            if (!next) expect_block(&ahead, &k->parts.store, &block);
             else if (p->expects_b && b_stride == 1) expect_span(&ahead, next_b, columns * size, b_step * size, next);
             for (long n = 0; n < columns; n += PANEL) {
                 const long width = SG_MIN(PANEL, columns - n);
@@ -88,13 +72,13 @@ static void matmul_task(const sg_kernel *k, long task, long thread) {
                 multiply(&m, width);
             }
         }
-        if (piece > PIECES_PER_SUM)
+        if (piece > SG_PIECES_PER_SUM)
             for (long i = 0; i < tile_size; i++) result[i] += earlier[i];
-        sg_run_block(&k->store, &block);
+        sg_run_block(&k->parts.store, &block);
     }
 }
 
-SG_EXPORT void sg_matmul(const sg_kernel *k, const sg_runner *runner) {
-    const matmul_params *p = (const matmul_params *)k->params;
+SG_EXPORT void sg_run_matmul(const sg_kernel *k, const sg_runner *runner) {
+    const sg_matmul *p = k->params;
     sg_run_with_totals(k, runner, matmul_task, p->slots * p->column_blocks, p->slots);
 }

@@ -1,4 +1,6 @@
-/* runtime.h: runs a list of kernels on a persistent pool of threads. Callers take turns.
+/* runtime.h: runs a list of kernels on a persistent pool of threads.
+ *
+ * The pool serves one job at a time. A caller that finds it busy runs its tasks itself, and gets the same bits.
  *
  * Each thread owns a range of a job's tasks, and steals from the others when it is done. The caller waits only for
  * tasks that were begun, so a worker that has lost its core to another process delays nothing else. */
@@ -9,7 +11,6 @@
 
 #include "kernel.h"
 
-#define SG_MOST_THREADS 256
 #define SG_SPIN_NANOSECONDS 300000
 
 static struct {
@@ -23,6 +24,7 @@ static struct {
     sg_task *task;
     long done __attribute__((aligned(128)));
     long sleepers __attribute__((aligned(128)));
+    long busy __attribute__((aligned(128)));
     long workers;
 } sg_pool;
 static pthread_mutex_t sg_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -106,7 +108,7 @@ static void *sg_worker(void *thread) {
 
 /* Only the forking thread lives on in a child. */
 static void sg_after_fork(void) {
-    sg_pool.workers = sg_pool.sleepers = 0;
+    sg_pool.workers = sg_pool.sleepers = sg_pool.busy = 0;
     pthread_mutex_init(&sg_mutex, 0);
     pthread_cond_init(&sg_wake, 0);
 }
@@ -127,7 +129,7 @@ static void sg_start_workers(long wanted) {
 
 static void sg_parallel(const sg_kernel *kernel, sg_task *task, long count) {
     const long threads = SG_MIN(kernel->threads, count);
-    if (threads <= 1) {
+    if (threads <= 1 || __atomic_exchange_n(&sg_pool.busy, 1, __ATOMIC_ACQUIRE)) {
         for (long index = 0; index < count; index++) task(kernel, index, 0);
         return;
     }
@@ -146,17 +148,20 @@ static void sg_parallel(const sg_kernel *kernel, sg_task *task, long count) {
     }
     sg_work(0);
     for (long spins = 0; __atomic_load_n(&sg_pool.done, __ATOMIC_ACQUIRE) < count;) sg_wait_a_little(&spins);
+    __atomic_store_n(&sg_pool.busy, 0, __ATOMIC_RELEASE);
 }
 
-/* Runs kernels up to `end`. Returns null, or the kernel whose index check failed; none has run after it. */
-SG_EXPORT const sg_kernel *sg_run(const sg_kernel *kernel, const sg_kernel *end) {
+/* Runs kernels up to `end`. Returns 0, or the number of an index check that failed; no kernel has run after it. */
+SG_EXPORT long sg_run(const sg_kernel *kernel, const sg_kernel *end) {
     static const sg_runner runner = {sg_parallel};
     const sg_u64 callers_mode = sg_get_mode();
-    for (long flush = -1; kernel < end; kernel++) {
+    long failed = 0;
+    if (kernel < end) kernel->fault[0] = 0;
+    for (long flush = -1; kernel < end && !failed; kernel++) {
         if (kernel->flush != flush) sg_flush_denormals(flush = kernel->flush);
-        ((void (*)(const sg_kernel *, const sg_runner *))kernel->entry.function)(kernel, &runner);
-        if (kernel->fault[0]) break;
+        ((void (*)(const sg_kernel *, const sg_runner *))kernel->parts.entry.function)(kernel, &runner);
+        failed = kernel->fault[0];
     }
     sg_set_mode(callers_mode);
-    return kernel < end ? kernel : 0;
+    return failed;
 }

@@ -75,6 +75,7 @@ SG_INLINE sg_i64 sg_check_index(sg_i64 index, sg_i64 low, sg_i64 high, sg_i64 *f
     if (__atomic_compare_exchange_n(fault, &none, number, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) fault[1] = index;
     return 0;
 }
+#define SG_CHECK_INDEX(index, low, high, number) sg_check_index(index, low, high, k->fault, k->checks_before + number)
 
 /* With x = n ln 2 + r, gives e^r - 1 and sets n. */
 SG_INLINE float sg_exp_fraction(float x, sg_i32 *n) {
@@ -100,8 +101,6 @@ SG_INLINE float sg_tanh_f32(float x) {
     const float grown = sg_fma(p, sg_two_to(n), sg_two_to(n) - 1);
     return __builtin_copysignf(grown / (grown + 2), x);
 }
-
-SG_INLINE float sg_sigmoid_f32(float x) { return 1 / (1 + sg_exp_f32(-x)); }
 
 SG_INLINE float sg_log_f32(float x) {
     const int tiny = x < 0x1p-126f;
@@ -151,22 +150,5 @@ SG_INLINE float sg_cos_f32(float x) { return sg_shifted_sine(x, 0.5); }
 #define sg_cos_f32 __builtin_cosf
 #endif
 
-SG_INLINE double sg_sigmoid_f64(double x) { return 1 / (1 + __builtin_exp(-x)); }
-
-#define sg_absolute_f32 __builtin_fabsf
-#define sg_absolute_f64 __builtin_fabs
-#define sg_sqrt_f32 __builtin_sqrtf
-#define sg_sqrt_f64 __builtin_sqrt
-#define sg_floor_f32 __builtin_floorf
-#define sg_floor_f64 __builtin_floor
-#define sg_rint_f32 __builtin_rintf
-#define sg_rint_f64 __builtin_rint
-#define sg_power_f32 __builtin_powf
-#define sg_power_f64 __builtin_pow
-#define sg_sin_f64 __builtin_sin
-#define sg_cos_f64 __builtin_cos
-#define sg_exp_f64 __builtin_exp
-#define sg_log_f64 __builtin_log
-#define sg_log1p_f64 __builtin_log1p
-#define sg_tanh_f64 __builtin_tanh
-#define sg_erf_f64 __builtin_erf
+#define SG_LIBM(name) __builtin_##name
+#define SG_VECTORIZED(name) sg_##name##_f32

@@ -1,0 +1,1 @@
+"""Passes from a graph of primitives to kernels over one arena."""

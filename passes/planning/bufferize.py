@@ -1,0 +1,129 @@
+"""From groups in order to kernels on buffers, writing in place wherever the old value is dead."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from staticgraph.ir.graph import StepGraph
+from staticgraph.ir.origin import inheriting
+from staticgraph.ir.program import Access, Buffer, Kernel, Program
+from staticgraph.ir.target import Target
+from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.cast import Copy
+from staticgraph.ops.leaves import Input
+from staticgraph.passes.planning.groups import Group
+from staticgraph.passes.planning.layout import Places
+
+
+class _Buffers:
+    """Gives each base its own buffer when it is first named."""
+
+    def __init__(self, places: Places) -> None:
+        self.places = places
+        self.of_base: dict[Tensor, Buffer] = {}
+
+    def buffer(self, base: Tensor) -> Buffer:
+        if base not in self.of_base:
+            outside_arena = base.op.kind is Kind.LEAF and not isinstance(base.op, Input)
+            self.of_base[base] = Buffer(base.nbytes, base if outside_arena else None)
+        return self.of_base[base]
+
+    def access(self, node: Tensor) -> Access:
+        base, strides, offset = self.places[node]
+        return Access(self.buffer(base), node.dtype, node.dims, strides, offset)
+
+    def kernel(self, group: Group) -> Kernel:
+        reads = {x: self.access(x) for x, _ in group.operands()}
+        for base in group.renews:
+            self.of_base.pop(base, None)
+        writes = {value: self.access(value) for value in group.outputs}
+        return Kernel(group.shape, tuple(group.body), reads, writes, group.anchor, tuple(group.loads))
+
+
+class _InPlace:
+    """Decides which writes go over an older buffer."""
+
+    def __init__(self, groups: Sequence[Group], kernels: Sequence[Kernel], kept: Collection[Buffer]) -> None:
+        self.groups, self.kernels, self.kept = groups, kernels, kept
+        self.last_use = {buffer: index for index, kernel in enumerate(kernels) for buffer in kernel.buffers()}
+        self.last_check = max((index for index, group in enumerate(groups) if group.may_refuse), default=-1)
+        self.merged: dict[Buffer, Buffer] = {}  # The buffer that takes the place of each that is no longer needed.
+        self.overwritten: set[Buffer] = set()
+
+    def why_not_over(self, old: Buffer, write: Access, index: int) -> str | None:
+        kernel = self.kernels[index]
+        if old.nbytes != write.buffer.nbytes:
+            return "the sizes differ"
+        if self.last_use.get(old, -1) > index:
+            return "a later kernel reads it"
+        if old in self.overwritten:
+            return "another result goes there"
+        for x, pointwise in self.groups[index].operands():
+            read = kernel.reads[x]
+            if read.buffer is not old:
+                continue
+            if not pointwise or write.shape != kernel.shape:
+                return "an element is read after its place is written"
+            if (read.dtype, read.shape, read.strides, read.offset) != (
+                write.dtype,
+                write.shape,
+                write.strides,
+                write.offset,
+            ):
+                return "it is read in another order than it is written"
+        return None
+
+    def update(self, state: Buffer, write: Access, index: int) -> bool:
+        """Write a next value straight over its state, unless the call can still be refused."""
+        possible = index > self.last_check and self.why_not_over(state, write, index) is None
+        if possible:
+            self.merged[write.buffer] = state
+        return possible
+
+    def reuse_an_operand(self, write: Access, index: int) -> None:
+        for read in self.kernels[index].reads.values():
+            old = read.buffer
+            if old.home is None and old not in self.kept and self.why_not_over(old, write, index) is None:
+                self.merged[write.buffer] = self.merged.get(old, old)
+                self.overwritten.add(old)
+                return
+
+    def final(self, access: Access) -> Access:
+        if access.buffer not in self.merged:
+            return access
+        return Access(self.merged[access.buffer], access.dtype, access.shape, access.strides, access.offset)
+
+
+def bufferize(
+    setup: Sequence[Group], step: Sequence[Group], graph: StepGraph, places: Places, target: Target, in_place: bool
+) -> Program:
+    """Without ``in_place``, every value has its own buffer, and state changes only in the last kernels."""
+    buffers, groups = _Buffers(places), [*setup, *step]
+    kernels = [buffers.kernel(group) for group in groups]
+    outputs = [(node, buffers.access(node)) for node in graph.results]
+    inputs = {base: buffers.access(base) for base in list(buffers.of_base) if isinstance(base.op, Input)}
+
+    kept = {buffers.access(node).buffer for node in graph.outputs}
+    kept.update(buffer for kernel in kernels[: len(setup)] for buffer in kernel.buffers())
+    choices = _InPlace(groups, kernels, kept)
+    state_of = {value: variable for variable, value in graph.updates.items()}
+    updates, copies = dict(graph.updates), []
+    for index, kernel in enumerate(kernels):
+        for value, write in kernel.writes.items():
+            if value in state_of:
+                home = buffers.buffer(state_of[value])
+                if not (in_place and choices.update(home, write, index)):
+                    with inheriting(value.origin):
+                        updates[state_of[value]] = copy = Copy()(value)
+                    copies.append(Kernel(value.dims, (copy,), {value: write}, {copy: replace(write, buffer=home)}))
+            elif in_place and places[value].base is value and index >= len(setup):
+                choices.reuse_an_operand(write, index)
+
+    kernels += copies
+    for kernel in kernels:
+        kernel.reads = {x: choices.final(read) for x, read in kernel.reads.items()}
+        kernel.writes = {x: choices.final(write) for x, write in kernel.writes.items()}
+        if nbytes := target.workspace_bytes(kernel):
+            kernel.workspace = Buffer(nbytes)
+    return Program(kernels, inputs, [(node, choices.final(access)) for node, access in outputs], updates, len(setup))

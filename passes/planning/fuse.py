@@ -1,0 +1,258 @@
+"""Grouping nodes into kernels, in two sweeps that need no path search.
+
+Backwards, each elementwise node joins its earliest consumer, and a cheap one is repeated in all of them.
+Forwards, each group joins the producer that it waits for longest, or a sibling that reads the same data.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from staticgraph.ir.graph import Graph
+from staticgraph.ir.program import sources
+from staticgraph.ir.target import Target
+from staticgraph.ir.tensor import Kind, Op, Several, Tensor
+from staticgraph.ops.broadcast import Reduce
+from staticgraph.ops.leaves import Iota
+from staticgraph.passes.planning.groups import Group
+from staticgraph.passes.planning.layout import UNCOMPUTED, Places, is_wide
+
+MOST_NODES = 64  # In one kernel. More would spill registers and slow the compiler.
+MOST_REPEATED = 12  # Nodes behind one recomputed value.
+MOST_AWAITED = 4  # Or the sum of a shared weight's gradients would keep them all in memory at once.
+SIBLINGS_TRIED = 4
+SMALL_COUNT = 4096  # Groups up to this size are also siblings if one kernel feeds both.
+
+
+class Use(enum.Enum):
+    BODY = enum.auto()
+    LOAD = enum.auto()
+    MEMORY = enum.auto()
+
+
+def unfused(graph: Graph) -> list[Group]:
+    """One group for each computed node, or for all the results of one."""
+    groups = []
+    for position, node in enumerate(graph.nodes):
+        if node.op.kind not in (*UNCOMPUTED, Kind.RESULT):
+            group = _group_of(node, position, graph)
+            groups.append(group.computing(list(group.body) or [node]))
+    return groups
+
+
+def fuse(graph: Graph, places: Places, target: Target) -> list[Group]:
+    """The groups, in an order that puts producers first."""
+    cheap = _recomputable(graph, places, target)
+    groups, home = _Consumers(graph, cheap, target).sweep()
+    levels = _Producers(home, places, target).sweep(groups)
+    stored = {value for output in graph.outputs for value in sources(output)}
+    finished = []
+    for group in sorted(levels, key=lambda group: (-levels[group], -group.position)):
+        members = [*([] if group.anchor is None else [group.anchor]), *sorted(group.body, key=lambda node: node.id)]
+        if outputs := [node for node in members if node in stored and home.get(node) is group]:
+            finished.append(group.computing(outputs))
+            stored.update(finished[-1].needs)
+    return finished[::-1]
+
+
+def _group_of(node: Tensor, position: int, graph: Graph) -> Group:
+    if isinstance(node.op, Several):
+        return Group(position, (), anchor=node, body=dict.fromkeys(graph.users(node)))
+    if node.op.kind in (Kind.HEAVY, Kind.HOST):
+        return Group(position, node.dims, anchor=node)
+    return Group(position, node.inputs[0].dims if node.op.kind is Kind.REDUCE else node.dims, body={node: None})
+
+
+def _recomputable(graph: Graph, places: Places, target: Target) -> set[Tensor]:
+    """Nodes that follow cheaply from at most one large value, which is in memory for another reason anyway."""
+    outputs = set(graph.outputs)
+    chains: dict[Tensor, tuple[Tensor | None, int]] = {}  # That one value, and the number of nodes since.
+    for node in graph.nodes:
+        if isinstance(node.op, Iota):
+            chains[node] = (None, 1)
+        if not node.op.cheap or not target.recomputes or node in outputs or places[node].base is not node:
+            continue
+        wide = [x for x in dict.fromkeys(node.inputs) if is_wide(x, places)]
+        if any(x not in chains and x.op.kind not in UNCOMPUTED and len(graph.users(x)) == 1 for x in wide):
+            continue
+        links = [chains.get(x, (x, 0)) for x in wide]
+        roots = [root for root, _ in links if root is not None]
+        length = 1 + sum(count for _, count in links)
+        if len(set(roots)) <= 1 and length <= MOST_REPEATED:
+            chains[node] = (roots[0] if roots else None, length)
+    return set(chains)
+
+
+def _sweep_of(group: Group) -> tuple[object, ...] | Op | None:
+    """What a group does across elements: one set of reduced axes, or one scan, or nothing."""
+    for node in group.body:
+        if isinstance(node.op, Reduce):
+            return node.op.axes
+        if node.op.kind is Kind.SCAN:
+            return node.op
+    return None
+
+
+class _Reader(NamedTuple):
+    group: Group
+    use: Use
+
+
+class _Consumers:
+    """The sweep backwards."""
+
+    def __init__(self, graph: Graph, cheap: set[Tensor], target: Target) -> None:
+        self.graph, self.cheap, self.target = graph, cheap, target
+        self.caller = _Reader(Group(len(graph.nodes), ()), Use.MEMORY)
+        self.readers: dict[Tensor, dict[_Reader, None]] = defaultdict(dict)
+        for output in graph.outputs:
+            self.readers[output][self.caller] = None
+        self.groups: list[Group] = []
+        self.home: dict[Tensor, Group] = {}  # The group that stores a node, if anything reads it from memory.
+        self.epilogues: set[Group] = set()  # They hold the only user of a heavy result, and so can join its kernel.
+
+    def add(self, node: Tensor, group: Group, use: Use) -> None:
+        (group.loads if use is Use.LOAD else group.body)[node] = None
+        for x in node.inputs:
+            self.readers[x][_Reader(group, Use.MEMORY if node.op.kind is Kind.GATHER else use)] = None
+
+    def repeat(self, node: Tensor, readers: list[_Reader]) -> bool:
+        """Compute a cheap node in each reader that can. True if that is all of them."""
+
+        def can_compute(group: Group, use: Use) -> bool:
+            if use is Use.MEMORY or len(group.body) >= 2 * MOST_NODES:
+                return False
+            # A convolution of a value with itself must see it the same way through both operands.
+            return use is Use.BODY or (group, Use.MEMORY) not in readers
+
+        able = [reader for reader in readers if can_compute(*reader)]
+        for reader in able:
+            self.add(node, *reader)
+        return len(able) == len(readers)
+
+    def why_not_join(self, node: Tensor, reader: _Reader, awaited: int, feeds_epilogue: bool) -> str | None:
+        group = reader.group
+        if reader.use is not Use.BODY:
+            return "its first reader needs it in memory"
+        if node.op.kind not in (Kind.MAP, Kind.GATHER, Kind.SCAN):
+            return "its elements are not known one by one"
+        if len(group.body) >= MOST_NODES:
+            return "the kernel is full"
+        if group.awaited + awaited > MOST_AWAITED:
+            return "the kernel would wait for too many heavy results"
+        if feeds_epilogue and group in self.epilogues:
+            return "the kernel can be the epilogue of only one heavy operator"
+        if node.op.kind is Kind.SCAN and _sweep_of(group) not in (None, node.op):
+            return "the kernel runs along other axes"
+        return None
+
+    def place(self, node: Tensor, position: int, first: _Reader) -> None:
+        awaited = [x for x in node.inputs if x.op.kind is Kind.HEAVY and len(self.graph.users(x)) == 1]
+        feeds_epilogue = any(self.target.epilogue_columns(x) is not None for x in awaited)
+        group = first.group
+        if self.why_not_join(node, first, len(awaited), feeds_epilogue):
+            group = _group_of(node, position, self.graph)
+            self.groups.append(group)
+        self.home[node] = group
+        if group.anchor is node:
+            self.home.update(dict.fromkeys(group.body, group))
+            for index, x in enumerate(node.inputs):
+                self.readers[x][_Reader(group, Use.LOAD if self.target.fuses_load(node, index) else Use.MEMORY)] = None
+            return
+        self.add(node, group, Use.BODY)
+        group.awaited += len(awaited)
+        if feeds_epilogue and node.op.kind is Kind.MAP:
+            self.epilogues.add(group)
+
+    def sweep(self) -> tuple[list[Group], dict[Tensor, Group]]:
+        for position, node in reversed(list(enumerate(self.graph.nodes))):
+            readers = list(self.readers.pop(node))
+            if node in self.cheap:
+                if self.repeat(node, readers):
+                    continue
+                readers = [self.caller]
+            first = min(readers, key=lambda reader: (reader.group.position, reader.use is Use.BODY))
+            if node.op.kind in (*UNCOMPUTED, Kind.RESULT):
+                for x in node.inputs:
+                    self.readers[x][_Reader(first.group, Use.MEMORY)] = None
+            else:
+                self.place(node, position, first)
+        return self.groups[::-1], self.home
+
+
+class _Producers:
+    """The sweep forwards. A group joins another only if all else that it reads is shallower, so no cycle can form."""
+
+    def __init__(self, home: dict[Tensor, Group], places: Places, target: Target) -> None:
+        self.home, self.places, self.target = home, places, target
+        self.depth: dict[Group, int] = {}
+        self.readers: dict[Tensor | Group, list[Group]] = defaultdict(list)
+
+    def why_not_merge(self, group: Group, into: Group) -> str | None:
+        if group.shape != into.shape:
+            return "the shapes differ"
+        if len(group.body.keys() | into.body.keys()) > MOST_NODES:
+            return "the kernel is full"
+        if group.awaited + into.awaited > MOST_AWAITED:
+            return "the kernel would wait for too many heavy results"
+        sweep = _sweep_of(group)
+        if into.anchor is None:
+            return None if sweep is None or _sweep_of(into) in (None, sweep) else "the kernel runs along other axes"
+        columns = self.target.epilogue_columns(into.anchor)
+        if columns is None:
+            return "the operator takes no epilogue"
+        if any(node.op.kind in (Kind.GATHER, Kind.SCAN) or node.op.may_refuse for node in group.body):
+            return "an epilogue has only arithmetic and reductions"
+        rows = tuple(axis for axis, size in enumerate(group.shape) if axis not in columns and size != 1)
+        return None if sweep in (None, rows) else "an epilogue reduces only over all its rows"
+
+    def producers(self, group: Group) -> tuple[list[Group], int]:
+        """Those whose values it could take from registers, and the depth of the deepest other."""
+        direct: dict[Group, None] = {}
+        deepest = 0
+        for x, pointwise in group.operands():
+            if pointwise and x in self.home and x.op.kind is not Kind.REDUCE:
+                direct[self.home[x]] = None
+                continue
+            for value in sources(x):
+                if value in self.home:
+                    deepest = max(deepest, self.depth[self.home[value]])
+        return list(direct), deepest
+
+    def shared_data(self, group: Group) -> list[Tensor | Group]:
+        """What makes another group its sibling."""
+        count, operands = math.prod(group.shape), [x for x, _ in group.operands()]
+        shared: list[Tensor | Group] = [x for x in operands if is_wide(x, self.places) and (x.count > 1 or count == 1)]
+        if count <= SMALL_COUNT:  # As a normalization's many steps on its statistics.
+            values = (value for x in operands for value in sources(x))
+            shared += [self.home[value] for value in values if value in self.home and value.count == count]
+        return shared
+
+    def merge(self, group: Group, into: Group) -> None:
+        into.body |= group.body
+        into.awaited += group.awaited
+        self.home.update({node: into for node in group.body if self.home.get(node) is group})
+
+    def join(self, group: Group, shared: list[Tensor | Group]) -> Group:
+        """The group that it has joined, or itself."""
+        direct, deepest = self.producers(group)
+        siblings = [other for key in shared for other in self.readers[key][-SIBLINGS_TRIED:] if other.anchor is None]
+        for into in dict.fromkeys([*direct, *siblings] if group.anchor is None else ()):
+            rest = max([deepest, *(self.depth[other] for other in direct if other is not into)])
+            if rest < self.depth[into] and self.why_not_merge(group, into) is None:
+                self.merge(group, into)
+                return into
+        self.depth[group] = 1 + max([deepest, *(self.depth[other] for other in direct)])
+        return group
+
+    def sweep(self, groups: list[Group]) -> dict[Group, int]:
+        """Merge groups in place, and give the depth of each that remains."""
+        for group in groups:
+            shared = self.shared_data(group)
+            joined = self.join(group, shared)
+            for key in shared:
+                self.readers[key].append(joined)
+        return self.depth

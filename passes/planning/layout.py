@@ -1,0 +1,196 @@
+"""Where each value would lie in memory. Views cost nothing, and a copy is added only where one cannot serve."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from staticgraph.ir.graph import StepGraph, moved
+from staticgraph.ir.origin import inheriting
+from staticgraph.ir.target import Target
+from staticgraph.ir.tensor import Kind, Op, Order, Tensor
+from staticgraph.ops.cast import Copy
+from staticgraph.ops.shaping import Ints, Reshape, View
+from staticgraph.ops.slicing import Concat
+
+UNCOMPUTED = (Kind.LEAF, Kind.VIEW, Kind.CONCAT)
+MOST_PARTS = 16  # Each reader of a concatenation waits for each part. With more of both, one copy stands between.
+
+
+class Place(NamedTuple):
+    """Strides and an offset, in elements, into the dense memory of ``base``. An axis of length 1 has stride 0."""
+
+    base: Tensor
+    strides: Ints
+    offset: int = 0
+
+
+Places = dict[Tensor, Place]
+
+
+def dense(shape: Ints, order: Sequence[int] | None = None) -> Ints:
+    """The strides of a dense array whose axes lie in ``order``, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step if shape[axis] != 1 else 0
+        step *= shape[axis]
+    return tuple(strides)
+
+
+def is_wide(node: Tensor, places: Places) -> bool:
+    """Whether it is more than a smaller value repeated."""
+    return places[node].strides.count(0) <= node.shape.count(1)
+
+
+def _along(shape: Ints, strides: Ints) -> Ints:
+    return tuple(stride if size != 1 else 0 for size, stride in zip(shape, strides, strict=True))
+
+
+def _viewed(view: Tensor, places: Places) -> Place | None:
+    """None where strides cannot express the view."""
+    assert isinstance(view.op, View)
+    (x,) = view.inputs
+    restrided = view.op.restride(x.dims, places[x].strides)
+    if restrided is None:
+        return None
+    strides, offset = restrided
+    return Place(places[x].base, _along(view.dims, strides), places[x].offset + offset)
+
+
+class _Layout:
+    """Rebuilds a graph node by node, and gives each new node a place."""
+
+    def __init__(self, graph: StepGraph, target: Target) -> None:
+        self.target = target
+        self.next_values, self.returned = set(graph.updates.values()), set(graph.outputs)
+        self.reshaped: set[Tensor] = set()  # With other strides, some reshape of them would need a copy.
+        self.readers: Counter[Tensor] = Counter()  # Also those that read through views.
+        for node in reversed(graph.nodes):
+            is_view = node.op.kind is Kind.VIEW
+            for x in node.inputs:
+                self.readers[x] += max(1, self.readers[node]) if is_view else 1
+            if is_view and (isinstance(node.op, Reshape) or node in self.reshaped or node in self.returned):
+                self.reshaped.add(node.inputs[0])
+        # From here on, the nodes are the new ones.
+        self.places: Places = {}
+        self.rigid: set[Tensor] = set()  # Their strides must stay as they are.
+        self.claimed: set[Tensor] = set()  # They are written into state or into a concatenation.
+        self.parts: Places = {}  # Where in their concatenation.
+        self.results: dict[tuple[Op, Tensor], Tensor] = {}
+
+    def order(self, node: Tensor) -> Sequence[int] | None:
+        """Most operators follow their operands, so channels stay last from one convolution to the next."""
+        wish = node.op.order(node)
+        if wish is Order.CHANNELS_LAST and self.target.channels_last:
+            return (0, *range(2, node.ndim), 1)
+        if wish is not Order.LIKE_OPERANDS:
+            return None
+        for x in node.inputs:
+            if x.ndim == node.ndim and is_wide(x, self.places):
+                strides = self.places[x].strides
+                long_axes = [axis for axis in range(x.ndim) if x.shape[axis] != 1]
+                order = sorted(long_axes, key=lambda axis: -abs(strides[axis]))
+                if order != long_axes:
+                    return [axis for axis in range(x.ndim) if axis not in long_axes] + order
+        return None
+
+    def copied(self, x: Tensor) -> Tensor:
+        copy = Copy()(x)
+        self.places[copy] = Place(copy, dense(copy.dims))
+        return copy
+
+    def is_dense(self, x: Tensor) -> bool:
+        return self.places[x].strides == dense(x.dims)
+
+    def place(self, old: Tensor, operands: tuple[Tensor, ...]) -> Tensor:
+        if isinstance(old.op, Copy) and self.is_dense(operands[0]) and old not in self.returned:
+            self.rigid.add(self.places[operands[0]].base)
+            return operands[0]
+        node = moved(old, operands)
+        if old.op.kind is Kind.VIEW:
+            node = self.place_view(node)
+        elif isinstance(old.op, Concat):
+            node = self.place_concatenation(node, old.op.axis)
+            if min(len(operands), self.readers[old]) > MOST_PARTS:
+                node = self.copied(node)
+        else:
+            if old.op.kind is Kind.RESULT:  # A kernel writes each of its results once, and dense.
+                node = self.results.setdefault((old.op, operands[0]), node)
+                self.claimed.add(node)
+            like_state = old in self.next_values and old.op.kind is not Kind.HEAVY
+            self.places[node] = Place(node, dense(node.dims, None if like_state else self.order(node)))
+        if old in self.reshaped or old in self.returned:
+            self.rigid.add(node)
+        if old in self.next_values:
+            self.claimed.add(node)
+        return node
+
+    def place_view(self, view: Tensor) -> Tensor:
+        if (place := _viewed(view, self.places)) is None:
+            return self.place_view(view.op(self.copied(view.inputs[0])))
+        self.places[view] = place
+        return view
+
+    def writer_of_part(self, part: Tensor, strides: Ints) -> Tensor | None:
+        """The node that can be computed straight into a concatenation, as this part with these strides."""
+        has_strides = self.places[part].strides == strides
+        writer = part.inputs[0] if isinstance(part.op, Reshape) and has_strides else part
+        if writer.op.kind in UNCOMPUTED:
+            return None  # No kernel writes it.
+        if writer in self.claimed:
+            return None  # It has its place elsewhere.
+        if part in self.rigid and not has_strides:
+            return None  # One of its readers needs the strides that it has.
+        return writer
+
+    def place_concatenation(self, node: Tensor, axis: int) -> Tensor:
+        strides = dense(node.dims, self.order(node))
+        parts, writers = [], []
+        for part in node.inputs:
+            writer = self.writer_of_part(part, _along(part.dims, strides))
+            if writer is None:
+                part = writer = self.copied(part)
+            self.claimed.add(writer)
+            parts.append(part)
+            writers.append(writer)
+        node, start = node.op(*parts), 0
+        self.places[node] = Place(node, strides)
+        for part, writer in zip(parts, writers, strict=True):
+            own_strides = _along(part.dims, strides) if writer is part else self.places[writer].strides
+            self.parts[writer] = Place(node, own_strides, start * strides[axis])
+            start += part.dims[axis]
+        return node
+
+    def own_outputs(self, graph: StepGraph) -> StepGraph:
+        """Results lie dense in the arena, and each next value is a computed node that serves nothing else."""
+        taken: set[Tensor] = set(self.parts)
+
+        def output(node: Tensor, usable: bool) -> Tensor:
+            in_arena = self.places[node].base.op.kind is not Kind.LEAF
+            with inheriting(node.origin):
+                return node if (usable and in_arena and self.is_dense(node)) or 0 in node.shape else self.copied(node)
+
+        results, updates = [output(node, True) for node in graph.results], {}
+        for variable, node in graph.updates.items():
+            updates[variable] = output(node, node.op.kind not in UNCOMPUTED and node not in taken)
+            taken.add(node)
+        return StepGraph(results, updates)
+
+    def move_parts(self, graph: StepGraph) -> None:
+        """Put the parts of concatenations in their places, and their views with them."""
+        for node in graph.nodes if self.parts else ():
+            if node in self.parts:
+                self.places[node] = self.parts[node]
+            elif node.op.kind is Kind.VIEW:
+                place = _viewed(node, self.places)
+                assert place is not None
+                self.places[node] = place
+
+
+def assign_layouts(graph: StepGraph, target: Target) -> tuple[StepGraph, Places]:
+    """The graph with the copies that it needs, and the place of each of its nodes."""
+    layout = _Layout(graph, target)
+    graph = layout.own_outputs(graph.rebuild(layout.place))
+    layout.move_parts(graph)
+    return graph, layout.places

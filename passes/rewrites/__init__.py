@@ -1,0 +1,1 @@
+"""Passes from a graph to another with the same values."""

@@ -1,0 +1,55 @@
+"""Binding named sizes, and expanding composites into primitives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import cast
+
+from staticgraph.errors import BoundsError, ShapeError
+from staticgraph.ir.graph import AnyGraph, moved, nodes_behind
+from staticgraph.ir.origin import inherited
+from staticgraph.ir.sizes import Binding
+from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.leaves import Input
+
+
+def specialize(graph: AnyGraph, sizes: Mapping[str, int]) -> AnyGraph:
+    """Give every named size its value, and run the checks that waited for it."""
+    if not sizes:
+        return graph
+    value_of = Binding(sizes)
+    bound_op = functools.cache(lambda op: op.bind(value_of))
+
+    def bind(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+        if node.op.kind is Kind.LEAF and not isinstance(node.op, Input):
+            return node
+        try:
+            return cast(Tensor, bound_op(node.op)(*inputs))
+        except (ShapeError, BoundsError) as error:
+            bound = ", ".join(f"{name}={size}" for name, size in sizes.items())
+            raise type(error)(f"{error} (with {bound}; built at {node.origin})") from None
+
+    return graph.rebuild(bind)
+
+
+def expand(graph: AnyGraph) -> AnyGraph:
+    """Replace composites by primitives, keeping the order in which nodes were built."""
+
+    expanded: dict[Tensor, Tensor] = {}
+
+    def primitive(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+        if node.op.kind is Kind.COMPOSITE:
+            inherited.set(node.origin._replace(composite=node.origin.composite or node.op.name))
+            result = inside(node.op.expand(*inputs))
+        else:
+            result = moved(node, inputs)
+        expanded[result] = result
+        return result
+
+    def inside(result: Tensor) -> Tensor:
+        for node in nodes_behind(result, known=expanded):
+            expanded[node] = primitive(node, tuple(map(expanded.__getitem__, node.inputs)))
+        return expanded[result]
+
+    return graph.rebuild(primitive)

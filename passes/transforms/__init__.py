@@ -1,0 +1,1 @@
+"""Passes that users call, and that add more graph."""

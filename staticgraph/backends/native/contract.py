@@ -1,0 +1,251 @@
+"""All that Python hands to C: the structs and the limits. ``contract.h`` is printed from this file."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Annotated
+
+from staticgraph.backends import MOST_THREADS
+from staticgraph.backends.native.cpu import LINE_BYTES
+from staticgraph.backends.native.record import MOST_AXES, Longs, PerAxis, Record
+from staticgraph.backends.native.unit import Unit
+from staticgraph.ir.program import Access, Buffer
+
+MOST_SIDE = 512  # Of a block of a matmul.
+PIECES_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
+SCATTER_COLUMNS = 256
+GRADIENT_STRIP = 16  # Columns of a weight gradient that are turned into the user's layout at once.
+LIMITS = {
+    "AXES": MOST_AXES,
+    "MOST_THREADS": MOST_THREADS,
+    "LINE_BYTES": LINE_BYTES,
+    "MOST_SIDE": MOST_SIDE,
+    "PIECES_PER_SUM": PIECES_PER_SUM,
+    "SCATTER_COLUMNS": SCATTER_COLUMNS,
+    "GRADIENT_STRIP": GRADIENT_STRIP,
+}
+
+
+class Memory(enum.Enum):
+    """The blocks that an image points into, beside state, constants and code."""
+
+    IMAGE = enum.auto()
+    ARENA = enum.auto()
+    SCRATCH = enum.auto()
+    FAULT = enum.auto()
+
+
+class Part(Record):
+    """A function, and what it works on."""
+
+    function: Annotated[Unit, "void (*{})(void)"]
+    args: Annotated[Sequence[Access], "void **{}"] = ()
+    numbers: Longs = ()  # The extents and strides that are not in its text.
+    streams: Longs = (-1,)  # For prefetching: an argument, its bytes per row and per column; and so on, until -1.
+
+
+class Parts(Record):
+    entry: Part  # void (const sg_kernel *, const sg_runner *)
+    load: Part | None = None  # sg_block_function: fills a tile from an operand.
+    second_load: Part | None = None
+    store: Part | None = None  # sg_block_function: the epilogue, from a tile of results.
+    totals: Part | None = None  # sg_totals_function, if the epilogue has reductions.
+    in_transform: Part | None = None  # Winograd's.
+    out_transform: Part | None = None
+    filter_transform: Part | None = None
+
+
+class Kernel(Record):
+    parts: Parts
+    params: Annotated[Record | None, "const void *{}"]  # The driver's own struct.
+    workspace: Annotated[Buffer | Memory, "char *{}"]  # Shared by the threads.
+    # Each thread's own. It is at one address for all kernels, so it stays in that core's caches.
+    scratch: Annotated[Memory, "char *{}"]
+    scratch_pitch: int
+    fault: Annotated[Memory, "sg_i64 *{}"]  # The number of a failed index check, from 1, and the index.
+    checks_before: int
+    threads: int
+    flush: bool  # Whether denormals count as zero.
+
+
+class AxisGroup(Record):
+    axes: int
+    count: int
+    extent: PerAxis
+    a_stride: PerAxis
+    b_stride: PerAxis
+
+
+class Matmul(Record):
+    batch: AxisGroup
+    rows: AxisGroup
+    depth: AxisGroup
+    columns: AxisGroup
+    row_block: int
+    depth_block: int
+    column_block: int
+    row_blocks: int
+    column_blocks: int
+    packed_b: bool  # It is [panel][depth][PANEL] already.
+    pack_a: bool
+    a_pitch: int
+    tile_pitch: int
+    expects_b: bool  # It is large enough to prefetch.
+    slots: int  # Sets of running reductions, in the workspace.
+    slot_bytes: int
+
+
+class Scatter(Record):
+    rows: int
+    columns: int
+    entries: int
+    slots: int
+    slot_bytes: int
+    lists: int  # Where in the workspace.
+
+
+class Region(Record):
+    """On each axis, pixel i of box b is index ``b * step + start + i * sample`` of a tensor of ``size``."""
+
+    axes: int
+    pitch: int  # The distance between the pixels of a box.
+    boxes: PerAxis
+    size: PerAxis
+    extent: PerAxis
+    step: PerAxis
+    start: PerAxis
+    sample: PerAxis
+
+
+class Tiling(Record):
+    """The Winograd tiles of a box, and their transforms, which lie as [point][tile][channel]."""
+
+    pitch: int
+    point_pitch: int
+    offsets: Longs
+    pixel_strides: PerAxis
+    point_strides: PerAxis
+
+
+class FilterLayout(Record):
+    planes: int  # A plane is a group, or with lanewise groups an output within each.
+    depth: int
+    columns: int
+    taps: int
+    panel: int
+    plane_stride: int
+    depth_stride: int
+    column_stride: int
+    tap_offsets: Longs  # Where each tap is read,
+    tap_places: Longs  # and its place in the order of use.
+    points: int  # Winograd's, like all that follows. There are none without it.
+    column_block: int
+    axes: int
+    kernel: PerAxis
+    spans: PerAxis
+
+
+class DirectConvolution(Record):
+    a_rows: Longs
+    c_rows: Longs
+    a_taps: Longs
+    phases: int
+    phase_table: Longs  # For each phase: its first tap, its taps, and its offset in the results.
+    depth: int
+    most_depth: int
+
+
+class WinogradConvolution(Record):
+    in_tiles: Tiling
+    out_tiles: Tiling
+    depth: int
+    transforms_filters: bool
+    in_points_at: int
+    out_points_at: int
+    filters_at: int
+
+
+class Convolution(Record):
+    """Channels count one group. What ends in ``_at`` is a place in the scratch."""
+
+    filters: FilterLayout
+    input: Region
+    output: Region
+    boxes: int
+    rows: int  # The positions of a box, or its tiles.
+    groups: int
+    group_block: int
+    group_blocks: int
+    in_channels: int
+    out_channels: int
+    column_block: int
+    column_parts: int
+    part_columns: int
+    lanewise: bool
+    direct: DirectConvolution | None
+    winograd: WinogradConvolution | None
+    slots: int
+    slot_bytes: int
+    results_at: int
+
+
+class DirectGradient(Record):
+    a_rows: Longs
+    c_rows: Longs
+    in_steps: PerAxis  # Between the pixels that successive positions use.
+    out_steps: PerAxis
+    most_depth: int
+
+
+class WinogradGradient(Record):
+    points: int
+    tiles: int
+    points_pitch: int
+    in_tiles: Tiling
+    out_tiles: Tiling
+    point_strides: PerAxis
+    tap_strides: PerAxis
+    in_points_at: int
+    out_points_at: int
+    point_sums_at: int
+
+
+class Gradient(Record):
+    input: Region
+    output: Region
+    boxes: int
+    splits: int
+    groups: int
+    group_block: int
+    group_blocks: int
+    in_channels: int
+    out_channels: int
+    taps: int
+    in_block: int
+    in_blocks: int
+    out_block: int
+    out_blocks: int
+    lanewise: bool
+    direct: DirectGradient | None
+    winograd: WinogradGradient | None
+    sums_pitch: int
+    sums_bytes: int
+    slot_bytes: int
+    partials: int  # Where in the workspace.
+    gradient_at: int
+    sums_at: int
+
+
+@functools.cache
+def contract_header() -> str:
+    limits = "".join(f"#define SG_{name} {value}\n" for name, value in LIMITS.items())
+    structs = (record.declaration() for record in Record.__subclasses__() if record.__module__ == __name__)
+    return "\n".join(
+        [
+            '/* contract.h: printed from contract.py, which explains each member. */\n#include "types.h"',
+            limits,
+            *structs,
+        ]
+    )

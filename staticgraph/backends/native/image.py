@@ -1,0 +1,135 @@
+"""A program as C runs it: one block of words, with a list of those that hold addresses.
+
+The executor adds the real addresses to them. The C export prints them as an initializer, and leaves that to the linker.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from staticgraph.backends.native import contract
+from staticgraph.backends.native.contract import Memory, Parts
+from staticgraph.backends.native.record import Record
+from staticgraph.backends.native.unit import Unit
+from staticgraph.backends.storage import Stored
+from staticgraph.ir.program import Access, Buffer, Kernel, Program
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.indexing import CheckIndex
+
+WORD_BYTES = 8
+KERNEL_WORDS = contract.Kernel.word_count()
+Symbol: TypeAlias = Memory | Unit | Tensor  # A tensor is a variable or a constant.
+
+
+class Address(NamedTuple):
+    symbol: Symbol
+    offset: int = 0  # In bytes, or within the image in words.
+
+
+@dataclass(frozen=True)
+class Launch:
+    parts: Parts
+    params: Record | None
+    threads: int
+    checks: Sequence[CheckIndex] = ()
+
+
+class Builder(Protocol):
+    """Made cheaply while planning. Only ``launch`` prints code and fills tables."""
+
+    @property
+    def workspace_bytes(self) -> int:
+        """In the arena, for all threads together."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For each thread."""
+
+    def launch(self, literal: bool) -> Launch:
+        """With ``literal``, extents and strides are a part of the code. Otherwise the same code serves other sizes."""
+
+
+@dataclass(eq=False)
+class Image:
+    """It starts with an ``sg_kernel`` for each kernel of the program. One that runs in Python is left blank."""
+
+    scratch_pitch: int
+    threads: int = 1
+    words: list[int] = field(default_factory=list)
+    relocations: dict[Symbol, list[int]] = field(default_factory=lambda: defaultdict(list))  # Those words hold offsets.
+    checks: list[CheckIndex] = field(default_factory=list)  # By the number that a fault reports, less one.
+
+    @property
+    def units(self) -> list[Unit]:
+        return [symbol for symbol in self.relocations if isinstance(symbol, Unit)]
+
+    def units_by_kernel(self, kernels: int) -> list[list[Unit]]:
+        at = {place: unit for unit in self.units for place in self.relocations[unit]}
+        starts = range(0, kernels * KERNEL_WORDS, KERNEL_WORDS)
+        return [[at[place] for place in range(start, start + KERNEL_WORDS) if place in at] for start in starts]
+
+
+def _flushes_denormals(program: Program) -> bool:
+    """They are very slow on some processors. Weights and moments decay into them, and products meet those."""
+    return any(isinstance(state, Stored) and state.trainable for state in program.updates)
+
+
+class _Writer:
+    def __init__(self, image: Image, program: Program) -> None:
+        self.image, self.program, self.flush = image, program, _flushes_denormals(program)
+
+    def address(self, target: Any) -> Address:
+        """Of memory or code, or of a table or a record, which is added to the image."""
+        if isinstance(target, Access):
+            symbol, offset = self.address(target.buffer)
+            return Address(symbol, offset + target.offset * target.dtype.itemsize)
+        if isinstance(target, Buffer):
+            return Address(Memory.ARENA, self.program.offsets[target]) if target.home is None else Address(target.home)
+        if isinstance(target, Memory | Unit):
+            return Address(target)
+        if isinstance(target, np.ndarray):
+            target = target.ravel().tolist()
+        return Address(Memory.IMAGE, self.append(target.words() if isinstance(target, Record) else target))
+
+    def append(self, values: Sequence[Any]) -> int:
+        words, start = self.image.words, len(self.image.words)
+        words += values
+        for place, value in enumerate(values, start):
+            if type(value) is int:
+                continue
+            if isinstance(value, bool | np.integer):
+                words[place] = int(value)
+            else:
+                symbol, words[place] = self.address(value)
+                self.image.relocations[symbol].append(place)
+        return start
+
+    def record(self, kernel: Kernel, launch: Launch) -> contract.Kernel:
+        image, checks_before = self.image, len(self.image.checks)
+        image.checks += launch.checks
+        image.threads = max(image.threads, launch.threads)
+        return contract.Kernel(
+            parts=launch.parts,
+            params=launch.params,
+            workspace=kernel.workspace or Memory.ARENA,
+            scratch=Memory.SCRATCH,
+            scratch_pitch=image.scratch_pitch,
+            fault=Memory.FAULT,
+            checks_before=checks_before,
+            threads=launch.threads,
+            flush=self.flush or kernel.anchor is not None,
+        )
+
+
+def make_image(program: Program, launches: Sequence[Launch | None], scratch_pitch: int) -> Image:
+    writer = _Writer(Image(scratch_pitch), program)
+    words: list[Any] = []
+    for kernel, launch in zip(program.kernels, launches, strict=True):
+        words += [0] * KERNEL_WORDS if launch is None else writer.record(kernel, launch).words()
+    writer.append(words)
+    return writer.image

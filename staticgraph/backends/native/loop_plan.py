@@ -1,0 +1,78 @@
+"""How a kernel without a heavy operator is cut up.
+
+The kept loops are cut into units, which threads share. Within a unit the swept loops (reduced or
+scanned) run in order. One loop is innermost, in chunks, and is left to the compiler to vectorize.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, ceil_div, even_block
+from staticgraph.codegen.nest import Loop
+from staticgraph.codegen.sweep import Sweep
+from staticgraph.ir.program import Kernel
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.elementwise import Elementwise
+
+SUMMED_LANES = 32  # Where the innermost loop is itself reduced.
+MOST_CHUNK = 512
+PLAIN_CHUNK = 2048
+SHORT, LONG = 8, 16  # A short innermost loop gives way to a long one, even if that is strided.
+NO_LOOP = Loop((), 1)  # The innermost loop of a scalar kernel.
+
+
+def _cycles(nodes: Sequence[Tensor], machine: Machine) -> float:
+    """A rough cost of all the elements, which only decides how many threads are worth waking."""
+    costly = sum(isinstance(node.op, Elementwise) and not node.op.cheap for node in nodes)
+    elements = max((node.op.flops(node) for node in nodes), default=0)
+    return elements * (2 + 0.5 * len(nodes) + 8 * costly) / machine.lanes
+
+
+class LoopPlan(Sweep):
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        super().__init__(kernel)
+        self.kernel = kernel
+        self.threads = machine.threads_for(max(_cycles(kernel.body, machine), math.prod(kernel.shape) / 4))
+        self.inner = self._innermost()
+        if self.inner is NO_LOOP:
+            self.loops.append(NO_LOOP)
+            self.kept.append(NO_LOOP)
+        self.reduces_inner = self.inner in self.swept
+        # With one loop, its length is always an argument, and one function serves every size.
+        self.free_length = len(self.loops) == 1 and self.inner is not NO_LOOP
+        self.chunk = self._chunk()
+        self.units, self.steps = math.prod(self.extents(self.kept)), math.prod(self.extents(self.swept))
+        self.tasks = self.threads * TASKS_PER_THREAD if self.threads > 1 else 1
+        # With too few units for the threads, the steps of a reduction are shared too.
+        self.splits = max(1, min(self.steps, self.tasks // self.units)) if self.reductions else 1
+        self.width = 1 if self.reduces_inner else self.chunk  # Of the totals of one unit.
+
+    def _innermost(self) -> Loop:
+        free = [loop for loop in self.loops if loop.axes[0] not in self.pinned]
+        if not free or (self.gathers and self.loops[-1] not in free):
+            return NO_LOOP  # Memory runs along a pinned axis.
+        long = [loop for loop in free if loop.extent >= LONG]
+        return long[-1] if long and free[-1].extent < SHORT else free[-1]
+
+    def _chunk(self) -> int:
+        extent = self.inner.extent
+        if self.reduces_inner:
+            return SUMMED_LANES if self.free_length else min(SUMMED_LANES, extent)
+        if self.free_length:
+            return MOST_CHUNK if self.gathers else PLAIN_CHUNK
+        most = MOST_CHUNK
+        others = math.prod(loop.extent for loop in self.kept if loop is not self.inner)
+        if self.scan is not None and others < self.threads:  # Only the chunks can keep the threads busy.
+            most = min(most, extent // self.threads)
+        return min(extent, even_block(extent, most, 16))
+
+    def extents(self, loops: Sequence[Loop]) -> list[int]:
+        """The innermost loop counts its chunks."""
+        return [ceil_div(loop.extent, self.chunk) if loop is self.inner else loop.extent for loop in loops]
+
+    @property
+    def workspace_bytes(self) -> int:
+        """For the totals of the splits."""
+        return 8 * len(self.reductions) * self.units * self.splits * self.width if self.splits > 1 else 0

@@ -1,0 +1,32 @@
+"""A converter for each ONNX operator: a function of a ``Call`` and the operands, with None for one left out."""
+
+from staticgraph.importers.onnx.call import Converter
+from staticgraph.importers.onnx.operators import (
+    activations,
+    arithmetic,
+    control,
+    indexing,
+    normalization,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+    windows,
+)
+
+CONVERTERS: dict[str, Converter] = {
+    **activations.CONVERTERS,
+    **arithmetic.CONVERTERS,
+    **control.CONVERTERS,
+    **indexing.CONVERTERS,
+    **normalization.CONVERTERS,
+    **products.CONVERTERS,
+    **quantization.CONVERTERS,
+    **recurrent.CONVERTERS,
+    **reductions.CONVERTERS,
+    **resampling.CONVERTERS,
+    **shapes.CONVERTERS,
+    **windows.CONVERTERS,
+}

@@ -1,0 +1,261 @@
+"""Elementwise mathematics, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+import staticgraph.functions as F
+from staticgraph.errors import DTypeError
+from staticgraph.importers.onnx.call import Call, Converter, numeric
+from staticgraph.importers.onnx.files import element_type
+from staticgraph.importers.onnx.hashes import HASH
+from staticgraph.ir.dtypes import FLOAT64, INT32, INT64, is_float
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.broadcast import Broadcast, Sum, sum_over
+from staticgraph.ops.cast import Cast, cast, widen
+from staticgraph.ops.elementwise import ANY, apply, is_function, same_dtype, where
+from staticgraph.ops.indexing import Take
+from staticgraph.ops.leaves import constant
+from staticgraph.ops.reductions import Max
+from staticgraph.ops.shaping import Ints, reshape
+from staticgraph.ops.softmax import Softmax
+
+POWERS_OF_TWO = np.left_shift(1, np.arange(64, dtype=INT64))  # The last one is negative, as the sign bit counts.
+
+
+def _arithmetic(function: Callable[..., Tensor]) -> Converter:
+    """For operands and a result of one dtype."""
+
+    def convert(call: Call, *xs: Tensor) -> Tensor:
+        return cast(function(*map(numeric, same_dtype(call.node.operator, xs, ANY))), xs[0].dtype)
+
+    return convert
+
+
+def _primitive(name: str) -> Converter:
+    return _arithmetic(functools.partial(apply, name))
+
+
+def _fold(name: str) -> Converter:
+    return _arithmetic(lambda *xs: functools.reduce(functools.partial(apply, name), xs))
+
+
+def _formula(function: Callable[[Tensor], Tensor]) -> Converter:
+    """For several steps on floats, which float16 would round one by one."""
+    return lambda call, x: cast(function(widen(x)), x.dtype)
+
+
+def _comparison(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
+    return lambda call, a, b: function(numeric(a), numeric(b))
+
+
+def _floor_divide(a: Tensor, b: Tensor | int) -> Tensor:
+    return apply("floor_divide", a, b)
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    if is_float(a.dtype):
+        return a / b
+    quotient = _floor_divide(a, b)
+    return where(F.not_equal(a < 0, b < 0) & F.not_equal(quotient * b, a), quotient + 1, quotient)
+
+
+def _mod(call: Call, dividend: Tensor, divisor: Tensor) -> Tensor:
+    a, b = numeric(dividend), numeric(divisor)
+    if not is_float(a.dtype):
+        return cast(a - (_divide(a, b) if call["fmod"] else _floor_divide(a, b)) * b, dividend.dtype)
+    a, b = cast(a, FLOAT64), cast(b, FLOAT64)
+    whole = F.stop_gradient(apply("floor", abs(a / b)) * apply("sign", a / b))
+    rest = where(abs(a) < abs(b), a, a - whole * b)  # An infinite divisor leaves the dividend.
+    if not call["fmod"]:
+        rest = where(F.not_equal(rest, 0) & F.not_equal(rest < 0, b < 0), rest + b, rest)
+    return cast(rest, dividend.dtype)
+
+
+def _power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
+    if is_float(x.dtype):
+        return x ** cast(exponent, x.dtype)
+    y = cast(x, FLOAT64) ** cast(exponent, FLOAT64)
+    # A whole power must not be truncated from just below its value.
+    nearest = apply("rint", y)
+    return cast(where(abs(y - nearest) <= abs(y) * 1e-14, nearest, y), x.dtype)
+
+
+def _clip(call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    y = numeric(x)
+    for name, given, function in (("min", low, "maximum"), ("max", high, "minimum")):
+        if (bound := call.operand(name, given)) is not None:
+            y = apply(function, y, cast(reshape(bound, ()), y.dtype))
+    return cast(y, x.dtype)
+
+
+def _is_inf(call: Call, x: Tensor) -> Tensor:
+    above, below = F.equal(x, math.inf), F.equal(x, -math.inf)
+    return (above & bool(call["detect_positive"])) | (below & bool(call["detect_negative"]))
+
+
+def _cosh(x: Tensor) -> Tensor:
+    up, down = F.exp(x * 0.5), F.exp(x * -0.5)  # Halves, since exp(x) overflows before cosh(x) does.
+    return up * 0.5 * up + down * 0.5 * down
+
+
+def _expm1(x: Tensor) -> Tensor:
+    near = abs(x) < 1
+    small = where(near, x, 0)
+    return where(near, F.tanh(small * 0.5) * (F.exp(small) + 1), F.exp(x) - 1)
+
+
+def _atan(x: Tensor) -> Tensor:
+    """Three halvings of the angle bring the tangent below 0.2, where its series converges fast."""
+    tangent = F.clip(x, -1e18, 1e18)
+    for _ in range(3):
+        tangent = tangent / (1 + F.sqrt(1 + tangent * tangent))
+    square, terms = tangent * tangent, 12 if x.dtype == FLOAT64 else 6
+    series = 1 / (2 * terms - 1) - square / (2 * terms + 1)
+    for term in reversed(range(terms - 1)):
+        series = 1 / (2 * term + 1) - square * series
+    return 8 * tangent * series
+
+
+def _asinh(x: Tensor) -> Tensor:
+    size = where(x < 0, -x, x)  # Not abs, whose gradient at 0 is 0.
+    small, large = F.minimum(size, 1e9), F.maximum(size, 1e9)
+    exact = apply("log1p", small + small * small / (1 + F.sqrt(1 + small * small)))
+    y = where(size > 1e9, F.log(large) + math.log(2), exact)
+    return where(x < 0, -y, y)
+
+
+def _bitwise(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
+    """There is no primitive for bits, so each is worked out by itself along a new last axis."""
+
+    def convert(call: Call, a: Tensor, b: Tensor) -> Tensor:
+        powers = POWERS_OF_TWO[: 8 * a.dtype.itemsize]
+
+        def bits(x: Tensor) -> Tensor:
+            wide = reshape(cast(x, INT64), (*x.shape, 1))
+            shifted = where(powers < 0, cast(wide < 0, INT64), _floor_divide(wide, constant(np.maximum(powers, 1))))
+            return F.not_equal(shifted, _floor_divide(shifted, 2) * 2)
+
+        return cast(F.sum(where(function(bits(a), bits(b)), powers, 0), -1), a.dtype)
+
+    return convert
+
+
+def _bit_shift(call: Call, x: Tensor, count: Tensor) -> Tensor:
+    if x.dtype.kind not in "iu":
+        raise DTypeError(f"got {x.dtype}, expected integers")
+    wide, count = cast(x, INT64), cast(count, INT64)
+    inside = (count >= 0) & (count < 8 * x.dtype.itemsize)
+    power = Take()(constant(POWERS_OF_TWO), where(inside, count, 0))
+    if call.choice("direction", ("LEFT", "RIGHT")) == "LEFT":
+        return cast(where(inside, wide * power, 0), x.dtype)
+    return cast(where(inside & (power > 0), _floor_divide(wide, F.maximum(power, 1)), -cast(wide < 0, INT64)), x.dtype)
+
+
+def log_of_sum(weights: Tensor, axes: Ints) -> Tensor:
+    """``log(sum(weights))`` where the largest weight is 1. That is kept apart, or it would round tiny ones away."""
+    ones = cast(F.equal(weights, 1), weights.dtype)
+    return apply("log1p", sum_over(weights - ones, axes) + (sum_over(ones, axes) - 1))
+
+
+def _log(x: Tensor) -> Tensor:
+    """The standard asks a log-softmax that is spelled out to be as exact as the operator."""
+    total = x
+    while isinstance(total.op, Cast) and is_float(total.inputs[0].dtype):
+        total = total.inputs[0]
+    if isinstance(total.op, Sum):
+        weights = total.inputs[0].inputs[0] if isinstance(total.inputs[0].op, Cast) else total.inputs[0]
+        if is_function(weights, "exp") and _is_shifted(weights.inputs[0], total.op.axes):
+            return cast(log_of_sum(F.exp(widen(weights.inputs[0])), total.op.axes), x.dtype)
+    return F.log(x)
+
+
+def _is_shifted(x: Tensor, axes: Ints) -> bool:
+    """Whether x is something less its own maximum over ``axes``."""
+
+    def source(node: Tensor) -> Tensor:
+        return source(node.inputs[0]) if isinstance(node.op, Broadcast | Cast) else node
+
+    if not is_function(x, "subtract"):
+        return False
+    scores, top = x.inputs[0], source(x.inputs[1])
+    return top.op == Max(axes) and source(top.inputs[0]) is source(scores)
+
+
+def _where(call: Call, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Attention replaces the NaN that softmax gives for a fully masked row. It must not return in the gradient."""
+    if type(b.op) is Softmax and b.size != 0:
+        (scores,) = b.inputs
+        masked = F.equal(Max(b.op.axes)(scores), -math.inf)
+        guarded = b.op(where(masked, F.stop_gradient(scores), scores))
+        if is_function(condition, "not_equal") and condition.inputs == (b, b):
+            condition = F.not_equal(guarded, guarded)
+        b = guarded
+    return where(condition, a, b)
+
+
+def _hash(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return apply("scramble", cast(a, INT32), cast(b, INT32))
+
+
+CONVERTERS: dict[str, Converter] = {
+    HASH: _hash,
+    "Abs": _primitive("absolute"),
+    "Acos": _formula(lambda x: 2 * _atan(F.sqrt((1 - x) / (1 + x)))),
+    "Acosh": _formula(lambda x: 2 * _asinh(F.sqrt((x - 1) * 0.5))),
+    "Add": _primitive("add"),
+    "And": lambda call, a, b: a & b,
+    "Asin": _formula(lambda x: 2 * _atan(x / (1 + F.sqrt((1 - x) * (1 + x))))),
+    "Asinh": _formula(_asinh),
+    "Atan": _formula(_atan),
+    "Atanh": _formula(lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5),
+    "BitShift": _bit_shift,
+    "BitwiseAnd": _bitwise(lambda a, b: a & b),
+    "BitwiseNot": _arithmetic(lambda x: -1 - x),
+    "BitwiseOr": _bitwise(lambda a, b: a | b),
+    "BitwiseXor": _bitwise(F.not_equal),
+    "Cast": lambda call, x: cast(x, element_type(call["to"])),
+    "CastLike": lambda call, x, like: cast(x, like.dtype),
+    "Ceil": lambda call, x: -apply("floor", -x),
+    "Clip": _clip,
+    "Cos": _primitive("cos"),
+    "Cosh": _formula(_cosh),
+    "Div": _arithmetic(_divide),
+    "Equal": _comparison(F.equal),
+    "Erf": _primitive("erf"),
+    "Exp": _primitive("exp"),
+    "Expm1": _formula(_expm1),
+    "Floor": _primitive("floor"),
+    "Greater": _comparison(Tensor.__gt__),
+    "GreaterOrEqual": _comparison(Tensor.__ge__),
+    "IsInf": _is_inf,
+    "IsNaN": lambda call, x: F.not_equal(x, x),
+    "Less": _comparison(Tensor.__lt__),
+    "LessOrEqual": _comparison(Tensor.__le__),
+    "Log": _formula(_log),
+    "Log1p": _primitive("log1p"),
+    "Max": _fold("maximum"),
+    "Mean": _arithmetic(lambda *xs: functools.reduce(F.add, map(widen, xs)) / len(xs)),
+    "Min": _fold("minimum"),
+    "Mod": _mod,
+    "Mul": _primitive("multiply"),
+    "Neg": _primitive("negative"),
+    "Not": lambda call, x: ~x,
+    "Or": lambda call, a, b: a | b,
+    "Pow": _power,
+    "Reciprocal": lambda call, x: 1 / x,
+    "Round": _primitive("rint"),
+    "Sign": _primitive("sign"),
+    "Sin": _primitive("sin"),
+    "Sinh": _formula(lambda x: F.tanh(x) * _cosh(x)),
+    "Sqrt": _primitive("sqrt"),
+    "Sub": _primitive("subtract"),
+    "Sum": _fold("add"),
+    "Tan": _formula(lambda x: F.sin(x) / F.cos(x)),
+    "Where": _where,
+    "Xor": _comparison(F.not_equal),
+}

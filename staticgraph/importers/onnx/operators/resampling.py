@@ -1,0 +1,218 @@
+"""Resizing images, one axis at a time, and sampling them at given places.
+
+Coordinates are graph on constants and named sizes, which the compiler folds once the sizes are bound.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import staticgraph.functions as F
+from staticgraph.errors import FormatError, ShapeError
+from staticgraph.functions.checks import check_image
+from staticgraph.importers.onnx.call import (
+    Call,
+    Converter,
+    along,
+    counted,
+    distinct_axes,
+    fixed,
+    floating,
+    move_axis,
+)
+from staticgraph.importers.onnx.known import Ratio
+from staticgraph.importers.onnx.operators.indexing import take
+from staticgraph.ir.dtypes import FLOAT64, INT64, is_float
+from staticgraph.ir.sizes import Dim, below, larger, product
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.broadcast import broadcast, full
+from staticgraph.ops.cast import cast, expect
+from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.indexing import Take
+from staticgraph.ops.leaves import Iota, SizeValue, positions
+from staticgraph.ops.shaping import reshape, resized
+
+CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+TRANSFORMS = (*CENTRED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize")
+ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """How one axis is resized."""
+
+    axis: int
+    size: Dim
+    out: Dim
+    scale: Ratio
+    region: tuple[Tensor, Tensor] | None
+
+    def coordinates(self, transform: str) -> Tensor:
+        """Where each element of the result lies in the input. Dividing last keeps whole numbers and ties exact."""
+        size, out, top, bottom = self.size, self.out, self.scale.top, self.scale.bottom
+        place, several = Iota((out,), FLOAT64)(), SizeValue(out, INT64)() > 1
+        if transform == "asymmetric":
+            return place * bottom / top
+        if transform == "align_corners":
+            return place * (size - 1) / larger(out - 1, 1)
+        if self.region is not None:
+            start, end = self.region
+            spread = start * (size - 1) + place * (end - start) * (size - 1) / larger(out - 1, 1)
+            return where(several, spread, (start + end) * 0.5 * (size - 1))
+        centre = (place + 0.5) * bottom / top
+        if transform == "half_pixel_symmetric":
+            return (2 * place + 1 - out) * bottom / (2 * top) + SizeValue(size - 1, FLOAT64)() * 0.5
+        if transform == "pytorch_half_pixel":
+            return where(several, centre - 0.5, 0)
+        return centre if transform == "tf_half_pixel_for_nn" else centre - 0.5
+
+
+def _stretches(call: Call, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None) -> list[Stretch]:
+    axes = distinct_axes(call.get("axes", range(x.ndim)), x.ndim)
+    given = [x.shape[axis] for axis in axes]
+    factors, outs = call.ratios("scales", scales), call.sizes("sizes", sizes)
+    if bool(factors) == bool(outs):
+        raise FormatError("expected either scales or sizes")
+    if factors:
+        outs = [
+            (Ratio(d) * factor).floor() for d, factor in zip(given, counted("scales", factors, len(axes)), strict=True)
+        ]
+    else:
+        factors = list(map(Ratio, counted("sizes", outs, len(axes)), given))
+        policy = call.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
+        if policy != "stretch":
+            factor = (min if policy == "not_larger" else max)(factors, key=_value)
+            factors, outs = [factor] * len(axes), [(Ratio(d) * factor + Ratio(1, 2)).floor() for d in given]
+    if any(below(out, 0) for out in outs) or any(d == 0 and out != 0 for d, out in zip(given, outs, strict=True)):
+        raise ShapeError(f"cannot resize axes of {given} to {outs}")
+    regions: Sequence[tuple[Tensor, Tensor] | None] = [None] * len(axes)
+    if call.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        if roi is None:
+            raise FormatError("tf_crop_and_resize needs a roi")
+        starts, ends = cast(reshape(roi, (2, len(axes))), FLOAT64)
+        regions = list(zip(starts, ends, strict=True))
+    return list(map(Stretch, axes, given, outs, factors, regions))
+
+
+def _value(scale: Ratio) -> float:
+    return fixed("scale", scale.top) / fixed("scale", scale.bottom)
+
+
+def _index(place: Tensor, size: Dim) -> Tensor:
+    """The nearest place inside. NaN goes to 0, so the index is always in range."""
+    return cast(where(place > 0, F.minimum(place, size - 1), 0), INT64)
+
+
+def _rounded(place: Tensor, rounding: str) -> Tensor:
+    if rounding in ("floor", "round_prefer_ceil"):
+        return apply("floor", place if rounding == "floor" else place + 0.5)
+    return -apply("floor", -place if rounding == "ceil" else 0.5 - place)
+
+
+def _kernel(distance: Tensor, cubic: float | None) -> Tensor:
+    """The weight of an element at a distance: a triangle, or Keys's cubic with this coefficient."""
+    if cubic is None:
+        return F.relu(1 - distance)
+    near = ((cubic + 2) * distance - (cubic + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * cubic
+    return where(distance <= 1, near, where(distance < 2, far, 0))
+
+
+def _interpolated(call: Call, x: Tensor, stretch: Stretch, place: Tensor) -> Tensor:
+    cubic = call["cubic_coeff_a"] if call["mode"] == "cubic" else None
+    shrink = min(_value(stretch.scale), 1) if call.get("antialias") else 1
+    reach, base = math.ceil((1 if cubic is None else 2) / shrink), apply("floor", place)
+    taps = [base + offset for offset in range(1 - reach, reach + 1)]
+    weights = [_kernel(abs(tap - place) * shrink, cubic) for tap in taps]
+    if call.get("exclude_outside"):
+        weights = [where((tap >= 0) & (tap < stretch.size), w, 0) for tap, w in zip(taps, weights, strict=True)]
+    total = functools.reduce(F.add, weights)
+    terms = (
+        take(x, _index(tap, stretch.size), stretch.axis) * along(cast(w / total, x.dtype), stretch.axis, x.ndim)
+        for tap, w in zip(taps, weights, strict=True)
+    )
+    return functools.reduce(F.add, terms)
+
+
+def _repeats(transform: str, rounding: str) -> bool:
+    """Whether a whole scale just repeats each element."""
+    if transform in CENTRED:
+        return rounding.startswith("round")
+    return rounding == "floor" and transform in ("asymmetric", "tf_half_pixel_for_nn")
+
+
+def _resize(call: Call, x: Tensor, *given: Tensor | None) -> Tensor:
+    old = call.node.version < 11 or call.node.operator == "Upsample"
+    roi, scales, sizes = (None, *given, None) if old else (*given, None, None, None)[:3]
+    nearest = call.choice("mode", ("nearest", "linear") + ("cubic",) * (not old)) == "nearest"
+    transform = call.choice("coordinate_transformation_mode", TRANSFORMS, "asymmetric")
+    y, inside = x if nearest else floating(x), []
+    for stretch in _stretches(call, x, roi, scales, sizes):
+        axis, factor = stretch.axis, stretch.scale.floor()
+        whole = isinstance(factor, int) and factor * stretch.scale.bottom == stretch.scale.top
+        if whole and factor == 1 and stretch.region is None and transform != "tf_half_pixel_for_nn":
+            continue
+        # The first opsets name no rounding. Runtimes round up when they shrink.
+        rounding = call.choice("nearest_mode", ROUNDINGS, "ceil" if factor == 0 else "floor")
+        place = stretch.coordinates(transform)
+        if nearest and whole and _repeats(transform, rounding):
+            spaced = F.expand_dims(y, axis + 1)
+            y = reshape(broadcast(spaced, resized(spaced.shape, axis + 1, factor)), resized(y.shape, axis, stretch.out))
+        elif nearest:
+            y = take(y, _index(_rounded(place, rounding), stretch.size), axis)
+        else:
+            y = _interpolated(call, y, stretch, place)
+        if stretch.region is not None:
+            inside.append(along((place >= 0) & (place <= stretch.size - 1), axis, x.ndim))
+    if inside:
+        y = where(functools.reduce(Tensor.__and__, inside), floating(y), call["extrapolation_value"])
+    return cast(y if nearest or is_float(x.dtype) else apply("rint", y), x.dtype)
+
+
+def _reflected(place: Tensor, size: Dim, corners: bool) -> Tensor:
+    """Mirrored into the image, whose border lies at the centres of its outer pixels or at their edges."""
+    low, span = (0, larger(size - 1, 1)) if corners else (-0.5, size)
+    shifted = place - low
+    turn = shifted - apply("floor", shifted / (2 * span)) * (2 * span)
+    return where(turn > span, 2 * span - turn, turn) + low
+
+
+def _grid_taps(call: Call, grid: Tensor, size: Dim) -> list[tuple[Tensor, Tensor]]:
+    """The index and the weight of each element that is read along one axis."""
+    corners, padding = bool(call["align_corners"]), call.choice("padding_mode", ("zeros", "border", "reflection"))
+    mode = call.choice("mode", ("nearest", "linear", "cubic", "bilinear", "bicubic")).removeprefix("bi")
+    place = (grid + 1) * 0.5 * (size - 1) if corners else ((grid + 1) * size - 1) * 0.5
+    base = apply("rint" if mode == "nearest" else "floor", place)
+    taps, one = [], full(place.shape, 1, place.dtype)
+    for offset in {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]:
+        tap = F.stop_gradient(base + offset)
+        distance = place - tap if offset <= 0 else tap - place  # Not abs, which has no slope on a pixel's centre.
+        w = one if mode == "nearest" else 1 - distance if mode == "linear" else _kernel(distance, -0.75)
+        if padding == "zeros":
+            w = where((tap >= 0) & (tap < size), w, 0)
+        taps.append(
+            (_index(apply("rint", _reflected(tap, size, corners)) if padding == "reflection" else tap, size), w)
+        )
+    return taps
+
+
+def _grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
+    check_image("sampling", x, None)
+    counted("sizes of the grid", grid.shape, x.ndim)
+    wide, size = floating(x), x.shape[2:]
+    grid = cast(expect(grid, (x.shape[0], *grid.shape[1:-1], len(size)), "the grid"), wide.dtype)
+    pixels = reshape(move_axis(wide, 1, x.ndim - 1), (x.shape[0] * product(size), x.shape[1]))
+    terms = []
+    for corner in itertools.product(*(_grid_taps(call, grid[..., -1 - axis], d) for axis, d in enumerate(size))):
+        row = positions(grid.shape[:-1], 0)
+        for (index, _), d in zip(corner, size, strict=True):
+            row = row * d + index
+        terms.append(Take()(pixels, row) * F.expand_dims(functools.reduce(F.multiply, (w for _, w in corner)), -1))
+    return cast(move_axis(functools.reduce(F.add, terms), x.ndim - 1, 1), x.dtype)
+
+
+CONVERTERS: dict[str, Converter] = {"GridSample": _grid_sample, "Resize": _resize, "Upsample": _resize}

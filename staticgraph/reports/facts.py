@@ -1,0 +1,33 @@
+"""The figures of a plan, which its table and its pictures show."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from staticgraph.ir.program import Program
+from staticgraph.reports.kernels import KernelInfo, describe
+
+
+class PlanFacts:
+    def __init__(self, program: Program, sizes: Mapping[str, int], backend: str, outside: Mapping[str, int]) -> None:
+        self.program, self.sizes, self.backend = program, dict(sizes), backend
+        self.memory = {"arena": program.arena_bytes, **outside}
+        self.peak_bytes = sum(self.memory.values())
+        self.state_bytes = outside["state"]
+        self.arena_bytes = program.arena_bytes
+        self.live_bytes = program.live_bytes
+
+    @cached_property
+    def kernels(self) -> list[KernelInfo]:
+        return describe(self.program)
+
+    @property
+    def flops(self) -> int:
+        """Of one call, counting convolutions by the direct algorithm."""
+        return sum(kernel.flops for kernel in self.kernels if kernel.phase != "setup")
+
+    @cached_property
+    def sent_bytes(self) -> int:
+        """What one call hands to other processes."""
+        return sum(node.op.sent_bytes(node) for kernel in self.program.kernels for node in kernel.nodes)

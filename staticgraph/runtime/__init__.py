@@ -1,0 +1,1 @@
+"""Running a step: its arguments, its state, its plans, and which calls may overlap."""

@@ -1,0 +1,65 @@
+"""Running a program one kernel at a time, to check its numbers or to time it."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.backends.protocol import Executable
+from staticgraph.errors import NumericsError
+from staticgraph.ir.dtypes import is_float
+from staticgraph.ir.program import Access, Program
+from staticgraph.ir.tensor import Tensor
+
+
+class CheckedExecutable(Executable):
+    """For a program that has one node in each kernel, and that writes its state last."""
+
+    def __init__(self, inner: Executable, program: Program) -> None:
+        self.inner, self.program = inner, program
+
+    def _fault(self, access: Access) -> str | None:
+        values = self.inner.inspect(access)
+        if not is_float(values.dtype) or (finite := np.isfinite(values)).all():
+            return None
+        index = tuple(map(int, np.unravel_index(np.argmin(finite), finite.shape)))
+        return f"{'NaN' if np.isnan(values[index]) else 'an infinity'} at index {index} of {values.shape}"
+
+    def _check(self, node: Tensor, access: Access, reads: dict[Tensor, Access]) -> None:
+        if (fault := self._fault(access)) is None:
+            return
+        within = f" in {node.origin.composite}" if node.origin.composite not in ("", node.op.name) else ""
+        causes = [
+            f"; its operand {x!r} already held {held}" for x, read in reads.items() if (held := self._fault(read))
+        ]
+        raise NumericsError(f"{node.op.name}{within} gave {fault} ({node.origin}){''.join(causes[:1])}")
+
+    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
+        self.inner.feed(inputs)
+        # A bad input is reported by the first operator that it spoils. If there is none, it is still reported.
+        bad_inputs = [(x, fault) for x, access in self.program.inputs.items() if (fault := self._fault(access))]
+        first_update = self.program.first_update
+        for index, kernel in enumerate(self.program.kernels[:first_update]):
+            self.inner.run_kernels(index, index + 1)
+            for node, access in kernel.writes.items():
+                self._check(node, access, kernel.reads)
+        for x, fault in bad_inputs:
+            raise NumericsError(f"input {x.name!r} holds {fault} ({x.origin})")
+        return self.inner.finish(first_update)
+
+
+def time_kernels(executable: Executable, program: Program, inputs: Sequence[Any], repeats: int) -> list[float]:
+    """The median seconds of each kernel, after one round to warm up. This does update the state."""
+    rounds = []
+    for _ in range(repeats + 1):
+        executable.feed(inputs)
+        marks = [time.perf_counter()]
+        for index in range(len(program.kernels)):
+            executable.run_kernels(index, index + 1)
+            marks.append(time.perf_counter())
+        rounds.append(np.diff(marks))
+    return [float(statistics.median(times)) for times in zip(*rounds[1:], strict=True)]

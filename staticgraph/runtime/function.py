@@ -1,0 +1,263 @@
+"""``sg.compile``, and the function that it returns."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from staticgraph import checkpoint
+from staticgraph.backends import choose_backend, make_backend, thread_count
+from staticgraph.backends.numpy.interpreter import Interpreter
+from staticgraph.backends.protocol import Backend, Executable
+from staticgraph.backends.storage import Clock
+from staticgraph.checkpoint.files import PathLike
+from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.ir.program import Program
+from staticgraph.ir.tensor import Kind, Op, Tensor
+from staticgraph.passes.rewrites.specialize import expand, specialize
+from staticgraph.reports.plan import Plan
+from staticgraph.reports.profile import Profile
+from staticgraph.runtime.admission import Claim
+from staticgraph.runtime.arguments import bind_sizes, check_sizes, convert, in_order
+from staticgraph.runtime.diagnosis import CheckedExecutable, time_kernels
+from staticgraph.runtime.plans import Entry, Plans
+from staticgraph.runtime.state import Variable, last_write, load_variables, overwrite, save_variables
+from staticgraph.runtime.step import Step, make_step
+
+COMPILATIONS_BEFORE_WARNING = 24
+
+
+class Function:
+    """A compiled step. Call it with arrays, by position or by input name."""
+
+    def __init__(
+        self, step: Step, backend: Backend, memory_limit: int | None, optimize: bool, check_numerics: bool
+    ) -> None:
+        self.step, self.memory_limit, self.optimize, self.check_numerics = step, memory_limit, optimize, check_numerics
+        self._backend = backend
+        self._plans = Plans(step, backend, memory_limit, optimize and not check_numerics, reuse=optimize)
+        self._variables = list(step.state.values())
+        # The backend stands for the arena, so calls of one function take turns.
+        self._claim = Claim(self._variables, [backend, *step.updates], alone=backend.runs_alone)
+        self._clock = Clock()
+        for variable in step.updates:
+            variable.clocks.append(self._clock)
+        self._updates_state = bool(step.updates)
+        self._hoisted: Executable | None = None  # Whose hoisted values the arena holds,
+        self._hoisted_from: list[int] = []  # and the versions of the state that they came from.
+        self._seen_write: object = None
+        self._compilations = 0
+
+    @property
+    def backend(self) -> str:
+        return self._backend.name
+
+    @property
+    def threads(self) -> int:
+        return self._backend.threads
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.step.inputs
+
+    @property
+    def state(self) -> dict[str, Variable]:
+        """Everything that the function reads and updates, by name."""
+        return dict(self.step.state)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Arrays like those of an earlier call need no checks.
+        entry = self._plans.by_arguments.get(
+            tuple([(a.shape, a.dtype) if type(a) is np.ndarray else None for a in args])
+        )
+        arrays: Sequence[Any] = args
+        if entry is None or kwargs:
+            entry, arrays = self._prepare(args, kwargs)
+        if entry.used is not None:
+            arrays = [arrays[place] for place in entry.used]
+        return self.step.arrange(self._claim.run(self._run, entry, arrays))
+
+    def _run(self, entry: Entry, arrays: Sequence[Any]) -> list[Any]:
+        executable = entry.executable or self._load(entry)
+        setup = (executable is not self._hoisted or last_write.mark is not self._seen_write) and self._catch_up(entry)
+        self._hoisted, mark = None, object()
+        try:
+            results = executable.run(arrays, setup)
+        finally:  # Nothing is called here, so Ctrl-C cannot come between the updates and their record.
+            if self._updates_state:
+                self._clock.ticks += 1
+                self._seen_write = mark if last_write.mark is self._seen_write else None
+                last_write.mark = mark
+        self._hoisted = executable
+        return results
+
+    def _catch_up(self, entry: Entry) -> bool:
+        """See what others wrote. True if the hoisted values are out of date."""
+        held, self._hoisted, mark = self._hoisted, None, last_write.mark
+        self._backend.acquire(self._variables)
+        versions = [variable.version for variable in entry.watched]
+        stale = entry.executable is not held or versions != self._hoisted_from
+        self._hoisted_from, self._seen_write = versions, mark
+        return stale
+
+    def _load(self, entry: Entry) -> Executable:
+        assert entry.load is not None
+        self._make_room(entry.plan.program)  # The arena is gone if a larger one was refused.
+        entry.executable = entry.load()
+        return entry.executable
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Entry, list[Any]]:
+        """Check the arguments, and plan and compile for their sizes. Other calls go on meanwhile."""
+        inputs = self.step.inputs
+        arrays = [
+            convert(x, value, self._backend) for x, value in zip(inputs, in_order(inputs, args, kwargs), strict=True)
+        ]
+        key = tuple((array.shape, array.dtype) for array in arrays)
+        entry = self._plans.by_arguments.get(key)
+        if entry is None:
+            entry = self._plans.entry(bind_sizes(inputs, arrays))
+            if entry.load is None:
+                self._compile(entry)
+            self._plans.by_arguments[key] = entry
+        return entry, arrays
+
+    def _compile(self, entry: Entry) -> None:
+        plan, program = entry.plan, entry.plan.program
+        self._check_batch(plan)
+        if not self._backend.has_room(program):
+            Claim(writes=[self._backend], alone=self._claim.alone).run(self._make_room, program)
+        if not self._interprets:
+            places = {x.name: place for place, x in enumerate(self.step.inputs)}
+            used = [places[x.name] for x in program.inputs]
+            entry.used = None if used == list(places.values()) else used
+        homes = (buffer.home for kernel in program.kernels[: program.setup] for buffer in kernel.buffers())
+        entry.watched = [home for home in homes if isinstance(home, Variable)]
+        before = self._backend.compilations
+        entry.load = self._loader(plan, as_planned=False)
+        self._compilations += self._backend.compilations > before
+        if self._backend.compilations > before and self._compilations == COMPILATIONS_BEFORE_WARNING:
+            warnings.warn(
+                f"this function has compiled {COMPILATIONS_BEFORE_WARNING} times for new sizes "
+                f"(the latest: {plan.sizes}); pad the inputs to a few fixed sizes to save that time",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _make_room(self, program: Program) -> None:
+        if not self._backend.has_room(program):
+            self._hoisted = None
+            self._plans.unload()  # First, so that the old arena is free before the new one is taken.
+            self._backend.reserve(program)
+
+    def _loader(self, plan: Plan, as_planned: bool) -> Callable[[], Executable]:
+        """Compile a plan. ``as_planned`` asks for its plain kernels, whatever the options of the function."""
+        if self._interprets and not as_planned:
+            graph = expand(specialize(self.step.graph, plan.sizes))
+            return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
+        load = self._backend.compile(plan.program)
+        return (lambda: CheckedExecutable(load(), plan.program)) if self.check_numerics and not as_planned else load
+
+    def _check_batch(self, plan: Plan) -> None:
+        if self.step.trains and self._is_empty(plan):
+            raise ShapeError(f"a training step got an empty batch ({plan.sizes}), expected at least one sample")
+
+    def _is_empty(self, plan: Plan) -> bool:
+        return 0 in plan.sizes.values() or any(x.shape[:1] == (0,) for x in self.step.inputs)
+
+    @property
+    def _interprets(self) -> bool:
+        return self.backend == "numpy" and not self.optimize and not self.check_numerics
+
+    def program_for(self, backend: Backend, sizes: Mapping[str, Any]) -> Program:
+        """This function's program for any backend, such as the one that exported C is planned for."""
+        return self._plans.program(backend, check_sizes(self.step.size_names, sizes))
+
+    def plan(self, /, **sizes: int) -> Plan:
+        """The kernels and the memory of a call with these named sizes. Nothing is allocated or compiled."""
+        return self._plans.entry(sizes).plan
+
+    def source(self, backend: str = "native", /, **sizes: int) -> str:
+        """The generated C (``"native"``) or CUDA (``"cupy"``) as one text that compiles. It needs no device."""
+        if "backend" in sizes and "backend" not in self.step.size_names:
+            backend = str(sizes.pop("backend"))
+        printer = make_backend(backend, self.threads)
+        return printer.source(self.program_for(printer, sizes))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Time each kernel on these arguments. The state is left as it was."""
+        entry, arrays = self._prepare(args, kwargs)
+        by_name = {x.name: array for x, array in zip(self.step.inputs, arrays, strict=True)}
+        program, load = entry.plan.program, self._loader(entry.plan, as_planned=True)
+
+        def measure() -> list[float]:
+            before = {variable: variable.host().copy() for variable in self.step.updates}
+            self._make_room(program)
+            self._backend.acquire(self._variables)
+            self._hoisted = None
+            try:
+                return time_kernels(load(), program, [by_name[x.name] for x in program.inputs], repeats=5)
+            finally:
+                self._clock.ticks += 1
+                overwrite(before)
+
+        return Profile(entry.plan, self._claim.run(measure))
+
+    def save_state(self, path: PathLike, metadata: Mapping[str, str] | None = None) -> None:
+        """Write all of ``state``, and notes such as the epoch, to one safetensors file, replaced atomically."""
+        save_variables(path, self.step.state, metadata)
+
+    def load_state(self, path: PathLike) -> dict[str, str]:
+        """Read what ``save_state`` wrote, and return its metadata. A load that fails changes nothing."""
+        stored = checkpoint.read(path)
+        load_variables(self.step.state, stored.arrays, str(path), exact=True)
+        return stored.metadata
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{x.name}: {x.dtype}{x.shape}" for x in self.step.inputs)
+        return f"<Function({inputs}) on {self.backend}: {len(self.step.updates)} updates>"
+
+
+@dataclass(frozen=True)
+class Collective(Op):
+    """An operator that several processes run together, so that its step needs a function of another kind."""
+
+    kind = Kind.COMPOSITE
+
+    def function_type(self) -> type[Function]:
+        raise NotImplementedError(self.name)
+
+
+def compile(
+    inputs: Iterable[Tensor],
+    outputs: Any,
+    *,
+    updates: Mapping[Variable, Any] | None = None,
+    backend: str | None = None,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    optimize: bool = True,
+    check_numerics: bool = False,
+) -> Function:
+    """Turn a graph into a function of arrays. It is planned and compiled at the first call with each set of sizes.
+
+    Args:
+        inputs: Placeholders from ``sg.input``.
+        outputs: A tensor, or a list, tuple or dict of them. Results mirror it.
+        updates: The next value of parameters and state. Outputs and next values all see the old values.
+        backend: ``"native"``, ``"numpy"`` or ``"cupy"``. By default ``STATICGRAPH_BACKEND``, else native.
+        threads: By default ``STATICGRAPH_THREADS``, else the cores that the process may use.
+        memory_limit: Bytes for ``plan.peak_bytes``, met by recomputing activations.
+        optimize: False runs the graph as written, with one array for each node.
+        check_numerics: Raise ``NumericsError`` at the first NaN or infinity, leaving the state as it was.
+    """
+    if memory_limit is not None and not (
+        isinstance(memory_limit, int | float | np.number) and 0 <= memory_limit < np.inf
+    ):
+        raise ArgumentError(f"compile: got memory_limit={memory_limit!r}, expected a number of bytes")
+    step, limit = make_step(inputs, outputs, updates), None if memory_limit is None else int(memory_limit)
+    kind = next((node.op.function_type() for node in step.graph.nodes if isinstance(node.op, Collective)), Function)
+    return kind(step, choose_backend(backend, thread_count(threads)), limit, bool(optimize), bool(check_numerics))

@@ -1,0 +1,91 @@
+"""A function's plans: one for each set of sizes, kept for as long as their memory allows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from staticgraph.backends.protocol import Backend, Executable
+from staticgraph.ir.program import Program
+from staticgraph.ir.sizes import Binding, product
+from staticgraph.ir.target import Target
+from staticgraph.ops.leaves import Constant
+from staticgraph.passes.pipeline import Limit, Options, make_program
+from staticgraph.reports.plan import Plan
+from staticgraph.runtime.arguments import check_sizes
+from staticgraph.runtime.state import Variable
+from staticgraph.runtime.step import Step
+
+KEPT_BYTES = 256 << 20  # For the plans of one function. They share one arena, which is not counted here.
+NODE_BYTES = 2000  # About what a node takes in a plan, with its accesses and its part of the loaded code.
+
+
+def memory_outside(step: Step, sizes: Mapping[str, int], target: Target, program: Program) -> dict[str, int]:
+    """The parts of the peak that are not in the arena."""
+    homes = {buffer.home for kernel in program.kernels for buffer in kernel.buffers() if buffer.home is not None}
+    value_of = Binding(sizes)
+    return {
+        "state": sum(variable.nbytes for variable in step.state.values()),
+        "constants": sum(home.nbytes for home in homes if isinstance(home.op, Constant)),
+        "inputs": sum(value_of(product(x.shape)) * x.dtype.itemsize for x in step.inputs),
+        "outputs": sum(node.nbytes for node, _ in program.outputs),
+        "scratch": target.scratch_bytes(program),
+        "temporaries": max(map(target.transient_bytes, program.kernels), default=0),
+    }
+
+
+@dataclass(eq=False)
+class Entry:
+    """A plan, and what a call needs once it has been compiled."""
+
+    plan: Plan
+    load: Callable[[], Executable] | None = None
+    executable: Executable | None = None  # It is loaded again when the arena has moved.
+    used: list[int] | None = None  # The arguments that the program takes, unless that is all of them in order.
+    watched: list[Variable] = field(default_factory=list)  # What its setup kernels read.
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        nodes = sum(len(kernel.nodes) + len(kernel.reads) for kernel in self.plan.program.kernels)
+        return NODE_BYTES * (1 + nodes) + self.plan.memory["constants"]
+
+
+class Plans:
+    """It takes no lock, so planning blocks nobody. Two threads that ask for one new size may both plan it."""
+
+    def __init__(self, step: Step, backend: Backend, memory_limit: int | None, optimize: bool, reuse: bool) -> None:
+        self.step, self.backend = step, backend
+        self.memory_limit, self.optimize, self.reuse = memory_limit, optimize, reuse
+        self.by_sizes: dict[tuple[int, ...], Entry] = {}  # The one asked for longest ago comes first.
+        self.by_arguments: dict[Hashable, Entry] = {}  # The compiled ones, by the shapes and dtypes of a call.
+
+    def program(self, target: Target, sizes: Mapping[str, int]) -> Program:
+        outside = functools.partial(memory_outside, self.step, sizes, target)
+        limit = None if self.memory_limit is None else Limit(self.memory_limit, lambda p: sum(outside(p).values()))
+        return make_program(self.step.graph, sizes, Options(target, self.optimize, self.reuse, limit))
+
+    def entry(self, given: Mapping[str, Any]) -> Entry:
+        sizes = check_sizes(self.step.size_names, given)
+        key = tuple(sizes.values())
+        if (entry := self.by_sizes.pop(key, None)) is not None:
+            return self.by_sizes.setdefault(key, entry)
+        program = self.program(self.backend, sizes)
+        entry = Entry(Plan(program, sizes, self.backend.name, memory_outside(self.step, sizes, self.backend, program)))
+        self._make_room(entry.nbytes)
+        return self.by_sizes.setdefault(key, entry)
+
+    def _make_room(self, nbytes: int) -> None:
+        room = KEPT_BYTES - nbytes
+        for key, entry in reversed(self.by_sizes.copy().items()):
+            room -= entry.nbytes
+            if room < 0:
+                self.by_sizes.pop(key, None)
+        if room < 0:
+            kept = set(self.by_sizes.values())
+            self.by_arguments = {key: entry for key, entry in self.by_arguments.copy().items() if entry in kept}
+
+    def unload(self) -> None:
+        for entry in [*self.by_sizes.values(), *self.by_arguments.values()]:
+            entry.executable = None

@@ -1,0 +1,101 @@
+"""Parameters and state, as users read, assign, save and load them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from staticgraph import checkpoint
+from staticgraph.backends.storage import Stored, copy_all
+from staticgraph.checkpoint.files import PathLike
+from staticgraph.errors import DTypeError, ShapeError
+from staticgraph.ir.dtypes import Array, as_array, is_float
+from staticgraph.runtime.admission import Claim
+
+Key = TypeVar("Key")
+
+
+class LastWrite:
+    """Each write to any state leaves a new mark here. While it stays, a function need not look at its own state."""
+
+    mark = object()
+
+
+last_write = LastWrite()
+
+
+class Variable(Stored):
+    """A tensor with a stored value at a fixed address, shared by every function that uses it."""
+
+    __slots__ = ("owner", "role")
+
+    def __init__(self, value: Array, name: str | None = None, *, trainable: bool = False) -> None:
+        super().__init__(value, name, trainable=trainable)
+        # Unnamed state is called "<owner's name>.<role>", as in "0.W.adam.m".
+        self.owner: Variable | None = None
+        self.role: str | None = None
+
+    @property
+    def value(self) -> Array:
+        """A copy of the value. Assigning writes through to every compiled function."""
+        return Claim(reads=[self]).run(lambda: self.host().copy())
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        write_variables({self: value})
+
+    def checked(self, value: Any) -> Array:
+        """``value`` as an array that this variable can take."""
+        where = f"assigning to {self!r}"
+        if isinstance(value, np.ndarray) and is_float(value.dtype) != is_float(self.dtype):
+            raise DTypeError(f"{where}: got dtype {value.dtype}, expected {self.dtype}")
+        array = as_array(value, where, self.dtype)
+        if array.shape != self.shape:
+            raise ShapeError(f"{where}: got shape {array.shape}, expected {self.shape}")
+        return array
+
+    def __deepcopy__(self, memo: object) -> Variable:
+        return Variable(self.value, self.name, trainable=self.trainable)
+
+
+def read_variables(variables: Mapping[Key, Variable]) -> dict[Key, Array]:
+    """Copies of the values, all of one moment."""
+    return Claim(reads=variables.values()).run(lambda: {key: v.host().copy() for key, v in variables.items()})
+
+
+def write_variables(values: Mapping[Variable, Any]) -> None:
+    """Assign all of them, or none."""
+    arrays = {variable: variable.checked(value) for variable, value in values.items()}
+    Claim(writes=arrays).run(overwrite, arrays)
+
+
+def overwrite(arrays: Mapping[Variable, Array]) -> None:
+    """The caller has been admitted to these variables, and has checked the arrays."""
+    hosts = [variable.host() for variable in arrays]
+    for variable in arrays:  # First, since a write that goes unnoticed is wrong, and a false alarm is only slow.
+        variable.clocks[0].ticks += 1
+    last_write.mark = object()
+    copy_all(hosts, arrays.values())
+
+
+def save_variables(path: PathLike, variables: Mapping[str, Variable], metadata: Mapping[str, str] | None) -> None:
+    auxiliary = [name for name, variable in variables.items() if variable.role is not None]
+
+    def encode() -> list[bytes | memoryview]:
+        return checkpoint.encode({name: variable.host() for name, variable in variables.items()}, auxiliary, metadata)
+
+    checkpoint.replace_file(path, *Claim(reads=variables.values()).run(encode))
+
+
+def load_variables(
+    variables: Mapping[str, Variable],
+    arrays: Mapping[str, Array],
+    source: str,
+    *,
+    exact: bool,
+    absent: Sequence[str] = (),
+) -> None:
+    checkpoint.check_match(variables, arrays, source, exact=exact, absent=absent)
+    write_variables({variable: arrays[name] for name, variable in variables.items()})
