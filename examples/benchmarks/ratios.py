@@ -1,6 +1,6 @@
 """Ratios between two ways of running one workload, taking turns in one process.
 
-python ratios.py [inference] [threads] [batch] [memory] [winograd] [call]
+python ratios.py [inference] [threads] [batch] [memory] [winograd] [call] [callers]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import os
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -115,7 +116,23 @@ def call():
     print(f"a call that does next to nothing: {milliseconds * 1e3:.1f} microseconds")
 
 
-MEASURES = {measure.__name__: measure for measure in (inference, threads, memory, winograd, call)}
+def callers():
+    """Threads that each call a one-thread inference function of their own, on the same weights."""
+    work = WORKLOADS["resnet20"]
+    images, x = batch(work)[0][:4], sg.input("x", (4, *work.x[1:]))
+    y = work.model(Trained("native"), x)
+    functions = [sg.compile([x], y, backend="native", threads=1) for _ in range(2)]
+
+    def serve(function):
+        for _ in range(50):
+            function(images)
+
+    with ThreadPoolExecutor(2) as pool:
+        one, two = alternate(partial(serve, functions[0]), lambda: list(pool.map(serve, functions)))
+    print(f"resnet20 inference, batch 4: two callers have {2 * one / two:.2f} times the throughput of one")
+
+
+MEASURES = {measure.__name__: measure for measure in (inference, threads, memory, winograd, call, callers)}
 MEASURES["batch"] = batch_sizes
 
 if __name__ == "__main__":

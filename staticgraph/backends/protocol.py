@@ -120,7 +120,7 @@ class HostExecutable(Executable):
         self.program, self.arena = program, arena
         self.input_views = [self.inspect(access) for access in program.inputs.values()]
         self.output_views = [self.inspect(access) for _, access in program.outputs]
-        self._result_types = [(view.shape, view.dtype) for view in self.output_views]
+        self.result_types = [(view.shape, view.dtype) for view in self.output_views]
         self.end = len(program.kernels)
 
     def memory(self, buffer: Buffer) -> Array:
@@ -137,17 +137,19 @@ class HostExecutable(Executable):
         strides = [stride * size for stride in access.strides]
         return np.ndarray(access.shape, access.dtype, self.memory(access.buffer).data, access.offset * size, strides)
 
-    # These run in every call, and in a small step zip's check of the lengths would show.
     def feed(self, inputs: Sequence[Any]) -> None:
-        for view, array in zip(self.input_views, inputs):  # noqa: B905
+        for view, array in zip(self.input_views, inputs, strict=True):
             view[...] = array
 
     def finish(self, first: int) -> list[Any]:
         try:  # Before any update, since there may be no room for them.
-            results = [np.empty(shape, dtype) for shape, dtype in self._result_types]
+            results = [np.empty(shape, dtype) for shape, dtype in self.result_types]
         except MemoryError:
-            raise refused_memory("the results", sum(view.nbytes for view in self.output_views)) from None
+            raise self.no_room_for_results() from None
         self.run_kernels(first, self.end)
-        for result, view in zip(results, self.output_views):  # noqa: B905
+        for result, view in zip(results, self.output_views, strict=True):
             result[...] = view
         return results
+
+    def no_room_for_results(self) -> MemoryLimitError:
+        return refused_memory("the results", sum(view.nbytes for view in self.output_views))

@@ -3,15 +3,15 @@
 Whoever touches state says what it reads and writes, joins a queue, and waits for the earlier entries that conflict
 with it. So calls on separate state overlap, readers share, and a writer is never starved.
 
-An entry holds a lock of its own for as long as it is in force. Waiting is taking that lock, and ``with`` releases it
+An entry is a lock, held for as long as it is in force. Waiting is taking that lock, and ``with`` releases it
 even if Ctrl-C lands in the clean-up, so an interrupted call blocks nobody.
 """
 
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Iterable
+from threading import Lock, RLock, get_ident
 from typing import TypeVar, TypeVarTuple
 
 import networkx as nx
@@ -35,81 +35,68 @@ class Claim:
         return not (self.writes.isdisjoint(other.touches) and other.writes.isdisjoint(self.touches))
 
     def run(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        entry = _Entry(self)
-        with entry.in_force:
+        entry = Lock()
+        with entry:
             try:
-                entry.wait()
+                _wait_in_queue(entry, self)
                 return work(*arguments)
             finally:
                 _queue.pop(entry, None)
 
 
-class _Entry:
-    __slots__ = ("awaited", "claim", "in_force", "thread")
-
-    def __init__(self, claim: Claim) -> None:
-        self.claim = claim
-        self.thread = threading.get_ident()
-        self.in_force = threading.Lock()
-        self.awaited: list[_Entry] = []  # Empty once it has been admitted.
-
-    def wait(self) -> None:
-        with _joining:
-            if _queue:
-                self.awaited = self._conflicting()
-            _queue[self] = None
-        while self.awaited:
-            with self.awaited[-1].in_force:
-                self.awaited.pop()
-
-    def _conflicting(self) -> list[_Entry]:
-        earlier = [entry for entry in list(_queue) if entry.in_force.locked()]
-        conflicting = [entry for entry in earlier if entry.claim.conflicts(self.claim)]
-        stalled = _waiting_for(self.thread, earlier) if conflicting else set()
-        # This comes from inside a CustomOp. The calls that it holds up have written nothing yet, so it goes first.
-        for entry in stalled:
-            if not entry.awaited and not entry.claim.writes.isdisjoint(self.claim.writes):
-                raise BackendError(
-                    "a compiled function cannot be called from inside one of its own CustomOps, "
-                    "and a CustomOp cannot write state that the call around it updates"
-                )
-        return [entry for entry in conflicting if entry not in stalled]
+# For each entry: its claim, its thread, and the entries that it still waits for.
+_queue: dict[Lock, tuple[Claim, int, list[Lock]]] = {}
+_joining = RLock()  # A signal handler may read state while its thread is joining the queue.
+_forks: dict[int, Lock] = {}  # By thread.
 
 
-def _waiting_for(thread: int, entries: list[_Entry]) -> set[_Entry]:
-    """The entries that cannot end before ``thread`` goes on: its own, and those that wait for them."""
-    if all(entry.thread != thread for entry in entries):
-        return set()
-    holds_up: nx.DiGraph[_Entry | int] = nx.DiGraph()
-    for entry in entries:
-        holds_up.add_edge(entry.thread, entry)
-        holds_up.add_edges_from((awaited, entry.thread) for awaited in list(entry.awaited))
-    return {entry for entry in nx.descendants(holds_up, thread) if isinstance(entry, _Entry)}
+def _wait_in_queue(entry: Lock, claim: Claim) -> None:
+    with _joining:
+        awaited = _conflicting(claim) if _queue else []
+        _queue[entry] = claim, get_ident(), awaited
+    while awaited:
+        with awaited[-1]:
+            awaited.pop()
 
 
-_queue: dict[_Entry, None] = {}
-_joining = threading.RLock()  # A signal handler may read state while its thread is joining the queue.
-_forks: dict[int, _Entry] = {}  # By thread.
+def _conflicting(claim: Claim) -> list[Lock]:
+    earlier = {entry: facts for entry, facts in _queue.copy().items() if entry.locked()}
+    conflicting = [entry for entry, (other, _, _) in earlier.items() if other.conflicts(claim)]
+    if not conflicting or all(thread != get_ident() for _, thread, _ in earlier.values()):
+        return conflicting
+    # This comes from inside a CustomOp. The calls that it holds up have written nothing yet, so it goes before them.
+    holds_up: nx.DiGraph[Lock | int] = nx.DiGraph()
+    for entry, (_, thread, awaited) in earlier.items():
+        holds_up.add_edge(thread, entry)
+        holds_up.add_edges_from((other, thread) for other in awaited.copy())
+    held_up = nx.descendants(holds_up, get_ident())
+    for entry, (other, _, awaited) in earlier.items():
+        if entry in held_up and not awaited and not other.writes.isdisjoint(claim.writes):
+            raise BackendError(
+                "a compiled function cannot be called from inside one of its own CustomOps, "
+                "and a CustomOp cannot write state that the call around it updates"
+            )
+    return [entry for entry in conflicting if entry not in held_up]
 
 
 def _before_fork() -> None:
     """A fork waits for the running calls, so that the child never sees half a step."""
-    entry = _forks[threading.get_ident()] = _Entry(Claim(alone=True))
-    entry.in_force.acquire()
-    entry.wait()
+    entry = _forks[get_ident()] = Lock()
+    entry.acquire()
+    _wait_in_queue(entry, Claim(alone=True))
 
 
 def _after_fork() -> None:
-    entry = _forks.pop(threading.get_ident())
+    entry = _forks.pop(get_ident())
     _queue.pop(entry, None)
-    entry.in_force.release()
+    entry.release()
 
 
 def _in_child() -> None:
     global _joining
-    _joining = threading.RLock()
-    for entry in list(_queue):
-        if entry.thread != threading.get_ident():  # Only the forking thread lives on.
+    _joining = RLock()
+    for entry, (_, thread, _) in _queue.copy().items():
+        if thread != get_ident():  # Only the forking thread lives on.
             del _queue[entry]
     _after_fork()
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES, Image, S
 from staticgraph.backends.native.toolchain import Toolchain
 from staticgraph.backends.native.unit import RUNTIME, Unit
 from staticgraph.backends.protocol import HostExecutable, home_bytes
+from staticgraph.errors import BoundsError
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Program
 
@@ -26,7 +29,7 @@ def _runtime(toolchain: Toolchain) -> list[library.Library]:
     return []
 
 
-def runner(toolchain: Toolchain) -> Callable[[int, int], int]:
+def runner(toolchain: Toolchain) -> Callable[..., int]:
     """``sg_run``. If two threads load it at once, both use the first copy, and so one pool."""
     loaded = _runtime(toolchain)
     if not loaded:
@@ -57,6 +60,7 @@ class NativeExecutable(HostExecutable):
         for symbol, places in image.relocations.items():
             self._words[places] += self._address(symbol)
         self._start = self._address(Memory.IMAGE)
+        self._step = [ctypes.c_void_p(self._start + index * KERNEL_BYTES) for index in (program.setup, self.end)]
         self._on_host: dict[int, Callable[[], None]] = {}
         for index, kernel in enumerate(program.kernels):
             if kernel.on_host and (node := kernel.anchor) is not None:
@@ -69,6 +73,25 @@ class NativeExecutable(HostExecutable):
             return self._libraries[symbol].address(symbol.symbol)
         return int((self._memory[symbol] if isinstance(symbol, Memory) else home_bytes(symbol)).ctypes.data)
 
+    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
+        """The usual call is spelled out here, since in a small step each Python call would show."""
+        if setup or self._on_host:
+            return super().run(inputs, setup)
+        try:
+            results = list(starmap(np.empty, self.result_types))
+        except MemoryError:
+            raise self.no_room_for_results() from None
+        for place, view in enumerate(self.input_views):
+            view[...] = inputs[place]
+        if check := self._run(*self._step):
+            raise self._refusal(check)
+        for place, view in enumerate(self.output_views):
+            results[place][...] = view
+        return results
+
+    def _refusal(self, check: int) -> BoundsError:
+        return self._checks[check - 1].refusal(int(self._fault[1]))
+
     def run_kernels(self, first: int, end: int) -> None:
         """The updates come after the last kernel in Python, so one call into C applies them all."""
         for index, call in self._on_host.items():
@@ -80,4 +103,4 @@ class NativeExecutable(HostExecutable):
 
     def _run_in_c(self, first: int, end: int) -> None:
         if check := self._run(self._start + first * KERNEL_BYTES, self._start + end * KERNEL_BYTES):
-            raise self._checks[check - 1].refusal(int(self._fault[1]))
+            raise self._refusal(check)
