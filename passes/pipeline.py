@@ -6,11 +6,17 @@ import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from staticgraph.errors import MemoryLimitError
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Program
 from staticgraph.ir.target import Target
+from staticgraph.ops.loop import Loop
+from staticgraph.passes.loops.bodies import plan_bodies
+from staticgraph.passes.loops.motion import move_products
+from staticgraph.passes.loops.prune import prune
+from staticgraph.passes.loops.segments import segment_scans
 from staticgraph.passes.planning.bufferize import bufferize
 from staticgraph.passes.planning.fuse import fuse, unfused
 from staticgraph.passes.planning.groups import Group
@@ -27,7 +33,7 @@ from staticgraph.passes.rewrites.specialize import expand, specialize
 from staticgraph.passes.rewrites.steady import steady_nodes
 from staticgraph.passes.verify import verify
 
-__all__ = ["Limit", "Options", "make_program"]
+__all__ = ["Limit", "Options", "Pipeline"]
 
 Rewrite = Callable[[StepGraph], StepGraph]
 
@@ -38,6 +44,7 @@ class Options:
     optimize: bool = True  # Without it each node is a kernel, and state changes last.
     reuse: bool = True  # Without it each value has its own memory.
     limit: Limit | None = None
+    stepped: bool = False  # Python steps through every loop, to look at the values inside.
 
 
 @contextmanager
@@ -53,9 +60,40 @@ def _collector_paused() -> Iterator[None]:
         gc.enable()
 
 
-@_collector_paused()
-def make_program(graph: StepGraph, sizes: Mapping[str, int], options: Options) -> Program:
-    graph = specialize(graph, sizes)
+class Pipeline:
+    """Plans one graph for any sizes. What does not depend on them is done once."""
+
+    def __init__(self, graph: StepGraph) -> None:
+        self._given = graph
+        self._has_loops = any(isinstance(node.op, Loop) for node in graph.nodes)
+
+    @functools.cached_property
+    def as_written(self) -> StepGraph:
+        return prune(self._given)
+
+    @functools.cached_property
+    def _fastest(self) -> StepGraph:
+        return prune(move_products(self._given))
+
+    def _forms(self, sizes: Mapping[str, int], options: Options) -> Iterator[StepGraph]:
+        """The graph with its sizes bound, from the fastest form of its loops to the one that needs least memory."""
+        yield specialize(self._fastest if options.optimize else self.as_written, sizes)
+        if options.optimize and self._has_loops:
+            yield (as_written := specialize(self.as_written, sizes))
+            yield segment_scans(as_written)
+
+    @_collector_paused()
+    def program(self, sizes: Mapping[str, int], options: Options) -> Program:
+        refusals = []
+        for graph in self._forms(sizes, options):
+            try:
+                return _plan(graph, options)
+            except MemoryLimitError as refusal:
+                refusals.append(refusal)
+        raise min(refusals, key=lambda refusal: refusal.required_bytes)
+
+
+def _plan(graph: StepGraph, options: Options) -> Program:
     for rewrite in _rewrites(options):
         graph = rewrite(graph)
     graph, places = assign_layouts(graph, options.target)
@@ -73,11 +111,16 @@ def make_program(graph: StepGraph, sizes: Mapping[str, int], options: Options) -
 def _rewrites(options: Options) -> list[Rewrite]:
     """From a graph with bound sizes to the target's primitives."""
     target = options.target
+
+    def plan_body(body: StepGraph, target: Target) -> Program:
+        return _plan(body, replace(options, target=target, limit=None))
+
+    loops = functools.partial(plan_bodies, target=target, plan=plan_body, stepped=options.stepped)
     if not options.optimize:
         return [
             expand,
             lambda graph: graph.rewrite(without_empty),
-            lambda graph: target.lower(graph, ()),
+            lambda graph: target.lower(loops(graph), ()),
             _changes_only,
         ]
     return [
@@ -86,6 +129,7 @@ def _rewrites(options: Options) -> list[Rewrite]:
         simplify,
         # Simplified again, the gradients of a table and of its weights share one scatter.
         *([_and_simplify(multiply_tables)] if target.scatters_fast else []),
+        loops,
         # It sees no empty or dead operator. Simplified again, layers that share weights share their packed form.
         _and_simplify(lambda graph: target.lower(graph, steady_nodes(graph))),
         _changes_only,

@@ -21,6 +21,7 @@ from staticgraph.errors import (
     PlanError,
     ShapeError,
 )
+from staticgraph.functions.control import cond, scan, while_loop
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.custom import CustomOp
 from staticgraph.ops.random import seed
@@ -77,6 +78,7 @@ __all__ = [
     "Variable",
     "check_gradients",
     "compile",
+    "cond",
     "constant",
     "data",
     "export_c",
@@ -88,6 +90,8 @@ __all__ = [
     "nn",
     "optim",
     "parameter",
+    "scan",
     "seed",
     "state",
+    "while_loop",
 ]

@@ -21,6 +21,8 @@ from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.tensor import Kind, Op, Result, Several, Spec
 from staticgraph.ops import broadcast, convolution, elementwise, pooling, reductions, shaping, updates
 from staticgraph.ops.indexing import Take
+from staticgraph.ops.loop import Loop
+from staticgraph.ops.planned_loop import PlannedLoop
 
 MODULES = [importlib.import_module(f"{ops.__name__}.{module.name}") for module in pkgutil.iter_modules(ops.__path__)]
 BASES = {  # They only share code between operators.
@@ -52,9 +54,14 @@ METHODS = {
 }
 
 
+# Every backend gets a loop with its body planned, and those without a row for that have Python step through it.
+LOOPS = {Loop: ([ONNX], ["reference"]), PlannedLoop: ([native_backend.HEAVY], [])}
+
+
 def gaps(operator):
-    missing = [table.owner for table in TABLES.get(operator.kind, ()) if operator not in table.rows]
-    for name in METHODS.get(operator.kind, ()):
+    tables, methods = LOOPS.get(operator, (TABLES.get(operator.kind, ()), METHODS.get(operator.kind, ())))
+    missing = [table.owner for table in tables if operator not in table.rows]
+    for name in methods:
         placeholders = [None, getattr(Op, name, None), shaping.View.restride, broadcast.Reduction.identity]
         missing += [name] * (getattr(operator, name, None) in placeholders)
     return missing

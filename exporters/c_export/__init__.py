@@ -12,6 +12,7 @@ from staticgraph.errors import ArgumentError, DTypeError, MemoryLimitError
 from staticgraph.exporters.c_export.interface import Interface
 from staticgraph.exporters.c_export.step import step_source
 from staticgraph.ir.tensor import Kind
+from staticgraph.ops.planned_loop import all_kernels, loop_of
 from staticgraph.runtime.function import Function
 
 MOST_STATIC_BYTES = 2**31 - 2**26  # What a linker can address in the usual code model, less room for the code.
@@ -33,7 +34,7 @@ def export_c(function: Function, directory: PathLike, *, name: str = "model", **
         raise ArgumentError(f"export_c: got {sizes} for a training step, expected at least one sample")
     backend = NativeBackend(function.threads)
     program = function.program_for(backend, sizes)
-    nodes = (node for kernel in program.kernels for node in kernel.nodes)
+    nodes = (node for kernel in all_kernels(program) if loop_of(kernel) is None for node in kernel.nodes)
     if in_python := sorted({f"{node.op.name} ({node.origin})" for node in nodes if node.op.kind is Kind.HOST}):
         raise ArgumentError(f"export_c: these operators run in Python, so they have no C: {', '.join(in_python)}")
     needed = program.arena_bytes + sum(variable.nbytes for variable in function.step.state.values())

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,19 +19,34 @@ from staticgraph.ir.sizes import Atom, Dim, Shape, atoms_behind, is_static, plai
 
 @dataclass(eq=False)
 class Node:
-    """An operator with one result that counts. With no ``op_type`` it is a graph input or an initializer."""
+    """A value and what makes it: an operator, or a further result of ``first``; else an input or an initializer."""
 
     label: str
     op_type: str = ""
     inputs: tuple[Value, ...] = ()
     attributes: dict[str, Any] = field(default_factory=dict)
     array: Array | None = None
+    first: Node | None = None
+    further: tuple[Node, ...] = ()
 
 
 class Value(NamedTuple):
     node: Node
     dtype: DType
     shape: Shape | None = None  # None where nothing depends on it.
+
+
+@dataclass(eq=False, repr=False)
+class Subgraph:
+    """The body of a loop or a branch. It may use the values around it."""
+
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def input(self, dtype: DType, shape: Shape) -> Value:
+        self.inputs.append(Value(Node("step"), dtype, shape))
+        return self.inputs[-1]
 
 
 def element_type(dtype: DType) -> int:
@@ -41,11 +58,40 @@ class Builder:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.initializers: list[Node] = []
         self.scope = ""  # What the labels of new nodes start with.
-        self._known: dict[tuple[Any, ...], Node] = {}
-        self._sizes: dict[Dim, Value] = {}
-        self._atoms: dict[Atom, Value] = {}
+        self.absent = Value(Node(""), BOOL)  # An optional operand that is left out.
+        self._constants: dict[tuple[Any, ...], Node] = {}
+        self._known: ChainMap[tuple[Any, ...], Node] = ChainMap()
+        self._sizes: ChainMap[Dim, Value] = ChainMap()
+        self._atoms: ChainMap[Atom, Value] = ChainMap()
         self._measured: dict[str, tuple[Value, int]] = {}
+
+    def _memos(self) -> list[ChainMap[Any, Any]]:
+        return [self._known, self._sizes, self._atoms]
+
+    @contextmanager
+    def subgraph(self) -> Iterator[Subgraph]:
+        """The nodes that are made inside belong to it, and are forgotten afterwards."""
+        outer, inner = self.nodes, Subgraph()
+        self.nodes = inner.nodes
+        for memo in self._memos():
+            memo.maps.insert(0, {})
+        yield inner
+        inner.outputs = [self.copy(value) for value in inner.outputs]  # Each needs a node of its own, inside.
+        for memo in self._memos():
+            del memo.maps[0]
+        self.nodes = outer
+
+    def copy(self, x: Value) -> Value:
+        self.nodes.append(Node("Identity", "Identity", (x,)))
+        return x._replace(node=self.nodes[-1])
+
+    def several(self, op_type: str, inputs: Sequence[Value], like: Sequence[Value], **attributes: Any) -> list[Value]:
+        """An operator with one result for each of ``like``, of that dtype."""
+        first = self.op(op_type, *inputs, **attributes).node
+        first.further = first.further or tuple(Node(first.label, first=first) for _ in like[1:])
+        return [Value(node, value.dtype) for node, value in zip((first, *first.further), like, strict=True)]
 
     def _once(self, key: tuple[Any, ...], node: Node) -> Node:
         if self._known.setdefault(key, node) is node:
@@ -53,8 +99,8 @@ class Builder:
         return self._known[key]
 
     def leaf(self, label: str, dtype: DType, shape: Shape, array: Array | None = None) -> Value:
-        self.nodes.append(Node(label, array=array))
-        value = Value(self.nodes[-1], dtype, shape)
+        value = Value(Node(label, array=array), dtype, shape)
+        self.initializers += [] if array is None else [value.node]
         for axis, size in enumerate(shape):
             if (name := plain_name(size)) is not None:
                 self._measured.setdefault(name, (value, axis))
@@ -62,8 +108,10 @@ class Builder:
 
     def constant(self, value: Any, dtype: DType = INT64) -> Value:
         array = np.asarray(value, dtype)
-        node = self._once((array.tobytes(), array.shape, dtype), Node("constant", array=array))
-        return Value(node, dtype, array.shape)
+        key = (array.tobytes(), array.shape, dtype)
+        if key not in self._constants:
+            self._constants[key] = self.leaf("constant", dtype, array.shape, array).node
+        return Value(self._constants[key], dtype, array.shape)
 
     def op(self, op_type: str, /, *inputs: Value, dtype: DType | None = None, **attributes: Any) -> Value:
         """The result has the dtype of the first operand, unless given."""

@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-from staticgraph.exporters.onnx_export import convolution, elementwise, movement, patches, pooling, products, reductions
-from staticgraph.exporters.onnx_export.builder import Node, element_type
+from staticgraph.exporters.onnx_export import (
+    convolution,
+    elementwise,
+    loops,
+    movement,
+    patches,
+    pooling,
+    products,
+    reductions,
+)
+from staticgraph.exporters.onnx_export.builder import Node, Subgraph, Value, element_type
 from staticgraph.exporters.onnx_export.names import Names, name_interface
 from staticgraph.exporters.onnx_export.translator import Rule, Translator
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Tensor
+from staticgraph.passes.loops.prune import prune
 from staticgraph.runtime.state import Variable
 from staticgraph.runtime.step import Step
 from staticgraph.version import VERSION
 
 OPSET, IR_VERSION = 18, 8
-FAMILIES = (convolution, elementwise, movement, patches, pooling, products, reductions)
+FAMILIES = (convolution, elementwise, loops, movement, patches, pooling, products, reductions)
 RULES = Table[Rule]("the ONNX exporter", {op: rule for family in FAMILIES for op, rule in family.RULES.items()})
 
 
 def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, dict[str, Array]]:
     """The model without its initializers, and their arrays, which alias the state. ``carried`` goes in and out."""
     graph, names = StepGraph(step.outputs, {variable: step.updates[variable] for variable in carried}), Names()
+    graph = prune(graph)
     onnx = Translator(graph, RULES)
     interface = name_interface(names, step, carried)
     fed = dict(zip(step.inputs, interface.inputs, strict=True))
@@ -39,18 +50,17 @@ def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, d
     results = []
     for tensor, name in zip(graph.outputs, interface.outputs, strict=True):
         value = onnx.value(tensor)
-        node = value.node
-        if node in named or not node.op_type:  # An input, a constant or a repeat.
-            node = Node("Identity", "Identity", (value,))
-            onnx.nodes.append(node)
-        named[node] = name
-        results.append(node)
-    nodes = _needed(onnx.nodes, [*results, *(state[variable] for variable in carried)])
-    labels = {node: names.fresh(node.label) for node in nodes if node.op_type or node not in named}
-    named = labels | named
+        if value.node in named or not value.node.op_type:  # An input, a constant or a repeat.
+            value = onnx.copy(value)
+        named[value.node] = name
+        results.append(value.node)
+    needed = {*results, *(state[variable] for variable in carried)}
+    nodes = _prune(onnx.nodes, needed)
+    initializers = [node for node in onnx.initializers if node in needed]
+    named |= {node: names.fresh(node.label) for node in initializers if node not in named} | {onnx.absent.node: ""}
 
     proto = helper.make_graph(
-        [_node_proto(node, labels[node], named, names) for node in nodes if node.op_type],
+        [_node_proto(node, named, names) for node in nodes],
         "staticgraph",
         [_value_info(name, tensor) for tensor, name in fed.items()],
         [_value_info(name, tensor) for tensor, name in zip(graph.outputs, interface.outputs, strict=True)],
@@ -62,14 +72,18 @@ def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, d
         producer_name="staticgraph",
         producer_version=VERSION,
     )
-    return model, {named[node]: node.array for node in nodes if node.array is not None}
+    return model, {named[node]: node.array for node in initializers if node.array is not None}
 
 
-def _needed(nodes: list[Node], roots: Iterable[Node]) -> list[Node]:
-    needed = set(roots)
+def _prune(nodes: list[Node], needed: set[Node]) -> list[Node]:
+    """The nodes that the ``needed`` values take, which adds their operands to those."""
     for node in reversed(nodes):
-        if node in needed:
-            needed.update(x.node for x in node.inputs)
+        if node in needed or not needed.isdisjoint(node.further):
+            needed.update([node, *(x.node for x in node.inputs)])
+            for inner in node.attributes.values():
+                if isinstance(inner, Subgraph):
+                    needed.update(y.node for y in inner.outputs)
+                    inner.nodes = _prune(inner.nodes, needed)
     return [node for node in nodes if node in needed]
 
 
@@ -78,22 +92,22 @@ def _value_info(name: str, tensor: Tensor) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, element_type(tensor.dtype), shape)
 
 
-def _node_proto(node: Node, name: str, named: dict[Node, str], names: Names) -> NodeProto:
-    outputs, attributes = [named[node]], node.attributes
-    if node.op_type == "Scan":
-        outputs.insert(0, names.fresh(f"{name}/last"))
-        attributes = attributes | {"body": _renamed(attributes["body"], name, names)}
-    return helper.make_node(node.op_type, [named[x.node] for x in node.inputs], outputs, name, **attributes)
+def _node_proto(node: Node, named: dict[Node, str], names: Names) -> NodeProto:
+    """Names are unique in the whole model, so that no subgraph shadows one."""
+    label = names.fresh(node.label)
+    outputs = [named.setdefault(node, label), *(named.setdefault(other, names.fresh(label)) for other in node.further)]
+    attributes = {
+        key: _graph_proto(value, label, named, names) if isinstance(value, Subgraph) else value
+        for key, value in node.attributes.items()
+    }
+    return helper.make_node(node.op_type, [named[x.node] for x in node.inputs], outputs, label, **attributes)
 
 
-def _renamed(body: GraphProto, scope: str, names: Names) -> GraphProto:
-    """A copy that shadows no name of the graph around it."""
-    copy = GraphProto()
-    copy.CopyFrom(body)
-    own = [*(x.name for x in body.input), *(name for node in body.node for name in node.output)]
-    new = {name: names.fresh(f"{scope}/{name}") for name in own}
-    for info in (*copy.input, *copy.output):
-        info.name = new[info.name]
-    for node in copy.node:
-        node.input[:], node.output[:] = ([new[name] for name in side] for side in (node.input, node.output))
-    return copy
+def _graph_proto(graph: Subgraph, scope: str, named: dict[Node, str], names: Names) -> GraphProto:
+    def info(value: Value) -> ValueInfoProto:
+        shape = None if value.shape is None else [size if isinstance(size, int) else None for size in value.shape]
+        return helper.make_tensor_value_info(named[value.node], element_type(value.dtype), shape)
+
+    named |= {x.node: names.fresh(f"{scope}/{x.node.label}") for x in graph.inputs}
+    nodes = [_node_proto(node, named, names) for node in graph.nodes]
+    return helper.make_graph(nodes, scope, list(map(info, graph.inputs)), list(map(info, graph.outputs)))

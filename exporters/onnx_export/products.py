@@ -1,16 +1,12 @@
-"""Matrix products, and the linear recurrence."""
+"""Matrix products."""
 
 from __future__ import annotations
 
-from onnx import GraphProto, helper
-
-from staticgraph.exporters.onnx_export.builder import Value, element_type
+from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
-from staticgraph.ir.dtypes import DType
 from staticgraph.ir.sizes import Shape, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.einsum import Einsum
-from staticgraph.ops.recurrence import Recurrence
 from staticgraph.ops.shaping import Ints
 
 
@@ -41,36 +37,4 @@ def _einsum(onnx: Translator, node: Tensor, op: Einsum, a: Tensor, b: Tensor) ->
     return onnx.transpose(y, [labels.index(label) for label in op.out])._replace(shape=None)
 
 
-def _one_step(dtype: DType) -> GraphProto:
-    """From the carry and one step's a and b, to the next carry and the carry that this step saw."""
-    nodes = [
-        helper.make_node("Mul", ["a", "carry"], ["kept"]),
-        helper.make_node("Add", ["kept", "b"], ["next"]),
-        helper.make_node("Identity", ["carry"], ["seen"]),
-    ]
-    inputs, outputs = (
-        [helper.make_tensor_value_info(name, element_type(dtype), None) for name in names]
-        for names in (("carry", "a", "b"), ("next", "seen"))
-    )
-    return helper.make_graph(nodes, "recurrence", inputs, outputs)
-
-
-def _recurrence(onnx: Translator, node: Tensor, op: Recurrence, a: Tensor, b: Tensor, start: Tensor) -> Value:
-    # The start is nearly always a broadcast along the axis, which need not be carried out.
-    source = onnx.compact(start)
-    source = onnx.reshape(source, (1,) * (node.ndim - len(source.shape or ())) + (source.shape or ()))
-    first = onnx.op("Gather", source, onnx.constant(-1 if op.reverse else 0), axis=op.axis)
-    order = [op.axis, *(axis for axis in range(node.ndim) if axis != op.axis)]
-    steps = onnx.op(
-        "Scan",
-        onnx.expand(first, tuple(node.shape[axis] for axis in order[1:])),
-        *(onnx.transpose(onnx.value(x), order) for x in (a, b)),
-        body=_one_step(node.dtype),
-        num_scan_inputs=2,
-        scan_input_directions=[int(op.reverse)] * 2,
-        scan_output_directions=[int(op.reverse)],
-    )
-    return onnx.transpose(steps, [order.index(axis) for axis in range(node.ndim)])
-
-
-RULES: Rules = {Einsum: _einsum, Recurrence: _recurrence}
+RULES: Rules = {Einsum: _einsum}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -12,11 +12,12 @@ from staticgraph.ir.graph import Graph, nodes_behind
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind, Op, Tensor
+from staticgraph.ops.loop import Loop, all_nodes
 from staticgraph.passes.rewrites.simplify import without_empty
 
 # A rule takes the translator, the node, its operator and its operands. It gives the ONNX value, or the same
 # result as other tensors. A value that states a shape other than the node's stands for its broadcast.
-Rule: TypeAlias = Callable[..., Value | Tensor]
+Rule: TypeAlias = Callable[..., Value | Tensor | list[Value]]
 Rules: TypeAlias = Mapping[type[Op], Rule]
 
 
@@ -28,13 +29,15 @@ class Translator(Builder):
     def __init__(self, graph: Graph, rules: Table[Rule]) -> None:
         super().__init__()
         self._rules = rules
-        self._values: dict[Tensor, Value] = {}
-        self.uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
-        foreign = [
-            node
-            for node in graph.nodes
-            if node.op not in rules and node.op.kind not in (Kind.COMPOSITE, Kind.LEAF, Kind.RESULT)
-        ]
+        self._values: ChainMap[Tensor, Value] = ChainMap()
+        self.results: dict[Tensor, list[Value]] = {}  # Of the nodes that have several.
+        nodes = all_nodes(graph)
+        graphs = [graph, *(node.op.body for node in nodes if isinstance(node.op, Loop))]
+        self.uses = Counter(
+            [*(y for each in graphs for y in each.outputs), *(x for node in nodes for x in node.inputs)]
+        )
+        self.has_gradients = any(node.origin.backward for node in nodes)
+        foreign = [node for node in nodes if node.op not in rules and node.op.kind not in (Kind.COMPOSITE, Kind.LEAF)]
         if foreign:
             listed = "; ".join(dict.fromkeys(f"{node.op.name!r} ({node.origin})" for node in foreign))
             raise ArgumentError(f"export_onnx: standard ONNX has no form of {listed}; export a function without it")
@@ -43,6 +46,12 @@ class Translator(Builder):
         """An input, or with its ``array`` a variable."""
         self._values[tensor] = self.leaf(label, tensor.dtype, tensor.shape, array)
         return self._values[tensor]
+
+    def _memos(self) -> list[ChainMap[Any, Any]]:
+        return [*super()._memos(), self._values]
+
+    def bind(self, ports: Mapping[Tensor, Value]) -> None:
+        self._values.update({port: value._replace(shape=port.shape) for port, value in ports.items()})
 
     def value(self, tensor: Tensor) -> Value:
         return self.expand(self.compact(tensor), tensor.shape)
@@ -62,11 +71,13 @@ class Translator(Builder):
         if 0 in node.shape:
             return self.constant(0, node.dtype)
         rule = expanded if node.op.kind is Kind.COMPOSITE and node.op not in self._rules else self._rules[node.op]
-        result: Value | Tensor = node
+        result: Value | Tensor | list[Value] = node
         if any(0 in x.shape for x in node.inputs):  # Runtimes differ on empty operands, so none is left to them.
             result = node.op.expand(*node.inputs) if node.op.kind is Kind.COMPOSITE else without_empty(node)
         if result is node:
             result = rule(self, node, node.op, *node.inputs)
+        if isinstance(result, list):
+            self.results[node], result = result, self.absent
         if isinstance(result, Tensor):
             result = self.compact(result) if result.shape == node.shape else self.value(result)._replace(shape=None)
         return Value(result.node, node.dtype, node.shape if result.shape is None else result.shape)

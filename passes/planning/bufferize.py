@@ -12,6 +12,7 @@ from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.cast import Copy
 from staticgraph.ops.leaves import Input
+from staticgraph.ops.planned_loop import lane_memories, loop_of
 from staticgraph.passes.planning.groups import Group
 from staticgraph.passes.planning.layout import Places
 
@@ -124,6 +125,7 @@ def bufferize(
     for kernel in kernels:
         kernel.reads = {x: choices.final(read) for x, read in kernel.reads.items()}
         kernel.writes = {x: choices.final(write) for x, write in kernel.writes.items()}
-        if nbytes := target.workspace_bytes(kernel):
+        loop = loop_of(kernel)
+        if nbytes := target.workspace_bytes(kernel) if loop is None else lane_memories(kernel, loop)[-1].end:
             kernel.workspace = Buffer(nbytes)
     return Program(kernels, inputs, [(node, choices.final(access)) for node, access in outputs], updates, len(setup))

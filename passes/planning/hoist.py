@@ -8,7 +8,6 @@ import networkx as nx
 
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import sources
-from staticgraph.ops.leaves import Input
 from staticgraph.passes.planning.groups import Group, dependencies
 from staticgraph.passes.planning.layout import Places
 
@@ -23,7 +22,7 @@ def hoist(groups: Sequence[Group], graph: StepGraph, places: Places) -> tuple[li
     def must_run_in_each_call(group: Group) -> bool:
         if group.may_refuse:
             return True
-        if any(isinstance(value.op, Input) or value in graph.updates for value in group.needs):
+        if any(value.op.varies or value in graph.updates for value in group.needs):
             return True
         if any(places[value].base is not value or value in returned for value in group.outputs):
             return True  # Its memory is not its own to keep.

@@ -173,7 +173,7 @@ class _Layout:
 
         results, updates = [output(node, True) for node in graph.results], {}
         for variable, node in graph.updates.items():
-            updates[variable] = output(node, node.op.kind not in UNCOMPUTED and node not in taken)
+            updates[variable] = output(node, node.op.kind not in (*UNCOMPUTED, Kind.RESULT) and node not in taken)
             taken.add(node)
         return StepGraph(results, updates)
 

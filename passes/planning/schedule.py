@@ -22,7 +22,7 @@ TINY_BYTES = 1 << 12
 def _urgencies(groups: Sequence[Group], digraph: nx.DiGraph[Group]) -> dict[Group, float]:
     """The order in which the graph was written, mended so that nothing runs long before its first use."""
     after_heavy = set().union(*nx.bfs_layers(digraph, [group for group in groups if group.anchor is not None]))
-    fed = [group for group in groups if any(isinstance(value.op, Input) for value in group.needs)]
+    fed = [group for group in groups if any(value.op.varies for value in group.needs)]
     fixed = set(groups).difference(*nx.bfs_layers(digraph, fed))  # They follow from state and constants alone.
     urgency: dict[Group, float] = {}
     for group in reversed(groups):

@@ -10,7 +10,7 @@ import numpy as np
 from staticgraph.ir.graph import AnyGraph
 from staticgraph.ir.tensor import Kind, Op, Several, Tensor
 from staticgraph.ops.broadcast import Broadcast, Reduce, broadcast, common_shape
-from staticgraph.ops.cast import Cast
+from staticgraph.ops.cast import Cast, Copy
 from staticgraph.ops.elementwise import Elementwise, is_function, where
 from staticgraph.ops.indexing import CheckIndex
 from staticgraph.ops.leaves import Constant, constant
@@ -42,7 +42,7 @@ def without_empty(node: Tensor) -> Tensor:
 
 
 def _fold_constants(node: Tensor) -> Tensor:
-    if not node.inputs or node.op.kind is Kind.HOST or isinstance(node.op, Broadcast | Several):
+    if not node.inputs or node.op.kind is Kind.HOST or isinstance(node.op, Broadcast | Copy | Several):
         return node
     operands = [x.inputs[0] if isinstance(x.op, Broadcast) else x for x in node.inputs]
     if not all(isinstance(x.op, Constant) for x in operands):

@@ -12,22 +12,27 @@ from staticgraph.ir.origin import inherited
 from staticgraph.ir.sizes import Binding
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.leaves import Input
+from staticgraph.ops.loop import Loop, Port, with_bodies
 
 
 def specialize(graph: AnyGraph, sizes: Mapping[str, int]) -> AnyGraph:
     """Give every named size its value, and run the checks that waited for it."""
     if not sizes:
         return graph
-    value_of = Binding(sizes)
+    return _bound(graph, Binding(sizes))
+
+
+def _bound(graph: AnyGraph, value_of: Binding) -> AnyGraph:
     bound_op = functools.cache(lambda op: op.bind(value_of))
 
     def bind(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
-        if node.op.kind is Kind.LEAF and not isinstance(node.op, Input):
+        if node.op.kind is Kind.LEAF and not isinstance(node.op, Input | Port):
             return node
+        op = with_bodies(node, lambda body: _bound(body, value_of))
         try:
-            return cast(Tensor, bound_op(node.op)(*inputs))
+            return cast(Tensor, bound_op(op)(*inputs))
         except (ShapeError, BoundsError) as error:
-            bound = ", ".join(f"{name}={size}" for name, size in sizes.items())
+            bound = ", ".join(f"{name}={size}" for name, size in value_of.sizes.items())
             raise type(error)(f"{error} (with {bound}; built at {node.origin})") from None
 
     return graph.rebuild(bind)
@@ -42,6 +47,8 @@ def expand(graph: AnyGraph) -> AnyGraph:
         if node.op.kind is Kind.COMPOSITE:
             inherited.set(node.origin._replace(composite=node.origin.composite or node.op.name))
             result = inside(node.op.expand(*inputs))
+        elif isinstance(node.op, Loop):
+            result = with_bodies(node, expand)(*inputs)
         else:
             result = moved(node, inputs)
         expanded[result] = result

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.tensor import Kind, Tensor
-from staticgraph.ops.leaves import Input
 
 
 def steady_nodes(graph: StepGraph) -> set[Tensor]:
     """Those that have the same value at each call, until someone else changes the state."""
-    moving = [
-        node for node in graph.nodes if isinstance(node.op, Input) or node in graph.updates or node.op.kind is Kind.HOST
-    ]
+    moving = [node for node in graph.nodes if node.op.varies or node in graph.updates or node.op.kind is Kind.HOST]
     return set(graph.nodes) - graph.descendants(moving)

@@ -15,7 +15,7 @@ from staticgraph.ir.graph import Graph
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.tensor import Kind, Op, Result, Several, Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast, full
-from staticgraph.ops.cast import StopGradient, expect
+from staticgraph.ops.cast import expect
 from staticgraph.ops.leaves import as_tensor
 from staticgraph.ops.patchwork import is_zero_padding, sum_of_padded
 
@@ -48,7 +48,7 @@ def grad(ys: Any, xs: Any, grad_outputs: Any = None) -> Tensor | list[Tensor | N
 def pull_back(seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor]) -> list[Tensor | None]:
     """The gradient of each target, given pairs of an output and its gradient."""
     graph, wanted = Graph(y for y, _ in seeds), set(targets)
-    dependent = graph.descendants(targets, through=_passes_gradients)
+    dependent = graph.descendants(targets, through=lambda node: node.op.passes_gradients(node))
     first_view = _first_views(graph, wanted)
     arriving: dict[Tensor, list[Tensor]] = defaultdict(list)
     of_results: dict[Tensor, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
@@ -79,10 +79,6 @@ def pull_back(seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor])
                 if gx is not None and x in dependent:
                     _arrive(arriving[first_view.get(x, x)], _fitted(gx, x, f"{node.op.name}: the gradient"))
     return [found.get(x) for x in targets]
-
-
-def _passes_gradients(node: Tensor) -> bool:
-    return isinstance(node.op, Several) or (is_float(node.dtype) and not isinstance(node.op, StopGradient))
 
 
 def _first_views(graph: Graph, wanted: Collection[Tensor]) -> dict[Tensor, Tensor]:

@@ -41,6 +41,13 @@ class Executable:
         """The values on the host, valid until the next kernel runs."""
         raise NotImplementedError
 
+    # For the rows that a stepped loop moves. Each access is a dense run of bytes.
+    def copy(self, target: Access, source: Access) -> None:
+        raise NotImplementedError
+
+    def clear(self, target: Access) -> None:
+        raise NotImplementedError
+
 
 class Backend(Target):
     """Making one needs no device and no compiler: only ``check`` and what follows it do."""
@@ -51,6 +58,7 @@ class Backend(Target):
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.compilations = 0  # How often it has needed a compiler.
+        self.sizes_vary = False  # Its code now takes extents and strides as arguments.
 
     def check(self) -> None:
         """Raise ``BackendError`` if this backend cannot run here."""
@@ -70,8 +78,11 @@ class Backend(Target):
         """Make room for a program. The memory may move, which voids what was loaded."""
         raise NotImplementedError
 
-    def compile(self, program: Program) -> Callable[[], Executable]:
-        """The slow part, which touches neither arena nor state. It returns the quick part, which loads the program."""
+    def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:
+        """The slow part, which touches neither arena nor state. It returns the quick part, which loads the program.
+
+        ``settled`` sizes are worth code of their own, even if the function has had others.
+        """
         raise NotImplementedError
 
     def source(self, program: Program) -> str:
@@ -150,6 +161,12 @@ class HostExecutable(Executable):
         for result, view in zip(results, self.output_views, strict=True):
             result[...] = view
         return results
+
+    def copy(self, target: Access, source: Access) -> None:
+        self.inspect(target)[...] = self.inspect(source)
+
+    def clear(self, target: Access) -> None:
+        self.inspect(target)[...] = 0
 
     def no_room_for_results(self) -> MemoryLimitError:
         return refused_memory("the results", sum(view.nbytes for view in self.output_views))

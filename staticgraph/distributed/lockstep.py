@@ -69,8 +69,8 @@ class RankFunction(Function):
     def _check_batch(self, plan: Plan) -> None:
         """Whether an empty batch is refused depends on the other ranks, so each call asks them."""
 
-    def _loader(self, plan: Plan, as_planned: bool) -> Callable[[], Executable]:
-        load = super()._loader(plan, as_planned)
+    def _loader(self, plan: Plan, as_planned: bool, settled: bool) -> Callable[[], Executable]:
+        load = super()._loader(plan, as_planned, settled)
         Claim(alone=True).run(self._lockstep.introduce)
         return lambda: _InLockstep(self._lockstep, load(), plan.program, self._is_empty(plan))
 

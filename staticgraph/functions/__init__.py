@@ -14,6 +14,7 @@ from staticgraph.functions.normalization import *
 from staticgraph.functions.patches import *
 from staticgraph.functions.pooling import *
 from staticgraph.functions.products import *
+from staticgraph.functions.recurrent import *
 from staticgraph.functions.reduction import *
 from staticgraph.functions.shapes import *
 from staticgraph.functions.strided import *

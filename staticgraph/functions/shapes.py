@@ -11,17 +11,18 @@ from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.functions.checks import Axes, Operand, fresh, listed, one_axis, some_axes, whole
 from staticgraph.functions.indexing import slice_bounds
 from staticgraph.functions.strided import cells_of
-from staticgraph.ir.dtypes import as_array
-from staticgraph.ir.sizes import as_shape, below, differ, is_many, positive, product, row_major
+from staticgraph.ir.dtypes import INT64, as_array, as_dtype
+from staticgraph.ir.sizes import as_dim, as_shape, below, differ, is_many, larger, positive, product, row_major
 from staticgraph.ir.tensor import Cells, Tensor
 from staticgraph.ops.broadcast import Broadcast
-from staticgraph.ops.cast import expect
+from staticgraph.ops.cast import cast, expect
 from staticgraph.ops.elementwise import ANY, same_dtype
-from staticgraph.ops.leaves import as_tensor, constant
+from staticgraph.ops.leaves import Iota, as_tensor, constant
 from staticgraph.ops.shaping import Reshape, Transpose, resized
 from staticgraph.ops.slicing import Concat, Pad, Slice, narrow, split
 
 __all__ = [
+    "arange",
     "broadcast_to",
     "concat",
     "expand_dims",
@@ -33,6 +34,21 @@ __all__ = [
     "stack",
     "transpose",
 ]
+
+
+def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = "int32") -> Tensor:
+    """``numpy.arange`` of ints, as a vector whose shape may be a named size, like ``start`` and ``stop``.
+
+    >>> F.arange(sg.input("x", ("time",)).shape[0]).shape, run(F.arange(5, 0, -2))
+    (('time',), [5, 3, 1])
+    """
+    first, end = (as_dim(bound, "arange") for bound in ((0, start) if stop is None else (start, stop)))
+    if whole("arange", "step", step) == 0:
+        raise ArgumentError("arange: got step=0, expected any other step")
+    count = larger(((end - first if step > 0 else first - end) + abs(step) - 1) // abs(step), 0)
+    values = Iota((count,), INT64)()
+    values = values if step == 1 else values * step
+    return cast(values if first == 0 else values + first, as_dtype(dtype, "arange"))
 
 
 def reshape(x: Operand, shape: Any) -> Tensor:

@@ -8,9 +8,11 @@ from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 import networkx as nx
+import numpy as np
 
+from staticgraph.ir.dtypes import Array
 from staticgraph.ir.origin import inherited
-from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.tensor import Several, Tensor
 
 
 def nodes_behind(*outputs: Tensor, known: Container[Tensor] = ()) -> list[Tensor]:
@@ -89,3 +91,14 @@ AnyGraph = TypeVar("AnyGraph", bound=Graph)
 def moved(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
     """``node`` on operands of the same types. It is always a new node, which keeps the order of ids."""
     return Tensor(node.op, inputs, node.shape, node.dtype) if inputs else node
+
+
+def evaluate(graph: Graph, known: Mapping[Tensor, Array]) -> dict[Tensor, Any]:
+    """The value of each node by its operator's reference, unless it is ``known``."""
+    values: dict[Tensor, Any] = dict(known)
+    with np.errstate(all="ignore"):
+        for node in graph.nodes:
+            if node not in values:
+                value = node.op.reference(*(values[x] for x in node.inputs))
+                values[node] = value if isinstance(node.op, Several) else np.asarray(value)
+    return values

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NoReturn, TypeAlias
 
-from staticgraph.errors import ShapeError
+from staticgraph.errors import DTypeError, ShapeError
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "floordiv": lambda a, b: a // b if b else 0,
@@ -109,13 +109,20 @@ class Size(str):
 
     __rtruediv__ = __pow__ = __truediv__
 
-    def _unbound(self, *other: Any) -> NoReturn:
-        raise ShapeError(
-            f"the named size {self} has no value until the function is called; "
-            "it takes + - * // % with ints, and F.cast(size, dtype) makes it a tensor"
+    @property
+    def _advice(self) -> str:
+        return (
+            f"the named size {self} has no value until the function is called; it takes + - * // % with ints, "
+            "F.cast(size, dtype) makes it a tensor, F.arange counts up to it, and sg.scan loops over it"
         )
 
+    def _unbound(self, *other: Any) -> NoReturn:
+        raise ShapeError(self._advice)
+
     __lt__ = __le__ = __gt__ = __ge__ = __int__ = __float__ = _unbound
+
+    def __index__(self) -> NoReturn:
+        raise DTypeError(self._advice)
 
     def __deepcopy__(self, memo: object) -> Size:
         return self

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection
+from typing import Self
 
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Kernel, Program
@@ -15,6 +17,18 @@ class Target:
     channels_last = False  # Convolutions write their channels innermost.
     recomputes = False  # Cheap values are computed again in each kernel that needs them, not kept.
     scatters_fast = False  # Adding rows up by index costs much less than multiplying each by a matrix.
+    runs_loops = False  # It steps through a loop without Python.
+    threads = 1
+
+    def lanes(self, rows: int, shared_bytes: int, flops: int) -> int:
+        """Into how many parts to cut the independent rows of a loop. Each reads all ``shared_bytes`` in each step."""
+        return 1
+
+    def on_one_thread(self) -> Self:
+        """What the lanes of a loop are planned for."""
+        single = copy.copy(self)
+        single.threads = 1
+        return single
 
     def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
         """Replace primitives by the backend's own operators. Work on ``steady`` nodes is hoisted out of the call."""

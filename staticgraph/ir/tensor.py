@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias, cast
 
 from staticgraph.errors import DTypeError, ShapeError
-from staticgraph.ir.dtypes import BOOL, Array, DType
+from staticgraph.ir.dtypes import BOOL, Array, DType, is_float
 from staticgraph.ir.origin import Origin, current_origin
 from staticgraph.ir.sizes import Dim, Shape, Size, product
 
@@ -66,6 +66,18 @@ class Op:
     def cheap(self) -> bool:
         """Whether computing an element again costs less than loading it."""
         return False
+
+    @property
+    def varies(self) -> bool:
+        """For a leaf, whether each run of its program gives it another value."""
+        return False
+
+    @property
+    def why_not_in_a_loop(self) -> str | None:
+        return None
+
+    def passes_gradients(self, node: Tensor) -> bool:
+        return is_float(node.dtype)
 
     def order(self, node: Tensor) -> Order:
         return Order.ROW_MAJOR if self.kind in (Kind.LEAF, Kind.HEAVY, Kind.HOST, Kind.RESULT) else Order.LIKE_OPERANDS
@@ -137,6 +149,9 @@ class Several(Op):
 
     def infer(self, *inputs: Any, **unused: Any) -> Spec:
         return Spec((), BOOL)
+
+    def passes_gradients(self, node: Tensor) -> bool:
+        return True
 
     def execute(self, operands: Sequence[Array], results: Mapping[int, Array]) -> None:
         values = self.reference(*operands)
@@ -274,16 +289,19 @@ class Tensor:
 
     def __len__(self) -> int:
         if not self._shape or isinstance(self._shape[0], Size):
-            raise DTypeError(f"a tensor of shape {self._shape} has no fixed length; use .shape")
+            raise DTypeError(f"a tensor of shape {self._shape} has no fixed length; use .shape, or sg.scan")
         return self._shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self._shape or isinstance(self._shape[0], Size):
-            raise ShapeError(f"cannot loop over a tensor of shape {self._shape}: its first axis needs a fixed size")
+            hint = "; sg.scan loops over a named one" * bool(self._shape)
+            raise ShapeError(
+                f"cannot loop over a tensor of shape {self._shape}: its first axis needs a fixed size" + hint
+            )
         return (self[row] for row in range(len(self)))
 
     def __bool__(self) -> NoReturn:
-        raise DTypeError("a tensor has no truth value while the graph is built; choose with F.where(condition, x, y)")
+        raise DTypeError("a tensor has no truth value while the graph is built; choose with F.where or sg.cond")
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise DTypeError(

@@ -10,8 +10,12 @@ from staticgraph.nn.convolution import (
 from staticgraph.nn.dense import SRU, Dropout, EmbedID, Linear
 from staticgraph.nn.module import Module, Sequential
 from staticgraph.nn.normalization import BatchNormalization, LayerNormalization
+from staticgraph.nn.recurrent import GRU, LSTM, RNN
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "SRU",
     "BatchNormalization",
     "Convolution2D",

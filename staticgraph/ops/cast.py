@@ -35,6 +35,10 @@ class Identity(Op):
 
     kind = Kind.COMPOSITE
 
+    @property
+    def cheap(self) -> bool:
+        return True
+
     def infer(self, x: Tensor) -> Spec:
         return Spec(x.shape, x.dtype)
 
@@ -47,6 +51,9 @@ class Identity(Op):
 
 @dataclass(frozen=True)
 class StopGradient(Identity):
+    def passes_gradients(self, node: Tensor) -> bool:
+        return False
+
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[None]:
         return (None,)
 

@@ -20,6 +20,10 @@ class Input(Op):
     dtype: DType
     declared: Cells | None = None
 
+    @property
+    def varies(self) -> bool:
+        return True
+
     def infer(self) -> Spec:
         return Spec(self.shape, self.dtype)
 

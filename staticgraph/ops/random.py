@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +13,7 @@ from staticgraph.errors import ArgumentError
 from staticgraph.ir.dtypes import INT32
 from staticgraph.ir.sizes import Shape
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
+from staticgraph.ops.cast import cast
 from staticgraph.ops.elementwise import apply
 from staticgraph.ops.leaves import Iota
 from staticgraph.ops.shaping import reshape
@@ -41,11 +45,26 @@ class RandomStream(Op):
         return Spec((2,), INT32)
 
 
+_loop_steps: ContextVar[tuple[Tensor, ...]] = ContextVar("loop steps", default=())
+
+
+@contextmanager
+def in_step(step: Tensor) -> Iterator[None]:
+    """Random values that are built inside differ from step to step of a loop."""
+    token = _loop_steps.set((*_loop_steps.get(), step))
+    try:
+        yield
+    finally:
+        _loop_steps.reset(token)
+
+
 def random_bits(shape: Shape) -> Tensor:
     """Uniform int32 values, new at each call."""
     stream = RandomStream(int(_generator.integers(2**31)))()
     key, step = (reshape(part, ()) for part in split(stream, 0, (1, 1)))
     first = apply("scramble", apply("scramble", step, 0), key)
+    for loop_step in _loop_steps.get():
+        first = apply("scramble", apply("scramble", cast(loop_step, INT32), key), first)
     second = apply("scramble", first, step)
     # Two rounds, since after one the streams would be shuffles of each other.
     return apply("scramble", apply("scramble", Iota(shape, INT32)(), first), second)

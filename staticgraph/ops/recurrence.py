@@ -1,4 +1,4 @@
-"""The linear recurrence."""
+"""The linear recurrence, and the mark of a recurrent layer."""
 
 from __future__ import annotations
 
@@ -48,3 +48,30 @@ class Recurrence(Op):
 
     def flops(self, node: Tensor) -> int:
         return 2 * node.count
+
+
+@dataclass(frozen=True)
+class LayerResult(Op):
+    """Passes on a result of a recurrent layer's loop: ys with time first, h or c.
+
+    The other operands are the layer's own: x with time first, Wx, Wh, bx, bh, the first state, and any lengths. They
+    let an exporter write the layer as one operator.
+    """
+
+    kind = Kind.COMPOSITE
+    cell: str  # "lstm", "gru", "tanh" or "relu".
+    reverse: bool
+    index: int
+
+    @property
+    def cheap(self) -> bool:
+        return True
+
+    def infer(self, value: Tensor, *layer: Tensor) -> Spec:
+        return Spec(value.shape, value.dtype)
+
+    def expand(self, value: Tensor, *layer: Tensor) -> Tensor:
+        return value
+
+    def gradient(self, gy: Tensor, y: Tensor, value: Tensor, *layer: Tensor) -> list[Tensor | None]:
+        return [gy, *[None] * len(layer)]

@@ -15,6 +15,10 @@ class AttachedUpdate(Op):
 
     kind = Kind.COMPOSITE
 
+    @property
+    def why_not_in_a_loop(self) -> str:
+        return "batch normalization in training updates its running statistics"
+
     def infer(self, x: Tensor, state: Tensor, observed: Tensor) -> Spec:
         return Spec(x.shape, x.dtype)
 

@@ -52,6 +52,7 @@ def _arcs(plan: PlanFacts, rows: int) -> Iterator[str]:
 def _row(index: int, kernel: KernelInfo) -> Iterator[str]:
     y = TOP + index * ROW
     tip = [f"{kernel.phase}: {', '.join(kernel.ops)}", *(f"layer {layer}" for layer in kernel.layers), *kernel.sources]
+    tip += [f"each step: {inner.name}" for inner in kernel.body if inner.phase != "setup"]
     yield svg_box(BOX, y + 1, BOX_WIDTH, ROW - 2, PHASE_COLOURS[kernel.phase], tip)
     yield svg_text(BOX + 32, y + 14, str(index), 11, "end", "pointer-events:none")
     yield svg_text(BOX + 40, y + 14, shortened(kernel.name, 50), 11, style="pointer-events:none")

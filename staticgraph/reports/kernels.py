@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from staticgraph.ir.program import Kernel, Program
 from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.planned_loop import all_kernels, loop_of
 
 MOST_NAMED = 3  # Operators in a kernel's name.
 PHASE_COLOURS = {
@@ -26,10 +27,13 @@ class KernelInfo:
     layers: tuple[str, ...]
     sources: tuple[str, ...]  # As "file.py:12".
     phase: str  # A key of PHASE_COLOURS. Setup runs only when the state that it reads has changed.
+    body: tuple[KernelInfo, ...]  # Of a loop: the kernels of one step, on the rows of one thread.
 
 
 def written_as(node: Tensor) -> str:
     """The operator that the user wrote, and that this node is a part of, or a part of the gradient of."""
+    if node.op.kind is Kind.RESULT:
+        return node.inputs[0].op.name
     plain = node.op.kind is Kind.HEAVY or node.origin.composite == "broadcast"  # Whose gradient is a sum.
     return node.op.name if plain else node.origin.composite or node.op.name
 
@@ -41,6 +45,8 @@ def _main(kernel: Kernel) -> Tensor:
 
 
 def _name(kernel: Kernel) -> str:
+    if (loop := loop_of(kernel)) is not None:
+        return loop.name
     names = list(
         dict.fromkeys(
             map(written_as, (*([] if kernel.anchor is None else [kernel.anchor]), *kernel.body, *kernel.loads))
@@ -62,13 +68,16 @@ def describe(program: Program) -> list[KernelInfo]:
     described = []
     for index, kernel in enumerate(program.kernels):
         main = _main(kernel)
-        origins = [node.origin for node in (main, *kernel.nodes)]
+        loop, nodes = loop_of(kernel), [node for node in kernel.nodes if node.op.kind is not Kind.RESULT]
+        inside = [node for inner in all_kernels(loop.lanes[0].program) for node in inner.nodes] if loop else []
+        origins = [node.origin for node in (main, *nodes, *inside)]
         described.append(
             KernelInfo(
                 name=_name(kernel),
-                ops=tuple(node.op.name for node in kernel.nodes),
+                ops=tuple(node.op.name for node in nodes),
                 flops=sum(node.op.flops(node) for node in kernel.nodes),
-                shape=kernel.shape,
+                shape=kernel.shape if loop is None else (int(loop.loop.length),),
+                body=() if loop is None else tuple(describe(loop.lanes[0].program)),
                 layers=tuple(dict.fromkeys(origin.layer.path for origin in origins if origin.layer.path)),
                 sources=tuple(dict.fromkeys(origin.source for origin in origins)),
                 phase="setup" if index < program.setup else _phase(kernel, main, written),

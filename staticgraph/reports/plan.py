@@ -8,6 +8,7 @@ from staticgraph.errors import ArgumentError
 from staticgraph.passes.planning.memory import blocks_of, live_profile
 from staticgraph.reports.facts import PlanFacts
 from staticgraph.reports.graph_picture import graph_height, graph_parts, graph_svg
+from staticgraph.reports.kernels import KernelInfo
 from staticgraph.reports.memory_picture import HEIGHT, WIDTH, memory_parts, memory_svg
 from staticgraph.reports.text import (
     FONT,
@@ -24,6 +25,13 @@ from staticgraph.reports.text import (
 )
 
 NUMBER_COLUMNS = (0, 4, 5)
+
+
+def _kernel_rows(k: KernelInfo, number: str, live: str, depth: int) -> list[tuple[str, ...]]:
+    """The kernels of a loop's body follow it."""
+    figures = format_shape(k.shape), f"{k.flops / 1e6:.2f}", live
+    row = (number, k.phase, "| " * depth + k.name, *figures, shortened(", ".join(k.layers), 40), k.sources[0])
+    return [row, *(row for inner in k.body for row in _kernel_rows(inner, "", "", depth + 1))]
 
 
 class Plan(PlanFacts):
@@ -60,11 +68,10 @@ class Plan(PlanFacts):
 
     @property
     def _rows(self) -> Rows:
-        rows = [("#", "phase", "kernel", "shape", "MFLOP", "live", "layer", "source")]
+        rows: list[tuple[str, ...]] = [("#", "phase", "kernel", "shape", "MFLOP", "live", "layer", "source")]
         live = live_profile(blocks_of(self.program)) + [0] * len(self.kernels)
         for index, k in enumerate(self.kernels):
-            figures = format_shape(k.shape), f"{k.flops / 1e6:.2f}", format_bytes(live[index])
-            rows.append((str(index), k.phase, k.name, *figures, shortened(", ".join(k.layers), 40), k.sources[0]))
+            rows += _kernel_rows(k, str(index), format_bytes(live[index]), depth=0)
         return rows
 
     @property

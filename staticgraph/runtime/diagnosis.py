@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 
 from staticgraph.backends.protocol import Executable
+from staticgraph.backends.stepper import Stepper
 from staticgraph.errors import NumericsError
 from staticgraph.ir.dtypes import is_float
-from staticgraph.ir.program import Access, Program
+from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.tensor import Tensor
 
 
 class CheckedExecutable(Executable):
     """For a program that has one node in each kernel, and that writes its state last."""
 
-    def __init__(self, inner: Executable, program: Program) -> None:
-        self.inner, self.program = inner, program
+    def __init__(self, inner: Stepper) -> None:
+        self.inner, self.program = inner, inner.program
+        inner.after_kernel = self._check_kernel
 
     def _fault(self, access: Access) -> str | None:
         values = self.inner.inspect(access)
@@ -38,15 +40,16 @@ class CheckedExecutable(Executable):
         ]
         raise NumericsError(f"{node.op.name}{within} gave {fault} ({node.origin}){''.join(causes[:1])}")
 
+    def _check_kernel(self, kernel: Kernel) -> None:
+        for node, access in kernel.writes.items():
+            self._check(node, access, kernel.reads)
+
     def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
         self.inner.feed(inputs)
         # A bad input is reported by the first operator that it spoils. If there is none, it is still reported.
         bad_inputs = [(x, fault) for x, access in self.program.inputs.items() if (fault := self._fault(access))]
         first_update = self.program.first_update
-        for index, kernel in enumerate(self.program.kernels[:first_update]):
-            self.inner.run_kernels(index, index + 1)
-            for node, access in kernel.writes.items():
-                self._check(node, access, kernel.reads)
+        self.inner.run_kernels(0, first_update)
         for x, fault in bad_inputs:
             raise NumericsError(f"input {x.name!r} holds {fault} ({x.origin})")
         return self.inner.finish(first_update)

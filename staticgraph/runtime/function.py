@@ -13,6 +13,7 @@ from staticgraph import checkpoint
 from staticgraph.backends import choose_backend, make_backend, thread_count
 from staticgraph.backends.numpy.interpreter import Interpreter
 from staticgraph.backends.protocol import Backend, Executable
+from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
 from staticgraph.backends.storage import Clock
 from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import ArgumentError, ShapeError
@@ -29,6 +30,7 @@ from staticgraph.runtime.state import Variable, last_write, load_variables, over
 from staticgraph.runtime.step import Step, make_step
 
 COMPILATIONS_BEFORE_WARNING = 24
+SETTLED_CALLS = 100
 
 
 class Function:
@@ -39,7 +41,7 @@ class Function:
     ) -> None:
         self.step, self.memory_limit, self.optimize, self.check_numerics = step, memory_limit, optimize, check_numerics
         self._backend = backend
-        self._plans = Plans(step, backend, memory_limit, optimize and not check_numerics, reuse=optimize)
+        self._plans = Plans(step, backend, memory_limit, optimize, check_numerics)
         self._variables = list(step.state.values())
         # The backend stands for the arena, so calls of one function take turns.
         self._claim = Claim(self._variables, [backend, *step.updates], alone=backend.runs_alone)
@@ -51,6 +53,7 @@ class Function:
         self._hoisted_from: list[int] = []  # and the versions of the state that they came from.
         self._seen_write: object = None
         self._compilations = 0
+        self._streak: tuple[Entry | None, int] = (None, 0)  # The latest plan, and its calls in a row.
 
     @property
     def backend(self) -> str:
@@ -77,13 +80,23 @@ class Function:
         arrays: Sequence[Any] = args
         if entry is None or kwargs:
             entry, arrays = self._prepare(args, kwargs)
+        if self._backend.sizes_vary:
+            self._watch_sizes(entry)
         if entry.used is not None:
             arrays = [arrays[place] for place in entry.used]
         return self.step.arrange(self._claim.run(self._run, entry, arrays))
 
+    def _watch_sizes(self, entry: Entry) -> None:
+        """Sizes that have stopped changing get code of their own."""
+        self._streak = (entry, self._streak[1] + 1 if self._streak[0] is entry else 1)
+        if entry.general and self._streak[1] == SETTLED_CALLS:
+            self._compile(entry, settled=True)
+
     def _run(self, entry: Entry, arrays: Sequence[Any]) -> list[Any]:
         executable = entry.executable or self._load(entry)
-        setup = (executable is not self._hoisted or last_write.mark is not self._seen_write) and self._catch_up(entry)
+        setup = (executable is not self._hoisted or last_write.mark is not self._seen_write) and self._catch_up(
+            entry, executable
+        )
         self._hoisted, mark = None, object()
         try:
             results = executable.run(arrays, setup)
@@ -95,20 +108,20 @@ class Function:
         self._hoisted = executable
         return results
 
-    def _catch_up(self, entry: Entry) -> bool:
+    def _catch_up(self, entry: Entry, executable: Executable) -> bool:
         """See what others wrote. True if the hoisted values are out of date."""
         held, self._hoisted, mark = self._hoisted, None, last_write.mark
         self._backend.acquire(self._variables)
         versions = [variable.version for variable in entry.watched]
-        stale = entry.executable is not held or versions != self._hoisted_from
+        stale = executable is not held or versions != self._hoisted_from
         self._hoisted_from, self._seen_write = versions, mark
         return stale
 
     def _load(self, entry: Entry) -> Executable:
         assert entry.load is not None
         self._make_room(entry.plan.program)  # The arena is gone if a larger one was refused.
-        entry.executable = entry.load()
-        return entry.executable
+        entry.executable = executable = entry.load()
+        return executable
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Entry, list[Any]]:
         """Check the arguments, and plan and compile for their sizes. Other calls go on meanwhile."""
@@ -125,7 +138,7 @@ class Function:
             self._plans.by_arguments[key] = entry
         return entry, arrays
 
-    def _compile(self, entry: Entry) -> None:
+    def _compile(self, entry: Entry, settled: bool = False) -> None:
         plan, program = entry.plan, entry.plan.program
         self._check_batch(plan)
         if not self._backend.has_room(program):
@@ -137,7 +150,8 @@ class Function:
         homes = (buffer.home for kernel in program.kernels[: program.setup] for buffer in kernel.buffers())
         entry.watched = [home for home in homes if isinstance(home, Variable)]
         before = self._backend.compilations
-        entry.load = self._loader(plan, as_planned=False)
+        entry.load = self._loader(plan, as_planned=False, settled=settled)
+        entry.general, entry.executable = self._backend.sizes_vary and not settled, None
         self._compilations += self._backend.compilations > before
         if self._backend.compilations > before and self._compilations == COMPILATIONS_BEFORE_WARNING:
             warnings.warn(
@@ -153,13 +167,17 @@ class Function:
             self._plans.unload()  # First, so that the old arena is free before the new one is taken.
             self._backend.reserve(program)
 
-    def _loader(self, plan: Plan, as_planned: bool) -> Callable[[], Executable]:
+    def _loader(self, plan: Plan, as_planned: bool, settled: bool) -> Callable[[], Executable]:
         """Compile a plan. ``as_planned`` asks for its plain kernels, whatever the options of the function."""
         if self._interprets and not as_planned:
-            graph = expand(specialize(self.step.graph, plan.sizes))
+            graph = expand(specialize(self._plans.pipeline.as_written, plan.sizes))
             return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
-        load = self._backend.compile(plan.program)
-        return (lambda: CheckedExecutable(load(), plan.program)) if self.check_numerics and not as_planned else load
+        if self.check_numerics and not as_planned:
+            load = compile_stepper(self._backend, plan.program, settled)
+            return lambda: CheckedExecutable(load())
+        if has_stepped_loops(plan.program):
+            return compile_stepper(self._backend, plan.program, settled)
+        return self._backend.compile(plan.program, settled)
 
     def _check_batch(self, plan: Plan) -> None:
         if self.step.trains and self._is_empty(plan):
@@ -191,7 +209,7 @@ class Function:
         """Time each kernel on these arguments. The state is left as it was."""
         entry, arrays = self._prepare(args, kwargs)
         by_name = {x.name: array for x, array in zip(self.step.inputs, arrays, strict=True)}
-        program, load = entry.plan.program, self._loader(entry.plan, as_planned=True)
+        program, load = entry.plan.program, self._loader(entry.plan, as_planned=True, settled=not entry.general)
 
         def measure() -> list[float]:
             before = {variable: variable.host().copy() for variable in self.step.updates}
@@ -226,6 +244,10 @@ class Collective(Op):
     """An operator that several processes run together, so that its step needs a function of another kind."""
 
     kind = Kind.COMPOSITE
+
+    @property
+    def why_not_in_a_loop(self) -> str:
+        return f"{self.name} talks to other processes"
 
     def function_type(self) -> type[Function]:
         raise NotImplementedError(self.name)

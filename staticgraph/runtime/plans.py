@@ -12,7 +12,8 @@ from staticgraph.ir.program import Program
 from staticgraph.ir.sizes import Binding, product
 from staticgraph.ir.target import Target
 from staticgraph.ops.leaves import Constant
-from staticgraph.passes.pipeline import Limit, Options, make_program
+from staticgraph.ops.planned_loop import all_kernels, loop_of
+from staticgraph.passes.pipeline import Limit, Options, Pipeline
 from staticgraph.reports.plan import Plan
 from staticgraph.runtime.arguments import check_sizes
 from staticgraph.runtime.state import Variable
@@ -24,7 +25,8 @@ NODE_BYTES = 2000  # About what a node takes in a plan, with its accesses and it
 
 def memory_outside(step: Step, sizes: Mapping[str, int], target: Target, program: Program) -> dict[str, int]:
     """The parts of the peak that are not in the arena."""
-    homes = {buffer.home for kernel in program.kernels for buffer in kernel.buffers() if buffer.home is not None}
+    kernels = [kernel for kernel in all_kernels(program) if loop_of(kernel) is None]
+    homes = {buffer.home for kernel in all_kernels(program) for buffer in kernel.buffers() if buffer.home is not None}
     value_of = Binding(sizes)
     return {
         "state": sum(variable.nbytes for variable in step.state.values()),
@@ -32,7 +34,7 @@ def memory_outside(step: Step, sizes: Mapping[str, int], target: Target, program
         "inputs": sum(value_of(product(x.shape)) * x.dtype.itemsize for x in step.inputs),
         "outputs": sum(node.nbytes for node, _ in program.outputs),
         "scratch": target.scratch_bytes(program),
-        "temporaries": max(map(target.transient_bytes, program.kernels), default=0),
+        "temporaries": max(map(target.transient_bytes, kernels), default=0),
     }
 
 
@@ -43,28 +45,30 @@ class Entry:
     plan: Plan
     load: Callable[[], Executable] | None = None
     executable: Executable | None = None  # It is loaded again when the arena has moved.
+    general: bool = False  # Its code serves other sizes too, and is a little slower for it.
     used: list[int] | None = None  # The arguments that the program takes, unless that is all of them in order.
     watched: list[Variable] = field(default_factory=list)  # What its setup kernels read.
 
     @functools.cached_property
     def nbytes(self) -> int:
-        nodes = sum(len(kernel.nodes) + len(kernel.reads) for kernel in self.plan.program.kernels)
+        nodes = sum(len(kernel.nodes) + len(kernel.reads) for kernel in all_kernels(self.plan.program))
         return NODE_BYTES * (1 + nodes) + self.plan.memory["constants"]
 
 
 class Plans:
     """It takes no lock, so planning blocks nobody. Two threads that ask for one new size may both plan it."""
 
-    def __init__(self, step: Step, backend: Backend, memory_limit: int | None, optimize: bool, reuse: bool) -> None:
-        self.step, self.backend = step, backend
-        self.memory_limit, self.optimize, self.reuse = memory_limit, optimize, reuse
+    def __init__(self, step: Step, backend: Backend, memory_limit: int | None, optimize: bool, checked: bool) -> None:
+        self.step, self.backend, self.pipeline = step, backend, Pipeline(step.graph)
+        self.memory_limit, self.optimize, self.checked = memory_limit, optimize, checked
         self.by_sizes: dict[tuple[int, ...], Entry] = {}  # The one asked for longest ago comes first.
         self.by_arguments: dict[Hashable, Entry] = {}  # The compiled ones, by the shapes and dtypes of a call.
 
     def program(self, target: Target, sizes: Mapping[str, int]) -> Program:
         outside = functools.partial(memory_outside, self.step, sizes, target)
         limit = None if self.memory_limit is None else Limit(self.memory_limit, lambda p: sum(outside(p).values()))
-        return make_program(self.step.graph, sizes, Options(target, self.optimize, self.reuse, limit))
+        optimize, stepped = self.optimize and not self.checked, self.checked and target is self.backend
+        return self.pipeline.program(sizes, Options(target, optimize, self.optimize, limit, stepped))
 
     def entry(self, given: Mapping[str, Any]) -> Entry:
         sizes = check_sizes(self.step.size_names, given)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,10 @@ from staticgraph.ir.graph import Graph, StepGraph, moved
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.sizes import plain_name
 from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.tree import Path, filled, leaves
 from staticgraph.ops.cast import expect
 from staticgraph.ops.leaves import Input, as_tensor, constant
+from staticgraph.ops.loop import Port
 from staticgraph.ops.random import RandomStream
 from staticgraph.ops.updates import AttachedUpdate
 from staticgraph.runtime.state import Variable
@@ -46,7 +49,7 @@ class Step:
 
 def make_step(inputs: Iterable[Tensor] | Tensor, outputs: Any, updates: Any) -> Step:
     placeholders = dict.fromkeys(_check_inputs(inputs))
-    named_outputs = list(_flatten(outputs))
+    named_outputs = [(_output_name(outputs, path), value) for path, value in leaves(outputs)]
     graph = StepGraph([as_tensor(value, "compile: an output") for _, value in named_outputs], _check_updates(updates))
     graph, statistics = _with_attached_updates(graph)
     trains = bool(statistics) or any(variable.trainable for variable in graph.updates)
@@ -55,6 +58,11 @@ def make_step(inputs: Iterable[Tensor] | Tensor, outputs: Any, updates: Any) -> 
         if isinstance(node.op, Input) and node not in placeholders:
             raise ArgumentError(
                 f"compile: the graph needs the input {node.name!r} ({node.origin}), which is not listed"
+            )
+        if isinstance(node.op, Port):
+            raise ArgumentError(
+                f"compile: the graph uses a value from inside a loop's body ({node.origin}); "
+                "return it from the body, as a carry or a y"
             )
     graph, streams = _with_own_streams(graph)
     state = _name_state([node for node in written.nodes if isinstance(node, Variable)] + streams, written)
@@ -75,30 +83,20 @@ def _check_inputs(inputs: Iterable[Tensor] | Tensor) -> tuple[Tensor, ...]:
     return placeholders
 
 
-def _flatten(outputs: Any, name: str | None = None) -> Iterator[tuple[str | None, Any]]:
-    if isinstance(outputs, Mapping):
-        for key, value in outputs.items():
-            yield from _flatten(value, str(key) if name is None else f"{name}.{key}")
-    elif isinstance(outputs, list | tuple):
-        for place, value in enumerate(outputs):
-            yield from _flatten(value, None if name is None else f"{name}.{place}")
-    elif outputs is not None:
-        yield name, outputs
+def _output_name(outputs: Any, path: Path) -> str | None:
+    """The path from the outermost dict on."""
+    for depth, key in enumerate(path):
+        if isinstance(outputs, Mapping):
+            return ".".join(map(str, path[depth:]))
+        outputs = outputs[key]
+    return None
 
 
 def _arranger(outputs: Any) -> Callable[[list[Any]], Any]:
-    def fill(template: Any, results: Iterator[Any]) -> Any:
-        if isinstance(template, Mapping):
-            return {key: fill(value, results) for key, value in template.items()}
-        if isinstance(template, list | tuple):
-            items = [fill(value, results) for value in template]
-            return getattr(template, "_make", list if isinstance(template, list) else tuple)(items)
-        return None if template is None else next(results)
-
     if isinstance(outputs, Tensor):
         return list.pop
-    template = fill(outputs, (0 for _ in _flatten(outputs)))  # The caller may change its own list later.
-    return lambda results: fill(template, iter(results))
+    template = filled(outputs, itertools.repeat(0))  # The caller may change its own list later.
+    return lambda results: filled(template, iter(results))
 
 
 def _check_updates(updates: Any) -> dict[Variable, Tensor]:

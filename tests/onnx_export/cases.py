@@ -329,3 +329,15 @@ def sru(d):
     width, cell = x.shape[1], x.shape[:2]
     W, b = d.input((3 * width, width)), d.input((2 * width,))
     return F.sru(x, W, b, d.maybe(cell), use_tanh=d.flag(), mask_x=d.maybe(cell))
+
+
+@case
+def recurrent_layers(d):
+    x, width = d.input((d.size(), d.size(), d.size())), d.int(1, 3)  # onnxruntime's LSTM aborts on an empty batch.
+    layer, gates = d.pick((F.lstm_sequence, 4), (F.gru_sequence, 3), (F.rnn_sequence, 1))
+    weights = d.input((gates * width, x.shape[2])), d.input((gates * width, width))
+    biases = d.maybe((gates * width,)), d.maybe((gates * width,))
+    state = [d.input((x.shape[0], width)) for _ in range(1 + (gates == 4))]
+    lengths = d.pick(None, F.minimum(F.arange(x.shape[0]), x.shape[1]))
+    ys, last = layer(x, *weights, *biases, state=state if gates == 4 else state[0], lengths=lengths, reverse=d.flag())
+    return [ys, *(last if gates == 4 else [last])]

@@ -342,9 +342,7 @@ def test_what_needs_a_number_says_so_and_works_once_it_has_one():
         w=normal(1, 2, 3),
         r=normal(1, 2, 2),
     )
-    module, x = sg.import_onnx(model), sg.input("x", (4, 1, 3))
-    with pytest.raises(sg.ShapeError, match="RNN node 'h'.*sizes are fixed"):
-        module(*module.inputs)
+    module, x = sg.import_onnx(model), sg.input("x", ("time", 1, 3))
     with pytest.raises(sg.ShapeError, match="Reshape node 'y'.*input 'shape'"):
         module(x, module.inputs[1])
     feed = {"x": normal(4, 1, 3), "shape": np.array([-1])}

@@ -9,7 +9,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 
 DOCUMENTED = {name: getattr(F, name) for name in F.__all__} | {
-    name: getattr(sg, name) for name in ("CustomOp", "check_gradients", "grad")
+    name: getattr(sg, name) for name in ("CustomOp", "check_gradients", "cond", "grad", "scan", "while_loop")
 }
 
 

@@ -128,3 +128,13 @@ def test_a_product_of_sums_is_not_multiplied_out_for_ever():
     for _ in range(40):
         size = size * size - size * named("b") + named("a") - 1
     assert len(str(size)) < 2000 and evaluate(size, {"a": 1, "b": 0}) == 1
+
+
+@pytest.mark.parametrize("step", [1, 3, -2])
+def test_arange_of_named_sizes(step, backend):
+    x = sg.input("x", ("a", "b"))
+    function = sg.compile([x], [F.arange(*x.shape, step), F.arange(x.shape[0], dtype="f4")], backend=backend)
+    for a, b in [(0, 7), (7, 2), (3, 3)]:
+        between, upto = function(np.zeros((a, b)))
+        assert_array_equal(between, np.arange(a, b, step, "i4"), strict=True)
+        assert_array_equal(upto, np.arange(a, dtype="f4"), strict=True)

@@ -24,7 +24,7 @@ class FusingBackend(HostBackend):
     def workspace_bytes(self, kernel):
         return 0 if kernel.anchor is None else min(kernel.anchor.nbytes, 1 << 18)
 
-    def compile(self, program):
+    def compile(self, program, settled):
         return lambda: FusingExecutable(program, self.arena)
 
 

@@ -113,7 +113,7 @@ class CupyBackend(Backend):
                 self.arena = self.device.empty((0,))  # So that the old arena and the new one are never held together.
                 self.arena = self.device.empty((program.arena_bytes,))
 
-    def compile(self, program: Program) -> Callable[[], Executable]:
+    def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:
         checks: list[CheckIndex] = []
         commands = [_script(kernel).commands(checks) for kernel in program.kernels]
         self.compilations += self.device.compile(_launches(commands), self.threads)

@@ -217,3 +217,11 @@ class CupyExecutable(Executable):
     def inspect(self, access: Access) -> Array:
         with self.device.active():
             return self._fetch(access)[0]
+
+    def copy(self, target: Access, source: Access) -> None:
+        with self.device.active():
+            self.device.copy(self._address(target), self._address(source), target.shape[0])
+
+    def clear(self, target: Access) -> None:
+        with self.device.active():
+            self.device.clear(self._address(target), target.shape[0])

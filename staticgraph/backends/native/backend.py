@@ -12,19 +12,21 @@ import numpy as np
 from staticgraph.backends.native import library
 from staticgraph.backends.native.cpu import Cpu, Machine
 from staticgraph.backends.native.executable import NativeExecutable, runner
-from staticgraph.backends.native.image import Builder, Image, make_image
-from staticgraph.backends.native.loops import LoopKernel
-from staticgraph.backends.native.lowerings import HEAVY, Lowering
+from staticgraph.backends.native.image import Image, make_image
+from staticgraph.backends.native.lowerings import HEAVY, Lowering, builder_of, machine_for
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.native.unit import RUNTIME
 from staticgraph.backends.protocol import Executable, HostBackend
 from staticgraph.backends.storage import aligned_empty
 from staticgraph.errors import BackendError
-from staticgraph.ir.dtypes import FLOAT32, UINT8
+from staticgraph.ir.dtypes import UINT8
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.program import Kernel, Program
 from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.planned_loop import SteppedLoop, loop_of
+
+LEAST_LANE_ROWS, AMPLE_LANE_ROWS = 2, 32
 
 
 def _lowering(anchor: Tensor) -> Lowering:
@@ -36,11 +38,13 @@ class NativeBackend(HostBackend):
     channels_last = True
     recomputes = True
     scatters_fast = True
+    runs_loops = True
 
     def __init__(self, threads: int, cpu: Cpu | None = None) -> None:
         """``cpu`` plans for another processor than the compiler's, to print source for it."""
         super().__init__(threads)
         self._chosen_cpu = cpu
+        self._has_compiled = False
         self._scratch = np.empty(0, UINT8)
         self._pitches: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
         self.winograd = os.environ.get("STATICGRAPH_WINOGRAD", "1").strip().lower() not in ("0", "false", "no", "off")
@@ -56,9 +60,14 @@ class NativeBackend(HostBackend):
         self.toolchain = find_toolchain()
         runner(self.toolchain)
 
-    def _machine(self, node: Tensor) -> Machine:
-        winograd = self.winograd and node.dtype == FLOAT32  # Whoever asks for float64 wants its accuracy.
-        return Machine(self.cpu, max(4, node.dtype.itemsize), self.threads, winograd)
+    @property
+    def _machine(self) -> Machine:
+        return Machine(self.cpu, 4, self.threads, self.winograd)
+
+    def lanes(self, rows: int, shared_bytes: int, flops: int) -> int:
+        """Weights that do not fit a core's cache are better shared out by columns, unless each lane has many rows."""
+        least_rows = LEAST_LANE_ROWS if shared_bytes <= self.cpu.cache_bytes * 3 // 4 else AMPLE_LANE_ROWS
+        return max(1, min(rows // least_rows, self._machine.threads_for(flops / self._machine.lanes)))
 
     def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
         changed = False
@@ -68,7 +77,7 @@ class NativeBackend(HostBackend):
             result = node = moved(old, inputs)
             if node.op.kind is Kind.HEAVY and (rewrite := HEAVY[node.op].rewrite) is not None:
                 result = rewrite(
-                    node, [place for place, x in enumerate(old.inputs) if x in steady], self._machine(node)
+                    node, [place for place, x in enumerate(old.inputs) if x in steady], machine_for(node, self._machine)
                 )
                 changed |= result is not node
             return result
@@ -83,24 +92,20 @@ class NativeBackend(HostBackend):
     def fuses_load(self, anchor: Tensor, operand: int) -> bool:
         return operand in _lowering(anchor).fused_loads
 
-    def _builder(self, kernel: Kernel) -> Builder | None:
-        """None for a kernel that runs in Python."""
-        node = kernel.anchor
-        if node is None:
-            return LoopKernel(kernel, self._machine(kernel.body[-1]))
-        builder = _lowering(node).builder
-        return None if builder is None else builder(kernel, node, self._machine(node))
-
     def workspace_bytes(self, kernel: Kernel) -> int:
-        if kernel.anchor is None and not any(node.op.kind is Kind.REDUCE for node in kernel.body):
+        if kernel.on_host or (kernel.anchor is None and not any(node.op.kind is Kind.REDUCE for node in kernel.body)):
             return 0
-        builder = self._builder(kernel)
-        return 0 if builder is None else builder.workspace_bytes
+        return builder_of(kernel, self._machine).workspace_bytes
 
     def _scratch_pitch(self, program: Program) -> int:
         if program not in self._pitches:
-            builders = (self._builder(kernel) for kernel in program.kernels if kernel.anchor is not None)
-            self._pitches[program] = max((builder.scratch_bytes for builder in builders if builder), default=0)
+            pitches = [0]
+            for kernel in program.kernels:
+                if isinstance(loop := loop_of(kernel), SteppedLoop):
+                    pitches += map(self._scratch_pitch, loop.programs)
+                elif kernel.anchor is not None and not kernel.on_host:
+                    pitches.append(builder_of(kernel, self._machine).scratch_bytes)
+            self._pitches[program] = max(pitches)
         return self._pitches[program]
 
     def scratch_bytes(self, program: Program) -> int:
@@ -111,9 +116,7 @@ class NativeBackend(HostBackend):
         return sum(x.nbytes for x in copied)
 
     def image(self, program: Program, literal: bool = True) -> Image:
-        launches = [
-            None if builder is None else builder.launch(literal) for builder in map(self._builder, program.kernels)
-        ]
+        launches = [None if k.on_host else builder_of(k, self._machine).launch(literal) for k in program.kernels]
         return make_image(program, launches, self._scratch_pitch(program))
 
     def has_room(self, program: Program) -> bool:
@@ -124,12 +127,17 @@ class NativeBackend(HostBackend):
         if (nbytes := self.scratch_bytes(program)) > self._scratch.nbytes:
             self._scratch = aligned_empty((nbytes,), UINT8, "scratch")
 
-    def compile(self, program: Program) -> Callable[[], Executable]:
-        image = self.image(program)
+    def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:
+        """The first sizes get literal code. Once others would need the compiler, all new ones share general code."""
+        image = self.image(program, literal=settled or not self.sizes_vary)
         libraries = library.find(image.units, self.toolchain)
         if len(libraries) < len(image.units):
+            if self._has_compiled and not self.sizes_vary and not settled:
+                self.sizes_vary = True
+                return self.compile(program)
             libraries = library.load(image.units, self.toolchain)
             self.compilations += 1
+        self._has_compiled = True
         return lambda: NativeExecutable(program, image, libraries, self.arena, self._scratch, self.toolchain)
 
     def source(self, program: Program) -> str:

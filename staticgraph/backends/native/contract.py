@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, NamedTuple
 
 from staticgraph.backends import MOST_THREADS
 from staticgraph.backends.native.cpu import LINE_BYTES
 from staticgraph.backends.native.record import MOST_AXES, Longs, PerAxis, Record
 from staticgraph.backends.native.unit import Unit
 from staticgraph.ir.program import Access, Buffer
+from staticgraph.ir.tensor import Tensor
 
 MOST_SIDE = 512  # Of a block of a matmul.
 PIECES_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
@@ -35,6 +36,14 @@ class Memory(enum.Enum):
     ARENA = enum.auto()
     SCRATCH = enum.auto()
     FAULT = enum.auto()
+
+
+class Address(NamedTuple):
+    symbol: Memory | Unit | Tensor  # A tensor is a variable, a constant or a port.
+    offset: int = 0  # In bytes, or within the image in words.
+
+    def plus(self, nbytes: int) -> Address:
+        return Address(self.symbol, self.offset + nbytes)
 
 
 class Part(Record):
@@ -62,12 +71,39 @@ class Kernel(Record):
     params: Annotated[Record | None, "const void *{}"]  # The driver's own struct.
     workspace: Annotated[Buffer | Memory, "char *{}"]  # Shared by the threads.
     # Each thread's own. It is at one address for all kernels, so it stays in that core's caches.
-    scratch: Annotated[Memory, "char *{}"]
+    scratch: Annotated[Address, "char *{}"]
     scratch_pitch: int
     fault: Annotated[Memory, "sg_i64 *{}"]  # The number of a failed index check, from 1, and the index.
     checks_before: int
     threads: int
     flush: bool  # Whether denormals count as zero.
+
+
+class Window(Record):
+    """A part of an argument of a loop, at ``offset + row * stride``. A list of them ends with one of 0 bytes."""
+
+    place: Annotated[Address, "void *{}"]  # A carry's slot, or the word of the image that points to a port.
+    arg: int
+    offset: int
+    stride: int
+    bytes: int
+
+
+class Lane(Record):
+    kernels: Annotated[Address, "const sg_kernel *{}"]
+    setup: int  # That many run only before the first step.
+    count: int
+    limit: Annotated[Address | None, "const sg_i64 *{}"]  # The carry that holds the number of steps, if there is one.
+    starts: Annotated[Sequence[object], "const sg_window *{}"]  # The carries' first values.
+    ports: Annotated[Sequence[object], "const sg_window *{}"]
+    ends: Annotated[Sequence[object], "const sg_window *{}"]  # Where their last values go.
+
+
+class Loop(Record):
+    length: int
+    reverse: bool
+    lane_count: int
+    lanes: Annotated[Sequence[Callable[..., Lane]], "const sg_lane *const *{}"]  # Each adds its kernels to the image.
 
 
 class AxisGroup(Record):

@@ -6,14 +6,14 @@ The executor adds the real addresses to them. The C export prints them as an ini
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from staticgraph.backends.native import contract
-from staticgraph.backends.native.contract import Memory, Parts
+from staticgraph.backends.native.contract import Address, Memory, Parts
 from staticgraph.backends.native.record import Record
 from staticgraph.backends.native.unit import Unit
 from staticgraph.backends.storage import Stored
@@ -24,11 +24,6 @@ from staticgraph.ops.indexing import CheckIndex
 WORD_BYTES = 8
 KERNEL_WORDS = contract.Kernel.word_count()
 Symbol: TypeAlias = Memory | Unit | Tensor  # A tensor is a variable or a constant.
-
-
-class Address(NamedTuple):
-    symbol: Symbol
-    offset: int = 0  # In bytes, or within the image in words.
 
 
 @dataclass(frozen=True)
@@ -79,21 +74,34 @@ def _flushes_denormals(program: Program) -> bool:
     return any(isinstance(state, Stored) and state.trainable for state in program.updates)
 
 
-class _Writer:
-    def __init__(self, image: Image, program: Program) -> None:
-        self.image, self.program, self.flush = image, program, _flushes_denormals(program)
+@dataclass
+class Writer:
+    """Adds the kernels of a program to an image: the step itself, or the body of a loop."""
+
+    image: Image
+    program: Program
+    arena: Address
+    slots: Mapping[Tensor, Address]  # Of the ports that have a fixed place.
+    scratch: Address
+    flush: bool
 
     def address(self, target: Any) -> Address:
         """Of memory or code, or of a table or a record, which is added to the image."""
         if isinstance(target, Access):
-            symbol, offset = self.address(target.buffer)
-            return Address(symbol, offset + target.offset * target.dtype.itemsize)
+            return self.address(target.buffer).plus(target.offset * target.dtype.itemsize)
         if isinstance(target, Buffer):
-            return Address(Memory.ARENA, self.program.offsets[target]) if target.home is None else Address(target.home)
+            home = target.home
+            return (
+                self.arena.plus(self.program.offsets[target]) if home is None else self.slots.get(home) or Address(home)
+            )
+        if isinstance(target, Address):
+            return target
         if isinstance(target, Memory | Unit):
             return Address(target)
         if isinstance(target, np.ndarray):
             target = target.ravel().tolist()
+        elif callable(target):
+            target = target(self)
         return Address(Memory.IMAGE, self.append(target.words() if isinstance(target, Record) else target))
 
     def append(self, values: Sequence[Any]) -> int:
@@ -117,7 +125,7 @@ class _Writer:
             parts=launch.parts,
             params=launch.params,
             workspace=kernel.workspace or Memory.ARENA,
-            scratch=Memory.SCRATCH,
+            scratch=self.scratch,
             scratch_pitch=image.scratch_pitch,
             fault=Memory.FAULT,
             checks_before=checks_before,
@@ -125,11 +133,16 @@ class _Writer:
             flush=self.flush or kernel.anchor is not None,
         )
 
+    def kernels(self, launches: Sequence[Launch | None]) -> Address:
+        words: list[Any] = []
+        for kernel, launch in zip(self.program.kernels, launches, strict=True):
+            words += [0] * KERNEL_WORDS if launch is None else self.record(kernel, launch).words()
+        return self.address(words)
+
 
 def make_image(program: Program, launches: Sequence[Launch | None], scratch_pitch: int) -> Image:
-    writer = _Writer(Image(scratch_pitch), program)
-    words: list[Any] = []
-    for kernel, launch in zip(program.kernels, launches, strict=True):
-        words += [0] * KERNEL_WORDS if launch is None else writer.record(kernel, launch).words()
-    writer.append(words)
-    return writer.image
+    image = Image(scratch_pitch)
+    Writer(image, program, Address(Memory.ARENA), {}, Address(Memory.SCRATCH), _flushes_denormals(program)).kernels(
+        launches
+    )
+    return image

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -10,13 +11,18 @@ from staticgraph.backends.native.convolution import forward
 from staticgraph.backends.native.convolution.gradient import GradientKernel
 from staticgraph.backends.native.cpu import Machine
 from staticgraph.backends.native.image import Builder
+from staticgraph.backends.native.loops import LoopKernel
 from staticgraph.backends.native.scatter import ScatterKernel
+from staticgraph.backends.native.steps import StepsKernel
+from staticgraph.errors import BackendError
+from staticgraph.ir.dtypes import FLOAT32
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import ScatterAdd
+from staticgraph.ops.planned_loop import PlannedLoop
 from staticgraph.ops.shaping import Ints
 
 
@@ -32,7 +38,25 @@ def _all_but_the_first(node: Tensor) -> Ints:
     return tuple(range(1, node.ndim))
 
 
-HEAVY = Table[Lowering](
+def machine_for(node: Tensor, machine: Machine) -> Machine:
+    winograd = machine.winograd and node.dtype == FLOAT32  # Whoever asks for float64 wants its accuracy.
+    return _machine(machine.cpu, max(4, node.dtype.itemsize), machine.threads, winograd)
+
+
+_machine = functools.cache(Machine)
+
+
+def builder_of(kernel: Kernel, machine: Machine) -> Builder:
+    node = kernel.anchor
+    if node is None:
+        return LoopKernel(kernel, machine_for(kernel.body[-1], machine))
+    builder = HEAVY[node.op].builder
+    if builder is None:
+        raise BackendError(f"the native backend has no kernel for {node.op.name!r} as it stands")
+    return builder(kernel, node, machine if isinstance(node.op, PlannedLoop) else machine_for(node, machine))
+
+
+HEAVY: Table[Lowering] = Table(
     "the native backend",
     {
         Einsum: Lowering(matmul.MatmulKernel, matmul.pack_steady_weights, matmul.column_axes),
@@ -44,6 +68,7 @@ HEAVY = Table[Lowering](
             forward.ConvolutionKernel, epilogue_columns=lambda node: (1,), fused_loads=(0,)
         ),
         FilterGradient: Lowering(GradientKernel, epilogue_columns=_all_but_the_first, fused_loads=(0, 1)),
+        PlannedLoop: Lowering(functools.partial(StepsKernel, builder_of)),
         ScatterAdd: Lowering(ScatterKernel, epilogue_columns=_all_but_the_first),
     },
 )

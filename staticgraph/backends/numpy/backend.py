@@ -102,7 +102,7 @@ class NumpyBackend(HostBackend):
         node = kernel.anchor
         return temporary_bytes(kernel) if node is None else _lowering(node).transient_bytes(kernel, node)
 
-    def compile(self, program: Program) -> Callable[[], Executable]:
+    def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:
         updating = max(map(self.transient_bytes, program.kernels[program.first_update :]), default=0)
         return lambda: NumpyExecutable(program, self.arena, updating)
 

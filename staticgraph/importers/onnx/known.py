@@ -11,7 +11,7 @@ from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,13 +19,15 @@ from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.graph import nodes_behind
 from staticgraph.ir.sizes import Binding, Dim, Size, at_most, is_static, larger, positive
-from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ir.tensor import Kind, Result, Tensor
 from staticgraph.ops.broadcast import Reduction
 from staticgraph.ops.cast import Cast
 from staticgraph.ops.elementwise import Elementwise
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import Constant, SizeValue
+from staticgraph.ops.loop import Loop, Port, with_bodies
 from staticgraph.ops.slicing import Concat, Pad
+from staticgraph.passes.rewrites.specialize import expand
 
 MOST_ELEMENTS = 1 << 24
 FREE_SIZE = "it depends on a named size; call the module on inputs whose sizes are fixed"
@@ -141,6 +143,10 @@ class Knowledge:
             return np.asarray(Ratio(op.size), object)
         if op.kind is Kind.COMPOSITE:
             return self._value(op.expand(*node.inputs))
+        if isinstance(op, Result):
+            return np.asarray(operands[0][op.index])
+        if isinstance(op, Loop) and all(operand.dtype != object for operand in operands):
+            return cast(Array, cast(Loop, with_bodies(node, expand)).reference(*operands))
         if all(operand.dtype != object for operand in operands):
             return np.asarray(op.reference(*operands))
         value = np.asarray(self._symbolic(node, operands), object)
@@ -194,6 +200,12 @@ class Knowledge:
 
 
 def _obstacle(node: Tensor) -> str | None:
+    if isinstance(node.op, Port):
+        return "it changes from step to step of a loop"
+    if isinstance(node.op, Loop):
+        inside = (inner for inner in node.op.body.nodes if not isinstance(inner.op, Port))
+        if any(isinstance(inner.op, SizeValue) or _obstacle(inner) for inner in inside):
+            return FREE_SIZE
     if node.op.kind in (Kind.LEAF, Kind.HOST) and not isinstance(node.op, Constant):
         source = "a weight" if node.name is None else f"the input {node.name!r}"
         return f"it depends on the values of {source}; pass a constant in its place, or make it an initializer"

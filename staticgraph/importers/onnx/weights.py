@@ -6,7 +6,7 @@ ONNX does not say, so this goes by how each array is used.
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -51,7 +51,7 @@ MASKED = -1e4  # The least that models add to a score to hide it.
 
 def sort_arrays(body: Body, producer: str) -> tuple[Body, dict[str, Tensor]]:
     """``body`` without its arrays, and a parameter, a state or a constant for each of them."""
-    body = _with_own_statistics(_with_hidden_weights(body, untie=producer == "pytorch"))
+    body = _with_own_statistics(_with_hidden_weights(_with_inner_arrays(body), untie=producer == "pytorch"))
     nodes, uses = list(body.all_nodes()), _uses(body)
     makers = {name: node for node in nodes for name in node.outputs}
     fixed = _settings(body, nodes)
@@ -125,9 +125,9 @@ def _trained_inputs(node: Node) -> tuple[str, ...]:
 
 def _settings(body: Body, nodes: list[Node]) -> set[str]:
     """The values that shape the graph. One that follows the data, such as a Pad's fill, pins no weight behind it."""
-    varying = set(body.inputs)
+    varying = {*body.inputs, *(name for node in nodes for inner in node.bodies for name in inner.inputs)}
     for node in nodes:
-        if not varying.isdisjoint(_value_inputs(node)):
+        if node.bodies or not varying.isdisjoint(_value_inputs(node)):
             varying.update(filter(None, node.outputs))
     needed = (name for node in nodes for name in node.inputs[FIRST_SETTING.get(node.operator, len(node.inputs)) :])
     return _sources((name for name in needed if name not in varying), nodes, _value_inputs)
@@ -153,6 +153,44 @@ def _looks_like_mask(array: Array) -> bool:
     if not np.isfinite([low, high]).all():
         return True
     return ((low, high) == (0, 1) or (low <= MASKED and high == 0)) and bool(((array == low) | (array == high)).all())
+
+
+def _with_inner_arrays(body: Body) -> Body:
+    """The arrays and float constants inside branches and loops move to the top, where they can become weights."""
+    inner_bodies = [inner for node in body.all_nodes() for inner in node.bodies]
+    givers = Counter(name for each in (body, *inner_bodies) for name in (*each.inputs, *each.arrays))
+    givers.update(name for node in body.all_nodes() for name in node.outputs)
+    arrays, constants = dict(body.arrays), []
+
+    def unique(name: str) -> str:
+        """Bodies that do not see each other may use the same names."""
+        while givers[name] > 1 or name in arrays:
+            name += "_"
+        givers[name] = 2
+        return name
+
+    def emptied(inner: Body, outer_names: dict[str, str]) -> Body:
+        names = {old: new for old, new in outer_names.items() if old not in inner.inputs}
+        for name, array in inner.arrays.items():
+            names[name] = unique(name)
+            arrays[names[name]] = array
+        nodes = []
+        for node in inner.nodes:
+            if node.operator == "Constant" and "value" in node.attributes and is_float(node.attributes["value"].dtype):
+                names[node.outputs[0]] = unique(node.outputs[0])
+                constants.append(replace(node, outputs=(names[node.outputs[0]],)))
+            else:
+                nodes.append(
+                    with_emptied_bodies(replace(node, inputs=tuple(names.get(x, x) for x in node.inputs)), names)
+                )
+        return Body(inner.inputs, tuple(names.get(y, y) for y in inner.outputs), tuple(nodes), {})
+
+    def with_emptied_bodies(node: Node, names: dict[str, str]) -> Node:
+        bodies = {key: emptied(value, names) for key, value in node.attributes.items() if isinstance(value, Body)}
+        return replace(node, attributes=node.attributes | bodies) if bodies else node
+
+    nodes = [with_emptied_bodies(node, {}) for node in body.nodes]
+    return replace(body, nodes=(*constants, *nodes), arrays=arrays)
 
 
 def _with_hidden_weights(body: Body, untie: bool) -> Body:

@@ -24,6 +24,8 @@ typedef void sg_task(const sg_kernel *kernel, long task, long thread);
 struct sg_runner {
     /* Runs tasks 0 to count - 1, each on some thread below kernel->threads. */
     void (*parallel)(const sg_kernel *kernel, sg_task *task, long count);
+    /* Runs kernels up to `end`. Returns 0, or the number of an index check that failed; no kernel has run after it. */
+    long (*run)(const sg_kernel *kernel, const sg_kernel *end);
 };
 
 /* Element [line][r][c] of the tile is row `row + line * line_step + r * row_step`, column `column + c`, of a tensor. */

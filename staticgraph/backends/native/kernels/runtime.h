@@ -151,17 +151,20 @@ static void sg_parallel(const sg_kernel *kernel, sg_task *task, long count) {
     __atomic_store_n(&sg_pool.busy, 0, __ATOMIC_RELEASE);
 }
 
-/* Runs kernels up to `end`. Returns 0, or the number of an index check that failed; no kernel has run after it. */
-SG_EXPORT long sg_run(const sg_kernel *kernel, const sg_kernel *end) {
-    static const sg_runner runner = {sg_parallel};
+static long sg_run_kernels(const sg_kernel *kernel, const sg_kernel *end) {
+    static const sg_runner runner = {sg_parallel, sg_run_kernels};
     const sg_u64 callers_mode = sg_get_mode();
     long failed = 0;
-    if (kernel < end) kernel->fault[0] = 0;
     for (long flush = -1; kernel < end && !failed; kernel++) {
         if (kernel->flush != flush) sg_flush_denormals(flush = kernel->flush);
         ((void (*)(const sg_kernel *, const sg_runner *))kernel->parts.entry.function)(kernel, &runner);
-        failed = kernel->fault[0];
+        failed = __atomic_load_n(kernel->fault, __ATOMIC_RELAXED);
     }
-    sg_set_mode(callers_mode);
+    if (sg_get_mode() != callers_mode) sg_set_mode(callers_mode);
     return failed;
+}
+
+SG_EXPORT long sg_run(const sg_kernel *kernel, const sg_kernel *end) {
+    if (kernel < end) kernel->fault[0] = 0;
+    return sg_run_kernels(kernel, end);
 }

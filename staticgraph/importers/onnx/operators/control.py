@@ -1,10 +1,13 @@
-"""Branches and loops. The graph is static, so they are decided or unrolled as it is built.
+"""Branches and loops.
 
-A Scan that is a linear recurrence is the exception: it stays one node, and its length may be a named size.
+They stay in the graph wherever their shapes allow. A branch whose condition is known is chosen at once, a loop whose
+shapes change is unrolled, and a Scan that is a linear recurrence becomes that one operator.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,14 +15,16 @@ import numpy as np
 import staticgraph.functions as F
 from staticgraph.errors import FormatError, ShapeError
 from staticgraph.functions.checks import one_axis
-from staticgraph.importers.onnx.call import Call, Converter, counted, fixed, move_axis
+from staticgraph.functions.control import cond, scan, while_loop
+from staticgraph.importers.onnx.call import Call, Converter, counted, move_axis
 from staticgraph.importers.onnx.structure import Body
 from staticgraph.ir.dtypes import INT64, is_float
-from staticgraph.ir.sizes import shapes_differ
+from staticgraph.ir.sizes import larger, shapes_differ
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast, full
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import is_function
+from staticgraph.ops.indexing import CheckIndex
 from staticgraph.ops.leaves import Input, constant
 from staticgraph.ops.recurrence import Recurrence
 from staticgraph.ops.shaping import reshape
@@ -33,7 +38,11 @@ Affine = tuple[Tensor | None, Tensor | None]  # The factor of the state and the 
 
 
 def _if(call: Call, condition: Tensor) -> list[Tensor]:
-    return call.run(call["then_branch" if call.array("condition", condition).item() else "else_branch"], [])
+    branches = [functools.partial(call.run, call[name], []) for name in ("then_branch", "else_branch")]
+    if call.if_known(condition) is None:
+        with contextlib.suppress(ShapeError):  # The branches differ in shape, so the condition must be known.
+            return list(cond(condition, *branches))
+    return branches[0 if call.array("condition", condition).item() else 1]()
 
 
 def _stacked(steps: Sequence[Sequence[Tensor]], count: int) -> list[Tensor]:
@@ -48,6 +57,57 @@ def _check_steps(steps: int) -> None:
 
 
 def _loop(call: Call, trips: Tensor | None, condition: Tensor | None, *initial: Tensor) -> list[Tensor]:
+    for form in (_counted_loop, _conditional_loop):
+        with contextlib.suppress(ShapeError):
+            return form(call, trips, condition, initial)
+    return _unrolled_loop(call, trips, condition, initial)
+
+
+def _counted_loop(
+    call: Call, trips: Tensor | None, condition: Tensor | None, initial: Sequence[Tensor]
+) -> list[Tensor]:
+    """One whose condition always holds."""
+    (length,), true = counted("trip count", call.sizes("trip count", trips), 1), constant(np.array(True))
+
+    def check(going: Tensor) -> None:
+        if condition is not None and not call.array("condition", going).item():
+            raise ShapeError("the loop ends early")
+
+    def step(carry: list[Tensor], _: None) -> tuple[list[Tensor], list[Tensor]]:
+        going, *results = call.run(call["body"], [carry[0], true, *carry[1:]])
+        check(going)
+        return [carry[0] + 1, *results[: len(initial)]], results[len(initial) :]
+
+    check(true if condition is None else condition)
+    last, stacks = scan(step, [constant(np.array(0, INT64)), *initial], length=larger(length, 0))
+    return [*last[1:], *stacks]
+
+
+def _conditional_loop(
+    call: Call, trips: Tensor | None, condition: Tensor | None, initial: Sequence[Tensor]
+) -> list[Tensor]:
+    if len(call["body"].outputs) != 1 + len(initial) or (trips is None and condition is None):
+        raise ShapeError("what it collects has a length that depends on data")
+    known = None if trips is None else call.if_known(trips)
+    # Exporters write a huge trip count for none. A gradient needs a bound, and a call that would pass it is refused.
+    most = max(0, int(known.item())) if known is not None and known.item() < 2**31 - 1 else MOST_STEPS
+    within_bound = CheckIndex(0, most + 1, "Loop: the number of steps")
+
+    def goes_on(carry: list[Tensor]) -> Tensor:
+        has_trips = carry[0] >= 0 if trips is None else carry[0] < reshape(trips, ())
+        return has_trips if condition is None else has_trips & carry[1]
+
+    def step(carry: list[Tensor]) -> list[Tensor]:
+        going, *results = call.run(call["body"], carry)
+        return [within_bound(carry[0] + 1), reshape(going, ()), *results]
+
+    first = [constant(np.array(0, INT64)), constant(np.array(True)) if condition is None else reshape(condition, ())]
+    return list(while_loop(goes_on, step, [*first, *initial], max_steps=most + 1)[2:])
+
+
+def _unrolled_loop(
+    call: Call, trips: Tensor | None, condition: Tensor | None, initial: Sequence[Tensor]
+) -> list[Tensor]:
     most = counted("trip count", call.ints("trip count", trips), 1)[0] if trips is not None else None
     going, carried = constant(np.array(True)) if condition is None else condition, list(initial)
     steps: list[list[Tensor]] = []
@@ -76,7 +136,7 @@ def _scan(call: Call, *operands: Tensor) -> list[Tensor]:
     backward = all(directions)
     rows = [F.flip(x, 0) if bool(flag) != backward else x for x, flag in zip(rows, directions, strict=True)]
     initial = operands[:states]
-    results = _recurrence(call, body, initial, rows, backward) or _unrolled(call, body, initial, rows, backward)
+    results = _recurrence(call, body, initial, rows, backward) or _any_scan(call, body, initial, rows, backward)
     axes, directions = each("scan_output_axes", outputs), each("scan_output_directions", outputs)
     return results[:states] + [
         move_axis(F.flip(y, 0) if bool(flag) != backward else y, 0, one_axis("axis", axis, y.ndim))
@@ -84,15 +144,13 @@ def _scan(call: Call, *operands: Tensor) -> list[Tensor]:
     ]
 
 
-def _unrolled(call: Call, body: Body, initial: Sequence[Tensor], rows: list[Tensor], backward: bool) -> list[Tensor]:
-    length, order = fixed("number of steps", rows[0].shape[0]), -1 if backward else 1
-    _check_steps(length)
-    carried, steps = list(initial), []
-    for time in range(length)[::order]:
-        results = call.run(body, [*carried, *(x[time] for x in rows)])
-        carried = results[: len(initial)]
-        steps.append(results[len(initial) :])
-    return carried + _stacked(steps[::order], len(body.outputs) - len(initial))
+def _any_scan(call: Call, body: Body, initial: Sequence[Tensor], rows: list[Tensor], backward: bool) -> list[Tensor]:
+    def step(carried: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        results = call.run(body, [*carried, *row])
+        return results[: len(initial)], results[len(initial) :]
+
+    last, stacks = scan(step, list(initial), rows, reverse=backward)
+    return [*last, *stacks]
 
 
 def _recurrence(

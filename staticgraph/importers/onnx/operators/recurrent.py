@@ -1,21 +1,21 @@
-"""RNN, GRU and LSTM, unrolled over a fixed number of steps."""
+"""RNN, GRU and LSTM, each direction as one scan."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import staticgraph.functions as F
 from staticgraph.errors import FormatError, ShapeError
-from staticgraph.importers.onnx.call import Call, Converter, counted, fixed, move_axis
+from staticgraph.functions.recurrent import recur, running_rows
+from staticgraph.importers.onnx.call import Call, Converter, counted, move_axis
 from staticgraph.importers.onnx.operators.activations import elu, hard_sigmoid
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import where
-from staticgraph.ops.indexing import CheckIndex
-from staticgraph.ops.shaping import reshape
 from staticgraph.ops.slicing import split
 
 Activation = Callable[[Tensor], Tensor]
@@ -101,7 +101,7 @@ def _layer(step: Callable[..., list[Tensor]], gates: int, states: int, defaults:
             raise ShapeError(f"got X of {x.shape} and R of {r.shape}, expected three axes on each, and some steps")
         batch_first, count, width = call.get("layout", 0), len(backwards), r.shape[2]
         wide = move_axis(widen(x), int(bool(batch_first)), 0)
-        steps, batch = fixed("number of steps", wide.shape[0]), wide.shape[1]
+        steps, batch = wide.shape[0], wide.shape[1]
 
         def operand(name: str, value: Tensor | None, *shape: Dim) -> Tensor:
             sizes = (count, *shape)
@@ -111,22 +111,21 @@ def _layer(step: Callable[..., list[Tensor]], gates: int, states: int, defaults:
         biases = split(operand("B", b, 2 * gates * width), 1, [gates * width] * 2)
         starts = [move_axis(start, 1, 0) if start is not None and batch_first else start for start in starts]
         initial = [operand("an initial state", start, batch, width) for start in starts[:states]]
-        if lengths is not None:
-            lengths = reshape(CheckIndex(0, steps + 1, "sequence length")(lengths), (batch, 1))
+        running = (
+            None
+            if lengths is None
+            else running_rows(expect(lengths, (batch,), "sequence_lens"), steps, "sequence length")
+        )
+        wide = wide if running is None else where(running, wide, 0)
         activations, each = _activations(call, defaults, count), len(defaults)
         outputs, finals = [], []
         for side, backward in enumerate(backwards):
             peeps = None if peepholes is None else operand("P", peepholes, 3 * width)[side]
             cell = Cell(call, r[side], biases[1][side], peeps, activations[side * each : (side + 1) * each])
             inflow = F.linear(wide, w[side], biases[0][side], n_batch_axes=2)
-            carried, hidden = [start[side] for start in initial], {}
-            for time in reversed(range(steps)) if backward else range(steps):
-                after = step(cell, inflow[time], *carried)
-                hidden[time] = after[0] if lengths is None else where(lengths > time, after[0], 0)
-                if lengths is not None:
-                    after = [where(lengths > time, new, old) for new, old in zip(after, carried, strict=True)]
-                carried = after
-            outputs.append(F.stack([hidden[time] for time in range(steps)]))
+            first = tuple(start[side] for start in initial)
+            hidden, *carried = recur(functools.partial(step, cell), inflow, first, running, backward)
+            outputs.append(hidden)
             finals.append(carried)
         y, lasts = F.stack(outputs, 1), [F.stack(sides, int(bool(batch_first))) for sides in zip(*finals, strict=True)]
         return [cast(result, x.dtype) for result in (move_axis(y, 2, 0) if batch_first else y, *lasts)]

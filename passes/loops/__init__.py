@@ -1,0 +1,1 @@
+"""Passes on loops: what they compute, what runs outside them, and how threads and memory share them."""

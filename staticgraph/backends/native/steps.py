@@ -1,0 +1,90 @@
+"""The launch of loop.h."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, cast
+
+from staticgraph.backends.native import contract
+from staticgraph.backends.native.contract import Address, Memory, Part, Parts
+from staticgraph.backends.native.cpu import Machine
+from staticgraph.backends.native.image import Builder, Launch, Writer
+from staticgraph.backends.native.unit import Unit
+from staticgraph.ir.program import Kernel
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.planned_loop import Lane, LaneMemory, PlannedLoop, Window, lane_memories
+
+BuilderOf = Callable[[Kernel, Machine], Builder]
+
+
+class StepsKernel:
+    def __init__(self, builder_of: BuilderOf, kernel: Kernel, node: Tensor, machine: Machine) -> None:
+        self.kernel, self.op, self.builder_of = kernel, cast(PlannedLoop, node.op), builder_of
+        self.machine = machine if len(self.op.lanes) == 1 else replace(machine, threads=1)
+        self.memories = lane_memories(kernel, self.op)
+        self.workspace_bytes = self.memories[-1].end
+        self.args = list(dict.fromkeys([*kernel.reads.values(), *kernel.writes.values()]))
+
+    @property
+    def scratch_bytes(self) -> int:
+        kernels = (
+            kernel for program in set(self.op.programs) for kernel in program.kernels if kernel.anchor is not None
+        )
+        return max((self.builder_of(kernel, self.machine).scratch_bytes for kernel in kernels), default=0)
+
+    def launch(self, literal: bool) -> Launch:
+        launches = {
+            program: [self.builder_of(kernel, self.machine).launch(literal) for kernel in program.kernels]
+            for program in dict.fromkeys(self.op.programs)
+        }
+        each = enumerate(zip(self.op.lanes, self.memories, strict=True))
+        lanes = [
+            functools.partial(self._write, place, lane, memory, launches[lane.program])
+            for place, (lane, memory) in each
+        ]
+        params = contract.Loop(
+            length=int(self.op.loop.length), reverse=self.op.loop.reverse, lane_count=len(lanes), lanes=lanes
+        )
+        return Launch(Parts(entry=Part(function=Unit("sg_run_loop", "loop.h"), args=self.args)), params, len(lanes))
+
+    def _write(
+        self, place: int, lane: Lane, memory: LaneMemory, launches: list[Launch], outer: Writer
+    ) -> contract.Lane:
+        """Add a lane's kernels to the image. A port without a slot is left as an offset, which each step moves."""
+        workspace = outer.address(self.kernel.workspace or Memory.ARENA)
+        slots = {port: workspace.plus(offset) for port, offset in memory.slots.items()}
+        scratch = outer.scratch.plus(place * outer.image.scratch_pitch)
+        kernels = Writer(outer.image, lane.program, workspace.plus(memory.start), slots, scratch, outer.flush).kernels(
+            launches
+        )
+
+        def window(target: Address, source: Window, nbytes: int, extra: int = 0) -> list[Any]:
+            arg, offset = self.args.index(source.access), source.offset + extra
+            return contract.Window(place=target, arg=arg, offset=offset, stride=source.stride, bytes=nbytes).words()
+
+        def carries(windows: dict[Tensor, Window]) -> list[Any]:
+            return [
+                word
+                for port, w in windows.items()
+                if port in slots and port.nbytes
+                for word in window(slots[port], w, port.nbytes)
+            ]
+
+        ports = [
+            word
+            for port, source in (memory.operands | memory.results).items()
+            for at in outer.image.relocations.pop(port, ())
+            for word in window(Address(Memory.IMAGE, at), source, 1, outer.image.words[at])
+        ]
+        end = [0] * contract.Window.word_count()
+        return contract.Lane(
+            kernels=kernels,
+            setup=lane.program.setup,
+            count=len(launches),
+            limit=slots[lane.ports[0]] if self.op.loop.limited else None,
+            starts=carries(memory.operands) + end,
+            ports=ports + end,
+            ends=carries(memory.results) + end,
+        )

@@ -1,0 +1,126 @@
+"""A loop whose body has been planned. The body's arena is the workspace of the loop's kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from staticgraph.ir.program import ALIGNMENT, Access, Kernel, Program
+from staticgraph.ir.tensor import Kind, Several, Spec, Tensor
+from staticgraph.ops.loop import Loop, Role, role_of
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """All the steps, on some rows of the batch. Ports are the state of its program."""
+
+    program: Program
+    ports: tuple[Tensor, ...]  # One for each operand.
+    collected: tuple[Tensor, ...]  # One for each stacked result.
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
+class PlannedLoop(Several):
+    """Its operands are dense. One thread runs each lane, and a single lane may use them all."""
+
+    kind = Kind.HEAVY
+    loop: Loop
+    lanes: tuple[Lane, ...]
+
+    @property
+    def name(self) -> str:
+        return self.loop.name
+
+    @property
+    def may_refuse(self) -> bool:
+        inside = (node for kernel in self.lanes[0].program.kernels for node in kernel.nodes)
+        return self.kind is Kind.HOST or any(node.op.may_refuse for node in inside)
+
+    @property
+    def programs(self) -> list[Program]:
+        return [lane.program for lane in self.lanes]
+
+    def result(self, index: int, node: Tensor) -> Spec:
+        return self.loop.result(index, node)
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return node
+
+    def flops(self, node: Tensor) -> int:
+        """With every step taken."""
+        kernels = (kernel for program in self.programs for kernel in program.kernels[program.setup :])
+        return int(self.loop.length) * sum(node.op.flops(node) for kernel in kernels for node in kernel.nodes)
+
+
+@dataclass(frozen=True)
+class SteppedLoop(PlannedLoop):
+    """One that Python steps through, on one lane."""
+
+    kind = Kind.HOST
+
+
+class Window(NamedTuple):
+    """The bytes of an operand or a result that a port stands for: ``offset + row * stride`` into ``access``."""
+
+    access: Access
+    offset: int
+    stride: int
+
+
+class LaneMemory:
+    """Where a lane's arena and ports lie. The carries, and ports that need a place, have slots in the workspace."""
+
+    def __init__(self, kernel: Kernel, op: PlannedLoop, lane: Lane, start: int, slots_for_rows: bool) -> None:
+        assert kernel.anchor is not None
+        body, results = op.loop.body, kernel.results
+        self.start, self.end = start, start + _aligned(lane.program.arena_bytes)
+        self.operands: dict[Tensor, Window] = {}
+        self.results: dict[Tensor, Window] = {}
+        self.slots: dict[Tensor, int] = {}
+
+        def window(port: Tensor, whole: Tensor, access: Access) -> Window:
+            offset = lane.first_row * port.nbytes // port.dims[0] if port.shape != whole.shape else 0
+            return Window(access, offset, whole.nbytes if role_of(port) in (Role.SLICE, Role.COLLECT) else 0)
+
+        for port, whole, x in zip(lane.ports, body.ports, kernel.anchor.inputs, strict=True):
+            self.operands[port] = window(port, whole, kernel.reads[x])
+        carries = lane.ports[: len(body.carries)]
+        for index, (port, whole) in enumerate(
+            zip(carries + lane.collected, body.carries + body.collected, strict=True)
+        ):
+            if index in results and (
+                port.shape != whole.shape or not lane.first_row
+            ):  # One lane writes what all share.
+                self.results[port] = window(port, whole, results[index])
+        for port in lane.ports + lane.collected:
+            bound = port in self.operands or port in self.results
+            if role_of(port) is Role.CARRY or not bound or (slots_for_rows and role_of(port) is not Role.CAPTURE):
+                self.slots[port] = self.end
+                self.end += _aligned(port.nbytes)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def lane_memories(kernel: Kernel, op: PlannedLoop) -> list[LaneMemory]:
+    """Python copies each row through a slot. Compiled code points the port at the row itself."""
+    memories: list[LaneMemory] = []
+    for lane in op.lanes:
+        memories.append(LaneMemory(kernel, op, lane, memories[-1].end if memories else 0, isinstance(op, SteppedLoop)))
+    return memories
+
+
+def loop_of(kernel: Kernel) -> PlannedLoop | None:
+    return kernel.anchor.op if kernel.anchor is not None and isinstance(kernel.anchor.op, PlannedLoop) else None
+
+
+def all_kernels(program: Program) -> Iterator[Kernel]:
+    """Those of the bodies of its loops too."""
+    for kernel in program.kernels:
+        yield kernel
+        if (loop := loop_of(kernel)) is not None:
+            for inner in dict.fromkeys(loop.programs):
+                yield from all_kernels(inner)

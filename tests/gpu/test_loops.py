@@ -1,0 +1,20 @@
+import pytest
+
+import staticgraph as sg
+from tests.loops.bodies import InGraph, RandomLoop, assert_agree, expected
+from tests.loops.test_layers import Recorded
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_loops(seed, backend):
+    case = RandomLoop(seed, InGraph, named=seed % 2)
+    function = sg.compile(case.inputs, case.outputs, backend=backend, check_numerics=seed == 3)
+    for _ in range(2):  # The second call replays what it can.
+        assert_agree(function(*case.arrays), expected(seed))
+
+
+@pytest.mark.parametrize("name", ["lstm_everything", "gru"])
+def test_recurrent_layers(name, backend):
+    case = Recorded(name, "f4")
+    got = sg.compile(case.inputs, case.results | case.gradients, backend=backend)(**case.feed)
+    case.check({key: array.get() for key, array in got.items()}, 2e-5)
