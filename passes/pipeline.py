@@ -13,7 +13,7 @@ from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Program
 from staticgraph.ir.target import Target
 from staticgraph.ops.loop import Loop
-from staticgraph.passes.loops.bodies import plan_bodies
+from staticgraph.passes.loops.bodies import LanePlanner, plan_bodies
 from staticgraph.passes.loops.motion import move_products
 from staticgraph.passes.loops.prune import prune
 from staticgraph.passes.loops.segments import segment_scans
@@ -43,7 +43,6 @@ class Options:
     target: Target
     optimize: bool = True  # Without it each node is a kernel, and state changes last.
     reuse: bool = True  # Without it each value has its own memory.
-    limit: Limit | None = None
     stepped: bool = False  # Python steps through every loop, to look at the values inside.
 
 
@@ -61,10 +60,11 @@ def _collector_paused() -> Iterator[None]:
 
 
 class Pipeline:
-    """Plans one graph for any sizes. What does not depend on them is done once."""
+    """Plans one graph, for one target and any sizes. What does not depend on them is done once."""
 
-    def __init__(self, graph: StepGraph) -> None:
-        self._given = graph
+    def __init__(self, graph: StepGraph, options: Options) -> None:
+        self._given, self._options = graph, options
+        self._lanes = LanePlanner(lambda body, target, lanes: _plan(body, replace(options, target=target), lanes))
         self._has_loops = any(isinstance(node.op, Loop) for node in graph.nodes)
 
     @functools.cached_property
@@ -75,26 +75,26 @@ class Pipeline:
     def _fastest(self) -> StepGraph:
         return prune(move_products(self._given))
 
-    def _forms(self, sizes: Mapping[str, int], options: Options) -> Iterator[StepGraph]:
+    def _forms(self, sizes: Mapping[str, int]) -> Iterator[StepGraph]:
         """The graph with its sizes bound, from the fastest form of its loops to the one that needs least memory."""
-        yield specialize(self._fastest if options.optimize else self.as_written, sizes)
-        if options.optimize and self._has_loops:
+        yield specialize(self._fastest if self._options.optimize else self.as_written, sizes)
+        if self._options.optimize and self._has_loops:
             yield (as_written := specialize(self.as_written, sizes))
             yield segment_scans(as_written)
 
     @_collector_paused()
-    def program(self, sizes: Mapping[str, int], options: Options) -> Program:
+    def program(self, sizes: Mapping[str, int], limit: Limit | None = None) -> Program:
         refusals = []
-        for graph in self._forms(sizes, options):
+        for graph in self._forms(sizes):
             try:
-                return _plan(graph, options)
+                return _plan(graph, self._options, self._lanes, limit)
             except MemoryLimitError as refusal:
                 refusals.append(refusal)
         raise min(refusals, key=lambda refusal: refusal.required_bytes)
 
 
-def _plan(graph: StepGraph, options: Options) -> Program:
-    for rewrite in _rewrites(options):
+def _plan(graph: StepGraph, options: Options, lanes: LanePlanner, limit: Limit | None = None) -> Program:
+    for rewrite in _rewrites(options, lanes):
         graph = rewrite(graph)
     graph, places = assign_layouts(graph, options.target)
     groups = fuse(graph, places, options.target) if options.optimize else unfused(graph)
@@ -102,20 +102,16 @@ def _plan(graph: StepGraph, options: Options) -> Program:
     step = schedule(step, graph, places) if options.optimize else step
     program = bufferize(setup, step, graph, places, options.target, in_place=options.optimize)
     program = plan_memory(program, options.reuse)
-    if options.limit is not None and options.limit.peak(program) > options.limit.nbytes:
-        program = _recompute(program, groups, graph, places, options, options.limit)
+    if limit is not None and limit.peak(program) > limit.nbytes:
+        program = _recompute(program, groups, graph, places, options, limit)
     verify(program)
     return program
 
 
-def _rewrites(options: Options) -> list[Rewrite]:
+def _rewrites(options: Options, lanes: LanePlanner) -> list[Rewrite]:
     """From a graph with bound sizes to the target's primitives."""
     target = options.target
-
-    def plan_body(body: StepGraph, target: Target) -> Program:
-        return _plan(body, replace(options, target=target, limit=None))
-
-    loops = functools.partial(plan_bodies, target=target, plan=plan_body, stepped=options.stepped)
+    loops = functools.partial(plan_bodies, target=target, plan=lanes, stepped=options.stepped)
     if not options.optimize:
         return [
             expand,

@@ -21,9 +21,8 @@ from staticgraph.ops.slicing import Concat
 def verify(program: Program) -> None:
     """Raise ``PlanError`` unless a first call and a later one, which skips the setup, are both sound."""
     memory = _Memory(program)
-    memory.call(0)
-    if program.setup:
-        memory.call(program.setup)
+    memory.first_call()
+    memory.start_next_call()
 
 
 @dataclass(eq=False)
@@ -73,15 +72,23 @@ class _Memory:
         self.arena: list[_Contents] = []  # By their start. None overlap.
         self.contents: dict[Buffer, _Contents] = {}  # Of the buffers that nothing has overwritten.
         self.updated: set[Tensor] = set()
+        self.kept: set[_Contents] = set()  # What the setup wrote and the step read.
 
-    def call(self, first: int) -> None:
-        program = self.program
-        self.arena = [contents for contents in self.arena if contents.hoisted]
-        self.contents, self.updated = {contents.buffer: contents for contents in self.arena}, set()
-        for node, access in program.inputs.items():
+    def feed(self) -> None:
+        for node, access in self.program.inputs.items():
             self.write(node, access, hoisted=False)
-        for index in range(first, len(program.kernels)):
-            self.run(index, program.kernels[index])
+
+    def start_next_call(self) -> None:
+        """It repeats the first call's step, so it is sound if it finds what that step read of the setup."""
+        self.feed()
+        if any(self.contents.get(contents.buffer) is not contents for contents in self.kept):
+            raise PlanError("the next call reads a value of the setup after it is overwritten")
+
+    def first_call(self) -> None:
+        program = self.program
+        self.feed()
+        for index, kernel in enumerate(program.kernels):
+            self.run(index, kernel)
         for node, access in program.outputs:
             self.read(node, access, "the caller")
         if missed := program.updates.keys() - self.updated:
@@ -91,6 +98,8 @@ class _Memory:
         for node, access in kernel.reads.items():
             self.read(node, access, f"kernel {index}")
         in_use = {self.contents.get(access.buffer) for access in kernel.reads.values()}
+        if index >= self.program.setup:
+            self.kept.update(contents for contents in in_use if contents is not None and contents.hoisted)
         if kernel.workspace is not None:
             workspace, lost = self.claim(kernel.workspace, hoisted=False)
             if in_use.intersection(lost):
@@ -112,7 +121,8 @@ class _Memory:
         """A kernel may overwrite what it reads only element for element."""
         if old.buffer is kernel.workspace or old.start != self.contents[write.buffer].start:
             return False
-        gathering = [node for node in kernel.nodes if node not in kernel.body or node.op.kind is Kind.GATHER]
+        heavy = kernel.nodes[: len(kernel.nodes) - len(kernel.body)]
+        gathering = [*heavy, *(node for node in kernel.body if node.op.kind is Kind.GATHER)]
         for x, read in kernel.reads.items():
             if read.buffer is old.buffer:
                 if _layout(read) != _layout(write) or write.shape != kernel.shape:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.program import Program
@@ -15,10 +15,31 @@ from staticgraph.ops.loop import Body, Loop, Port, Role, all_nodes, role_of
 from staticgraph.ops.planned_loop import Lane, PlannedLoop, SteppedLoop
 from staticgraph.passes.loops.rows import batch_axes, with_rows
 
-PlanStep = Callable[[StepGraph, Target], Program]
+KEPT_LANES = 256
 
 
-def plan_bodies(graph: StepGraph, target: Target, plan: PlanStep, stepped: bool) -> StepGraph:
+class LanePlanner:
+    """Plans each body once. A new length changes no body, and batches of many sizes cut into the same few lanes."""
+
+    def __init__(self, plan: Callable[[StepGraph, Target, LanePlanner], Program]) -> None:
+        self._plan = plan
+        self._known: dict[Hashable, Lane] = {}
+
+    def __call__(self, body: Body, target: Target) -> Lane:
+        places = {node: place for place, node in enumerate(body.nodes)}
+        nodes = tuple((node.op, node.origin[1:], *map(places.__getitem__, node.inputs)) for node in body.nodes)
+        key = (target.threads, nodes, len(body.carries), len(body.ports), *map(places.__getitem__, body.outputs))
+        if (lane := self._known.get(key)) is None:
+            collected = tuple(Port(Role.COLLECT, value.shape, value.dtype)() for value in body.collected)
+            updates = dict(zip(body.carries + collected, body.next_carries + body.collected, strict=True))
+            lane = Lane(self._plan(StepGraph((), updates), target, self), body.ports, collected)
+            if len(self._known) == KEPT_LANES:
+                self._known.clear()
+            self._known[key] = lane
+        return lane
+
+
+def plan_bodies(graph: StepGraph, target: Target, plan: LanePlanner, stepped: bool) -> StepGraph:
     """With ``stepped``, Python steps through every loop, whatever the target could do."""
     if not any(isinstance(node.op, Loop) for node in graph.nodes):
         return graph
@@ -30,7 +51,7 @@ def plan_bodies(graph: StepGraph, target: Target, plan: PlanStep, stepped: bool)
             return moved(old, inputs)
         op, dense = old.op, {x: Copy()(x) for x in inputs}  # The layout drops a copy of what is dense already.
         if stepped or not target.runs_loops or any(node.op.kind is Kind.HOST for node in all_nodes(op.body)):
-            planned: PlannedLoop = SteppedLoop(op, (_lane(op.body, target, plan),))
+            planned: PlannedLoop = SteppedLoop(op, (plan(op.body, target),))
         else:
             planned = PlannedLoop(op, _lanes(op, target, plan))
         return planned(*map(dense.__getitem__, inputs))
@@ -38,13 +59,7 @@ def plan_bodies(graph: StepGraph, target: Target, plan: PlanStep, stepped: bool)
     return graph.rebuild(build)
 
 
-def _lane(body: Body, target: Target, plan: PlanStep) -> Lane:
-    collected = tuple(Port(Role.COLLECT, value.shape, value.dtype)() for value in body.collected)
-    updates = dict(zip(body.carries + collected, body.next_carries + body.collected, strict=True))
-    return Lane(plan(StepGraph((), updates), target), body.ports, collected)
-
-
-def _lanes(op: Loop, target: Target, plan: PlanStep) -> tuple[Lane, ...]:
+def _lanes(op: Loop, target: Target, plan: LanePlanner) -> tuple[Lane, ...]:
     body = op.body
     axes = batch_axes(body) if target.threads > 1 and not op.limited else {}
     rows = next((node.dims[axis] for node, axis in axes.items()), 0)
@@ -52,8 +67,8 @@ def _lanes(op: Loop, target: Target, plan: PlanStep) -> tuple[Lane, ...]:
     flops = sum(node.op.flops(node) for node in body.nodes if node in axes and node.inputs)
     count = target.lanes(rows, shared_bytes, flops * int(op.length)) if rows else 1
     if count == 1:
-        return (_lane(body, target, plan),)
-    of_size = functools.cache(lambda size: _lane(with_rows(body, axes, size), target.on_one_thread(), plan))
+        return (plan(body, target),)
+    of_size = functools.cache(lambda size: plan(with_rows(body, axes, size), target.on_one_thread()))
     cuts = [rows * lane // count for lane in range(count + 1)]
     lanes = ((of_size(end - first), first) for first, end in itertools.pairwise(cuts))
     return tuple(Lane(lane.program, lane.ports, lane.collected, first) for lane, first in lanes)

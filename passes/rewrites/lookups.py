@@ -138,8 +138,13 @@ def _scattered_early(
 
 
 def multiply_tables(graph: AnyGraph) -> AnyGraph:
-    """The same graph if it looks nothing up."""
-    if not any(isinstance(node.op, Take | ScatterAdd) for node in graph.nodes):
+    """The same graph if no lookup is worth it."""
+    tables = [
+        (node.inputs[0] if isinstance(node.op, Take) else node, node.inputs[1])
+        for node in graph.nodes
+        if isinstance(node.op, Take | ScatterAdd)
+    ]
+    if not any(_pays(table.dims[0], math.prod(table.dims[1:]), index) for table, index in tables):
         return graph
     outputs = set(graph.outputs)
     shared: set[Tensor] = set()  # They are computed in full anyway.

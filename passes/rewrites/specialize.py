@@ -10,7 +10,7 @@ from staticgraph.errors import BoundsError, ShapeError
 from staticgraph.ir.graph import AnyGraph, moved, nodes_behind
 from staticgraph.ir.origin import inherited
 from staticgraph.ir.sizes import Binding
-from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ir.tensor import Kind, Several, Tensor
 from staticgraph.ops.leaves import Input
 from staticgraph.ops.loop import Loop, Port, with_bodies
 
@@ -24,13 +24,19 @@ def specialize(graph: AnyGraph, sizes: Mapping[str, int]) -> AnyGraph:
 
 def _bound(graph: AnyGraph, value_of: Binding) -> AnyGraph:
     bound_op = functools.cache(lambda op: op.bind(value_of))
+    changed: set[Tensor] = set()  # Their shapes had named sizes.
 
     def bind(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
         if node.op.kind is Kind.LEAF and not isinstance(node.op, Input | Port):
             return node
+        if node.op.is_fixed and changed.isdisjoint(node.inputs):
+            return moved(node, inputs)
         op = with_bodies(node, lambda body: _bound(body, value_of))
         try:
-            return cast(Tensor, bound_op(op)(*inputs))
+            bound_node = cast(Tensor, bound_op(op)(*inputs))
+            if bound_node.shape != node.shape or isinstance(op, Several):
+                changed.add(node)
+            return bound_node
         except (ShapeError, BoundsError) as error:
             bound = ", ".join(f"{name}={size}" for name, size in value_of.sizes.items())
             raise type(error)(f"{error} (with {bound}; built at {node.origin})") from None

@@ -43,18 +43,23 @@ class _Flat:
     def __init__(self, program: Program) -> None:
         self.kernels: list[Kernel] = []
         self.offsets = dict(program.offsets)
-        self.script = self._add(program, {})
+        self.script = self._add(program, {}, {})
         self.program = replace(program, kernels=self.kernels, offsets=self.offsets, setup=0)
 
-    def _add(self, program: Program, ports: dict[Tensor, Access]) -> _Script:
+    def _add(self, program: Program, ports: dict[Tensor, Access], buffers: dict[Buffer, Buffer]) -> _Script:
+        """``buffers`` are those of this use of a body, which several loops may share."""
+
         def bound(access: Access) -> Access:
             port = None if access.buffer.home is None else ports.get(access.buffer.home)
-            return access if port is None else replace(access, buffer=port.buffer, offset=port.offset + access.offset)
+            if port is None:
+                return replace(access, buffer=buffers.get(access.buffer, access.buffer))
+            return replace(access, buffer=port.buffer, offset=port.offset + access.offset)
 
         script = _Script(setup=program.setup)
         for kernel in program.kernels:
             reads, writes = ({x: bound(access) for x, access in side.items()} for side in (kernel.reads, kernel.writes))
-            kernel = replace(kernel, reads=reads, writes=writes)
+            workspace = kernel.workspace and buffers.get(kernel.workspace, kernel.workspace)
+            kernel = replace(kernel, reads=reads, writes=writes, workspace=workspace)
             if isinstance(op := loop_of(kernel), SteppedLoop):
                 script.steps.append(self._add_loop(kernel, op))
             else:
@@ -65,7 +70,8 @@ class _Flat:
     def _add_loop(self, kernel: Kernel, op: SteppedLoop) -> _Loop:
         (lane,), (memory,) = op.lanes, lane_memories(kernel, op)
         start = 0 if kernel.workspace is None else self.offsets[kernel.workspace]
-        self.offsets |= {buffer: start + offset for buffer, offset in lane.program.offsets.items()}
+        buffers = {buffer: replace(buffer) for buffer in lane.program.offsets}
+        self.offsets |= {buffers[buffer]: start + offset for buffer, offset in lane.program.offsets.items()}
         ports = {port: window.access for port, window in memory.operands.items()}
         for port, offset in memory.slots.items():
             self.offsets[buffer := Buffer(port.nbytes)] = start + offset
@@ -77,7 +83,9 @@ class _Flat:
             }
 
         limit = Access(ports[lane.ports[0]].buffer, lane.ports[0].dtype, (), ()) if op.loop.limited else None
-        return _Loop(op.loop, self._add(lane.program, ports), by_role(memory.operands), by_role(memory.results), limit)
+        return _Loop(
+            op.loop, self._add(lane.program, ports, buffers), by_role(memory.operands), by_role(memory.results), limit
+        )
 
 
 class Stepper(Executable):

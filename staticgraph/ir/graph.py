@@ -59,11 +59,12 @@ class Graph:
     def rebuild(self, build: Callable[[Tensor, tuple[Tensor, ...]], Tensor]) -> Self:
         """Replace each node by ``build(node, its operands' replacements)``. New nodes inherit its origin."""
         replaced: dict[Tensor, Tensor] = {}
-        token = inherited.set(None)
+        token, replacement = inherited.set(None), replaced.__getitem__
         try:
             for node in self.nodes:
-                inherited.set(node.origin)
-                replaced[node] = build(node, tuple(map(replaced.__getitem__, node.inputs)))
+                if inherited.get() is not node.origin:
+                    inherited.set(node.origin)
+                replaced[node] = build(node, tuple(map(replacement, node.inputs)))
         finally:
             inherited.reset(token)
         return self.with_outputs(replaced[output] for output in self.outputs)

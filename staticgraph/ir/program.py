@@ -19,7 +19,7 @@ class Buffer:
     home: Tensor | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # Never changed, but frozen ones are slow to make.
 class Access:
     """Element ``i`` lies ``offset + sum(i * strides)`` elements into the buffer."""
 

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias, cast
 
 from staticgraph.errors import DTypeError, ShapeError
 from staticgraph.ir.dtypes import BOOL, Array, DType, is_float
-from staticgraph.ir.origin import Origin, current_origin
+from staticgraph.ir.origin import Origin, current_origin, inherited
 from staticgraph.ir.sizes import Dim, Shape, Size, product
 
 
@@ -119,6 +119,11 @@ class Op:
         """What it hands to other processes."""
         return 0
 
+    @functools.cached_property
+    def is_fixed(self) -> bool:
+        """Whether it holds no named size."""
+        return self.bind(lambda size: 0) is self
+
     def bind(self, value_of: Callable[[Size], int]) -> Self:
         """The same operator, with a number for each named size."""
         return cast(Self, _bind(self, value_of))
@@ -217,7 +222,7 @@ class Tensor:
     def __init__(self, op: Op, inputs: tuple[Tensor, ...], shape: Shape, dtype: DType) -> None:
         self.id = next(_ids)  # Operands are older, so ids are a topological order.
         self.op, self.inputs, self._shape, self._dtype = op, inputs, shape, dtype
-        self.origin: Origin = current_origin()
+        self.origin: Origin = inherited.get() or current_origin()
 
     @property
     def shape(self) -> Shape:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
@@ -97,6 +98,10 @@ class Loop(Several):
     @property
     def name(self) -> str:
         return "scan" if not self.limited else "cond" if self.length == 1 else "while_loop"
+
+    @functools.cached_property
+    def is_fixed(self) -> bool:
+        return False  # Its body may hold some.
 
     def infer(self, *operands: Tensor) -> Spec:
         if below(self.length, 0):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from staticgraph.backends.protocol import Backend, Executable
@@ -59,16 +59,18 @@ class Plans:
     """It takes no lock, so planning blocks nobody. Two threads that ask for one new size may both plan it."""
 
     def __init__(self, step: Step, backend: Backend, memory_limit: int | None, optimize: bool, checked: bool) -> None:
-        self.step, self.backend, self.pipeline = step, backend, Pipeline(step.graph)
-        self.memory_limit, self.optimize, self.checked = memory_limit, optimize, checked
+        self.step, self.backend, self.memory_limit = step, backend, memory_limit
+        self.options = Options(backend, optimize=optimize and not checked, reuse=optimize, stepped=checked)
+        self.pipeline = Pipeline(step.graph, self.options)
         self.by_sizes: dict[tuple[int, ...], Entry] = {}  # The one asked for longest ago comes first.
         self.by_arguments: dict[Hashable, Entry] = {}  # The compiled ones, by the shapes and dtypes of a call.
 
     def program(self, target: Target, sizes: Mapping[str, int]) -> Program:
         outside = functools.partial(memory_outside, self.step, sizes, target)
         limit = None if self.memory_limit is None else Limit(self.memory_limit, lambda p: sum(outside(p).values()))
-        optimize, stepped = self.optimize and not self.checked, self.checked and target is self.backend
-        return self.pipeline.program(sizes, Options(target, optimize, self.optimize, limit, stepped))
+        if target is self.backend:
+            return self.pipeline.program(sizes, limit)
+        return Pipeline(self.step.graph, replace(self.options, target=target, stepped=False)).program(sizes, limit)
 
     def entry(self, given: Mapping[str, Any]) -> Entry:
         sizes = check_sizes(self.step.size_names, given)
