@@ -98,6 +98,7 @@ def check_graph(seed, backend, threads=None, poison=fill_arena):
     """
     case, twin = Case(seed), Case(seed)
     function = _compile(case, backend, threads or 1 + seed % 3)
+    function._backend.sizes_vary = seed % 4 == 3  # As after a function's second size.
     oracle = sg.compile(twin.inputs, twin.outputs, updates=twin.updates, backend="numpy", optimize=False)
     updated = dict(zip(function.step.updates, oracle.step.updates, strict=True))
     function._backend.reserve(function.plan().program)

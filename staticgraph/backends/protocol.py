@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from staticgraph.ir.dtypes import UINT8, Array
 from staticgraph.ir.program import Access, Buffer, Program
 from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Tensor
+
+Code = TypeVar("Code")
 
 
 class Executable:
@@ -59,6 +61,7 @@ class Backend(Target):
         self.threads = threads
         self.compilations = 0  # How often it has needed a compiler.
         self.sizes_vary = False  # Its code now takes extents and strides as arguments.
+        self._has_code = False
 
     def check(self) -> None:
         """Raise ``BackendError`` if this backend cannot run here."""
@@ -84,6 +87,18 @@ class Backend(Target):
         ``settled`` sizes are worth code of their own, even if the function has had others.
         """
         raise NotImplementedError
+
+    def choose_code(self, printed: Callable[[bool], Code], is_compiled: Callable[[Code], bool], settled: bool) -> Code:
+        """The first sizes get literal code. Once others would need the compiler, all new ones share general code."""
+        code, is_first = printed(settled or not self.sizes_vary), not self._has_code
+        self._has_code = True
+        if is_compiled(code):
+            return code
+        if not (is_first or settled or self.sizes_vary):
+            self.sizes_vary = True
+            return self.choose_code(printed, is_compiled, settled)
+        self.compilations += 1
+        return code
 
     def source(self, program: Program) -> str:
         raise BackendError(f"the {self.name} backend generates no source; ask for 'native' or 'cupy'")

@@ -159,3 +159,8 @@ def compile_stepper(backend: Backend, program: Program, settled: bool = False) -
 
 def has_stepped_loops(program: Program) -> bool:
     return any(isinstance(loop_of(kernel), SteppedLoop) for kernel in program.kernels)
+
+
+def flattened(program: Program) -> Program:
+    """With the kernels of each stepped loop in its place."""
+    return _Flat(program).program

@@ -41,6 +41,10 @@ class Port(Op):
     dtype: DType
 
     @property
+    def name(self) -> str:
+        return self.role.name.lower()
+
+    @property
     def varies(self) -> bool:
         return self.role is not Role.CAPTURE
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import staticgraph as sg
@@ -18,3 +19,12 @@ def test_recurrent_layers(name, backend):
     case = Recorded(name, "f4")
     got = sg.compile(case.inputs, case.results | case.gradients, backend=backend)(**case.feed)
     case.check({key: array.get() for key, array in got.items()}, 2e-5)
+
+
+def test_new_lengths_share_their_kernels(backend):
+    x = sg.input("x", ("time", 2, 3))
+    function = sg.compile([x], sg.scan(lambda total, row: (total + row,) * 2, x[0] * 0, x[:, ::-1])[1], backend=backend)
+    for time in (4, 5, 6, 7, 30):
+        values = np.arange(time * 6.0).reshape(time, 2, 3)
+        np.testing.assert_array_equal(function(values).get(), values[:, ::-1].cumsum(0))
+    assert function._backend.compilations <= 2

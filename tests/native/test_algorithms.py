@@ -35,7 +35,9 @@ def compare(build, shapes, seed, threads):
         if len(arrays) == len(shapes):
             arrays.append(rng.standard_normal(y.shape).astype("f4"))
         energy = F.sum(y * y, tuple(axis for axis in range(y.ndim) if axis != 1))
-        results.append(sg.compile([*inputs, gy], [y, energy, *sg.grad(y, inputs, gy)], **options)(*arrays))
+        function = sg.compile([*inputs, gy], [y, energy, *sg.grad(y, inputs, gy)], **options)
+        function._backend.sizes_vary = seed % 2  # As after a function's second size.
+        results.append(function(*arrays))
     for want, got in zip(*results):
         np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCE * max(0.125, np.abs(want).max()))
 

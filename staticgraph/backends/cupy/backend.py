@@ -19,6 +19,7 @@ from staticgraph.backends.cupy.script import Script
 from staticgraph.backends.cupy.state import device_copy
 from staticgraph.backends.cupy.views import span
 from staticgraph.backends.protocol import Backend, Executable
+from staticgraph.backends.stepper import flattened
 from staticgraph.backends.storage import Stored
 from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.table import Table
@@ -114,9 +115,14 @@ class CupyBackend(Backend):
                 self.arena = self.device.empty((program.arena_bytes,))
 
     def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:
-        checks: list[CheckIndex] = []
-        commands = [_script(kernel).commands(checks) for kernel in program.kernels]
-        self.compilations += self.device.compile(_launches(commands), self.threads)
+        scripts = list(map(_script, program.kernels))
+
+        def printed(literal: bool) -> tuple[list[list[Command]], list[CheckIndex]]:
+            checks: list[CheckIndex] = []
+            return [script.commands(checks, literal) for script in scripts], checks
+
+        commands, checks = self.choose_code(printed, lambda code: self.device.has_all(_launches(code[0])), settled)
+        self.device.compile(_launches(commands), self.threads)
 
         def load() -> Executable:
             with self.device.active():
@@ -125,7 +131,8 @@ class CupyBackend(Backend):
         return load
 
     def source(self, program: Program) -> str:
-        commands = [_script(kernel).commands([]) for kernel in program.kernels]
+        program = flattened(program)
+        commands = [_script(kernel).commands([], literal=True) for kernel in program.kernels]
         lines = ["/* The kernels of the plan, in order, and what each launches:"]
         for index, (kernel, own) in enumerate(zip(program.kernels, commands, strict=True)):
             # No name from the user gets here: that of a CustomOp could end the comment.

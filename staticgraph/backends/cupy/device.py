@@ -124,8 +124,11 @@ class Device:
         except RuntimeError as error:
             raise BackendError(f"the GPU failed: {error}") from error
 
-    def compile(self, launches: Sequence[Launch], threads: int) -> bool:
-        """Whether any of them was new. Unlike the other methods, it leaves the GPU to other threads meanwhile."""
+    def has_all(self, launches: Sequence[Launch]) -> bool:
+        return all(launch.text in self._modules for launch in launches)
+
+    def compile(self, launches: Sequence[Launch], threads: int) -> None:
+        """Unlike the other methods, it leaves the GPU to other threads meanwhile."""
         missing = list(dict.fromkeys(launch.text for launch in launches if launch.text not in self._modules))
         with self.active():
             architecture = f"sm_{self.gpu.compute_capability}"
@@ -137,7 +140,6 @@ class Device:
                     loaded[cubin] = self.cupy.cuda.Module()
                     loaded[cubin].load(cubin)
                 self._modules.setdefault(text, loaded[cubin])
-        return bool(missing)
 
     def bind(self, launch: Launch, words: Sequence[int]) -> Callable[[], None]:
         """A function that puts a compiled kernel on the stream, with these addresses and numbers."""

@@ -54,19 +54,19 @@ class LoopKernel(Sweep):
             self.splits = max(1, min(MOST_SPLITS, WANTED_BLOCKS // self.blocks, worthwhile))
         self.partials = [take((self.splits, self.units), r.total_dtype) for r in self.reductions if self.splits > 1]
 
-    def launches(self, checks: list[CheckIndex]) -> list[Launch]:
+    def launches(self, checks: list[CheckIndex], literal: bool) -> list[Launch]:
         """Its index checks join ``checks``, those of the program."""
-        launches = [_Printer(self).sweep(checks)]
-        return [*launches, _Printer(self).combine()] if self.partials else launches
+        launches = [_Printer(self, literal).sweep(checks)]
+        return [*launches, _Printer(self, literal).combine()] if self.partials else launches
 
 
 class _Printer:
     """Prints one CUDA kernel. It is also the site that gathers ask for."""
 
-    def __init__(self, plan: LoopKernel) -> None:
+    def __init__(self, plan: LoopKernel, literal: bool) -> None:
         self.plan, self.kernel = plan, plan.kernel
         self.names = {loop: f"i{place}" for place, loop in enumerate(plan.loops)}
-        self.number = Numbers(literal=True)
+        self.number = Numbers(literal)
         self.body = Body(self.kernel.reads, self.place, self.number)
         self.element = self.body.element
         self.temporaries = 0
@@ -160,6 +160,7 @@ class _Printer:
         params: dict[str, Access | int] = dict(zip(pointers, self.body.pointer.names, strict=True))
         params |= {f"{value_type(access.dtype)} *partial{k}": access for k, access in enumerate(plan.partials)}
         params |= {"sg_i64 units": plan.units, "sg_i64 steps": plan.steps, "sg_i64 splits": plan.splits}
+        params |= {f"sg_i64 {name}": value for name, value in self.number.arguments.items()}
         if self.body.checks:
             params |= {"sg_u64 *flag": FLAG, "sg_i64 checks_before": checks_before}
         elif self.kernel.writes_state:

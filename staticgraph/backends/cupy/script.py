@@ -56,9 +56,9 @@ class Script:
             return self.compute(Elementwise("add"), result, result, source)
         return self.compute(Copy(), result, source)
 
-    def commands(self, checks: list[CheckIndex]) -> list[Command]:
+    def commands(self, checks: list[CheckIndex], literal: bool) -> list[Command]:
         """The index checks among them join ``checks``."""
         commands: list[Command] = []
         for step in self.steps:
-            commands += step.launches(checks) if isinstance(step, LoopKernel) else [step]
+            commands += step.launches(checks, literal) if isinstance(step, LoopKernel) else [step]
         return commands

@@ -18,6 +18,7 @@ from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.native.unit import RUNTIME
 from staticgraph.backends.protocol import Executable, HostBackend
+from staticgraph.backends.stepper import flattened
 from staticgraph.backends.storage import aligned_empty
 from staticgraph.errors import BackendError
 from staticgraph.ir.dtypes import UINT8
@@ -44,7 +45,6 @@ class NativeBackend(HostBackend):
         """``cpu`` plans for another processor than the compiler's, to print source for it."""
         super().__init__(threads)
         self._chosen_cpu = cpu
-        self._has_compiled = False
         self._scratch = np.empty(0, UINT8)
         self._pitches: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
         self.winograd = os.environ.get("STATICGRAPH_WINOGRAD", "1").strip().lower() not in ("0", "false", "no", "off")
@@ -128,19 +128,15 @@ class NativeBackend(HostBackend):
             self._scratch = aligned_empty((nbytes,), UINT8, "scratch")
 
     def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:
-        """The first sizes get literal code. Once others would need the compiler, all new ones share general code."""
-        image = self.image(program, literal=settled or not self.sizes_vary)
-        libraries = library.find(image.units, self.toolchain)
-        if len(libraries) < len(image.units):
-            if self._has_compiled and not self.sizes_vary and not settled:
-                self.sizes_vary = True
-                return self.compile(program)
-            libraries = library.load(image.units, self.toolchain)
-            self.compilations += 1
-        self._has_compiled = True
+        def is_compiled(image: Image) -> bool:
+            return len(library.find(image.units, self.toolchain)) == len(image.units)
+
+        image = self.choose_code(functools.partial(self.image, program), is_compiled, settled)
+        libraries = library.load(image.units, self.toolchain)
         return lambda: NativeExecutable(program, image, libraries, self.arena, self._scratch, self.toolchain)
 
     def source(self, program: Program) -> str:
+        program = flattened(program)
         image, lines = self.image(program), ["/* The kernels, in order, and the functions of each:"]
         for index, (kernel, units) in enumerate(
             zip(program.kernels, image.units_by_kernel(len(program.kernels)), strict=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _ctypes
 import collections
 import ctypes
+import functools
 import os
 import sys
 import tempfile
@@ -44,6 +45,7 @@ _recent: collections.deque[Library] = collections.deque(maxlen=KEPT_LIBRARIES)
 _compiles = 0
 
 
+@functools.lru_cache(maxsize=4096)
 def _key(unit: Unit, toolchain: Toolchain) -> str:
     return digest(toolchain.fingerprint, header_digest(unit.header), unit.symbol, unit.text)
 
