@@ -61,7 +61,8 @@ class Worker:
 
 
 def measure(name, args, env):
-    workers = [Worker(engine, args.workloads, name, env) for engine in args.engines.split(",")]
+    skipped = load_workloads(args.workloads)[name].skip
+    workers = [Worker(engine, args.workloads, name, env) for engine in args.engines.split(",") if engine not in skipped]
     running = workers
     for _ in range(args.rounds):
         for worker in running:

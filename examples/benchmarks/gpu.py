@@ -16,7 +16,8 @@ import sys
 import time
 from pathlib import Path
 
-from engines import RATE, StaticGraph, Torch, batch, burst
+from engines import StaticGraph, Torch, batch, burst
+from layers import RATE
 from workloads import WORKLOADS
 
 ENGINES = ("cupy", "eager", "reduce-overhead")  # The slowest to start comes last, so that it alone runs out of time.

@@ -1,4 +1,4 @@
-"""Training workloads, written once against the small interface that engines.py implements."""
+"""Training workloads, written once against the small interface of layers.py."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ class Workload:
     model: Callable
     x: tuple
     t: tuple
-    classes: int
+    classes: int  # 0 fits t by least squares.
     optimizer: str = "momentum"
-    tokens: bool = False
+    tokens: int = False  # How many different ids x holds. True means as many as classes.
+    skip: tuple = ()  # Engines that cannot run it, or would run it as another does.
 
 
 def mlp(o, x, widths):
