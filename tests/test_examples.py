@@ -39,6 +39,19 @@ def test_char_sru(example, tmp_path):
     assert figures("loss", out)[-1] < 0.5 and "naïve bears nap." in out
 
 
+def test_tagger(example, tmp_path):
+    """The comma comes before "but", which only the reverse direction has seen."""
+    rng = np.random.default_rng(0)
+    clauses = (" ".join(rng.choice(["cats", "dogs", "nap", "run"], rng.integers(2, 6))) for _ in range(600))
+    (tmp_path / "text").write_text(" ".join(f"{first}, but {next(clauses)}." for first in clauses), "utf-8")
+    out = example("tagger.py", "--text", tmp_path / "text", "--width", 16, "--epochs", 15)
+    assert figures("scores", out)[0] < 0.9 and figures("accuracy", out)[-1] > 0.98
+
+
+def test_neural_ode(example):
+    assert figures("square error", example("neural_ode.py", "--steps", 500))[0] < 0.05
+
+
 def test_unet3d(example, tmp_path):
     """On a block in noise, stored as MRIcron stores its scans."""
     block = np.zeros((51, 54, 102), np.uint8)

@@ -10,6 +10,7 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
+from staticgraph import nn
 from staticgraph.backends.cupy.nvrtc import Compiler
 from tests.small_workloads import NAMES
 
@@ -50,6 +51,16 @@ def test_nvrtc_compiles_the_full_workloads(workload_source, name):
 
 def test_nvrtc_compiles_the_other_dtypes():
     assert Compiler().compile(other_dtypes_source(), "sm_90").startswith(ELF)
+
+
+def test_nvrtc_compiles_loops():
+    x, lengths = sg.input("x", ("batch", "time", 5)), sg.input("lengths", ("batch",), "int32")
+    layers = [nn.LSTM(5, 8, bidirectional=True), nn.GRU(16, 8)]
+    h = layers[1](layers[0](x, lengths=lengths)[0])[1]
+    h = sg.while_loop(lambda h: F.max(h) < 9, lambda h: sg.cond(F.sum(h) > 0, F.exp, F.absolute, h), h, max_steps=7)
+    grads = sg.grad(h, [p for layer in layers for p in layer.parameters()])
+    source = sg.compile([x, lengths], grads, backend="numpy").source("cupy", batch=4, time=9)
+    assert "tanh" in source and Compiler().compile(source, "sm_90").startswith(ELF)
 
 
 def test_nvrtc_reports_its_log():
