@@ -13,6 +13,7 @@ from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Program
 from staticgraph.ir.target import Target
 from staticgraph.ops.loop import Loop
+from staticgraph.passes.loops.blocks import run_in_blocks
 from staticgraph.passes.loops.bodies import LanePlanner, plan_bodies
 from staticgraph.passes.loops.motion import move_products
 from staticgraph.passes.loops.prune import prune
@@ -26,8 +27,10 @@ from staticgraph.passes.planning.limit import Limit, within
 from staticgraph.passes.planning.memory import plan_memory
 from staticgraph.passes.planning.rematerialize import rematerialize
 from staticgraph.passes.planning.schedule import schedule
+from staticgraph.passes.rewrites.attention import find_attention
 from staticgraph.passes.rewrites.fold_norm import fold_normalization
 from staticgraph.passes.rewrites.lookups import multiply_tables
+from staticgraph.passes.rewrites.row_updates import update_rows
 from staticgraph.passes.rewrites.simplify import simplify, without_empty
 from staticgraph.passes.rewrites.specialize import expand, specialize
 from staticgraph.passes.rewrites.steady import steady_nodes
@@ -120,11 +123,14 @@ def _rewrites(options: Options, lanes: LanePlanner) -> list[Rewrite]:
             _changes_only,
         ]
     return [
-        fold_normalization,  # Before the normalization is expanded out of sight.
-        expand,
+        fold_normalization,  # These two look for composites, before those are expanded out of sight.
+        find_attention,
+        functools.partial(expand, keeps=target.keeps),
         simplify,
         # Simplified again, the gradients of a table and of its weights share one scatter.
         *([_and_simplify(multiply_tables)] if target.scatters_fast else []),
+        _and_simplify(update_rows),
+        _and_simplify(run_in_blocks),
         loops,
         # It sees no empty or dead operator. Simplified again, layers that share weights share their packed form.
         _and_simplify(lambda graph: target.lower(graph, steady_nodes(graph))),

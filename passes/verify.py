@@ -111,23 +111,25 @@ class _Memory:
             if state is not None and self.program.updates.get(state) is not node:
                 raise PlanError(f"kernel {index} writes {node!r} over {state!r}, which is not its next value")
             for lost_one in self.write(node, access, hoisted=index < self.program.setup):
-                if lost_one in written or (lost_one in in_use and not self.is_in_place(kernel, access, lost_one)):
+                if lost_one in written or (lost_one in in_use and not self.is_in_place(kernel, node, lost_one)):
                     raise PlanError(f"kernel {index} writes {node!r} over an overlapping value while it still needs it")
             written.add(self.contents[access.buffer])
         if self.updated and any(node.op.may_refuse for node in kernel.nodes):
             raise PlanError(f"kernel {index} can refuse the call after state was written")
 
-    def is_in_place(self, kernel: Kernel, write: Access, old: _Contents) -> bool:
-        """A kernel may overwrite what it reads only element for element."""
+    def is_in_place(self, kernel: Kernel, value: Tensor, old: _Contents) -> bool:
+        """A kernel may overwrite what it reads only element for element, or as the operand that it starts from."""
+        write = kernel.writes[value]
         if old.buffer is kernel.workspace or old.start != self.contents[write.buffer].start:
             return False
         heavy = kernel.nodes[: len(kernel.nodes) - len(kernel.body)]
         gathering = [*heavy, *(node for node in kernel.body if node.op.kind is Kind.GATHER)]
         for x, read in kernel.reads.items():
             if read.buffer is old.buffer:
-                if _layout(read) != _layout(write) or write.shape != kernel.shape:
+                if _layout(read) != _layout(write):
                     return False
-                if any(x in node.inputs for node in gathering):
+                is_pointwise = write.shape == kernel.shape and not any(x in node.inputs for node in gathering)
+                if not is_pointwise and x is not kernel.start_of(value):
                     return False
         return True
 

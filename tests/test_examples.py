@@ -39,6 +39,12 @@ def test_char_sru(example, tmp_path):
     assert figures("loss", out)[-1] < 0.5 and "naïve bears nap." in out
 
 
+def test_gpt(example, tmp_path):
+    (tmp_path / "text").write_text("naïve bears nap. " * 200, "utf-8")
+    out = example("gpt.py", "--text", tmp_path / "text", "--steps", 200, "--width", 32, "--layers", 1, "--context", 24)
+    assert figures("loss", out)[-1] < 0.5 and out.count("naïve bears nap.") > 15
+
+
 def test_tagger(example, tmp_path):
     """The comma comes before "but", which only the reverse direction has seen."""
     rng = np.random.default_rng(0)

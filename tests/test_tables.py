@@ -20,7 +20,7 @@ from staticgraph.exporters.onnx_export.model import RULES as ONNX
 from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.tensor import Kind, Op, Result, Several, Spec
 from staticgraph.ops import broadcast, convolution, elementwise, pooling, reductions, shaping, updates
-from staticgraph.ops.indexing import Take
+from staticgraph.ops.indexing import FirstEqual, Take
 from staticgraph.ops.loop import Loop
 from staticgraph.ops.planned_loop import PlannedLoop
 
@@ -55,11 +55,15 @@ METHODS = {
 
 
 # Every backend gets a loop with its body planned, and those without a row for that have Python step through it.
-LOOPS = {Loop: ([ONNX], ["reference"]), PlannedLoop: ([native_backend.HEAVY], [])}
+APART = {Loop: ([ONNX], ["reference"]), PlannedLoop: ([native_backend.HEAVY], [])}
+APART[FirstEqual] = (
+    TABLES[Kind.HEAVY][:-1],
+    METHODS[Kind.HEAVY],
+)  # A pass makes it, and no pass runs before ONNX export.
 
 
 def gaps(operator):
-    tables, methods = LOOPS.get(operator, (TABLES.get(operator.kind, ()), METHODS.get(operator.kind, ())))
+    tables, methods = APART.get(operator, (TABLES.get(operator.kind, ()), METHODS.get(operator.kind, ())))
     missing = [table.owner for table in tables if operator not in table.rows]
     for name in methods:
         placeholders = [None, getattr(Op, name, None), shaping.View.restride, broadcast.Reduction.identity]

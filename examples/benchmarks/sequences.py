@@ -64,4 +64,21 @@ WORKLOADS = {
     ),
     "gru": Workload(partial(gru, width=96, layers=2, classes=6), (32, 128, 9), (32,), 6, "adam", skip=NO_COMPILER),
     "rollout": Workload(partial(rollout, width=64, steps=200), (32, 4), (32, 4), 0, "adam", skip=NO_COMPILER),
+    "gpt": Workload(
+        partial(gpt, width=192, heads=6, layers=4, words=96), (8, 128), (1024,), 96, "adam", True, NO_LAYOUTS
+    ),
+    "long": Workload(
+        partial(gpt, width=128, heads=4, layers=2, words=256), (1, 2048), (2048,), 256, "adam", True, NO_LAYOUTS
+    ),
+    "vit": Workload(
+        partial(vit, patch=4, width=128, heads=4, layers=4, classes=10),
+        (32, 3, 32, 32),
+        (32,),
+        10,
+        "adam",
+        skip=NO_LAYOUTS,
+    ),
+    "recommender": Workload(
+        partial(recommender, rows=10**6, width=16, widths=(256, 64, 2)), (512, 26), (512,), 2, "sgd", 10**6, NO_COMPILER
+    ),
 }

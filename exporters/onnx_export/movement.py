@@ -11,7 +11,7 @@ from staticgraph.ir.sizes import Dim, Shape, below, is_static, larger, product
 from staticgraph.ir.tensor import Cells, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.elementwise import apply, where
-from staticgraph.ops.indexing import ScatterAdd, Take
+from staticgraph.ops.indexing import Put, ScatterAdd, Take
 from staticgraph.ops.leaves import Constant, Iota, SizeValue, as_tensor, positions
 from staticgraph.ops.shaping import Reshape, Transpose, resized
 from staticgraph.ops.slicing import Concat, Pad, Slice
@@ -41,6 +41,11 @@ def scatter_add(onnx: Translator, x: Value, shape: Shape, axis: int, index: Valu
 
 def _scatter_rows(onnx: Translator, node: Tensor, op: ScatterAdd, x: Tensor, index: Tensor) -> Value:
     return scatter_add(onnx, onnx.value(x), (index.size, *node.shape[1:]), 0, onnx.value(index), op.rows)
+
+
+def _put(onnx: Translator, node: Tensor, op: Put, x: Tensor, index: Tensor, values: Tensor) -> Value:
+    along = onnx.reshape(onnx.value(index), resized((1,) * x.ndim, op.axis, index.size))
+    return onnx.op("ScatterElements", onnx.value(x), onnx.expand(along, values.shape), onnx.value(values), axis=op.axis)
 
 
 def _iota(onnx: Translator, node: Tensor, op: Iota) -> Value:
@@ -107,6 +112,7 @@ RULES: Rules = {
     Slice: _slice,
     Pad: _pad,
     Take: lambda onnx, node, op, x, index: onnx.op("Gather", onnx.value(x), onnx.value(index)),
+    Put: _put,
     ScatterAdd: _scatter_rows,
     ReadCells: lambda onnx, node, op, row: Take()(row, _cell_numbers(op.cells)),
     AsStrided: _as_strided,

@@ -10,7 +10,6 @@ from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.program import Program
 from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Result, Tensor
-from staticgraph.ops.cast import Copy
 from staticgraph.ops.loop import Body, Loop, Port, Role, all_nodes, role_of
 from staticgraph.ops.planned_loop import Lane, PlannedLoop, SteppedLoop
 from staticgraph.passes.loops.rows import batch_axes, with_rows
@@ -49,12 +48,12 @@ def plan_bodies(graph: StepGraph, target: Target, plan: LanePlanner, stepped: bo
             return inputs[0].inputs[old.op.index]  # Its stacks are empty, so only carries are asked for.
         if not isinstance(old.op, Loop) or not old.op.length:
             return moved(old, inputs)
-        op, dense = old.op, {x: Copy()(x) for x in inputs}  # The layout drops a copy of what is dense already.
+        op = old.op
         if stepped or not target.runs_loops or any(node.op.kind is Kind.HOST for node in all_nodes(op.body)):
             planned: PlannedLoop = SteppedLoop(op, (plan(op.body, target),))
         else:
             planned = PlannedLoop(op, _lanes(op, target, plan))
-        return planned(*map(dense.__getitem__, inputs))
+        return planned(*inputs)
 
     return graph.rebuild(build)
 

@@ -39,7 +39,9 @@ class _Buffers:
         for base in group.renews:
             self.of_base.pop(base, None)
         writes = {value: self.access(value) for value in group.outputs}
-        return Kernel(group.shape, tuple(group.body), reads, writes, group.anchor, tuple(group.loads))
+        return Kernel(
+            group.shape, tuple(group.body), reads, writes, group.anchor, tuple(group.loads), None, group.row_axis
+        )
 
 
 class _InPlace:
@@ -52,8 +54,9 @@ class _InPlace:
         self.merged: dict[Buffer, Buffer] = {}  # The buffer that takes the place of each that is no longer needed.
         self.overwritten: set[Buffer] = set()
 
-    def why_not_over(self, old: Buffer, write: Access, index: int) -> str | None:
+    def why_not_over(self, old: Buffer, value: Tensor, index: int) -> str | None:
         kernel = self.kernels[index]
+        write = kernel.writes[value]
         if old.nbytes != write.buffer.nbytes:
             return "the sizes differ"
         if self.last_use.get(old, -1) > index:
@@ -64,7 +67,7 @@ class _InPlace:
             read = kernel.reads[x]
             if read.buffer is not old:
                 continue
-            if not pointwise or write.shape != kernel.shape:
+            if x is not kernel.start_of(value) and (not pointwise or write.shape != kernel.shape):
                 return "an element is read after its place is written"
             if (read.dtype, read.shape, read.strides, read.offset) != (
                 write.dtype,
@@ -75,18 +78,18 @@ class _InPlace:
                 return "it is read in another order than it is written"
         return None
 
-    def update(self, state: Buffer, write: Access, index: int) -> bool:
+    def update(self, state: Buffer, value: Tensor, index: int) -> bool:
         """Write a next value straight over its state, unless the call can still be refused."""
-        possible = index > self.last_check and self.why_not_over(state, write, index) is None
+        possible = index > self.last_check and self.why_not_over(state, value, index) is None
         if possible:
-            self.merged[write.buffer] = state
+            self.merged[self.kernels[index].writes[value].buffer] = state
         return possible
 
-    def reuse_an_operand(self, write: Access, index: int) -> None:
+    def reuse_an_operand(self, value: Tensor, index: int) -> None:
         for read in self.kernels[index].reads.values():
             old = read.buffer
-            if old.home is None and old not in self.kept and self.why_not_over(old, write, index) is None:
-                self.merged[write.buffer] = self.merged.get(old, old)
+            if old.home is None and old not in self.kept and self.why_not_over(old, value, index) is None:
+                self.merged[self.kernels[index].writes[value].buffer] = self.merged.get(old, old)
                 self.overwritten.add(old)
                 return
 
@@ -114,12 +117,12 @@ def bufferize(
         for value, write in kernel.writes.items():
             if value in state_of:
                 home = buffers.buffer(state_of[value])
-                if not (in_place and choices.update(home, write, index)):
+                if not (in_place and choices.update(home, value, index)):
                     with inheriting(value.origin):
                         updates[state_of[value]] = copy = Copy()(value)
                     copies.append(Kernel(value.dims, (copy,), {value: write}, {copy: replace(write, buffer=home)}))
             elif in_place and places[value].base is value and index >= len(setup):
-                choices.reuse_an_operand(write, index)
+                choices.reuse_an_operand(value, index)
 
     kernels += copies
     for kernel in kernels:

@@ -2,6 +2,7 @@
 
 Backwards, each elementwise node joins its earliest consumer, and a cheap one is repeated in all of them.
 Forwards, each group joins the producer that it waits for longest, or a sibling that reads the same data.
+Where the target allows, that includes a producer whose reductions along a row it needs.
 """
 
 from __future__ import annotations
@@ -15,8 +16,10 @@ from staticgraph.ir.graph import Graph
 from staticgraph.ir.program import sources
 from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Op, Several, Tensor
-from staticgraph.ops.broadcast import Reduce
+from staticgraph.ops.broadcast import Broadcast, Reduce
+from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import Iota
+from staticgraph.ops.shaping import Ints, resized
 from staticgraph.passes.planning.groups import Group
 from staticgraph.passes.planning.layout import UNCOMPUTED, Places, is_wide
 
@@ -24,6 +27,7 @@ MOST_NODES = 64  # In one kernel. More would spill registers and slow the compil
 MOST_REPEATED = 12  # Nodes behind one recomputed value.
 MOST_AWAITED = 4  # Or the sum of a shared weight's gradients would keep them all in memory at once.
 SIBLINGS_TRIED = 4
+ROW_LENGTHS = range(16, (1 << 16) + 1)  # From one that fills a vector, to one that still fits a core's cache.
 SMALL_COUNT = 4096  # Groups up to this size are also siblings if one kernel feeds both.
 
 
@@ -86,7 +90,7 @@ def _recomputable(graph: Graph, places: Places, target: Target) -> set[Tensor]:
     return set(chains)
 
 
-def _sweep_of(group: Group) -> tuple[object, ...] | Op | None:
+def _sweep_of(group: Group) -> Ints | Op | None:
     """What a group does across elements: one set of reduced axes, or one scan, or nothing."""
     for node in group.body:
         if isinstance(node.op, Reduce):
@@ -94,6 +98,15 @@ def _sweep_of(group: Group) -> tuple[object, ...] | Op | None:
         if node.op.kind is Kind.SCAN:
             return node.op
     return None
+
+
+def _suits_rows(group: Group) -> bool:
+    odd = (node for node in group.body if node.op.may_refuse or node.op.kind in (Kind.GATHER, Kind.SCAN))
+    return all(isinstance(node.op, Take) for node in odd)
+
+
+def _repeated(x: Tensor) -> Tensor:
+    return x.inputs[0] if isinstance(x.op, Broadcast) else x
 
 
 class _Reader(NamedTuple):
@@ -194,6 +207,8 @@ class _Producers:
     def why_not_merge(self, group: Group, into: Group) -> str | None:
         if group.shape != into.shape:
             return "the shapes differ"
+        if into.row_axis is not None:
+            return "only work on the same rows can join it"
         if len(group.body.keys() | into.body.keys()) > MOST_NODES:
             return "the kernel is full"
         if group.awaited + into.awaited > MOST_AWAITED:
@@ -214,7 +229,7 @@ class _Producers:
         direct: dict[Group, None] = {}
         deepest = 0
         for x, pointwise in group.operands():
-            if pointwise and x in self.home and x.op.kind is not Kind.REDUCE:
+            if pointwise and x in self.home and x.op.kind is not Kind.REDUCE and x.shape == self.home[x].shape:
                 direct[self.home[x]] = None
                 continue
             for value in sources(x):
@@ -236,10 +251,53 @@ class _Producers:
         into.awaited += group.awaited
         self.home.update({node: into for node in group.body if self.home.get(node) is group})
 
+    def row_axis(self, group: Group) -> int | None:
+        """The axis that it reduces, if that could be done a row at a time."""
+        if group.row_axis is not None or group.anchor is not None:
+            return group.row_axis
+        sweep = _sweep_of(group)
+        if not isinstance(sweep, tuple) or len(sweep) != 1 or not _suits_rows(group):
+            return None
+        (axis,), read = sweep, (x for x, pointwise in group.operands() if pointwise and is_wide(x, self.places))
+        is_along_memory = all(self.places[x].strides[axis] == 1 for x in read)
+        return axis if group.shape[axis] in ROW_LENGTHS and is_along_memory else None
+
+    def join_rows(self, group: Group, into: Group) -> bool:
+        axis = self.row_axis(into)
+        if axis is None or not _suits_rows(group) or len(group.body.keys() | into.body.keys()) > MOST_NODES:
+            return False
+        one_each = resized(into.shape, axis, 1)
+        others = tuple(other for other, size in enumerate(one_each) if size != 1)
+        sweeps = {into.shape: (None, (axis,), others), one_each: (None,)}.get(group.shape, ())
+        if _sweep_of(group) not in sweeps:
+            return False
+        broadcasts: dict[Tensor, None] = {}
+        for x, pointwise in group.operands():
+            value = _repeated(x)
+            if pointwise and self.home.get(value) is into and value.shape in (into.shape, one_each):
+                broadcasts |= {} if value is x else {x: None}
+            elif any(self.depth[self.home[source]] >= self.depth[into] for source in sources(x) if source in self.home):
+                return False
+        self.merge(group, into)
+        into.body |= broadcasts
+        into.row_axis = axis
+        return True
+
+    def row_partners(self, group: Group, siblings: list[Group]) -> list[Group]:
+        """Those that it shares data with, and that it could not join element by element."""
+        values = (_repeated(x) for x, pointwise in group.operands() if pointwise)
+        homes = ((value, self.home[value]) for value in values if value in self.home)
+        producers = [home for value, home in homes if home.row_axis is not None or value.op.kind is Kind.REDUCE]
+        return producers + [other for other in siblings if other.row_axis is not None]
+
     def join(self, group: Group, shared: list[Tensor | Group]) -> Group:
         """The group that it has joined, or itself."""
         direct, deepest = self.producers(group)
         siblings = [other for key in shared for other in self.readers[key][-SIBLINGS_TRIED:] if other.anchor is None]
+        if self.target.fuses_rows and group.anchor is None:
+            for into in dict.fromkeys(self.row_partners(group, siblings)):
+                if self.join_rows(group, into):
+                    return into
         for into in dict.fromkeys([*direct, *siblings] if group.anchor is None else ()):
             rest = max([deepest, *(self.depth[other] for other in direct if other is not into)])
             if rest < self.depth[into] and self.why_not_merge(group, into) is None:

@@ -14,7 +14,7 @@ from staticgraph.ir.tensor import Kind, Tensor
 
 @dataclass(eq=False)
 class Group:
-    """See ``Kernel`` for ``anchor``, ``body`` and ``loads``. Dicts stand for ordered sets."""
+    """See ``Kernel`` for ``anchor``, ``body``, ``loads`` and ``row_axis``. Dicts stand for ordered sets."""
 
     position: int  # Where its first result stands in the graph.
     shape: tuple[int, ...]
@@ -22,6 +22,7 @@ class Group:
     body: dict[Tensor, None] = field(default_factory=dict)
     loads: dict[Tensor, None] = field(default_factory=dict)
     outputs: tuple[Tensor, ...] = ()
+    row_axis: int | None = None
     awaited: int = 0  # Heavy results that stay in memory only until this group has run.
     renews: tuple[Tensor, ...] = ()  # Bases whose earlier buffer was given up, so that this starts a new one.
 
@@ -59,7 +60,9 @@ class Group:
         anchored = self.anchor in needed
         loads = dict.fromkeys(sorted(self.loads, key=lambda node: node.id) if anchored else ())
         anchor = self.anchor if anchored else None
-        return Group(self.position, self.shape, anchor, dict.fromkeys(reversed(body)), loads, tuple(outputs))
+        return Group(
+            self.position, self.shape, anchor, dict.fromkeys(reversed(body)), loads, tuple(outputs), self.row_axis
+        )
 
 
 def dependencies(groups: Sequence[Group]) -> nx.DiGraph[Group]:

@@ -11,7 +11,7 @@ from staticgraph.ir.origin import inheriting
 from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Op, Order, Tensor
 from staticgraph.ops.cast import Copy
-from staticgraph.ops.shaping import Ints, Reshape, View
+from staticgraph.ops.shaping import Ints, Reshape, Transpose, View
 from staticgraph.ops.slicing import Concat
 
 UNCOMPUTED = (Kind.LEAF, Kind.VIEW, Kind.CONCAT)
@@ -58,11 +58,33 @@ def _viewed(view: Tensor, places: Places) -> Place | None:
     return Place(places[x].base, _along(view.dims, strides), places[x].offset + offset)
 
 
+def _strides_behind(view: Tensor, strides: Ints) -> Ints | None:
+    """Those that the operand of a reshape or a transposition needs, for the view to have these."""
+    (x,) = view.inputs
+    if isinstance(view.op, Transpose):
+        return tuple(strides[view.op.axes.index(axis)] for axis in range(x.ndim))
+    restrided = Reshape(x.shape).restride(view.dims, strides) if isinstance(view.op, Reshape) else None
+    return None if restrided is None else restrided[0]
+
+
+def _wishes(graph: StepGraph) -> dict[Tensor, Ints]:
+    """The strides with which a value's axes can be merged as it stands, as when heads are joined again."""
+    wishes: dict[Tensor, Ints] = {}
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Reshape | Transpose) and node.count:
+            (x,) = node.inputs
+            merges = node.ndim - node.shape.count(1) < x.ndim - x.shape.count(1)
+            own = wishes.get(node, dense(node.dims) if merges else None)
+            if own is not None:
+                wishes[x] = _strides_behind(node, own) or dense(x.dims)
+    return wishes
+
+
 class _Layout:
     """Rebuilds a graph node by node, and gives each new node a place."""
 
     def __init__(self, graph: StepGraph, target: Target) -> None:
-        self.target = target
+        self.target, self.wishes = target, _wishes(graph)
         self.next_values, self.returned = set(graph.updates.values()), set(graph.outputs)
         self.reshaped: set[Tensor] = set()  # With other strides, some reshape of them would need a copy.
         self.readers: Counter[Tensor] = Counter()  # Also those that read through views.
@@ -77,7 +99,19 @@ class _Layout:
         self.rigid: set[Tensor] = set()  # Their strides must stay as they are.
         self.claimed: set[Tensor] = set()  # They are written into state or into a concatenation.
         self.parts: Places = {}  # Where in their concatenation.
+        self.private: set[Tensor] = set()  # They have one reader.
+        self.copies: dict[Tensor, Tensor] = {}
         self.results: dict[tuple[Op, Tensor], Tensor] = {}
+
+    def strides(self, old: Tensor, node: Tensor) -> Ints:
+        is_free = node.op.order(node) is Order.ANY or (
+            isinstance(node.op, Concat) and any(map(self.is_free, node.inputs))
+        )
+        return self.wishes[old] if is_free and old in self.wishes else dense(node.dims, self.order(node))
+
+    def is_free(self, x: Tensor) -> bool:
+        base = self.places[x].base
+        return base.op.order(base) is Order.ANY
 
     def order(self, node: Tensor) -> Sequence[int] | None:
         """Most operators follow their operands, so channels stay last from one convolution to the next."""
@@ -103,23 +137,34 @@ class _Layout:
     def is_dense(self, x: Tensor) -> bool:
         return self.places[x].strides == dense(x.dims)
 
+    def made_dense(self, x: Tensor) -> Tensor:
+        if self.is_dense(x) or not x.count:
+            self.rigid.add(self.places[x].base)
+            return x
+        if x not in self.copies:
+            self.copies[x] = self.copied(x)
+        return self.made_dense(self.copies[x])
+
     def place(self, old: Tensor, operands: tuple[Tensor, ...]) -> Tensor:
         if isinstance(old.op, Copy) and self.is_dense(operands[0]) and old not in self.returned:
-            self.rigid.add(self.places[operands[0]].base)
-            return operands[0]
+            return self.made_dense(operands[0])
+        if old.op.reads_dense:
+            operands = tuple(map(self.made_dense, operands))
         node = moved(old, operands)
         if old.op.kind is Kind.VIEW:
             node = self.place_view(node)
         elif isinstance(old.op, Concat):
-            node = self.place_concatenation(node, old.op.axis)
+            node = self.place_concatenation(node, old.op.axis, self.strides(old, node))
             if min(len(operands), self.readers[old]) > MOST_PARTS:
                 node = self.copied(node)
         else:
-            if old.op.kind is Kind.RESULT:  # A kernel writes each of its results once, and dense.
+            if old.op.kind is Kind.RESULT:  # A kernel writes each of its results once.
                 node = self.results.setdefault((old.op, operands[0]), node)
-                self.claimed.add(node)
+                self.claimed.update([node] * (old.op.order(old) is not Order.ANY))
             like_state = old in self.next_values and old.op.kind is not Kind.HEAVY
-            self.places[node] = Place(node, dense(node.dims, None if like_state else self.order(node)))
+            self.places.setdefault(node, Place(node, dense(node.dims) if like_state else self.strides(old, node)))
+        if self.readers[old] == 1 and old not in self.returned:
+            self.private.add(node)
         if old in self.reshaped or old in self.returned:
             self.rigid.add(node)
         if old in self.next_values:
@@ -132,33 +177,38 @@ class _Layout:
         self.places[view] = place
         return view
 
-    def writer_of_part(self, part: Tensor, strides: Ints) -> Tensor | None:
-        """The node that can be computed straight into a concatenation, as this part with these strides."""
+    def writer_of_part(self, part: Tensor, strides: Ints) -> tuple[Tensor, Ints] | None:
+        """The node that can be computed straight into a concatenation, and its strides there."""
         has_strides = self.places[part].strides == strides
-        writer = part.inputs[0] if isinstance(part.op, Reshape) and has_strides else part
+        if part in self.rigid and not has_strides:
+            return None  # One of its readers needs the strides that it has.
+        writer = part
+        if isinstance(part.op, Reshape) and has_strides:
+            writer, strides = part.inputs[0], self.places[part.inputs[0]].strides
+        while self.is_free(part) and writer.op.kind is Kind.VIEW and writer.inputs[0] in self.private:
+            if (behind := _strides_behind(writer, strides)) is None:
+                break
+            writer, strides = writer.inputs[0], behind
         if writer.op.kind in UNCOMPUTED:
             return None  # No kernel writes it.
         if writer in self.claimed:
             return None  # It has its place elsewhere.
-        if part in self.rigid and not has_strides:
-            return None  # One of its readers needs the strides that it has.
-        return writer
+        return writer, strides
 
-    def place_concatenation(self, node: Tensor, axis: int) -> Tensor:
-        strides = dense(node.dims, self.order(node))
+    def place_concatenation(self, node: Tensor, axis: int, strides: Ints) -> Tensor:
         parts, writers = [], []
         for part in node.inputs:
             writer = self.writer_of_part(part, _along(part.dims, strides))
             if writer is None:
-                part = writer = self.copied(part)
-            self.claimed.add(writer)
+                part = self.copied(part)
+                writer = part, _along(part.dims, strides)
+            self.claimed.add(writer[0])
             parts.append(part)
             writers.append(writer)
         node, start = node.op(*parts), 0
         self.places[node] = Place(node, strides)
-        for part, writer in zip(parts, writers, strict=True):
-            own_strides = _along(part.dims, strides) if writer is part else self.places[writer].strides
-            self.parts[writer] = Place(node, own_strides, start * strides[axis])
+        for part, (computed, own_strides) in zip(parts, writers, strict=True):
+            self.parts[computed] = Place(node, own_strides, start * strides[axis])
             start += part.dims[axis]
         return node
 

@@ -7,6 +7,7 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.passes.planning.groups import Group
@@ -120,9 +121,7 @@ class _Simulation:
         self.used += sum(base.nbytes for base in new)
         self.locks.update(bases)
         self.make_room(scratch)
-        self.result.append(
-            Group(group.position, group.shape, group.anchor, group.body, group.loads, group.outputs, renews=new)
-        )
+        self.result.append(replace(group, renews=new))
         touched = held + bases
         self.locks.subtract(touched)
         for base in touched:

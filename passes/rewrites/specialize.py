@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 from staticgraph.errors import BoundsError, ShapeError
@@ -44,17 +44,17 @@ def _bound(graph: AnyGraph, value_of: Binding) -> AnyGraph:
     return graph.rebuild(bind)
 
 
-def expand(graph: AnyGraph) -> AnyGraph:
+def expand(graph: AnyGraph, keeps: Callable[[Tensor], bool] = lambda composite: False) -> AnyGraph:
     """Replace composites by primitives, keeping the order in which nodes were built."""
 
     expanded: dict[Tensor, Tensor] = {}
 
     def primitive(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
-        if node.op.kind is Kind.COMPOSITE:
+        if node.op.kind is Kind.COMPOSITE and not keeps(node):
             inherited.set(node.origin._replace(composite=node.origin.composite or node.op.name))
             result = inside(node.op.expand(*inputs))
         elif isinstance(node.op, Loop):
-            result = with_bodies(node, expand)(*inputs)
+            result = with_bodies(node, lambda body: expand(body, keeps))(*inputs)
         else:
             result = moved(node, inputs)
         expanded[result] = result

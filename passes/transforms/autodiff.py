@@ -11,13 +11,14 @@ import numpy as np
 
 from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.ir.dtypes import is_float
-from staticgraph.ir.graph import Graph
+from staticgraph.ir.graph import Graph, nodes_behind
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.tensor import Kind, Op, Result, Several, Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast, full
 from staticgraph.ops.cast import expect
 from staticgraph.ops.leaves import as_tensor
 from staticgraph.ops.patchwork import is_zero_padding, sum_of_padded
+from staticgraph.passes.rewrites.attention import as_attention
 
 
 @overload
@@ -71,14 +72,37 @@ def pull_back(seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor])
             return [None]
         return node.op.gradient(gy, node, *node.inputs)
 
-    for node in reversed(graph.nodes):
+    def walk_instead(node: Tensor, stand_in: Tensor) -> None:
+        for new in nodes_behind(stand_in, known=graph.digraph):
+            if new.op.passes_gradients(new) and not dependent.isdisjoint(new.inputs):
+                dependent.add(new)
+                pending.append(new)
+        arriving[stand_in].append(gy := _total(arriving.pop(node)))
+        if node in wanted:
+            found[node] = gy
+
+    pending = list(graph.nodes)
+    while pending:
+        node = pending.pop()
         if node not in dependent or (node not in arriving and node not in of_results):
+            continue
+        with inheriting(node.origin._replace(composite=node.origin.composite or node.op.name)):
+            stand_in = _stand_in(node, graph, wanted)
+        if stand_in is not None:
+            walk_instead(node, stand_in)
             continue
         with inheriting(node.origin._replace(backward=True, composite=node.origin.composite or node.op.name)):
             for x, gx in zip(node.inputs, operand_gradients(node), strict=True):
                 if gx is not None and x in dependent:
                     _arrive(arriving[first_view.get(x, x)], _fitted(gx, x, f"{node.op.name}: the gradient"))
     return [found.get(x) for x in targets]
+
+
+def _stand_in(node: Tensor, graph: Graph, wanted: Collection[Tensor]) -> Tensor | None:
+    """The same value in a better form to differentiate. Written-out attention would keep its scores."""
+    if not node.op.has_own_gradient:
+        return node.op.expand(*node.inputs)
+    return as_attention(node, graph, wanted) if node in graph.digraph else None
 
 
 def _first_views(graph: Graph, wanted: Collection[Tensor]) -> dict[Tensor, Tensor]:

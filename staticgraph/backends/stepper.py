@@ -73,6 +73,7 @@ class _Flat:
         buffers = {buffer: replace(buffer) for buffer in lane.program.offsets}
         self.offsets |= {buffers[buffer]: start + offset for buffer, offset in lane.program.offsets.items()}
         ports = {port: window.access for port, window in memory.operands.items()}
+        ports |= {port: _bytes_at(Window(access, 0, 0), 0, port.nbytes) for port, access in memory.in_results.items()}
         for port, offset in memory.slots.items():
             self.offsets[buffer := Buffer(port.nbytes)] = start + offset
             ports[port] = Access(buffer, UINT8, (port.nbytes,), (1,))
@@ -131,7 +132,8 @@ class Stepper(Executable):
     def _run_loop(self, loop: _Loop) -> None:
         def copy_in(role: Role, row: int) -> None:
             for slot, window in loop.operands[role]:
-                self.inner.copy(slot, _bytes_at(window, row, slot.shape[0]))
+                if (source := _bytes_at(window, row, slot.shape[0])) != slot:
+                    self.inner.copy(slot, source)
 
         def copy_out(role: Role, row: int) -> None:
             for slot, window in loop.results[role]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from staticgraph.codegen.gathers import Site, footprint, gather
 from staticgraph.codegen.nest import Arguments, Numbers, counting_strides
@@ -44,6 +46,7 @@ class Body:
         self.values: dict[Tensor, str] = {}
         self.lines: list[str] = []
         self.checks: list[CheckIndex] = []
+        self._numbering = itertools.count()
         self._uniform: list[str] = []
         self._stores: list[str] = []
         self._written: set[Access] = set()
@@ -52,7 +55,7 @@ class Body:
         return f"{self.pointer(access)}[{self.place(strides)}{'' if extra == '0' else ' + ' + extra}]"
 
     def define(self, node: Tensor, text: str, lines: list[str] | None = None) -> None:
-        self.values[node] = name = f"v{len(self.values)}"
+        self.values[node] = name = f"v{next(self._numbering)}"
         (self.lines if lines is None else lines).append(f"const {value_type(node.dtype)} {name} = {text};")
 
     def value(self, node: Tensor) -> str:
@@ -61,6 +64,15 @@ class Body:
             text = loaded(node.dtype, self.element(access, access.strides))
             self.define(node, text, None if any(access.strides) else self._uniform)
         return self.values[node]
+
+    @contextmanager
+    def scope(self) -> Iterator[list[str]]:
+        """Gives the statements of an inner loop, once it has ended. Its values are not known after it."""
+        outer, inner = (self.lines, self._stores, self.values), list[str]()
+        self.lines, self._stores, self.values = [], [], dict(self.values)
+        yield inner
+        inner += self.statements()
+        self.lines, self._stores, self.values = outer
 
     def compute(self, node: Tensor) -> None:
         """An elementwise node."""

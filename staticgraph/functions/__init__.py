@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from staticgraph.functions.activation import *
 from staticgraph.functions.arithmetic import *
+from staticgraph.functions.attention import *
 from staticgraph.functions.convolution import *
 from staticgraph.functions.indexing import *
 from staticgraph.functions.losses import *

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 
 from staticgraph.errors import ArgumentError
-from staticgraph.functions.checks import Axes, Operand, floats, number, some_axes
+from staticgraph.functions.checks import Axes, Operand, floats, number, share, some_axes
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import Identity, cast, widen
 from staticgraph.ops.elementwise import apply, where
-from staticgraph.ops.random import random_bits
+from staticgraph.ops.random import survivors
 from staticgraph.ops.softmax import LogSoftmax, Softmax, Softplus
 
-__all__ = ["dropout", "gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "softmax", "softplus", "tanh"]
+__all__ = ["dropout", "gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "silu", "softmax", "softplus", "tanh"]
 
 
 def relu(x: Operand) -> Tensor:
@@ -50,6 +50,17 @@ def sigmoid(x: Operand) -> Tensor:
     [0.5, 0.0]
     """
     return apply("sigmoid", x)
+
+
+def silu(x: Operand) -> Tensor:
+    """``x * sigmoid(x)``. Elementwise, in the shape of ``x``.
+
+    >>> run(F.silu([-1.0, 1.0]))
+    [-0.269, 0.731]
+    """
+    x = floats("silu", x)
+    wide = widen(x)
+    return cast(wide * apply("sigmoid", wide), x.dtype)
 
 
 def softplus(x: Operand, beta: float = 1.0) -> Tensor:
@@ -104,9 +115,6 @@ def dropout(x: Operand, ratio: float = 0.5) -> Tensor:
     [0.0, 4.0]
     """
     x = floats("dropout", x)
-    if not 0 <= number("dropout", "ratio", ratio) < 1:
-        raise ArgumentError(f"dropout: got ratio={ratio}, expected at least 0 and below 1")
-    if ratio == 0:
+    if share("dropout", "ratio", ratio) == 0:
         return Identity()(x)
-    kept = random_bits(x.shape) >= int(float(ratio) * 2**32) - 2**31
-    return cast(where(kept, widen(x) * (1 / (1 - float(ratio))), 0), x.dtype)
+    return cast(where(survivors(x.shape, ratio), widen(x) * (1 / (1 - float(ratio))), 0), x.dtype)

@@ -54,6 +54,13 @@ def within(where: str, name: str, value: Any, low: float, high: float = math.inf
     return float(value)
 
 
+def share(where: str, name: str, value: Any) -> float:
+    """What dropout may drop."""
+    if not 0 <= number(where, name, value) < 1:
+        raise ArgumentError(f"{where}: got {name}={value}, expected at least 0 and below 1")
+    return float(value)
+
+
 def listed(value: Any, repeats: int = 1) -> tuple[Any, ...]:
     """The items of ``value``; a single one is repeated."""
     return tuple(value) if is_many(value) else (value,) * repeats

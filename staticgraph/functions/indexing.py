@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ArgumentError, BoundsError, DTypeError, ShapeError
-from staticgraph.functions.checks import Operand, floats, integers, whole
+from staticgraph.functions.checks import Operand, floats, integers, one_axis, whole
 from staticgraph.functions.strided import cells_of
 from staticgraph.ir.dtypes import BOOL, INT64
-from staticgraph.ir.sizes import Dim, Size, as_dim, at_most, is_static, larger, positive, product, smaller
+from staticgraph.ir.sizes import Dim, Size, as_dim, at_most, below, is_static, larger, positive, product, smaller
 from staticgraph.ir.tensor import Cells, Tensor
 from staticgraph.ops.broadcast import common_shape
 from staticgraph.ops.cast import cast, expect
-from staticgraph.ops.elementwise import apply, where
-from staticgraph.ops.indexing import CheckIndex, Take
-from staticgraph.ops.leaves import Constant, as_tensor, constant
-from staticgraph.ops.shaping import Reshape, ints, reshape, transpose
+from staticgraph.ops.elementwise import ANY, apply, same_dtype, where
+from staticgraph.ops.indexing import CheckIndex, Put, Take, take_along
+from staticgraph.ops.leaves import Constant, Iota, as_tensor, constant
+from staticgraph.ops.shaping import Reshape, ints, reshape, resized, transpose
 from staticgraph.ops.slicing import Slice
 
-__all__ = ["embed_id", "get_item"]
+__all__ = ["embed_id", "get_item", "put_at", "slice_at"]
 
 
 def _from_start(index: Dim, size: Dim) -> Dim:
@@ -35,6 +35,8 @@ def slice_bounds(name: str, span: slice, size: Dim) -> tuple[Dim, int, Dim]:
     step = 1 if span.step is None else whole(name, "step", span.step)
     if step == 0:
         raise ArgumentError(f"{name}: got a slice with step 0, expected any other step")
+    if isinstance(span.start, Tensor) or isinstance(span.stop, Tensor):
+        raise DTypeError(f"{name}: got a tensor as the end of a slice, whose length must be known; use F.slice_at")
     if span.start is None and span.stop is None and abs(step) == 1:
         return (0 if step == 1 or size == 0 else size - 1), step, size
     start, stop = (None if end is None else _from_start(as_dim(end, name), size) for end in (span.start, span.stop))
@@ -159,6 +161,44 @@ def _take(x: Tensor, arrays: dict[int, Tensor], together: bool) -> Tensor:
     y = Take()(reshape(transpose(x, [*arrays, *rest]), [rows, *(x.shape[axis] for axis in rest)]), row)
     before = min(arrays) if together else 0
     return transpose(y, [*range(row.ndim, row.ndim + before), *range(row.ndim), *range(row.ndim + before, y.ndim)])
+
+
+def run_from(name: str, start: Any, count: Dim, size: Dim) -> Tensor:
+    """``count`` indices from ``start`` on, all below ``size``. It is checked itself, so that no sum can wrap around."""
+    first = integers(name, as_tensor(start, name, INT64), "start")
+    first = reshape(expect(first, (1,) * first.ndim, f"{name}: start"), ())
+    if below(count, 0) or below(size, count):
+        raise ShapeError(f"{name}: got {count} elements, expected from 0 to the {size} that there is room for")
+    return _checked(cast(first, INT64), 0, size - count + 1, f"{name}: start") + Iota((count,), INT64)()
+
+
+def slice_at(x: Operand, start: Any, size: Dim, axis: int = 0) -> Tensor:
+    """``x[start : start + size]`` along ``axis``, where ``start`` may be a tensor. The result has that ``size`` there.
+
+    A slice that does not lie inside ``x`` raises ``sg.BoundsError``.
+
+    >>> run(F.slice_at([1.0, 2.0, 3.0], sg.constant(1), 2))
+    [2.0, 3.0]
+    """
+    x = as_tensor(x, "slice_at")
+    axis = one_axis("slice_at", axis, x.ndim)
+    return take_along(x, run_from("slice_at", start, as_dim(size, "slice_at: size"), x.shape[axis]), axis)
+
+
+def put_at(x: Operand, start: Any, values: Operand, axis: int = 0) -> Tensor:
+    """``x`` in its own shape, with ``values`` in place of the slice from ``start`` along ``axis``, as in ``slice_at``.
+
+    As the next value of a state or of a loop's carry, it writes only that slice.
+
+    >>> run(F.put_at([1.0, 2.0, 3.0], sg.constant(1), [9.0]))
+    [1.0, 9.0, 3.0]
+    """
+    x, values = same_dtype("put_at", (x, values), ANY)
+    axis = one_axis("put_at", axis, x.ndim)
+    if values.ndim != x.ndim:
+        raise ShapeError(f"put_at: got values of shape {values.shape} for x of {x.shape}, expected as many axes")
+    values = expect(values, resized(x.shape, axis, values.shape[axis]), f"put_at: for x of shape {x.shape}, values")
+    return Put(axis)(x, run_from("put_at", start, values.shape[axis], x.shape[axis]), values)
 
 
 def embed_id(x: Operand, W: Operand, ignore_label: int | None = None) -> Tensor:

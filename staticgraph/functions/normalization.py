@@ -1,4 +1,4 @@
-"""Batch and layer normalization."""
+"""Normalization over the batch, and of each sample."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from staticgraph.functions.checks import Axes, Operand, some_axes, within
 from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.sizes import Shape, larger
 from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.broadcast import sum_over
 from staticgraph.ops.cast import cast, expect, widen
-from staticgraph.ops.elementwise import same_dtype
+from staticgraph.ops.elementwise import apply, same_dtype
 from staticgraph.ops.leaves import State
 from staticgraph.ops.normalization import FixedNormalization, Normalization
 from staticgraph.ops.reductions import BatchMean, Variance, extent
 from staticgraph.ops.shaping import Ints, reshape
 from staticgraph.ops.updates import MovingAverage
 
-__all__ = ["batch_normalization", "fixed_batch_normalization", "layer_normalization"]
+__all__ = ["batch_normalization", "fixed_batch_normalization", "layer_normalization", "rms_normalization"]
 
 
 def _shared_axes(where: str, x: Tensor, gamma: Tensor, axis: Axes) -> Ints:
@@ -102,3 +103,18 @@ def layer_normalization(x: Operand, gamma: Operand, beta: Operand, eps: float = 
     affine = _aligned(where, x, tuple(range(x.ndim - 1)), gamma=gamma, beta=beta)
     normalize = Normalization(axes, within(where, "eps", eps, 0))
     return cast(normalize(wide, *affine, BatchMean(axes)(wide), Variance(axes)(wide)), x.dtype)
+
+
+def rms_normalization(x: Operand, gamma: Operand, eps: float = 1e-6) -> Tensor:
+    """``gamma * x / sqrt(mean(x * x) + eps)`` over the last axis, in the shape of x. ``gamma`` is ``(size,)``.
+
+    >>> run(F.rms_normalization([[3.0, -3.0]], [1.0, 2.0], eps=0))
+    [[1.0, -2.0]]
+    """
+    where = "rms_normalization"
+    x, gamma = same_dtype(where, (x, gamma))
+    if x.ndim < 1:
+        raise ShapeError(f"{where}: got a scalar, expected at least one axis")
+    wide, (gain,) = widen(x), _aligned(where, x, tuple(range(x.ndim - 1)), gamma=gamma)
+    square = sum_over(wide * wide, (x.ndim - 1,)) / larger(x.shape[-1], 1)
+    return cast(wide * (1 / apply("sqrt", square + within(where, "eps", eps, 0))) * gain, x.dtype)

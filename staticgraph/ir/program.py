@@ -37,6 +37,9 @@ class Kernel:
     ``body`` is evaluated for each element, operands first. With an ``anchor`` (a heavy or host
     operator) the body is its epilogue or its ``Result`` nodes, and ``loads`` are the nodes that it evaluates while it
     reads its operands. Any other operand is in ``reads``, as are all operands of a gather.
+
+    With a ``row_axis``, the body also holds what follows from reductions along that axis, and the broadcasts that
+    bring it back to the row. It may reduce over all the other axes too.
     """
 
     shape: tuple[int, ...]
@@ -46,6 +49,7 @@ class Kernel:
     anchor: Tensor | None = None
     loads: tuple[Tensor, ...] = ()
     workspace: Buffer | None = None  # Scratch memory, of the size that the target asked for.
+    row_axis: int | None = None
 
     @property
     def nodes(self) -> tuple[Tensor, ...]:
@@ -57,12 +61,24 @@ class Kernel:
         return {node.op.index if isinstance(node.op, Result) else 0: write for node, write in self.writes.items()}
 
     @property
+    def is_plain(self) -> bool:
+        return self.anchor is None and self.row_axis is None
+
+    @property
     def on_host(self) -> bool:
         return self.anchor is not None and self.anchor.op.kind is Kind.HOST
 
     @property
     def writes_state(self) -> bool:
         return any(access.buffer.home is not None for access in self.writes.values())
+
+    def start_of(self, value: Tensor) -> Tensor | None:
+        """The operand that the anchor can turn into this result where it lies."""
+        node = self.anchor
+        if node is None or (value is not node and not isinstance(value.op, Result)):
+            return None
+        place = node.op.starts_from(value.op.index if isinstance(value.op, Result) else 0)
+        return None if place is None or node.inputs.count(node.inputs[place]) > 1 else node.inputs[place]
 
     def buffers(self) -> Iterator[Buffer]:
         for access in (*self.reads.values(), *self.writes.values()):

@@ -17,6 +17,7 @@ class Target:
     channels_last = False  # Convolutions write their channels innermost.
     recomputes = False  # Cheap values are computed again in each kernel that needs them, not kept.
     scatters_fast = False  # Adding rows up by index costs much less than multiplying each by a matrix.
+    fuses_rows = False  # A kernel can go on from the reductions of a row to the work that waits for them.
     runs_loops = False  # It steps through a loop without Python.
     threads = 1
 
@@ -29,6 +30,10 @@ class Target:
         single = copy.copy(self)
         single.threads = 1
         return single
+
+    def keeps(self, composite: Tensor) -> bool:
+        """Whether ``lower`` takes it whole, so that it is not expanded."""
+        return False
 
     def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
         """Replace primitives by the backend's own operators. Work on ``steady`` nodes is hoisted out of the call."""

@@ -45,6 +45,7 @@ class Order(enum.Enum):
     ROW_MAJOR = enum.auto()
     LIKE_OPERANDS = enum.auto()
     CHANNELS_LAST = enum.auto()  # Where the target prefers that, else row-major.
+    ANY = enum.auto()  # Whichever spares its users a copy.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Op:
     """An operator. Its fields are its attributes, so equal operators compare equal."""
 
     kind: ClassVar[Kind]
+    reads_dense: ClassVar[bool] = False  # Its kernel needs each operand in row-major order, without gaps.
+    has_own_gradient: ClassVar[bool] = True  # A composite without one is differentiated as its expansion.
 
     @property
     def name(self) -> str:
@@ -76,11 +79,15 @@ class Op:
     def why_not_in_a_loop(self) -> str | None:
         return None
 
+    def starts_from(self, result: int) -> int | None:
+        """For a heavy operator, the operand whose memory that result may take over."""
+        return None
+
     def passes_gradients(self, node: Tensor) -> bool:
         return is_float(node.dtype)
 
     def order(self, node: Tensor) -> Order:
-        return Order.ROW_MAJOR if self.kind in (Kind.LEAF, Kind.HEAVY, Kind.HOST, Kind.RESULT) else Order.LIKE_OPERANDS
+        return Order.ROW_MAJOR if self.kind in (Kind.LEAF, Kind.HEAVY, Kind.HOST) else Order.LIKE_OPERANDS
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return Tensor(self, inputs, *self.infer(*inputs))
@@ -181,6 +188,9 @@ class Result(Op):
 
     def reference(self, values: Sequence[Array]) -> Array:
         return values[self.index]
+
+    def order(self, node: Tensor) -> Order:
+        return node.inputs[0].op.order(node.inputs[0])
 
     def flops(self, node: Tensor) -> int:
         return 0

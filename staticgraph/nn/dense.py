@@ -7,7 +7,7 @@ from typing import Any
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, ShapeError
-from staticgraph.functions.checks import Operand, floats, number
+from staticgraph.functions.checks import Operand, floats, share
 from staticgraph.functions.products import count_features
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
@@ -64,6 +64,14 @@ class Linear(Weighted):
         if not self.built:
             self._build(count_features("Linear", x, n_batch_axes))
         return F.linear(x, self.W, self.b, n_batch_axes)
+
+
+class Dense(Linear):
+    """``Linear`` on the last axis, for sequences of ``(batch, time, features)``."""
+
+    def forward(self, x: Operand) -> Tensor:  # type: ignore[override]
+        x = floats("Dense", x)
+        return super().forward(x[None])[0] if x.ndim == 1 else super().forward(x, x.ndim - 1)
 
 
 class EmbedID(Module):
@@ -128,8 +136,7 @@ class Dropout(Module):
     """``F.dropout`` in training, and nothing otherwise."""
 
     def __init__(self, ratio: float = 0.5) -> None:
-        if not 0 <= number("Dropout", "ratio", ratio) < 1:
-            raise ArgumentError(f"Dropout: got ratio={ratio}, expected at least 0 and below 1")
+        share("Dropout", "ratio", ratio)
         self.ratio = ratio
 
     def forward(self, x: Operand) -> Tensor:

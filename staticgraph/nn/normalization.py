@@ -121,3 +121,36 @@ class LayerNormalization(Module):
         wide = widen(x)
         y = F.layer_normalization(wide, cast(self.gamma, wide.dtype), cast(self.beta, wide.dtype), self.eps)
         return cast(y, x.dtype)
+
+
+class RMSNormalization(Module):
+    """``F.rms_normalization`` over the last axis."""
+
+    def __init__(
+        self, size: int | None = None, eps: float = 1e-6, initial_gamma: Any = None, *, dtype: Any = "float32"
+    ) -> None:
+        self.eps, self.dtype = within("RMSNormalization", "eps", eps, 0), dtype
+        self._initial = 1 if initial_gamma is None else initial_gamma
+        if size is not None:
+            self._build((size,))
+
+    @property
+    def built(self) -> bool:
+        return "gamma" in vars(self)
+
+    def _build(self, shape: Shape) -> None:
+        self.gamma = make_weight(self, shape, self._initial, self.dtype)
+
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        match shapes.get("gamma"):
+            case (size,):
+                self._build((size,))
+
+    def forward(self, x: Operand) -> Tensor:
+        x = floats("RMSNormalization", x)
+        if x.ndim < 1:
+            raise ShapeError("RMSNormalization: got a scalar, expected at least one axis")
+        if not self.built:
+            self._build(x.shape[-1:])
+        wide = widen(x)
+        return cast(F.rms_normalization(wide, cast(self.gamma, wide.dtype), self.eps), x.dtype)

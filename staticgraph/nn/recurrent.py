@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
-from staticgraph.functions.checks import Operand, floats, number, whole
+from staticgraph.functions.checks import Operand, floats, share, whole
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
 from staticgraph.nn.module import Module
@@ -37,8 +37,7 @@ class _Stack(Module):
         where = type(self).__name__
         if whole(where, "out_size", out_size) < 1 or whole(where, "n_layers", n_layers) < 1:
             raise ShapeError(f"{where}: got out_size={out_size} and n_layers={n_layers}, expected at least 1 of each")
-        if not 0 <= number(where, "dropout", dropout) < 1:
-            raise ArgumentError(f"{where}: got dropout={dropout}, expected at least 0 and below 1")
+        share(where, "dropout", dropout)
         self.out_size, self.n_layers, self.bidirectional = int(out_size), int(n_layers), bool(bidirectional)
         self.dropout, self.nobias, self.dtype = dropout, nobias, dtype
         if in_size is not None:

@@ -1,7 +1,8 @@
-"""Reading and adding rows by index."""
+"""Reading, adding and writing rows by index."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
+from staticgraph.ops.shaping import transpose
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,67 @@ class ScatterAdd(Op):
 
     def flops(self, node: Tensor) -> int:
         return node.inputs[0].count
+
+
+@dataclass(frozen=True)
+class Put(Op):
+    """x, with ``values`` in the places that ``index``, an int64 vector, names along ``axis``.
+
+    The indices must be in range. Equal ones must bring equal values, and then there is no gradient.
+    """
+
+    kind = Kind.HEAVY
+    reads_dense = True
+    axis: int
+
+    def infer(self, x: Tensor, index: Tensor, values: Tensor) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def starts_from(self, result: int) -> int | None:
+        return 0
+
+    def reference(self, x: Array, index: Array, values: Array) -> Array:
+        self.execute((x, index, values), {0: (y := np.empty(x.shape, x.dtype))})
+        return y
+
+    def execute(self, operands: Sequence[Array], results: Mapping[int, Array]) -> None:
+        (x, index, values), y = operands, results[0]
+        if not np.may_share_memory(x, y):
+            y[...] = x
+        y[(slice(None),) * self.axis + (index,)] = values
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor, index: Tensor, values: Tensor) -> tuple[Tensor, None, Tensor]:
+        return self(gy, index, full(values.shape, 0, gy.dtype)), None, take_along(gy, index, self.axis)
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return node.inputs[0]
+
+    def flops(self, node: Tensor) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class FirstEqual(Op):
+    """For each entry of an int64 vector, none of them negative, the place of the first that equals it."""
+
+    kind = Kind.HEAVY
+    reads_dense = True
+
+    def infer(self, index: Tensor) -> Spec:
+        return Spec(index.shape, index.dtype)
+
+    def reference(self, index: Array) -> Array:
+        _, firsts, ranks = np.unique(index, return_index=True, return_inverse=True)
+        return firsts[ranks].astype(index.dtype)
+
+    def without_empty_operands(self, node: Tensor) -> Tensor:
+        return node
+
+
+def take_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """The places of one axis that a vector names."""
+    order = [axis, *(other for other in range(x.ndim) if other != axis)]
+    return transpose(Take()(transpose(x, order), index), [order.index(other) for other in range(x.ndim)])
 
 
 def scatter_add(x: Tensor, index: Tensor, rows: Dim) -> Tensor:

@@ -23,9 +23,10 @@ class Lane:
 
 @dataclass(frozen=True)
 class PlannedLoop(Several):
-    """Its operands are dense. One thread runs each lane, and a single lane may use them all."""
+    """One thread runs each lane, and a single lane may use them all."""
 
     kind = Kind.HEAVY
+    reads_dense = True
     loop: Loop
     lanes: tuple[Lane, ...]
 
@@ -44,6 +45,10 @@ class PlannedLoop(Several):
 
     def result(self, index: int, node: Tensor) -> Spec:
         return self.loop.result(index, node)
+
+    def starts_from(self, result: int) -> int | None:
+        """One lane could end before another has read a carry that they share."""
+        return result if result < len(self.loop.body.carries) and len(self.lanes) == 1 else None
 
     def without_empty_operands(self, node: Tensor) -> Tensor:
         return node
@@ -70,7 +75,10 @@ class Window(NamedTuple):
 
 
 class LaneMemory:
-    """Where a lane's arena and ports lie. The carries, and ports that need a place, have slots in the workspace."""
+    """Where a lane's arena and ports lie. The carries, and ports that need a place, have slots in the workspace.
+
+    A lone lane works on its carries where their last values belong, if that is a fixed place.
+    """
 
     def __init__(self, kernel: Kernel, op: PlannedLoop, lane: Lane, start: int, slots_for_rows: bool) -> None:
         assert kernel.anchor is not None
@@ -79,6 +87,7 @@ class LaneMemory:
         self.operands: dict[Tensor, Window] = {}
         self.results: dict[Tensor, Window] = {}
         self.slots: dict[Tensor, int] = {}
+        self.in_results: dict[Tensor, Access] = {}
 
         def window(port: Tensor, whole: Tensor, access: Access) -> Window:
             offset = lane.first_row * port.nbytes // port.dims[0] if port.shape != whole.shape else 0
@@ -94,7 +103,12 @@ class LaneMemory:
                 port.shape != whole.shape or not lane.first_row
             ):  # One lane writes what all share.
                 self.results[port] = window(port, whole, results[index])
+        for port in carries if len(op.lanes) == 1 else ():
+            if port in self.results and self.results[port].access.buffer.home is None and port.nbytes:
+                self.in_results[port] = self.results.pop(port).access
         for port in lane.ports + lane.collected:
+            if port in self.in_results:
+                continue
             bound = port in self.operands or port in self.results
             if role_of(port) is Role.CARRY or not bound or (slots_for_rows and role_of(port) is not Role.CAPTURE):
                 self.slots[port] = self.end

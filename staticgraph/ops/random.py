@@ -68,3 +68,8 @@ def random_bits(shape: Shape) -> Tensor:
     second = apply("scramble", first, step)
     # Two rounds, since after one the streams would be shuffles of each other.
     return apply("scramble", apply("scramble", Iota(shape, INT32)(), first), second)
+
+
+def survivors(shape: Shape, ratio: float) -> Tensor:
+    """Dropout's mask: each element is false with probability ``ratio``."""
+    return random_bits(shape) >= int(float(ratio) * 2**32) - 2**31

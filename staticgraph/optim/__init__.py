@@ -2,6 +2,6 @@
 
 from staticgraph.optim import schedules
 from staticgraph.optim.base import Optimizer, clip_by_global_norm
-from staticgraph.optim.rules import SGD, Adam, AdamW, RMSprop
+from staticgraph.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "clip_by_global_norm", "schedules"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "clip_by_global_norm", "schedules"]

@@ -34,11 +34,15 @@ def _listed(where: str, values: Any, expected: str) -> list[Any]:
 
 
 class Optimizer:
-    """Subclasses write ``step``, which gives one parameter's next value."""
+    """Subclasses write ``step``, which gives one parameter's next value.
+
+    In the tables listed as ``sparse``, a row whose gradient is all zero keeps its weights and its moments. So a step
+    costs only the rows that it has looked up.
+    """
 
     label: ClassVar[str] = "optimizer"
 
-    def __init__(self, params: Iterable[Variable], lr: float) -> None:
+    def __init__(self, params: Iterable[Variable], lr: float, *, sparse: Iterable[Variable] = ()) -> None:
         where = type(self).__name__
         self.params: list[Variable] = _listed(where, params, "such as model.parameters()")
         if not self.params:
@@ -46,6 +50,9 @@ class Optimizer:
         for parameter in self.params:
             if not isinstance(parameter, Variable) or not is_float(parameter.dtype):
                 raise DTypeError(f"{where}: got {parameter!r}, expected parameters")
+        self.sparse = set(_listed(where, sparse, "of tables as sparse, such as [model.embed.W]"))
+        if stray := [table for table in self.sparse if table not in self.params or not table.ndim]:
+            raise ArgumentError(f"{where}: got {stray[0]!r} as sparse, expected a table among the parameters")
         self._slots: dict[tuple[Variable | None, str], Variable] = {}
         self.rate = self.slot(None, "lr")
         self.lr = lr
@@ -63,12 +70,15 @@ class Optimizer:
         self, parameter: Variable | None, role: str, dtype: DType | None = None, shape: tuple[int, ...] = ()
     ) -> Variable:
         """State that starts at zero: in a parameter's shape, or with ``None`` the optimizer's own, of ``shape``."""
-        if (parameter, role) not in self._slots:
-            shape, served = (shape, self.params) if parameter is None else (parameter.dims, [parameter])
-            variable = Variable(np.broadcast_to(np.zeros((), working_dtype(served) if dtype is None else dtype), shape))
-            variable.owner, variable.role = parameter, f"{self.label}.{role}"
-            self._slots[parameter, role] = variable
-        return self._slots[parameter, role]
+        shape, served = (shape, self.params) if parameter is None else (parameter.dims, [parameter])
+        return self._zeros(parameter, role, working_dtype(served) if dtype is None else dtype, shape)
+
+    def _zeros(self, owner: Variable | None, role: str, dtype: DType, shape: tuple[int, ...]) -> Variable:
+        if (owner, role) not in self._slots:
+            variable = Variable(np.broadcast_to(np.zeros((), dtype), shape))
+            variable.owner, variable.role = owner, f"{self.label}.{role}"
+            self._slots[owner, role] = variable
+        return self._slots[owner, role]
 
     def _begin(self, moving: Collection[Variable], updates: Updates) -> None:
         """Add the updates that all parameters of one step share."""
@@ -101,6 +111,10 @@ class Optimizer:
                 w = widen(parameter)
                 stepped = self.step(parameter, w, cast(gradient, w.dtype), cast(self.rate, w.dtype), updates)
                 updates[parameter] = cast(stepped, parameter.dtype)
+                if parameter in self.sparse:
+                    own = [x for x in updates if parameter in (x, x.owner) and x.shape == parameter.shape]
+                    is_used = F.not_equal(F.sum(abs(gradient), tuple(range(1, parameter.ndim)), keepdims=True), 0)
+                    updates |= {state: F.where(is_used, updates[state], state) for state in own}
         return updates
 
 

@@ -30,8 +30,9 @@ class SGD(Optimizer):
         weight_decay: float = 0.0,
         *,
         nesterov: bool = False,
+        sparse: Iterable[Variable] = (),
     ) -> None:
-        super().__init__(params, lr)
+        super().__init__(params, lr, sparse=sparse)
         self.momentum, self.nesterov = within("SGD", "momentum", momentum, 0), nesterov
         self.weight_decay = within("SGD", "weight_decay", weight_decay, 0)
         if nesterov and not momentum:
@@ -59,8 +60,10 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        *,
+        sparse: Iterable[Variable] = (),
     ) -> None:
-        super().__init__(params, lr)
+        super().__init__(params, lr, sparse=sparse)
         where = type(self).__name__
         self.betas = tuple(within(where, "betas", beta, 0) for beta in (betas if isinstance(betas, Iterable) else ()))
         if len(self.betas) != 2 or max(self.betas) >= 1:
@@ -105,8 +108,10 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        *,
+        sparse: Iterable[Variable] = (),
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay)
+        super().__init__(params, lr, betas, eps, weight_decay, sparse=sparse)
 
     def _decayed(self, w: Tensor, g: Tensor, lr: Tensor) -> tuple[Tensor, Tensor]:
         return w * (1 - lr * self.weight_decay), g
@@ -126,8 +131,10 @@ class RMSprop(Optimizer):
         weight_decay: float = 0.0,
         momentum: float = 0.0,
         centered: bool = False,
+        *,
+        sparse: Iterable[Variable] = (),
     ) -> None:
-        super().__init__(params, lr)
+        super().__init__(params, lr, sparse=sparse)
         self.alpha, self.eps = within("RMSprop", "alpha", alpha, 0, 1), within("RMSprop", "eps", eps, 0)
         self.weight_decay = within("RMSprop", "weight_decay", weight_decay, 0)
         self.momentum, self.centered = within("RMSprop", "momentum", momentum, 0), centered
@@ -146,3 +153,35 @@ class RMSprop(Optimizer):
             velocity = self.slot(parameter, "v")
             direction = updates[velocity] = velocity * self.momentum + direction
         return w - lr * direction
+
+
+class Adagrad(Optimizer):
+    """Divides the gradient by the root of the sum of all its squares so far."""
+
+    label = "adagrad"
+
+    def __init__(
+        self,
+        params: Iterable[Variable],
+        lr: float = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        *,
+        sparse: Iterable[Variable] = (),
+    ) -> None:
+        super().__init__(params, lr, sparse=sparse)
+        self.lr_decay, self.eps = within("Adagrad", "lr_decay", lr_decay, 0), within("Adagrad", "eps", eps, 0)
+        self.weight_decay = within("Adagrad", "weight_decay", weight_decay, 0)
+        self.initial_accumulator_value = within("Adagrad", "initial_accumulator_value", initial_accumulator_value, 0)
+
+    def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
+        if self.weight_decay:
+            g = g + w * self.weight_decay
+        if self.lr_decay:
+            steps = self._zeros(parameter, "t", INT64, ())
+            updates[steps], lr = steps + 1, lr / (1 + cast(steps, w.dtype) * self.lr_decay)
+        squares = self.slot(parameter, "sum")
+        updates[squares] = squares + g * g
+        return w - lr * g / (F.sqrt(updates[squares] + self.initial_accumulator_value) + self.eps)

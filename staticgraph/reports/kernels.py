@@ -55,10 +55,17 @@ def _name(kernel: Kernel) -> str:
     return "+".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else "")
 
 
+def _shape(kernel: Kernel) -> tuple[int, ...]:
+    if (loop := loop_of(kernel)) is not None:
+        return (int(loop.loop.length),)
+    return kernel.body[0].dims if kernel.body and kernel.body[0].op.kind is Kind.RESULT else kernel.shape
+
+
 def _phase(kernel: Kernel, main: Tensor, written: set[Tensor]) -> str:
     if written.issuperset(kernel.writes):
         return "recompute"
-    if main.op.kind is Kind.MAP and all(access.buffer.home is not None for access in kernel.writes.values()):
+    only_writes = main.op.kind is Kind.MAP or kernel.start_of(main) is not None
+    if only_writes and all(access.buffer.home is not None for access in kernel.writes.values()):
         return "update"
     return "backward" if main.origin.backward else "forward"
 
@@ -76,7 +83,7 @@ def describe(program: Program) -> list[KernelInfo]:
                 name=_name(kernel),
                 ops=tuple(node.op.name for node in nodes),
                 flops=sum(node.op.flops(node) for node in kernel.nodes),
-                shape=kernel.shape if loop is None else (int(loop.loop.length),),
+                shape=_shape(kernel),
                 body=() if loop is None else tuple(describe(loop.lanes[0].program)),
                 layers=tuple(dict.fromkeys(origin.layer.path for origin in origins if origin.layer.path)),
                 sources=tuple(dict.fromkeys(origin.source for origin in origins)),

@@ -22,6 +22,7 @@ class CheckedExecutable(Executable):
 
     def __init__(self, inner: Stepper) -> None:
         self.inner, self.program = inner, inner.program
+        self.first_update = self.program.first_update
         inner.after_kernel = self._check_kernel
 
     def _fault(self, access: Access) -> str | None:
@@ -48,11 +49,10 @@ class CheckedExecutable(Executable):
         self.inner.feed(inputs)
         # A bad input is reported by the first operator that it spoils. If there is none, it is still reported.
         bad_inputs = [(x, fault) for x, access in self.program.inputs.items() if (fault := self._fault(access))]
-        first_update = self.program.first_update
-        self.inner.run_kernels(0, first_update)
+        self.inner.run_kernels(0, self.first_update)
         for x, fault in bad_inputs:
             raise NumericsError(f"input {x.name!r} holds {fault} ({x.origin})")
-        return self.inner.finish(first_update)
+        return self.inner.finish(self.first_update)
 
 
 def time_kernels(executable: Executable, program: Program, inputs: Sequence[Any], repeats: int) -> list[float]:

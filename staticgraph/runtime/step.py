@@ -21,7 +21,7 @@ from staticgraph.ops.cast import expect
 from staticgraph.ops.leaves import Input, as_tensor, constant
 from staticgraph.ops.loop import Port
 from staticgraph.ops.random import RandomStream
-from staticgraph.ops.updates import AttachedUpdate
+from staticgraph.ops.updates import AttachedUpdate, MovingAverage
 from staticgraph.runtime.state import Variable
 
 RANK_STRIDE = 0x9E3779B1  # Odd, so that no two ranks get the same key.
@@ -36,7 +36,7 @@ class Step:
     size_names: tuple[str, ...]
     arrange: Callable[[list[Any]], Any]  # Gives results the structure that the outputs came in.
     trains: bool
-    statistics: tuple[Variable, ...]  # The state whose updates layers attached.
+    statistics: tuple[Variable, ...]  # The running statistics that layers update.
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -132,7 +132,8 @@ def _with_attached_updates(graph: StepGraph) -> tuple[StepGraph, tuple[Variable,
         graph = StepGraph(graph.results, graph.updates | attached).rebuild(
             lambda node, inputs: inputs[0] if isinstance(node.op, AttachedUpdate) else moved(node, inputs)
         )
-    return graph, tuple(attached)
+    averaged = {node.inputs[1] for node, op in marks if isinstance(op, MovingAverage)}
+    return graph, tuple(variable for variable in attached if variable in averaged)
 
 
 def _with_own_streams(graph: StepGraph) -> tuple[StepGraph, list[Variable]]:

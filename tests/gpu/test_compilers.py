@@ -10,7 +10,7 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import nn
+from staticgraph import nn, optim
 from staticgraph.backends.cupy.nvrtc import Compiler
 from tests.small_workloads import NAMES
 
@@ -61,6 +61,16 @@ def test_nvrtc_compiles_loops():
     grads = sg.grad(h, [p for layer in layers for p in layer.parameters()])
     source = sg.compile([x, lengths], grads, backend="numpy").source("cupy", batch=4, time=9)
     assert "tanh" in source and Compiler().compile(source, "sm_90").startswith(ELF)
+
+
+def test_nvrtc_compiles_transformers():
+    ids, table = sg.input("ids", (2, 4096), "int32"), nn.EmbedID(100_000, 32)
+    block = nn.TransformerBlock(32, 4, causal=True, rotary=True, dropout=0.1)
+    loss = F.sum(block(table(ids), train=True))
+    updates = optim.Adam([table.W, *block.parameters()], sparse=[table.W]).minimize(loss)
+    decoded = block(table(ids[:, :1]), cache=nn.KeyValueCache(16, batch=2))
+    source = sg.compile([ids], decoded, updates=updates, backend="numpy").source("cupy")
+    assert Compiler().compile(source, "sm_90").startswith(ELF)
 
 
 def test_nvrtc_reports_its_log():

@@ -90,7 +90,7 @@ def unary(d):
     x, p = d.input(d.shape()), d.positive(d.shape())
     plain = (F.absolute, F.cos, F.sin, F.erf, F.exp, F.gelu, F.negative, F.relu, F.sigmoid, F.tanh, F.stop_gradient)
     tuned = F.leaky_relu(x, 0.1), F.softplus(x, d.pick(1, 2.5)), F.clip(x, d.pick(None, -0.5), 0.75)
-    return [*(f(x) for f in plain), *tuned, *(f(p) for f in (F.log, F.sqrt, F.rsqrt)), F.erf(x * 3)]
+    return [*(f(x) for f in plain), *tuned, *(f(p) for f in (F.log, F.sqrt, F.rsqrt)), F.erf(x * 3), F.silu(x)]
 
 
 @case
@@ -341,3 +341,20 @@ def recurrent_layers(d):
     lengths = d.pick(None, F.minimum(F.arange(x.shape[0]), x.shape[1]))
     ys, last = layer(x, *weights, *biases, state=state if gates == 4 else state[0], lengths=lengths, reverse=d.flag())
     return [ys, *(last if gates == 4 else [last])]
+
+
+@case
+def attention(d):
+    batch, groups, queries, keys, width = d.batch(), d.int(1, 2), d.size(), d.size(), d.size()
+    q, k = d.input((batch, groups * d.int(1, 2), queries, width)), d.input((batch, groups, keys, width))
+    v, bias = d.input((batch, groups, keys, d.size())), d.input(d.smaller((*q.shape[:3], keys)))
+    y = F.scaled_dot_product_attention(q, k, v, d.pick(None, bias, bias > 0), causal=d.flag())
+    x = d.input((*d.shape(), 2 * d.int(1, 3)))
+    return [y, F.rotary_embedding(x, interleaved=d.flag()), F.rms_normalization(x, d.input(x.shape[-1:]), 0.1)]
+
+
+@case
+def slices_at_a_tensor(d):
+    x, start, axis = d.input((d.size(4, 6), d.size(4, 6))), d.labels((), 0, 3), d.int(0, 1)
+    part = F.slice_at(x, start, d.int(0, 2), axis)
+    return [part, F.put_at(x, start, d.input(part.shape), axis)]

@@ -247,6 +247,7 @@ UNARY = {
     "negative": np.negative,
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": models.sigmoid,
+    "silu": lambda x: x * models.sigmoid(x),
     "sin": np.sin,
     "tanh": np.tanh,
 }

@@ -135,3 +135,13 @@ def cells(shape, strides, offset):
     """The cell of each element of a strided view."""
     found = [offset + sum(i * s for i, s in zip(index, strides)) for index in np.ndindex(*shape)]
     return np.array(found, int).reshape(shape)
+
+
+def rotary_embedding(x, positions=None, base=10000, interleaved=False):
+    """Each pair is a complex number."""
+    half, y = x.shape[-1] // 2, np.empty_like(x)
+    real, imaginary = (np.s_[..., ::2], np.s_[..., 1::2]) if interleaved else (np.s_[..., :half], np.s_[..., half:])
+    places = np.arange(x.shape[-2]) if positions is None else np.asarray(positions)
+    turned = (x[real] + 1j * x[imaginary]) * np.exp(1j * places[..., None] / base ** (np.arange(half) / half))
+    y[real], y[imaginary] = turned.real, turned.imag
+    return y

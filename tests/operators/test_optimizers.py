@@ -40,7 +40,16 @@ def rmsprop(w, g, state, lr, alpha=0.99, eps=1e-8, weight_decay=0, momentum=0, c
     return w - lr * state["v"]
 
 
+def adagrad(w, g, state, lr, lr_decay=0, weight_decay=0, initial_accumulator_value=0, eps=1e-10):
+    g = g + weight_decay * w
+    state["sum"] = state["sum"] + g * g
+    state["t"] += 1
+    return w - lr / (1 + (state["t"] - 1) * lr_decay) * g / (np.sqrt(initial_accumulator_value + state["sum"]) + eps)
+
+
 RULES = [
+    (optim.Adagrad, adagrad, {}),
+    (optim.Adagrad, adagrad, {"lr_decay": 0.3, "weight_decay": 0.1, "initial_accumulator_value": 0.2, "eps": 0.1}),
     (optim.SGD, sgd, {}),
     (optim.SGD, sgd, {"momentum": 0.9, "weight_decay": 0.1}),
     (optim.SGD, sgd, {"momentum": 0.5, "nesterov": True}),

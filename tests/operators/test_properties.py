@@ -5,6 +5,7 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
+from tests.operators import sequence_cases  # noqa: F401
 from tests.operators.cases import LINEAR, MAKERS, draw_case
 from tests.operators.checks import TOLERANCES, assert_close, derivatives, run
 

@@ -14,7 +14,7 @@ from staticgraph.backends.cupy.convolution import convolve
 from staticgraph.backends.cupy.device import open_device
 from staticgraph.backends.cupy.executable import CupyExecutable
 from staticgraph.backends.cupy.products import Labelled, contract
-from staticgraph.backends.cupy.scatter import scatter_add
+from staticgraph.backends.cupy.scatter import first_equal, put, scatter_add
 from staticgraph.backends.cupy.script import Script
 from staticgraph.backends.cupy.state import device_copy
 from staticgraph.backends.cupy.views import span
@@ -26,7 +26,7 @@ from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
-from staticgraph.ops.indexing import CheckIndex, ScatterAdd
+from staticgraph.ops.indexing import CheckIndex, FirstEqual, Put, ScatterAdd
 
 
 def _matmul(script: Script, op: Einsum, a: Access, b: Access, result: Access) -> None:
@@ -41,7 +41,9 @@ HEAVY = Table[Callable[..., None]](
         Convolution: convolve,
         Deconvolution: convolve,
         FilterGradient: convolve,
-        ScatterAdd: lambda script, op, *accesses: scatter_add(script, *accesses),
+        ScatterAdd: scatter_add,
+        Put: put,
+        FirstEqual: first_equal,
     },
 )
 

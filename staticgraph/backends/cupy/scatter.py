@@ -4,31 +4,50 @@ from __future__ import annotations
 
 import math
 
-from staticgraph.backends.cupy.commands import BLOCK, Launch, ceil_div, kernel_file
+from staticgraph.backends.cupy.commands import BLOCK, FLAG, Launch, ceil_div, kernel_file
 from staticgraph.backends.cupy.script import Script
 from staticgraph.backends.cupy.views import is_dense
 from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.program import Access
 from staticgraph.ops.cast import Cast
+from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 
 
-def scatter_add(script: Script, x: Access, index: Access, result: Access) -> None:
-    def launch(name: str, threads: int, *args: Access | int) -> None:
-        script.steps.append(Launch(name, kernel_file("scatter.cuh"), ceil_div(threads, BLOCK), args))
+def _launch(script: Script, name: str, threads: int, *args: Access | int) -> None:
+    script.steps.append(Launch(name, kernel_file("scatter.cuh"), ceil_div(threads, BLOCK), args))
 
-    entries, rows, columns = math.prod(index.shape), result.shape[0], math.prod(result.shape[1:])
+
+def _sorted_keys(script: Script, index: Access) -> Access:
+    entries = math.prod(index.shape)
     keys, spare = (script.take(index.shape, INT64) for _ in range(2))
     if index.dtype != INT64 or not is_dense(index):
         index = script.compute(Cast(INT64), spare, index)
-    launch("sg_sort_runs", entries, index, keys, entries)
+    _launch(script, "sg_sort_runs", entries, index, keys, entries)
     length = BLOCK
     while length < entries:
-        launch("sg_merge_runs", entries, keys, spare, entries, length)
+        _launch(script, "sg_merge_runs", entries, keys, spare, entries, length)
         keys, spare, length = spare, keys, 2 * length
+    return keys
 
+
+def first_equal(script: Script, op: FirstEqual, index: Access, result: Access) -> None:
+    _launch(script, "sg_first_equal", index.shape[0], _sorted_keys(script, index), result, index.shape[0])
+
+
+def put(script: Script, op: Put, x: Access, index: Access, values: Access, result: Access) -> None:
+    if x.buffer is not result.buffer:
+        script.copy(result, x)
+    outer, row_bytes = math.prod(x.shape[: op.axis]), math.prod(x.shape[op.axis + 1 :]) * x.dtype.itemsize
+    sizes = outer, x.shape[op.axis], index.shape[0], row_bytes
+    _launch(script, "sg_put", outer * index.shape[0] * row_bytes, FLAG, index, values, result, *sizes)
+
+
+def scatter_add(script: Script, op: ScatterAdd, x: Access, index: Access, result: Access) -> None:
+    entries, rows, columns = math.prod(index.shape), result.shape[0], math.prod(result.shape[1:])
+    keys = _sorted_keys(script, index)
     x = x if is_dense(x) else script.copy(script.take(x.shape, x.dtype), x)
     # Only generated kernels hold back from state after a bad index.
     y = result if is_dense(result) and result.buffer.home is None else script.take(result.shape, result.dtype)
-    launch(f"sg_scatter_{x.dtype.name}", rows * columns, keys, x, y, entries, rows, columns)
+    _launch(script, f"sg_scatter_{x.dtype.name}", rows * columns, keys, x, y, entries, rows, columns)
     if y is not result:
         script.copy(result, y)

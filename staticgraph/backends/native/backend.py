@@ -40,6 +40,7 @@ class NativeBackend(HostBackend):
     recomputes = True
     scatters_fast = True
     runs_loops = True
+    fuses_rows = True
 
     def __init__(self, threads: int, cpu: Cpu | None = None) -> None:
         """``cpu`` plans for another processor than the compiler's, to print source for it."""
@@ -69,13 +70,16 @@ class NativeBackend(HostBackend):
         least_rows = LEAST_LANE_ROWS if shared_bytes <= self.cpu.cache_bytes * 3 // 4 else AMPLE_LANE_ROWS
         return max(1, min(rows // least_rows, self._machine.threads_for(flops / self._machine.lanes)))
 
+    def keeps(self, composite: Tensor) -> bool:
+        return composite.op in HEAVY and HEAVY[composite.op].keeps(composite)
+
     def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
         changed = False
 
         def rewritten(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
             nonlocal changed
             result = node = moved(old, inputs)
-            if node.op.kind is Kind.HEAVY and (rewrite := HEAVY[node.op].rewrite) is not None:
+            if node.op.kind in (Kind.HEAVY, Kind.COMPOSITE) and (rewrite := HEAVY[node.op].rewrite) is not None:
                 result = rewrite(
                     node, [place for place, x in enumerate(old.inputs) if x in steady], machine_for(node, self._machine)
                 )
@@ -103,7 +107,7 @@ class NativeBackend(HostBackend):
             for kernel in program.kernels:
                 if isinstance(loop := loop_of(kernel), SteppedLoop):
                     pitches += map(self._scratch_pitch, loop.programs)
-                elif kernel.anchor is not None and not kernel.on_host:
+                elif not kernel.is_plain and not kernel.on_host:
                     pitches.append(builder_of(kernel, self._machine).scratch_bytes)
             self._pitches[program] = max(pitches)
         return self._pitches[program]

@@ -13,11 +13,13 @@ from staticgraph.backends.native.record import MOST_AXES, Longs, PerAxis, Record
 from staticgraph.backends.native.unit import Unit
 from staticgraph.ir.program import Access, Buffer
 from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.attention import Guard
 
 MOST_SIDE = 512  # Of a block of a matmul.
 PIECES_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
 SCATTER_COLUMNS = 256
 GRADIENT_STRIP = 16  # Columns of a weight gradient that are turned into the user's layout at once.
+ATTENTION_BLOCK = 64  # Queries, and keys, in a tile of scores.
 LIMITS = {
     "AXES": MOST_AXES,
     "MOST_THREADS": MOST_THREADS,
@@ -26,6 +28,8 @@ LIMITS = {
     "PIECES_PER_SUM": PIECES_PER_SUM,
     "SCATTER_COLUMNS": SCATTER_COLUMNS,
     "GRADIENT_STRIP": GRADIENT_STRIP,
+    "ATTENTION_BLOCK": ATTENTION_BLOCK,
+    "GUARD_NAN_ROWS": int(Guard.NAN_ROWS),
 }
 
 
@@ -140,6 +144,55 @@ class Scatter(Record):
     slots: int
     slot_bytes: int
     lists: int  # Where in the workspace.
+
+
+class Put(Record):
+    outer: int  # Tables, one after another.
+    rows: int
+    entries: int
+    row_bytes: int
+
+
+class FirstEqual(Record):
+    entries: int
+    bits: int  # Of a place in the hash table.
+
+
+class Heads(Record):
+    """A matrix for each head."""
+
+    arg: int  # -1 if there is none.
+    down: int
+    across: int
+    stride: PerAxis
+
+
+class Attention(Record):
+    axes: int  # Those that count the heads.
+    extent: PerAxis
+    heads: int
+    queries: int
+    keys: int
+    width: int
+    value_width: int
+    causal: bool
+    guard: int
+    blocks: int  # Of queries.
+    shares: int  # Into which the gradient cuts the blocks of a head.
+    tasks: int
+    visible: Part | None  # sg_block_function, like the next two: a row is a query, and a column a key.
+    bias: Part | None
+    factor: Part | None
+    q: Heads
+    k: Heads
+    v: Heads
+    y: Heads
+    kept: Heads  # For each query, its largest score and the inverse of its sum.
+    gy: Heads
+    gq: Heads
+    gk: Heads
+    gv: Heads
+    gbias: Heads
 
 
 class Region(Record):

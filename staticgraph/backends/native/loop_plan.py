@@ -23,7 +23,7 @@ SHORT, LONG = 8, 16  # A short innermost loop gives way to a long one, even if t
 NO_LOOP = Loop((), 1)  # The innermost loop of a scalar kernel.
 
 
-def _cycles(nodes: Sequence[Tensor], machine: Machine) -> float:
+def estimated_cycles(nodes: Sequence[Tensor], machine: Machine) -> float:
     """A rough cost of all the elements, which only decides how many threads are worth waking."""
     costly = sum(isinstance(node.op, Elementwise) and not node.op.cheap for node in nodes)
     elements = max((node.op.flops(node) for node in nodes), default=0)
@@ -34,7 +34,7 @@ class LoopPlan(Sweep):
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel)
         self.kernel = kernel
-        self.threads = machine.threads_for(max(_cycles(kernel.body, machine), math.prod(kernel.shape) / 4))
+        self.threads = machine.threads_for(max(estimated_cycles(kernel.body, machine), math.prod(kernel.shape) / 4))
         self.inner = self._innermost()
         if self.inner is NO_LOOP:
             self.loops.append(NO_LOOP)

@@ -10,7 +10,7 @@ from staticgraph.backends.native.loop_plan import MOST_CHUNK, NO_LOOP, SUMMED_LA
 from staticgraph.backends.native.unit import generated
 from staticgraph.codegen.body import Body
 from staticgraph.codegen.nest import Loop, Numbers, braces, offset, split_index
-from staticgraph.codegen.scalar import value_type
+from staticgraph.codegen.scalar import Accumulator, value_type
 from staticgraph.ir.dtypes import DType
 from staticgraph.ir.program import Access
 from staticgraph.ops.shaping import Ints
@@ -20,6 +20,16 @@ RUN_STEPS = 256  # float32 is summed this many times at most before it joins a f
 
 def vector_loop(count: object, lines: Sequence[str]) -> list[str]:
     return ["SG_VECTORIZE", *braces(f"for (long i = 0; i < {count}; i++)", lines)]
+
+
+def fold_lanes(reduction: Accumulator, run: str, lanes: int) -> list[str]:
+    """Into lane 0, by the tree of a full chunk, less the lanes that a shorter one does not have."""
+    lines = []
+    while lanes > 1:
+        half = 1 << ((lanes - 1).bit_length() - 1)
+        lines += vector_loop(lanes - half, [reduction.fold(f"{run}[i]", f"{run}[i + {half}]")])
+        lanes = half
+    return lines
 
 
 def declare_arguments(body: Body, part: str) -> list[str]:
@@ -141,11 +151,7 @@ class _Printer:
                 f"{r.run_type} run{k}[{self.capacity}];",
                 *vector_loop(self.chunk, [f"run{k}[i] = {r.identity};"]),
             ]
-            lanes = self.capacity if self.plan.reduces_inner else 1
-            while lanes > 1:  # The tree of a full chunk, less the lanes that a shorter one does not have.
-                half = 1 << ((lanes - 1).bit_length() - 1)
-                finish += vector_loop(lanes - half, [r.fold(f"run{k}[i]", f"run{k}[i + {half}]")])
-                lanes = half
+            finish += fold_lanes(r, f"run{k}", self.capacity if self.plan.reduces_inner else 1)
             finish += vector_loop(self.width, [r.fold(f"total{k}[i]", f"run{k}[i]", total=True)])
         head = f"for (const long stop = SG_MIN(end, step + {RUN_STEPS}); step < stop; step++)"
         return [*begin, *braces(head, [*self._indices(self.plan.swept, "step"), *chunk]), *finish]

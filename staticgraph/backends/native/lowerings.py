@@ -6,22 +6,25 @@ import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from staticgraph.backends.native import matmul
+from staticgraph.backends.native import attention, matmul
 from staticgraph.backends.native.convolution import forward
 from staticgraph.backends.native.convolution.gradient import GradientKernel
 from staticgraph.backends.native.cpu import Machine
 from staticgraph.backends.native.image import Builder
 from staticgraph.backends.native.loops import LoopKernel
+from staticgraph.backends.native.put import FirstEqualKernel, PutKernel
+from staticgraph.backends.native.rows import RowKernel
 from staticgraph.backends.native.scatter import ScatterKernel
 from staticgraph.backends.native.steps import StepsKernel
 from staticgraph.errors import BackendError
 from staticgraph.ir.dtypes import FLOAT32
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.table import Table
-from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.tensor import Several, Tensor
+from staticgraph.ops.attention import Attention, AttentionGradient
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
-from staticgraph.ops.indexing import ScatterAdd
+from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 from staticgraph.ops.planned_loop import PlannedLoop
 from staticgraph.ops.shaping import Ints
 
@@ -32,6 +35,7 @@ class Lowering(NamedTuple):
     rewrite: Callable[[Tensor, Collection[int], Machine], Tensor] | None = None
     epilogue_columns: Callable[[Tensor], Ints] | None = None  # None if it takes no epilogue.
     fused_loads: Ints = ()  # The operands that it can compute while it reads them.
+    keeps: Callable[[Tensor], bool] = lambda composite: True  # Otherwise a composite is expanded.
 
 
 def _all_but_the_first(node: Tensor) -> Ints:
@@ -39,8 +43,9 @@ def _all_but_the_first(node: Tensor) -> Ints:
 
 
 def machine_for(node: Tensor, machine: Machine) -> Machine:
-    winograd = machine.winograd and node.dtype == FLOAT32  # Whoever asks for float64 wants its accuracy.
-    return _machine(machine.cpu, max(4, node.dtype.itemsize), machine.threads, winograd)
+    dtype = node.op.result(0, node).dtype if isinstance(node.op, Several) else node.dtype
+    winograd = machine.winograd and dtype == FLOAT32  # Whoever asks for float64 wants its accuracy.
+    return _machine(machine.cpu, max(4, dtype.itemsize), machine.threads, winograd)
 
 
 _machine = functools.cache(Machine)
@@ -49,7 +54,7 @@ _machine = functools.cache(Machine)
 def builder_of(kernel: Kernel, machine: Machine) -> Builder:
     node = kernel.anchor
     if node is None:
-        return LoopKernel(kernel, machine_for(kernel.body[-1], machine))
+        return (LoopKernel if kernel.row_axis is None else RowKernel)(kernel, machine_for(kernel.body[-1], machine))
     builder = HEAVY[node.op].builder
     if builder is None:
         raise BackendError(f"the native backend has no kernel for {node.op.name!r} as it stands")
@@ -68,7 +73,13 @@ HEAVY: Table[Lowering] = Table(
             forward.ConvolutionKernel, epilogue_columns=lambda node: (1,), fused_loads=(0,)
         ),
         FilterGradient: Lowering(GradientKernel, epilogue_columns=_all_but_the_first, fused_loads=(0, 1)),
+        Attention: Lowering(rewrite=attention.lower, keeps=attention.keeps),
+        AttentionGradient: Lowering(rewrite=attention.lower, keeps=attention.keeps),
+        attention.BlockedAttention: Lowering(attention.AttentionKernel),
+        attention.BlockedAttentionGradient: Lowering(attention.AttentionKernel),
         PlannedLoop: Lowering(functools.partial(StepsKernel, builder_of)),
+        Put: Lowering(PutKernel),
+        FirstEqual: Lowering(FirstEqualKernel),
         ScatterAdd: Lowering(ScatterKernel, epilogue_columns=_all_but_the_first),
     },
 )

@@ -37,6 +37,7 @@ MOST_ROWS = 384
 CUTS = (1, 2, 3, 4, 6, 8, 16)  # Of the largest block, to give the candidates.
 LATE = 0.2  # The share of a task by which the last thread finishes after the others.
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
+LARGE_WEIGHT_BYTES = 16 << 20  # A second copy of more has to save more.
 PACK_CYCLES = 0.7  # For each element.
 
 
@@ -75,7 +76,8 @@ def _is_worth_packing(node: Tensor, op: Einsum) -> bool:
     side, axes = _vector_side(node)
     columns = math.prod(node.dims[axis] for axis in axes)
     plain = side == 1 and columns == math.prod(node.dims[op.out.index(label)] for label in op.roles.columns)
-    return plain and columns >= LEAST_PACKED_COLUMNS and node.count // columns <= MOST_PACKED_ROWS
+    most_rows = MOST_PACKED_ROWS // (4 if node.inputs[1].nbytes > LARGE_WEIGHT_BYTES else 1)
+    return plain and columns >= LEAST_PACKED_COLUMNS and node.count // columns <= most_rows
 
 
 def pack_steady_weights(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:

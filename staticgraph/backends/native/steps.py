@@ -29,9 +29,7 @@ class StepsKernel:
 
     @property
     def scratch_bytes(self) -> int:
-        kernels = (
-            kernel for program in set(self.op.programs) for kernel in program.kernels if kernel.anchor is not None
-        )
+        kernels = (kernel for program in set(self.op.programs) for kernel in program.kernels if not kernel.is_plain)
         return max((self.builder_of(kernel, self.machine).scratch_bytes for kernel in kernels), default=0)
 
     def launch(self, literal: bool) -> Launch:
@@ -55,6 +53,7 @@ class StepsKernel:
         """Add a lane's kernels to the image. A port without a slot is left as an offset, which each step moves."""
         workspace = outer.address(self.kernel.workspace or Memory.ARENA)
         slots = {port: workspace.plus(offset) for port, offset in memory.slots.items()}
+        slots |= {port: outer.address(access) for port, access in memory.in_results.items()}
         scratch = outer.scratch.plus(place * outer.image.scratch_pitch)
         kernels = Writer(outer.image, lane.program, workspace.plus(memory.start), slots, scratch, outer.flush).kernels(
             launches

@@ -1,4 +1,4 @@
-/* scatter.cuh: y[index[i], j] += x[i, j] without atomics. It follows prelude.cuh.
+/* scatter.cuh: y[index[i], j] += x[i, j] without atomics, and its kin. It follows prelude.cuh.
  * Entry i has the key index[i] * entries + i. Keys are distinct, so each one's sorted place is a count of smaller keys. */
 
 /* How many of the sorted keys are below this one. */
@@ -49,4 +49,19 @@ SG_KERNEL sg_scatter_float32(const sg_i64 *keys, const float *x, float *y, sg_i6
 
 SG_KERNEL sg_scatter_float64(const sg_i64 *keys, const double *x, double *y, sg_i64 entries, sg_i64 rows, sg_i64 columns) {
     sg_add_rows(keys, x, y, entries, rows, columns);
+}
+
+/* Equal indices are neighbours among the sorted keys, and the first of them is the earliest entry. */
+SG_KERNEL sg_first_equal(const sg_i64 *keys, sg_i64 *firsts, sg_i64 entries) {
+    if (SG_THREAD >= entries) return;
+    const sg_i64 key = keys[SG_THREAD], entry = key % entries;
+    firsts[entry] = keys[sg_keys_below(keys, entries, key - entry)] % entries;
+}
+
+/* One thread for each byte of the values. It writes nothing after a bad index, since y may be state. */
+SG_KERNEL sg_put(const sg_u64 *flag, const sg_i64 *index, const sg_u8 *values, sg_u8 *y, sg_i64 outer, sg_i64 rows,
+                 sg_i64 entries, sg_i64 row_bytes) {
+    const sg_i64 line = SG_THREAD / row_bytes;
+    if (*flag || line >= outer * entries) return;
+    y[(line / entries * rows + index[line % entries]) * row_bytes + SG_THREAD % row_bytes] = values[SG_THREAD];
 }

@@ -15,7 +15,8 @@ static void sg_lane_task(const sg_kernel *k, long task, long thread SG_UNUSED) {
     const sg_runner *const runner = ((const sg_loop_job *)k)->runner;
     const sg_loop *const p = k->params;
     const sg_lane *const lane = p->lanes[task];
-    for (const sg_window *w = lane->starts; w->bytes; w++) __builtin_memcpy(w->place, sg_window_start(k, w), w->bytes);
+    for (const sg_window *w = lane->starts; w->bytes; w++)
+        if (w->place != sg_window_start(k, w)) __builtin_memcpy(w->place, sg_window_start(k, w), w->bytes);
     for (long step = 0, steps; step < (steps = lane->limit ? (long)*lane->limit : p->length); step++) {
         const long row = p->reverse ? steps - 1 - step : step;
         for (const sg_window *w = lane->ports; w->bytes; w++) *(char **)w->place = sg_window_start(k, w) + row * w->stride;

@@ -1,0 +1,200 @@
+"""Attention as attention.h runs it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from staticgraph.backends.native import contract
+from staticgraph.backends.native.blocks import Tile, load_part
+from staticgraph.backends.native.contract import ATTENTION_BLOCK, Heads, Part, Parts
+from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
+from staticgraph.backends.native.image import Launch
+from staticgraph.backends.native.unit import driver
+from staticgraph.codegen.scalar import value_type
+from staticgraph.ir.graph import nodes_behind
+from staticgraph.ir.program import Kernel
+from staticgraph.ir.sizes import Shape, product
+from staticgraph.ir.tensor import Kind, Op, Order, Result, Several, Spec, Tensor
+from staticgraph.ops.attention import Attention, AttentionGradient, Terms, score_shape
+from staticgraph.ops.broadcast import Broadcast, broadcast
+from staticgraph.ops.leaves import Iota, constant
+from staticgraph.ops.shaping import Ints, Reshape, reshape
+
+MOST_WIDTH = 1024  # The products of a tile are not cut along it.
+MOST_BIAS_BYTES = 16 << 20  # The gradient of larger scores is left to the formula, which runs in blocks.
+MOST_FORMULA_DEPTH = 8
+GRADIENTS = ("q", "k", "v", "bias")
+
+
+class Formula(NamedTuple):
+    """A term that the kernel computes tile by tile, so that a mask made from positions never exists whole."""
+
+    op: Op
+    operands: tuple[Formula | int, ...]  # An int is the number of an operand of the kernel.
+
+
+@dataclass(frozen=True)
+class BlockedAttention(Several):
+    """From the scale, q, k, v and what the formulas read, to the result and what the gradient needs of the softmax."""
+
+    kind = Kind.HEAVY
+    attention: Attention
+    formulas: tuple[Formula | int, ...]
+
+    @property
+    def name(self) -> str:
+        return "attention"
+
+    def result(self, index: int, node: Tensor) -> Spec:
+        q, v = node.inputs[1], node.inputs[3]
+        return Spec((*q.shape[:-1], 2 if index else v.shape[-1]), q.dtype)
+
+    def order(self, node: Tensor) -> Order:
+        return Order.ANY
+
+    def flops(self, node: Tensor) -> int:
+        return _products(node) * (node.inputs[1].dims[-1] + node.inputs[3].dims[-1])
+
+
+@dataclass(frozen=True)
+class BlockedAttentionGradient(BlockedAttention):
+    """Its last operands are the two results of the forward pass, and ``gy``. Its results are the ``GRADIENTS``."""
+
+    def result(self, index: int, node: Tensor) -> Spec:
+        q, k, v = node.inputs[1:4]
+        return Spec((q.shape, k.shape, v.shape, score_shape(q, k))[index], q.dtype)
+
+    def flops(self, node: Tensor) -> int:
+        return _products(node) * (3 * node.inputs[1].dims[-1] + 2 * node.inputs[3].dims[-1])
+
+
+def _products(node: Tensor) -> int:
+    """Twice the scores that a causal mask leaves."""
+    *heads, queries, keys = map(int, score_shape(*node.inputs[1:3]))
+    side = min(queries, keys)
+    causal = cast(BlockedAttention, node.op).attention.causal
+    return math.prod(heads) * (side * (side + 1) + 2 * (queries - side) * keys if causal else 2 * queries * keys)
+
+
+def keeps(node: Tensor) -> bool:
+    op = node.op
+    q, k, v = node.inputs[isinstance(op, AttentionGradient) :][:3]
+    if isinstance(op, AttentionGradient) and (op.of == "factor" or (op.of == "bias" and node.nbytes > MOST_BIAS_BYTES)):
+        return False
+    return min(q.count, k.count, v.count) > 0 and max(q.dims[-1], v.dims[-1]) <= MOST_WIDTH
+
+
+def _forward(op: Attention, q: Tensor, k: Tensor, v: Tensor, *terms: Tensor) -> Tensor:
+    shape = score_shape(q, k)
+    read: dict[tuple[Tensor, Shape], int] = {}
+
+    def formula(x: Tensor, frame: Shape, depth: int) -> Formula | int:
+        """x broadcasts to ``frame``, which is the shape of the scores with its leading axes merged or split."""
+        while isinstance(x.op, Broadcast | Reshape):
+            (source,) = x.inputs
+            if isinstance(x.op, Reshape) and _trimmed(x) != _trimmed(source):
+                if x.size != product(shape) or source.shape[-2:] != shape[-2:]:
+                    break
+                frame = source.shape
+            x = source
+        if isinstance(x.op, Iota) and x.size == product(shape):
+            return Formula(Iota(shape, x.dtype), ())
+        if x.op.kind is Kind.MAP and x.op.cheap and x.shape[-2:] == shape[-2:] and depth:
+            return Formula(x.op, tuple(formula(operand, frame, depth - 1) for operand in x.inputs))
+        return 4 + read.setdefault((x, frame), len(read))
+
+    formulas = tuple(formula(term, shape, MOST_FORMULA_DEPTH) for term in terms)
+    operands = (reshape(broadcast(reshape(x, _trimmed(x)), frame), shape) for x, frame in read)
+    return BlockedAttention(op, formulas)(constant(np.array(op.scale, q.dtype)), q, k, v, *operands)
+
+
+def _trimmed(x: Tensor) -> Ints:
+    """Its shape, as far as broadcasting cares."""
+    return x.dims[next((axis for axis, size in enumerate(x.dims) if size != 1), x.ndim) :]
+
+
+def lower(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
+    """Equal nodes are merged afterwards, so one forward and one backward kernel serve all the gradients."""
+    if isinstance(node.op, Attention):
+        return Result(0)(_forward(node.op, *node.inputs))
+    op, (gy, *operands) = cast(AttentionGradient, node.op), node.inputs
+    forward = _forward(op.attention, *operands)
+    backward = BlockedAttentionGradient(op.attention, cast(BlockedAttention, forward.op).formulas)
+    return Result(GRADIENTS.index(op.of))(backward(*forward.inputs, Result(0)(forward), Result(1)(forward), gy))
+
+
+class AttentionKernel:
+    def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
+        self.kernel, self.node, self.op = kernel, node, cast(BlockedAttention, node.op)
+        self.backward = isinstance(self.op, BlockedAttentionGradient)
+        (*self.batch, self.queries, self.width), (self.keys, self.value_width) = (
+            node.inputs[1].dims,
+            node.inputs[3].dims[-2:],
+        )
+        self.heads, self.blocks = math.prod(self.batch), ceil_div(self.queries, ATTENTION_BLOCK)
+        vectors = machine.vectors(self.queries) * self.heads * self.keys
+        self.threads = machine.threads_for(vectors * (self.width + self.value_width + 20))
+        # Four equal shares for each thread hide an uneven end, and whole turns of heads have none.
+        is_even = not self.backward or self.heads % self.threads == 0
+        self.shares = 1 if is_even else min(self.blocks, ceil_div(4 * self.threads, self.heads))
+
+        pitch = machine.padded(self.width) + machine.padded(self.value_width)
+        sums = self.backward * self.keys * pitch
+        tiles = ATTENTION_BLOCK * (2 + len(self.op.formulas))
+        rows = self.width + self.value_width + 3 + self.backward * (max(self.width, self.value_width) + pitch)
+        own = ATTENTION_BLOCK * (tiles + rows) + sums * (self.shares == 1)
+        self.scratch_bytes = Scratch(own * machine.itemsize).nbytes
+        self.workspace_bytes = (self.shares > 1) * self.heads * self.shares * sums * machine.itemsize
+
+    def _term(self, formula: Formula | int, literal: bool) -> Part:
+        def built(part: Formula | int) -> Tensor:
+            return self.node.inputs[part] if isinstance(part, int) else part.op(*map(built, part.operands))
+
+        term, axes = built(formula), tuple(range(self.node.inputs[1].ndim))
+        loads = tuple(nodes_behind(term, known=self.kernel.reads))
+        kernel = Kernel(term.dims, (), self.kernel.reads, {}, loads=loads)
+        return load_part(kernel, term, Tile(axes[:-1], axes[-1:], ()), value_type(self.node.inputs[1].dtype), literal)
+
+    def launch(self, literal: bool) -> Launch:
+        op, operands = self.op.attention, [self.kernel.reads[x] for x in self.node.inputs]
+        accesses = dict(zip(("scale", "q", "k", "v"), operands, strict=False))
+        if self.backward:
+            accesses |= zip(("y", "kept", "gy"), operands[-3:], strict=True)
+        results = [f"g{name}" for name in GRADIENTS] if self.backward else ["y", "kept"]
+        accesses |= {results[index]: access for index, access in self.kernel.results.items()}
+        axes = [axis for axis, size in enumerate(self.batch) if size != 1]
+
+        def heads(name: str) -> Heads:
+            if name not in accesses:
+                return Heads(arg=-1, down=0, across=0, stride=())
+            strides = accesses[name].strides
+            arg = list(accesses).index(name)
+            return Heads(arg=arg, down=strides[-2], across=strides[-1], stride=[strides[axis] for axis in axes])
+
+        terms = {name: self._term(formula, literal) for name, formula in zip(op.has, self.op.formulas, strict=True)}
+        members: dict[str, Any] = {name: terms.get(name) for name in Terms._fields}
+        members |= {name: heads(name) for name in ("q", "k", "v", "y", "kept", "gy", "gq", "gk", "gv", "gbias")}
+        items = self.heads * (self.shares if self.backward else self.blocks)
+        params = contract.Attention(
+            axes=len(axes),
+            extent=[self.batch[axis] for axis in axes],
+            heads=self.heads,
+            queries=self.queries,
+            keys=self.keys,
+            width=self.width,
+            value_width=self.value_width,
+            causal=op.causal,
+            guard=int(op.guard),
+            blocks=self.blocks,
+            shares=self.shares,
+            tasks=min(items, 4 * TASKS_PER_THREAD * self.threads),
+            **members,
+        )
+        stem = "attention_gradient" if self.backward else "attention"
+        function = driver(f"{stem}.h", f"sg_run_{stem}", value_type(self.node.inputs[1].dtype))
+        return Launch(Parts(entry=Part(function=function, args=list(accesses.values()))), params, self.threads)
