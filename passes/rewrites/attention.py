@@ -174,9 +174,9 @@ def _guard(condition: Tensor, p: Tensor, match: _Match) -> _Match | None:
     if is_function(condition, "not_equal") and set(condition.inputs) == {p}:
         return replace(match, guard=Guard.NAN_ROWS).through(condition)
     sums, mask = [x for x in match.path if is_function(x, "add", "subtract")], _empty_rows_of(condition)
-    if len(sums) != 1 or not is_function(sums[0], "add") or match.terms.visible is not None:
+    if mask is None or len(sums) != 1 or not is_function(sums[0], "add") or match.terms.visible is not None:
         return None
-    return replace(match, guard=Guard.EMPTY_ROWS) if any(_source(x) is mask for x in sums[0].inputs) else None
+    return replace(match, guard=Guard.EMPTY_ROWS) if any(_source(x) is _source(mask) for x in sums[0].inputs) else None
 
 
 def _is_dropout(condition: Tensor) -> bool:

@@ -41,6 +41,9 @@ class Site(Protocol):
     def each(self, lines: Sequence[str]) -> list[str]:
         """``lines`` for each element of the run."""
 
+    def row(self, index: str, strides: Ints) -> tuple[list[str], str]:
+        """Reads an index before the run if it is the same all along. Inside, a compiler would gather each element."""
+
 
 class Footprint(NamedTuple):
     pinned: Ints  # The axes whose index the code needs.
@@ -79,8 +82,8 @@ class _Take(Gather):
         return Footprint((), ((0,) * len(index) + table[1:], index + (0,) * (len(table) - 1)))
 
     def code(self, site: Site) -> tuple[list[str], str]:
-        row = offset([(f"(sg_i64){self.read(site, 1)}", self.operands[0].strides[0])], site.number)
-        return [], self.read(site, 0, row)
+        lines, row = site.row(f"(sg_i64){self.read(site, 1)}", self.footprint.strides[1])
+        return lines, self.read(site, 0, offset([(row, self.operands[0].strides[0])], site.number))
 
 
 class _Pad(Gather):

@@ -58,7 +58,10 @@ def draw_call(draw, longest=150, widest=70):
 
 
 def random_case(seed, dtype="float64"):
-    return Case(F.scaled_dot_product_attention, *draw_call(Draw([14, seed]))).astype(dtype)
+    case = Case(F.scaled_dot_product_attention, *draw_call(Draw([14, seed]))).astype(dtype)
+    # What is added to all keys alike has a gradient of exactly zero, which no float32 result is a share of.
+    is_flat = any(mask.dtype == "float32" and mask.shape[-1:] in ((), (1,)) for mask in case.arrays[3:])
+    return case.astype("float64") if is_flat else case
 
 
 def expected(case, values, order=2):

@@ -104,7 +104,8 @@ ONNX_FORMS = {
         11,
         "t = Transpose <perm = [0, 1, 3, 2]> (k)  s = MatMul(q, t)  p = Softmax <axis = 3> (s)  y = MatMul(p, v)",
     ),
-    "the operator": (23, "y = Attention <is_causal = 1> (q, k, v)"),
+    "the operator": (23, "y = Attention (q, k, v)"),
+    "the causal operator": (23, "y = Attention <is_causal = 1> (q, k, v)"),
     "the operator with a mask": (23, "y = Attention (q, k, v, mask)"),
 }
 

@@ -97,6 +97,12 @@ class _Printer:
     def each(self, lines: Sequence[str]) -> list[str]:
         return vector_loop("n", lines)
 
+    def row(self, index: str, strides: Ints) -> tuple[list[str], str]:
+        if self.plan.inner is NO_LOOP or self.plan.inner.stride(strides):
+            return [], index
+        self.temporaries += 1
+        return [f"const sg_i64 t{self.temporaries} = {index};"], f"t{self.temporaries}"
+
     def _indices(self, loops: Sequence[Loop], flat: str) -> list[str]:
         lines = []
         for loop, index in zip(

@@ -79,12 +79,16 @@ class _Printer:
         self.outer = merge_axes(kernel.shape, others, strides)
         self.body = Body(kernel.reads, self.place, number)
         self.length, self.in_loop = number(plan.length), False
-        self.filled: set[Tensor] = set()
+        self.element, self.filled = self.body.element, set[Tensor]()
+        self.looked_up: dict[str, str] = {}
         number.arguments |= {"rows": plan.rows, "tasks": plan.tasks}
 
     def place(self, strides: Ints) -> str:
         terms = [(f"i{place}", loop.stride(strides)) for place, loop in enumerate(self.outer)]
         return offset([*terms, ("(at + i)", strides[self.plan.axis] * self.in_loop)], self.number)
+
+    def row(self, index: str, strides: Ints) -> tuple[list[str], str]:
+        return [], index if strides[self.plan.axis] else self.looked_up.setdefault(index, f"row{len(self.looked_up)}")
 
     def _compute(self, node: Tensor) -> None:
         body = self.body
@@ -94,8 +98,8 @@ class _Printer:
             return
         if node.op.kind is Kind.VIEW:
             body.values[node] = body.value(node.inputs[0])
-        elif node.op.kind is Kind.GATHER:  # A lookup, which asks no more of its site than a body has.
-            body.define(node, gather(node, self.kernel.reads, cast(Site, body))[1])
+        elif node.op.kind is Kind.GATHER:  # A lookup, which asks its site only for elements and rows.
+            body.define(node, gather(node, self.kernel.reads, cast(Site, self))[1])
         else:
             body.compute(node)
         if kept:
@@ -140,7 +144,7 @@ class _Printer:
     def _one_row(self) -> list[str]:
         plan, body = self.plan, self.body
         indices = split_index("(sg_u64)row", [loop.extent for loop in self.outer], self.number)
-        body.lines += [f"const long i{place} SG_UNUSED = {index};" for place, index in enumerate(indices)]
+        start = [f"const long i{place} SG_UNUSED = {index};" for place, index in enumerate(indices)]
         for turn, nodes in enumerate(plan.loops):
             for node in self.kernel.body:
                 if plan.rounds[node] == turn and node.shape[plan.axis] == 1 and not isinstance(node.op, Reduce):
@@ -153,7 +157,11 @@ class _Printer:
         for node, access in self.kernel.writes.items():
             if node.shape[plan.axis] == 1:
                 body.store(node, access)
-        return body.statements()
+        return [
+            *start,
+            *(f"const sg_i64 {row} = {index};" for index, row in self.looked_up.items()),
+            *body.statements(),
+        ]
 
     def _column_results(self) -> list[str]:
         lines, self.in_loop = [], True
