@@ -13,6 +13,7 @@ from staticgraph.ops.broadcast import Broadcast, Reduction, Sum
 from staticgraph.ops.cast import Cast, Copy
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.elementwise import Elementwise
+from staticgraph.ops.formulas import Polynomial
 from staticgraph.ops.indexing import CheckIndex, Take
 from staticgraph.ops.loop import Port
 from staticgraph.ops.reductions import Max, Min
@@ -66,7 +67,7 @@ def _einsum(node: Tensor, op: Einsum) -> Links:
 _LINKS = Table[Callable[[Tensor, Any], Links]](
     "cutting into rows",
     {
-        **dict.fromkeys((Elementwise, Cast, Copy, CheckIndex), _every_axis),
+        **dict.fromkeys((Elementwise, Polynomial, Cast, Copy, CheckIndex), _every_axis),
         **dict.fromkeys((Sum, Max, Min), _reduction),
         Slice: _uncut,
         Pad: _uncut,

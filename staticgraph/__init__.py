@@ -21,11 +21,15 @@ from staticgraph.errors import (
     PlanError,
     ShapeError,
 )
+from staticgraph.functions import random
 from staticgraph.functions.control import cond, scan, while_loop
 from staticgraph.ir.tensor import Tensor
+from staticgraph.nn import initializers
 from staticgraph.ops.custom import CustomOp
 from staticgraph.ops.random import seed
 from staticgraph.passes.transforms.autodiff import grad
+from staticgraph.passes.transforms.forward import hessian, hvp, jacobian, jvp
+from staticgraph.passes.transforms.vmap import vmap
 from staticgraph.reports.plan import Plan
 from staticgraph.reports.profile import Profile
 from staticgraph.runtime.function import Function, compile
@@ -85,13 +89,20 @@ __all__ = [
     "export_onnx",
     "functions",
     "grad",
+    "hessian",
+    "hvp",
     "import_onnx",
+    "initializers",
     "input",
+    "jacobian",
+    "jvp",
     "nn",
     "optim",
     "parameter",
+    "random",
     "scan",
     "seed",
     "state",
+    "vmap",
     "while_loop",
 ]

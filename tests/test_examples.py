@@ -58,6 +58,16 @@ def test_neural_ode(example):
     assert figures("square error", example("neural_ode.py", "--steps", 500))[0] < 0.05
 
 
+def test_vae(example):
+    """A coin for each of 64 pixels scores 44.4."""
+    out = example("vae.py", "--epochs", 30)
+    assert figures("test bound", out)[-1] < 28 and "#" in out
+
+
+def test_clip_each_example(example):
+    assert figures("test accuracy", example("clip_each_example.py", "--epochs", 8))[-1] > 0.8
+
+
 def test_unet3d(example, tmp_path):
     """On a block in noise, stored as MRIcron stores its scans."""
     block = np.zeros((51, 54, 102), np.uint8)

@@ -84,6 +84,7 @@ def _image(image: Image, memory: _Memory) -> list[str]:
             if isinstance(symbol, Unit):
                 words[place] = f"{{.function=(void(*)(void)){symbol.symbol}}}"
             else:
+                assert not isinstance(symbol, Buffer), "an exported step borrows no array"
                 base = f"sg_{symbol.name.lower()}" if isinstance(symbol, Memory) else memory.home(symbol)
                 words[place] = f"{{.pointer={base}+{image.words[place]}}}"
     return [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,14 @@ from staticgraph.errors import ArgumentError
 from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.idioms import IDIOMS
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
+from staticgraph.functions.special import erfc
 from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32
 from staticgraph.ir.sizes import Dim, Shape, larger
 from staticgraph.ir.tensor import Op, Tensor
-from staticgraph.ops.broadcast import Broadcast
+from staticgraph.ops.broadcast import Broadcast, full
 from staticgraph.ops.cast import Cast, Copy, cast, widen
 from staticgraph.ops.elementwise import SCRAMBLE_FACTORS, Elementwise, apply, where
+from staticgraph.ops.formulas import Polynomial, polynomial
 from staticgraph.ops.indexing import CheckIndex
 from staticgraph.ops.softmax import Softplus
 
@@ -45,22 +47,22 @@ def _log1p(x: Tensor) -> Tensor:
     )
 
 
-def _polynomial(x: Tensor, coefficients: Iterable[float]) -> Tensor:
-    *rest, second, highest = coefficients
-    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(rest), x * highest + second)
+def _expm1(x: Tensor) -> Tensor:
+    wide = widen(x)
+    small = where(abs(wide) < 1, wide, 0)
+    near = apply("tanh", small * 0.5) * (apply("exp", small) + 1)
+    return cast(where(abs(wide) < 1, near, apply("exp", wide) - 1), x.dtype)
+
+
+def _polynomial(onnx: Translator, node: Tensor, op: Polynomial, x: Tensor) -> Tensor:
+    *rest, highest = op.coefficients
+    return functools.reduce(lambda total, term: total * x + term, reversed(rest), full(x.shape, highest, x.dtype))
 
 
 def _double_erf(x: Tensor) -> Tensor:
-    """onnxruntime has no float64 Erf: the Taylor series below 1, and a fit of ``erfc(x) * exp(x * x)`` up to 6."""
-    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(18)]
-    tail = np.vectorize(lambda u: math.erfc(1 / u - 2) * math.exp((1 / u - 2) ** 2))
-    fit = np.polynomial.Chebyshev.interpolate(tail, 14, domain=[1 / 8, 1 / 3])
-    offset, scale = fit.mapparms()
-    size = apply("minimum", abs(x), 6)
-    rest = _polynomial(scale / (size + 2) + offset, np.polynomial.chebyshev.cheb2poly(fit.coef))
-    return where(
-        abs(x) >= 1, apply("sign", x) * (1 - apply("exp", -size * size) * rest), x * _polynomial(x * x, series)
-    )
+    """onnxruntime has no float64 Erf: the Taylor series below 1, and the complement from there."""
+    series = (2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(18))
+    return where(abs(x) >= 1, apply("sign", x) * (1 - erfc(abs(x))), x * polynomial(x * x, series))
 
 
 class InTensors(NamedTuple):
@@ -100,6 +102,9 @@ FUNCTIONS: dict[str, str | Callable[..., Value] | InTensors] = {
     "logical_or": "Or",
     "logical_not": "Not",
     "floor_divide": Translator.floor_divide,
+    "expm1": InTensors(_expm1),
+    "fmod": lambda onnx, a, b: onnx.op("Mod", a, b, fmod=1),
+    "copysign": InTensors(lambda a, b: abs(a) * where((b < 0) | (1 / b < 0), full((), -1, a.dtype), 1)),
     "log1p": InTensors(_log1p),
     "not_equal": lambda onnx, a, b: onnx.op("Not", onnx.op("Equal", a, b, dtype=BOOL)),
     "scramble": _scramble,
@@ -149,6 +154,7 @@ def _softplus(onnx: Translator, node: Tensor, op: Softplus, x: Tensor) -> Value 
 
 RULES: Rules = {
     Elementwise: _elementwise,
+    Polynomial: _polynomial,
     Softplus: _softplus,
     Cast: lambda onnx, node, op, x: onnx.cast(onnx.compact(x), op.dtype),
     Broadcast: _unchanged,

@@ -11,7 +11,7 @@ from staticgraph.ir.sizes import Shape, at_most, positive
 from staticgraph.ir.tensor import Result, Tensor
 from staticgraph.ops.leaves import as_tensor
 from staticgraph.ops.loop import Loop, Role
-from staticgraph.ops.recurrence import LayerResult, Recurrence
+from staticgraph.ops.recurrence import Accumulate, LayerResult, Recurrence
 from staticgraph.ops.shaping import reshape
 from staticgraph.ops.slicing import Concat, split
 
@@ -125,6 +125,12 @@ def _recurrence(onnx: Translator, node: Tensor, op: Recurrence, a: Tensor, b: Te
     return onnx.transpose(steps, [order.index(axis) for axis in range(node.ndim)])
 
 
+def _accumulate(onnx: Translator, node: Tensor, op: Accumulate, x: Tensor) -> Value | Tensor:
+    if op.function == "add":
+        return onnx.op("CumSum", onnx.value(x), onnx.constant(op.axis), reverse=int(op.reverse))
+    return op.product_before(x) * x
+
+
 def _layer_operands(onnx: Translator, op: LayerResult, layer: Sequence[Tensor]) -> list[Value]:
     (x, wx, wh, bx, bh), order, states = layer[:5], LAYERS[op.cell][2], 2 if op.cell == "lstm" else 1
 
@@ -161,6 +167,7 @@ def _layer(onnx: Translator, node: Tensor, op: LayerResult, value: Tensor, *laye
 RULES: Rules = {
     Loop: _loop,
     Result: lambda onnx, node, op, several: onnx.results[several][op.index]._replace(shape=None),
+    Accumulate: _accumulate,
     Recurrence: _recurrence,
     LayerResult: _layer,
 }

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
-from staticgraph.ir.dtypes import FLOAT32, INT32, INT64
+from staticgraph.ir.dtypes import FLOAT32, INT32, INT64, is_float
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Reduce, Sum, SumTo, sum_over
+from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.normalization import FixedNormalization, Normalization
+from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.reductions import Argmax, BatchMean, Max, Mean, Min, Variance
 from staticgraph.ops.shaping import reshape, resized
 from staticgraph.ops.softmax import CrossEntropy, LogSoftmax, Softmax
@@ -30,6 +34,13 @@ def _reduce(onnx: Translator, node: Tensor, op: Reduce, x: Tensor) -> Value | Te
 
 def _argmax(onnx: Translator, node: Tensor, op: Argmax, x: Tensor) -> Value:
     return onnx.cast(onnx.op("ArgMax", _widened(onnx, x), dtype=INT64, axis=op.axes[0]), INT32)
+
+
+def _argsort(onnx: Translator, node: Tensor, op: Argsort, x: Tensor) -> Value:
+    """ONNX does not say where a NaN goes, so it is sorted as infinity."""
+    keys = onnx.value(where(apply("equal", x, x), x, math.inf) if is_float(x.dtype) else x)
+    like = [Value(keys.node, dtype, node.shape) for dtype in (x.dtype, INT64)]
+    return onnx.several("TopK", [keys, onnx.sizes([op.count])], like, axis=-1, largest=int(op.descending))[1]
 
 
 def _variance(onnx: Translator, node: Tensor, op: Variance, x: Tensor) -> Tensor:
@@ -78,6 +89,7 @@ def _normalization(onnx: Translator, node: Tensor, op: FixedNormalization, x: Te
 RULES: Rules = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     Argmax: _argmax,
+    Argsort: _argsort,
     Variance: _variance,
     SumTo: _sum_to,
     Softmax: _softmax,

@@ -15,7 +15,7 @@ from staticgraph.ir.graph import Graph, nodes_behind
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.tensor import Kind, Op, Result, Several, Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast, full
-from staticgraph.ops.cast import expect
+from staticgraph.ops.cast import Again, expect
 from staticgraph.ops.leaves import as_tensor
 from staticgraph.ops.patchwork import is_zero_padding, sum_of_padded
 from staticgraph.passes.rewrites.attention import as_attention
@@ -42,7 +42,11 @@ def grad(ys: Any, xs: Any, grad_outputs: Any = None) -> Tensor | list[Tensor | N
             raise DTypeError(f"grad: got {x!r} among xs, expected floats; only they have gradients")
     if isinstance(ys, Tensor) and grad_outputs is not None and not _is_list_of_seeds(grad_outputs):
         grad_outputs = [grad_outputs]
-    gradients = pull_back(_seeds(outputs, grad_outputs), targets)
+    gradients = pull_back(seeded(outputs, grad_outputs), targets)
+    firsts: dict[Tensor, int] = {}
+    for place, (x, gradient) in enumerate(zip(targets, gradients, strict=True)):
+        if gradient is not None and firsts.setdefault(x, place) != place:
+            gradients[place] = Again()(gradient)
     return gradients[0] if isinstance(xs, Tensor) else gradients
 
 
@@ -131,7 +135,9 @@ def _is_list_of_seeds(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) == 1 and not isinstance(value[0], list)
 
 
-def _seeds(outputs: list[Tensor], given: Any) -> list[tuple[Tensor, Tensor]]:
+def seeded(
+    outputs: list[Tensor], given: Any, name: str = "grad", what: str = "an entry of grad_outputs"
+) -> list[tuple[Tensor, Tensor]]:
     seeds = [full(y.shape, 1, y.dtype) for y in outputs] if given is None else given
     if not isinstance(seeds, list | tuple):
         seeds = [seeds]
@@ -140,9 +146,9 @@ def _seeds(outputs: list[Tensor], given: Any) -> list[tuple[Tensor, Tensor]]:
     pairs = []
     for y, seed in zip(outputs, seeds, strict=True):
         if seed is not None and is_float(y.dtype):
-            tensor = as_tensor(seed, "grad", y.dtype)
+            tensor = as_tensor(seed, name, y.dtype)
             tensor = broadcast(tensor, y.shape) if isinstance(seed, int | float | np.generic) else tensor
-            pairs.append((y, _fitted(tensor, y, "grad: an entry of grad_outputs")))
+            pairs.append((y, _fitted(tensor, y, f"{name}: {what}")))
     return pairs
 
 

@@ -37,6 +37,16 @@ def _on_huge_pages(nbytes: int) -> Array:
     return raw[start:]
 
 
+def _aligned(raw: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+
+
+def on_a_line(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An empty array that starts on a cache line."""
+    return _aligned(np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8), shape, dtype)
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: DType, what: str) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     huge = nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
@@ -44,8 +54,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType, what: str) -> Array:
         raw = _on_huge_pages(nbytes) if huge else np.empty(nbytes + ALIGNMENT, np.uint8)
     except (MemoryError, OSError, OverflowError):
         raise refused_memory(what, nbytes) from None
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + nbytes].view(dtype).reshape(shape)
+    return _aligned(raw, shape, dtype)
 
 
 def copy_all(targets: Iterable[Array], sources: Iterable[Array]) -> None:

@@ -32,7 +32,8 @@ def _unit(channels: int, decay: float) -> Layers:
 
 
 def _halve(h: Tensor) -> Tensor:
-    return F.max_pooling_2d(h, [min(2, side) for side in h.dims[2:]])
+    halved: Tensor = F.max_pooling_2d(h, [min(2, side) for side in h.dims[2:]])
+    return halved
 
 
 def _stages(shape: tuple[int, ...], first_width: int) -> list[tuple[int, Layers]]:

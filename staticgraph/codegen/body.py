@@ -8,12 +8,23 @@ from contextlib import contextmanager
 
 from staticgraph.codegen.gathers import Site, footprint, gather
 from staticgraph.codegen.nest import Arguments, Numbers, counting_strides
-from staticgraph.codegen.scalar import SCANS, Accumulator, apply, converted, loaded, stored, stored_type, value_type
+from staticgraph.codegen.scalar import (
+    SCANS,
+    Accumulator,
+    apply,
+    converted,
+    horner,
+    loaded,
+    stored,
+    stored_type,
+    value_type,
+)
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.cast import Cast, Copy
 from staticgraph.ops.elementwise import Elementwise
+from staticgraph.ops.formulas import Polynomial
 from staticgraph.ops.indexing import CheckIndex
 from staticgraph.ops.leaves import Iota
 from staticgraph.ops.shaping import Ints
@@ -94,7 +105,7 @@ class Body:
                 declaration, carry = site.temporary(node.dtype)
                 carries.append(declaration)
                 scan, operands = SCANS[node.op], list(map(self.value, node.inputs))
-                self.define(node, scan.result(operands, carry))
+                self.define(node, scan.result(node.op, node.dtype, operands, carry))
                 self.lines.append(f"{carry} = {scan.next_carry(node.dtype, operands, self.values[node])};")
             elif node.op.kind is not Kind.REDUCE:
                 self.compute(node)
@@ -139,6 +150,7 @@ ELEMENTS = Table[Callable[..., str]](
     {
         Elementwise: lambda body, node, op, *operands: apply(op.function, node.dtype, operands),
         Cast: lambda body, node, op, x: converted(x, node.inputs[0].dtype, node.dtype),
+        Polynomial: lambda body, node, op, x: horner(op.coefficients, node.dtype, x),
         Copy: lambda body, node, op, x: x,
         Iota: lambda body, node, op: f"({value_type(node.dtype)})({body.place(counting_strides(node))})",
         CheckIndex: _check_index,

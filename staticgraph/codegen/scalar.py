@@ -11,7 +11,7 @@ from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64, TRAITS, DType, 
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Reduction
-from staticgraph.ops.recurrence import Recurrence
+from staticgraph.ops.recurrence import Accumulate, Recurrence
 
 
 class Formula(NamedTuple):
@@ -38,6 +38,8 @@ FUNCTIONS = {
     "power": _libm("pow", "{0}, {1}"),
     "maximum": Formula("sg_choose(({0} > {1}) | sg_is_nan({0}), {0}, {1})", exact=True),
     "minimum": Formula("sg_choose(({0} < {1}) | sg_is_nan({0}), {0}, {1})", exact=True),
+    "fmod": _libm("fmod", "{0}, {1}", vectorized=True, exact=True),
+    "copysign": _libm("copysign", "{0}, {1}", exact=True),
     "where": Formula("{0} ? {1} : {2}", exact=True),
     "negative": Formula("-{0}", signed="0 - ({u}){0}", exact=True),
     "absolute": _libm("fabs", exact=True)._replace(signed="{0} < 0 ? 0 - ({u}){0} : ({u}){0}"),
@@ -46,6 +48,7 @@ FUNCTIONS = {
     "floor": _libm("floor", exact=True),
     "rint": _libm("rint", exact=True),
     "exp": _libm("exp", vectorized=True),
+    "expm1": _libm("expm1", vectorized=True),
     "log": _libm("log", vectorized=True),
     "log1p": _libm("log1p", vectorized=True),
     "sqrt": _libm("sqrt"),
@@ -105,6 +108,13 @@ def apply(function: str, dtype: DType, operands: Sequence[str]) -> str:
     return f"sg_round_half({text})" if dtype == FLOAT16 and not formula.exact else text
 
 
+def horner(coefficients: Sequence[float], dtype: DType, x: str) -> str:
+    *rest, text = (f"({value_type(dtype)}){coefficient!r}" for coefficient in coefficients)
+    for coefficient in reversed(rest):
+        text = f"({text}) * {x} + {coefficient}"
+    return text
+
+
 def _literal(value: float) -> str:
     if math.isinf(value):
         return "SG_INFINITY" if value > 0 else "(-SG_INFINITY)"
@@ -141,7 +151,7 @@ class Scan(NamedTuple):
     """Given the texts of the operands and of the carry, the result at a step; and given that, the next carry."""
 
     direction: Callable[[Any], Direction]
-    result: Callable[[Sequence[str], str], str]
+    result: Callable[[Any, DType, Sequence[str], str], str]
     next_carry: Callable[[DType, Sequence[str], str], str]
 
 
@@ -150,10 +160,17 @@ SCANS = Table[Scan](
     {
         Recurrence: Scan(
             lambda op: Direction(op.axis, op.reverse),
-            lambda operands, carry: f"step == 0 ? {operands[2]} : {carry}",
+            lambda op, dtype, operands, carry: f"step == 0 ? {operands[2]} : {carry}",
             lambda dtype, operands, result: apply(
                 "add", dtype, [apply("multiply", dtype, [operands[0], result]), operands[1]]
             ),
-        )
+        ),
+        Accumulate: Scan(
+            lambda op: Direction(op.axis, op.reverse),
+            lambda op, dtype, operands, carry: (
+                f"step == 0 ? {operands[0]} : {apply(op.function, dtype, [carry, *operands])}"
+            ),
+            lambda dtype, operands, result: result,
+        ),
     },
 )

@@ -5,14 +5,51 @@ from __future__ import annotations
 import math
 
 from staticgraph.errors import ArgumentError
-from staticgraph.functions.checks import Axes, Operand, floats, number, share, some_axes
+from staticgraph.functions import reduction
+from staticgraph.functions.checks import (
+    Axes,
+    Operand,
+    at_least,
+    choice,
+    floats,
+    from_axis,
+    number,
+    one_axis,
+    share,
+    some_axes,
+    widened,
+    within,
+)
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.cast import Identity, cast, widen
+from staticgraph.ops.cast import Identity, cast, expect, widen
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.random import survivors
+from staticgraph.ops.shaping import reshape, resized
+from staticgraph.ops.slicing import Concat
 from staticgraph.ops.softmax import LogSoftmax, Softmax, Softplus
 
-__all__ = ["dropout", "gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "silu", "softmax", "softplus", "tanh"]
+__all__ = [
+    "clipped_relu",
+    "crelu",
+    "dropout",
+    "elu",
+    "gelu",
+    "hard_sigmoid",
+    "hard_swish",
+    "leaky_relu",
+    "log_softmax",
+    "maxout",
+    "prelu",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "swish",
+    "tanh",
+]
 
 
 def relu(x: Operand) -> Tensor:
@@ -58,9 +95,7 @@ def silu(x: Operand) -> Tensor:
     >>> run(F.silu([-1.0, 1.0]))
     [-0.269, 0.731]
     """
-    x = floats("silu", x)
-    wide = widen(x)
-    return cast(wide * apply("sigmoid", wide), x.dtype)
+    return widened("silu", lambda x: x * sigmoid(x), x)
 
 
 def softplus(x: Operand, beta: float = 1.0) -> Tensor:
@@ -75,15 +110,113 @@ def softplus(x: Operand, beta: float = 1.0) -> Tensor:
     return cast(Softplus()(widen(x)) if beta == 1 else Softplus()(widen(x) * beta) / beta, x.dtype)
 
 
-def gelu(x: Operand) -> Tensor:
-    """``x * (1 + erf(x / sqrt(2))) / 2``. Elementwise, in the shape of ``x``.
+def gelu(x: Operand, approximate: str = "none") -> Tensor:
+    """``x * (1 + erf(x / sqrt(2))) / 2``, or GPT-2's form with ``"tanh"``. Elementwise, in the shape of ``x``.
 
     >>> run(F.gelu([-1.0, 1.0]))
     [-0.159, 0.841]
     """
-    x = floats("gelu", x)
-    wide = widen(x)
-    return cast(wide * ((1 + apply("erf", wide * math.sqrt(0.5))) * 0.5), x.dtype)
+    if choice("gelu", "approximate", approximate, ("none", "tanh")) == "none":
+        return widened("gelu", lambda x: x * ((1 + apply("erf", x * math.sqrt(0.5))) * 0.5), x)
+    return widened("gelu", lambda x: x * ((1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))) * 0.5), x)
+
+
+def clipped_relu(x: Operand, z: float = 20.0) -> Tensor:
+    """``min(relu(x), z)``. The gradient on both bounds is 0.
+
+    >>> run(F.clipped_relu([-1.0, 1.0, 9.0], 2))
+    [0.0, 1.0, 2.0]
+    """
+    return apply("minimum", within("clipped_relu", "z", z, 0), relu(x))
+
+
+def relu6(x: Operand) -> Tensor:
+    """``clipped_relu`` at 6.
+
+    >>> run(F.relu6([9.0]))
+    [6.0]
+    """
+    return clipped_relu(x, 6)
+
+
+def crelu(x: Operand, axis: int = 1) -> Tensor:
+    """``relu(x)`` and ``relu(-x)``, joined along ``axis``.
+
+    >>> run(F.crelu([[-1.0, 2.0]]))
+    [[0.0, 2.0, 1.0, 0.0]]
+    """
+    x = floats("crelu", x)
+    return Concat(one_axis("crelu", axis, x.ndim))(relu(x), relu(-x))
+
+
+def elu(x: Operand, alpha: float = 1.0) -> Tensor:
+    """x above zero, and ``alpha * (exp(x) - 1)`` elsewhere.
+
+    >>> run(F.elu([-1.0, 2.0]))
+    [-0.632, 2.0]
+    """
+    alpha = number("elu", "alpha", alpha)
+    # The branch that is not taken must not overflow, or its gradient is NaN.
+    return widened("elu", lambda x: where(x > 0, x, alpha * apply("expm1", apply("minimum", x, 0))), x)
+
+
+def selu(x: Operand, alpha: float = 1.6732632423543772, scale: float = 1.0507009873554805) -> Tensor:
+    """``scale * elu(x, alpha)``.
+
+    >>> run(F.selu([1.0]))
+    [1.051]
+    """
+    return widened("selu", lambda x: number("selu", "scale", scale) * elu(x, alpha), x)
+
+
+def hard_sigmoid(x: Operand, slope: float = 0.2, offset: float = 0.5) -> Tensor:
+    """``slope * x + offset``, limited to 0 and 1. PyTorch's has a slope of 1/6.
+
+    >>> run(F.hard_sigmoid([-9.0, 1.0]))
+    [0.0, 0.7]
+    """
+    slope, offset = number("hard_sigmoid", "slope", slope), number("hard_sigmoid", "offset", offset)
+    return widened("hard_sigmoid", lambda x: clipped_relu(x * slope + offset, 1), x)
+
+
+def hard_swish(x: Operand) -> Tensor:
+    """``x * relu6(x + 3) / 6``.
+
+    >>> run(F.hard_swish([1.0, 4.0]))
+    [0.667, 4.0]
+    """
+    return widened("hard_swish", lambda x: x * (relu6(x + 3) * (1 / 6)), x)
+
+
+def swish(x: Operand, beta: Operand) -> Tensor:
+    """``x * sigmoid(beta * x)``, where ``beta`` is a scalar or has the sizes of x from axis 1 on.
+
+    >>> run(F.swish([[2.0]], [0.0]))
+    [[1.0]]
+    """
+    return widened("swish", lambda x, beta: x * sigmoid(x * from_axis("swish", x, beta)), x, beta)
+
+
+def prelu(x: Operand, W: Operand) -> Tensor:
+    """``leaky_relu`` with learned slopes, which are a scalar or have the sizes of x from axis 1 on.
+
+    >>> run(F.prelu([[-1.0, -1.0]], [0.1, 0.5]))
+    [[-0.1, -0.5]]
+    """
+    return widened("prelu", lambda x, w: where(x >= 0, x, x * from_axis("prelu", x, w)), x, W)
+
+
+def maxout(x: Operand, pool_size: int, axis: int = 1) -> Tensor:
+    """The maximum of each run of ``pool_size`` elements along ``axis``.
+
+    >>> run(F.maxout([[1.0, 2.0, 4.0, 3.0]], 2))
+    [[2.0, 4.0]]
+    """
+    x, size = floats("maxout", x), at_least("maxout", "pool_size", pool_size, 1)
+    axis = one_axis("maxout", axis, x.ndim)
+    pools = x.shape[axis] // size
+    x = expect(x, resized(x.shape, axis, pools * size), f"maxout: for pool_size={size}, x")
+    return reduction.max(reshape(x, (*x.shape[:axis], pools, size, *x.shape[axis + 1 :])), axis + 1)
 
 
 def softmax(x: Operand, axis: Axes = 1) -> Tensor:

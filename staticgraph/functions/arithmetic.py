@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from staticgraph.errors import ArgumentError
-from staticgraph.functions.checks import Operand, floats, number
+from staticgraph.functions.checks import Operand, floats, from_axis, number, widened
 from staticgraph.ir.dtypes import FLOAT64, as_dtype, is_float
 from staticgraph.ir.sizes import Size
 from staticgraph.ir.tensor import Tensor
@@ -18,6 +18,7 @@ from staticgraph.ops.leaves import as_tensor, is_untyped
 __all__ = [
     "absolute",
     "add",
+    "bias",
     "cast",
     "clip",
     "cos",
@@ -25,6 +26,7 @@ __all__ = [
     "equal",
     "erf",
     "exp",
+    "linear_interpolate",
     "log",
     "maximum",
     "minimum",
@@ -34,6 +36,7 @@ __all__ = [
     "pow",
     "power",
     "rsqrt",
+    "scale",
     "sin",
     "sqrt",
     "stop_gradient",
@@ -42,13 +45,14 @@ __all__ = [
 ]
 
 
-def add(a: Operand, b: Operand) -> Tensor:
-    """``a + b``, for floats or integers. The operands broadcast.
+def add(a: Operand, b: Operand | None = None, *others: Operand) -> Tensor:
+    """``a + b``, or the sum of any number of floats or integers. The operands broadcast.
 
     >>> run(F.add([[1], [2]], [10, 20]))
     [[11, 21], [12, 22]]
     """
-    return apply("add", a, b)
+    first, *rest = elementwise.same_dtype("add", (a,) if b is None else (a, b, *others), elementwise.NUMBERS)
+    return sum(rest, first) if rest else Identity()(first)
 
 
 def subtract(a: Operand, b: Operand) -> Tensor:
@@ -256,6 +260,33 @@ def stop_gradient(x: Operand) -> Tensor:
     [3.0]
     """
     return StopGradient()(as_tensor(x, "stop_gradient"))
+
+
+def bias(x: Operand, y: Operand, axis: int = 1) -> Tensor:
+    """``x + y``, where y has the sizes of x from ``axis`` on.
+
+    >>> run(F.bias([[[0.0], [0.0]]], [1.0, 2.0]))
+    [[[1.0], [2.0]]]
+    """
+    return widened("bias", lambda x, y: x + from_axis("bias", x, y, axis), x, y)
+
+
+def scale(x: Operand, y: Operand, axis: int = 1) -> Tensor:
+    """``x * y``, where y has the sizes of x from ``axis`` on.
+
+    >>> run(F.scale([[[3.0], [3.0]]], [1.0, 2.0]))
+    [[[3.0], [6.0]]]
+    """
+    return widened("scale", lambda x, y: x * from_axis("scale", x, y, axis), x, y)
+
+
+def linear_interpolate(p: Operand, x: Operand, y: Operand) -> Tensor:
+    """``p * x + (1 - p) * y``. The operands broadcast.
+
+    >>> run(F.linear_interpolate(0.25, [4.0], [8.0]))
+    [7.0]
+    """
+    return widened("linear_interpolate", lambda p, x, y: p * x + (1 - p) * y, p, x, y)
 
 
 pow = power

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Iterable
-from typing import Any, TypeAlias, cast
+import typing
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.sizes import Dim, Shape, Size, below, is_many
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.cast import Identity
-from staticgraph.ops.elementwise import same_dtype
+from staticgraph.ops.cast import Identity, cast, expect, widen
+from staticgraph.ops.elementwise import ANY, same_dtype
 from staticgraph.ops.leaves import as_tensor
-from staticgraph.ops.shaping import Ints
+from staticgraph.ops.shaping import Ints, reshape
 from staticgraph.ops.window import Window, output_size
 
 Operand: TypeAlias = Tensor | Array | float | list[Any]
@@ -25,6 +26,31 @@ PerAxis: TypeAlias = Dim | Iterable[Dim]
 
 def floats(where: str, x: Any) -> Tensor:
     return same_dtype(where, [x])[0]
+
+
+def widened(where: str, formula: Callable[..., Tensor], *operands: Any) -> Tensor:
+    """A formula on floats of one dtype. float16 goes through it as float32, and rounds once."""
+    tensors = same_dtype(where, operands)
+    return cast(formula(*map(widen, tensors)), tensors[0].dtype)
+
+
+def several(where: str, xs: Iterable[Operand]) -> list[Tensor]:
+    """At least one, all of one dtype."""
+    if not is_many(xs):
+        raise DTypeError(f"{where}: got {type(xs).__name__}, expected a list of tensors")
+    values = list(xs)
+    if not values:
+        raise ShapeError(f"{where}: got no tensors, expected at least one")
+    return same_dtype(where, values, ANY)
+
+
+def from_axis(where: str, x: Tensor, y: Tensor, axis: int = 1) -> Tensor:
+    """y, which has the sizes of x from ``axis`` on, ready to broadcast to x."""
+    start = whole(where, "axis", axis) + x.ndim * (axis < 0)
+    if y.ndim and not 0 <= start <= x.ndim - y.ndim:
+        raise ShapeError(f"{where}: got shape {y.shape}, expected that of x, {x.shape}, from axis {axis} on")
+    y = expect(y, x.shape[start : start + y.ndim], f"{where}: for x of shape {x.shape}, the second operand")
+    return reshape(y, y.shape + (1,) * (x.ndim - start - y.ndim)) if y.ndim else y
 
 
 def integers(where: str, x: Any, what: str) -> Tensor:
@@ -39,6 +65,19 @@ def whole(where: str, name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise ShapeError(f"{where}: got {name}={value!r}, expected an int") from None
+
+
+def at_least(where: str, name: str, value: Any, least: int) -> int:
+    if whole(where, name, value) < least:
+        raise ShapeError(f"{where}: got {name}={value}, expected at least {least}")
+    return int(value)
+
+
+def choice(where: str, name: str, value: Any, allowed: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        listing = ", ".join(map(repr, allowed[:-1]))
+        raise ArgumentError(f"{where}: got {name}={value!r}, expected {listing} or {allowed[-1]!r}")
+    return value
 
 
 def number(where: str, name: str, value: Any) -> float:
@@ -91,13 +130,15 @@ def per_axis(where: str, name: str, value: PerAxis, ndim: int, least: int) -> In
     sizes = tuple(item if free and isinstance(item, Size) else whole(where, name, item) for item in values)
     if any(below(size, least) for size in sizes):
         raise ShapeError(f"{where}: got {name}={value!r}, expected at least {least}")
-    return cast(Ints, sizes)
+    return typing.cast(Ints, sizes)
 
 
 def check_image(where: str, x: Tensor, spatial: int | None) -> None:
     """``spatial`` is the number of spatial axes, or ``None`` for one or more."""
     if x.ndim < 3 if spatial is None else x.ndim != 2 + spatial:
-        expected = "(n, c, d...) with at least one spatial axis" if spatial is None else "(n, c, h, w)"
+        expected = {1: "(n, c, d)", 2: "(n, c, h, w)", 3: "(n, c, d, h, w)"}.get(
+            spatial or 0, "(n, c, d...) with at least one spatial axis"
+        )
         raise ShapeError(f"{where}: got x of shape {x.shape}, expected {expected}")
 
 

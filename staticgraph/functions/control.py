@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
-from staticgraph.ir.dtypes import BOOL, INT32, INT64
-from staticgraph.ir.graph import nodes_behind
+from staticgraph.ir.dtypes import BOOL, INT64
+from staticgraph.ir.graph import Older, nodes_behind
 from staticgraph.ir.sizes import Dim, as_dim, below, shapes_differ
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ir.tree import Path, filled, leaves, spelled
@@ -144,12 +144,7 @@ class _Trace:
     """Turns the nodes that are built from now on into the body of a loop."""
 
     def __init__(self, name: str, draft: Draft) -> None:
-        self.name, self.draft = name, draft
-        self.first_id = constant(np.zeros((), INT32)).id
-
-    def __contains__(self, node: object) -> bool:
-        """Whether a node is older than the trace."""
-        return isinstance(node, Tensor) and node.id < self.first_id
+        self.name, self.draft, self.older = name, draft, Older()
 
     def carry(self, starts: Named) -> Named:
         return {path: self.draft.carry(x) for path, x in starts.items()}
@@ -179,7 +174,7 @@ class _Trace:
     def finish(self, collected: Sequence[Tensor]) -> tuple[Results, Mapping[Tensor, Tensor]]:
         draft, outputs = self.draft, [*self.draft.next.values(), *collected]
         varying = set(draft.operands)
-        for node in nodes_behind(*outputs, known=self):
+        for node in nodes_behind(*outputs, known=self.older):
             if (reason := node.op.why_not_in_a_loop) is not None:
                 raise ArgumentError(f"{self.name}: {reason} ({node.origin}), which cannot happen inside {self.name}")
             # A loop that may take no step keeps all its work. A scan leaves outside what is the same in each step.

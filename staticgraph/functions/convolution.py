@@ -7,15 +7,29 @@ from typing import Any
 from staticgraph.errors import ShapeError
 from staticgraph.functions.checks import Operand, PerAxis, check_image, floats, listed, make_window, per_axis, whole
 from staticgraph.functions.products import biased, weight
-from staticgraph.ir.sizes import as_shape, differ
+from staticgraph.ir.sizes import as_shape, below, differ
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import Copy, expect, widen
 from staticgraph.ops.convolution import Convolution, Deconvolution
 from staticgraph.ops.einsum import einsum
 from staticgraph.ops.patches import Unfold
-from staticgraph.ops.shaping import resized, transpose
+from staticgraph.ops.shaping import reshape, resized, transpose
+from staticgraph.ops.slicing import Concat, narrow, pad, split
 
-__all__ = ["convolution_2d", "convolution_nd", "deconvolution_2d", "deconvolution_nd", "local_convolution_2d"]
+__all__ = [
+    "convolution_1d",
+    "convolution_2d",
+    "convolution_3d",
+    "convolution_nd",
+    "deconvolution_1d",
+    "deconvolution_2d",
+    "deconvolution_3d",
+    "deconvolution_nd",
+    "depthwise_convolution_2d",
+    "dilated_convolution_2d",
+    "local_convolution_2d",
+    "shift",
+]
 
 
 def _operands(where: str, x: Operand, W: Operand, groups: int, spatial: int | None) -> tuple[Tensor, Tensor, int]:
@@ -174,3 +188,134 @@ def local_convolution_2d(x: Operand, W: Operand, b: Operand | None = None, strid
     patches = Unfold(window, lead=1)(Copy()(transpose(widen(x), (1, 2, 3, 0))))
     y = transpose(einsum(fitted, "uijckl", patches, "cklijn", "uijn"), (3, 0, 1, 2))
     return biased(where, y, b, x, shape[:3])
+
+
+def convolution_1d(
+    x: Operand,
+    W: Operand,
+    b: Operand | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    cover_all: bool = False,
+    dilate: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """``convolution_nd`` with one spatial axis.
+
+    >>> F.convolution_1d(np.ones((1, 2, 5)), np.ones((4, 2, 3))).shape
+    (1, 4, 3)
+    """
+    return _convolve("convolution_1d", 1, x, W, b, groups, stride, pad, dilate, cover_all)
+
+
+def deconvolution_1d(
+    x: Operand,
+    W: Operand,
+    b: Operand | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    outsize: Any = None,
+    dilate: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """``deconvolution_nd`` with one spatial axis.
+
+    >>> F.deconvolution_1d(np.ones((1, 4, 3)), np.ones((4, 2, 3))).shape
+    (1, 2, 5)
+    """
+    return _deconvolve("deconvolution_1d", 1, x, W, b, groups, stride, pad, dilate, outsize)
+
+
+def convolution_3d(
+    x: Operand,
+    W: Operand,
+    b: Operand | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    cover_all: bool = False,
+    dilate: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """``convolution_nd`` with three spatial axes.
+
+    >>> F.convolution_3d(np.ones((1, 2, 5, 5, 5)), np.ones((4, 2, 3, 3, 3))).shape
+    (1, 4, 3, 3, 3)
+    """
+    return _convolve("convolution_3d", 3, x, W, b, groups, stride, pad, dilate, cover_all)
+
+
+def deconvolution_3d(
+    x: Operand,
+    W: Operand,
+    b: Operand | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    outsize: Any = None,
+    dilate: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """``deconvolution_nd`` with three spatial axes.
+
+    >>> F.deconvolution_3d(np.ones((1, 4, 3, 3, 3)), np.ones((4, 2, 3, 3, 3))).shape
+    (1, 2, 5, 5, 5)
+    """
+    return _deconvolve("deconvolution_3d", 3, x, W, b, groups, stride, pad, dilate, outsize)
+
+
+def dilated_convolution_2d(
+    x: Operand,
+    W: Operand,
+    b: Operand | None = None,
+    stride: PerAxis = 1,
+    pad: PerAxis = 0,
+    dilate: PerAxis = 1,
+    cover_all: bool = False,
+) -> Tensor:
+    """``convolution_2d`` with ``dilate`` by position.
+
+    >>> F.dilated_convolution_2d(np.ones((1, 2, 7, 7)), np.ones((4, 2, 3, 3)), dilate=2).shape
+    (1, 4, 3, 3)
+    """
+    return _convolve("dilated_convolution_2d", 2, x, W, b, 1, stride, pad, dilate, cover_all)
+
+
+def depthwise_convolution_2d(
+    x: Operand, W: Operand, b: Operand | None = None, stride: PerAxis = 1, pad: PerAxis = 0
+) -> Tensor:
+    """Each channel convolved by itself, with W of ``(m, c, kh, kw)``. The result has its ``m`` outputs side by side.
+
+    >>> F.depthwise_convolution_2d(np.ones((1, 3, 5, 5)), np.ones((2, 3, 3, 3))).shape
+    (1, 6, 3, 3)
+    """
+    where = "depthwise_convolution_2d"
+    x, w, _ = _operands(where, x, W, 1, 2)
+    filters = reshape(transpose(w, (1, 0, 2, 3)), (w.shape[0] * w.shape[1], 1, *w.shape[2:]))
+    return _convolve(where, 2, x, filters, b, whole(where, "channels", w.shape[1]), stride, pad, 1, False)
+
+
+def shift(x: Operand, ksize: PerAxis = 3, dilate: PerAxis = 1) -> Tensor:
+    """Groups of channels of ``(n, c, h, w)``, each moved by one offset of an odd window. The last group stays.
+
+    >>> run(F.shift([[[[1.0, 2.0]]] * 3], (1, 3)))
+    [[[[2.0, 0.0]], [[0.0, 1.0]], [[1.0, 2.0]]]]
+    """
+    x, (height, width) = floats("shift", x), per_axis("shift", "ksize", ksize, 2, 1)
+    check_image("shift", x, 2)
+    steps, groups = [whole("shift", "dilate", step) for step in listed(dilate, 2)], height * width
+    if groups % 2 == 0 or below(x.shape[1], groups) or len(steps) != 2:
+        raise ShapeError(
+            f"shift: got ksize={ksize} and dilate={dilate} for shape {x.shape}, "
+            "expected an odd window, and a channel for each offset"
+        )
+    offsets = [((i - height // 2) * steps[0], (j - width // 2) * steps[1]) for i in range(height) for j in range(width)]
+    offsets[groups // 2], offsets[-1] = offsets[-1], (0, 0)
+    reach = [max(abs(offset[axis]) for offset in offsets) for axis in range(2)]
+    padded = pad(x, (0, 0, *reach), (*x.shape[:2], x.shape[2] + 2 * reach[0], x.shape[3] + 2 * reach[1]))
+    size = x.shape[1] // groups
+    parts = zip(split(padded, 1, [size] * (groups - 1) + [x.shape[1] - size * (groups - 1)]), offsets, strict=True)
+    return Concat(1)(
+        *(
+            narrow(narrow(part, 2, reach[0] - down, x.shape[2]), 3, reach[1] - across, x.shape[3])
+            for part, (down, across) in parts
+        )
+    )

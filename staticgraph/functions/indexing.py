@@ -15,7 +15,7 @@ from staticgraph.ir.tensor import Cells, Tensor
 from staticgraph.ops.broadcast import common_shape
 from staticgraph.ops.cast import cast, expect
 from staticgraph.ops.elementwise import ANY, apply, same_dtype, where
-from staticgraph.ops.indexing import CheckIndex, Put, Take, take_along
+from staticgraph.ops.indexing import CheckIndex, Put, Take, take
 from staticgraph.ops.leaves import Constant, Iota, as_tensor, constant
 from staticgraph.ops.shaping import Reshape, ints, reshape, resized, transpose
 from staticgraph.ops.slicing import Slice
@@ -148,14 +148,19 @@ def _checked(index: Tensor, low: Dim, high: Dim, what: str) -> Tensor:
     return check(index)
 
 
+def from_either_end(index: Tensor, size: Dim, what: str) -> Tensor:
+    """Checked, and counted from the front, as int64."""
+    index = cast(_checked(index, -size, size, what), INT64)
+    return where(index < 0, index + size, index)
+
+
 def _take(x: Tensor, arrays: dict[int, Tensor], together: bool) -> Tensor:
     """The indexed axes' result stands where they stood if they stood together, else first."""
     shape = common_shape("get_item", [index.shape for index in arrays.values()])
     row = constant(np.zeros(ints(shape) if 0 in shape and is_static(shape) else (), INT64))
     for axis, index in arrays.items() if row.size else ():
         size = x.shape[axis]
-        index = cast(_checked(index, -size, size, "get_item: index"), INT64)
-        row = row * size + where(index < 0, index + size, index)
+        row = row * size + from_either_end(index, size, "get_item: index")
     rest = [axis for axis in range(x.ndim) if axis not in arrays]
     rows = product(x.shape[axis] for axis in arrays)
     y = Take()(reshape(transpose(x, [*arrays, *rest]), [rows, *(x.shape[axis] for axis in rest)]), row)
@@ -182,7 +187,7 @@ def slice_at(x: Operand, start: Any, size: Dim, axis: int = 0) -> Tensor:
     """
     x = as_tensor(x, "slice_at")
     axis = one_axis("slice_at", axis, x.ndim)
-    return take_along(x, run_from("slice_at", start, as_dim(size, "slice_at: size"), x.shape[axis]), axis)
+    return take(x, run_from("slice_at", start, as_dim(size, "slice_at: size"), x.shape[axis]), axis)
 
 
 def put_at(x: Operand, start: Any, values: Operand, axis: int = 0) -> Tensor:

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.errors import ArgumentError, DTypeError, ShapeError
-from staticgraph.functions.checks import Axes, Operand, fresh, listed, one_axis, some_axes, whole
+from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.functions.checks import Axes, Operand, choice, fresh, listed, one_axis, several, some_axes, whole
 from staticgraph.functions.indexing import slice_bounds
 from staticgraph.functions.strided import cells_of
 from staticgraph.ir.dtypes import INT64, as_array, as_dtype
-from staticgraph.ir.sizes import as_dim, as_shape, below, differ, is_many, larger, positive, product, row_major
+from staticgraph.ir.sizes import Dim, as_dim, as_shape, below, differ, is_many, larger, positive, product, row_major
 from staticgraph.ir.tensor import Cells, Tensor
-from staticgraph.ops.broadcast import Broadcast
+from staticgraph.ops.broadcast import Broadcast, broadcast
 from staticgraph.ops.cast import cast, expect
-from staticgraph.ops.elementwise import ANY, same_dtype
+from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.indexing import take
 from staticgraph.ops.leaves import Iota, as_tensor, constant
 from staticgraph.ops.shaping import Reshape, Transpose, resized
 from staticgraph.ops.slicing import Concat, Pad, Slice, narrow, split
@@ -137,22 +138,13 @@ def flip(x: Operand, axis: Axes) -> Tensor:
     return Slice(starts, tuple(-1 if a in axes else 1 for a in range(x.ndim)), x.shape)(x)
 
 
-def _several(where: str, xs: Iterable[Operand]) -> list[Tensor]:
-    if not is_many(xs):
-        raise DTypeError(f"{where}: got {type(xs).__name__}, expected a list of tensors")
-    values = list(xs)
-    if not values:
-        raise ShapeError(f"{where}: got no tensors, expected at least one")
-    return same_dtype(where, values, ANY)
-
-
 def concat(xs: Iterable[Operand], axis: int = 1) -> Tensor:
     """Join tensors whose shapes differ only on ``axis``, along it.
 
     >>> run(F.concat([[[1, 2]], [[3]]]))
     [[1, 2, 3]]
     """
-    tensors = _several("concat", xs)
+    tensors = several("concat", xs)
     return Concat(one_axis("concat", axis, tensors[0].ndim))(*tensors)
 
 
@@ -162,7 +154,7 @@ def stack(xs: Iterable[Operand], axis: int = 0) -> Tensor:
     >>> run(F.stack([[1, 2], [3, 4]], axis=1))
     [[1, 3], [2, 4]]
     """
-    tensors = _several("stack", xs)
+    tensors = several("stack", xs)
     axis = one_axis("stack", axis, tensors[0].ndim + 1)
     alike = (expect(x, tensors[0].shape, f"stack: tensor {place}") for place, x in enumerate(tensors))
     return Concat(axis)(*(expand_dims(x, axis) for x in alike))
@@ -195,14 +187,16 @@ def split_axis(
 
 
 def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Tensor:
-    """``numpy.pad`` with one constant value. Each axis of the shape grows by its ``(before, after)``.
+    """``numpy.pad``: each axis of the shape grows by its ``(before, after)``.
+
+    ``mode`` is "constant", with one value, "edge", "reflect" or "wrap".
 
     >>> run(F.pad([1, 2], (1, 2), "constant", constant_values=9))
     [9, 1, 2, 9, 9]
     """
     x = as_tensor(x, "pad")
-    if mode != "constant" or np.ndim(constant_values) != 0:
-        raise ArgumentError(f"pad: got mode={mode!r} with {constant_values!r}, expected 'constant' and one scalar")
+    if np.ndim(constant_values) != 0:
+        raise ArgumentError(f"pad: got constant_values={constant_values!r}, expected one scalar")
     problem = ShapeError(f"pad: got pad_width={pad_width!r} for shape {x.shape}, expected (before, after) ints >= 0")
     try:
         widths = np.broadcast_to(pad_width, (x.ndim, 2))
@@ -210,6 +204,35 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: flo
         raise problem from None
     if widths.size and (widths.dtype.kind not in "iu" or widths.min() < 0):
         raise problem
+    if choice("pad", "mode", mode, ("constant", "edge", "reflect", "wrap")) != "constant":
+        y = x
+        for axis, (before, after) in enumerate(widths.tolist()):
+            y = extend(y, axis, before, after, mode)
+        return fresh(y, x)
     shape = tuple(size + int(width.sum()) for size, width in zip(x.shape, widths, strict=True))
     fill = constant(as_array(constant_values, "pad", x.dtype))
     return fresh(x, x) if shape == x.shape else Pad(tuple(map(int, widths[:, 0])), (1,) * x.ndim, shape)(x, fill)
+
+
+def extend(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tensor:
+    """``numpy.pad`` along one axis with the tensor's own elements."""
+    size = x.shape[axis]
+    if before == after == 0:
+        return x
+    if size == 0:
+        raise ShapeError(f"pad: got shape {x.shape}, expected an element to repeat on axis {axis}")
+    if mode == "edge":
+        first = broadcast(narrow(x, axis, 0, 1), resized(x.shape, axis, before))
+        last = broadcast(narrow(x, axis, size - 1, 1), resized(x.shape, axis, after))
+    elif below(size - 1, before) or below(size - 1, after):  # More than once around.
+        period, index = (
+            size if mode == "wrap" else larger(2 * size - 2, 1),
+            Iota((before + size + after,), INT64)() - before,
+        )
+        index = index - apply("floor_divide", index, period) * period
+        return take(x, where(index < size, index, period - index), axis)
+    elif mode == "wrap":
+        first, last = narrow(x, axis, size - before, before), narrow(x, axis, 0, after)
+    else:
+        first, last = flip(narrow(x, axis, 1, before), axis), flip(narrow(x, axis, size - 1 - after, after), axis)
+    return Concat(axis)(first, x, last)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+from staticgraph.functions import reduction
+from staticgraph.functions.arithmetic import cast
 from staticgraph.functions.indexing import get_item
 from staticgraph.functions.products import matmul
 from staticgraph.functions.shapes import reshape, transpose
@@ -13,6 +15,8 @@ from staticgraph.ops.elementwise import RULES, apply
 
 SYNTAX: dict[str, Callable[..., Tensor]] = {
     **{name: functools.partial(apply, name) for name in RULES},
+    **{function.__name__: function for function in (reduction.sum, reduction.mean, reduction.max, reduction.min)},
+    "cast": cast,
     "get_item": get_item,
     "matmul": matmul,
     "reshape": reshape,

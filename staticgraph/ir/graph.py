@@ -12,7 +12,7 @@ import numpy as np
 
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.origin import inherited
-from staticgraph.ir.tensor import Several, Tensor
+from staticgraph.ir.tensor import Several, Tensor, next_id
 
 
 def nodes_behind(*outputs: Tensor, known: Container[Tensor] = ()) -> list[Tensor]:
@@ -25,6 +25,16 @@ def nodes_behind(*outputs: Tensor, known: Container[Tensor] = ()) -> list[Tensor
                 seen.add(operand)
                 pending.append(operand)
     return sorted(seen, key=attrgetter("id"))
+
+
+class Older:
+    """The nodes that existed when it was made."""
+
+    def __init__(self) -> None:
+        self._first_id = next_id()
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Tensor) and node.id < self._first_id
 
 
 class Graph:

@@ -156,6 +156,10 @@ class Several(Op):
     ``reference`` gives a sequence of arrays, and ``gradients`` stands for ``gradient``.
     """
 
+    @property
+    def result_count(self) -> int:
+        raise NotImplementedError(self.name)
+
     def result(self, index: int, node: Tensor) -> Spec:
         raise NotImplementedError(self.name)
 
@@ -207,7 +211,7 @@ class Cells:
 
 # From pairs of a tensor and its gradient, to the gradients of some tensors behind them.
 PullBack: TypeAlias = "Callable[[Sequence[tuple[Tensor, Tensor]], Sequence[Tensor]], list[Tensor | None]]"
-_ids = itertools.count()
+next_id = itertools.count().__next__
 
 
 @functools.cache
@@ -223,6 +227,13 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tenso
     return method
 
 
+def _reduction(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        return _meaning(name)(self, axis, keepdims=keepdims)
+
+    return method
+
+
 class Tensor:
     """A symbolic array: one node of the graph. It is immutable, and hashed by identity."""
 
@@ -230,7 +241,7 @@ class Tensor:
     __array_ufunc__ = None  # An array on the left defers to the reflected operators.
 
     def __init__(self, op: Op, inputs: tuple[Tensor, ...], shape: Shape, dtype: DType) -> None:
-        self.id = next(_ids)  # Operands are older, so ids are a topological order.
+        self.id = next_id()  # Operands are older, so ids are a topological order.
         self.op, self.inputs, self._shape, self._dtype = op, inputs, shape, dtype
         self.origin: Origin = inherited.get() or current_origin()
 
@@ -278,6 +289,10 @@ class Tensor:
     def transpose(self, *axes: Any) -> Tensor:
         return _meaning("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 
+    def astype(self, dtype: Any) -> Tensor:
+        return _meaning("cast")(self, dtype)
+
+    sum, mean, max, min = _reduction("sum"), _reduction("mean"), _reduction("max"), _reduction("min")
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
     __mul__, __rmul__ = _binary("multiply"), _binary("multiply", True)

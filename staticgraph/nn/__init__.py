@@ -1,17 +1,37 @@
 """Layers that own their weights, with the arguments and weight names of Chainer's links."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from staticgraph import spellings as _spellings
+from staticgraph.nn import initializers
 from staticgraph.nn.attention import KeyValueCache, MultiHeadAttention, TransformerBlock
+from staticgraph.nn.cells import CRF1d, StatelessGRU, StatelessLSTM, StatelessMGU
 from staticgraph.nn.convolution import (
+    Convolution1D,
     Convolution2D,
+    Convolution3D,
     ConvolutionND,
+    Deconvolution1D,
     Deconvolution2D,
+    Deconvolution3D,
     DeconvolutionND,
+    DepthwiseConvolution2D,
+    DilatedConvolution2D,
     LocalConvolution2D,
 )
-from staticgraph.nn.dense import SRU, Dense, Dropout, EmbedID, Linear
+from staticgraph.nn.dense import SRU, Dense, Dropout, EmbedID, Linear, PReLU
 from staticgraph.nn.module import Module, Sequential
-from staticgraph.nn.normalization import BatchNormalization, LayerNormalization, RMSNormalization
+from staticgraph.nn.normalization import (
+    BatchNormalization,
+    GroupNormalization,
+    InstanceNormalization,
+    LayerNormalization,
+    RMSNormalization,
+)
 from staticgraph.nn.recurrent import GRU, LSTM, RNN
+
+if not _TYPE_CHECKING:
+    __getattr__ = _spellings.missing(__name__, _spellings.LAYERS)
 
 __all__ = [
     "GRU",
@@ -19,20 +39,34 @@ __all__ = [
     "RNN",
     "SRU",
     "BatchNormalization",
+    "CRF1d",
+    "Convolution1D",
     "Convolution2D",
+    "Convolution3D",
     "ConvolutionND",
+    "Deconvolution1D",
     "Deconvolution2D",
+    "Deconvolution3D",
     "DeconvolutionND",
     "Dense",
+    "DepthwiseConvolution2D",
+    "DilatedConvolution2D",
     "Dropout",
     "EmbedID",
+    "GroupNormalization",
+    "InstanceNormalization",
     "KeyValueCache",
     "LayerNormalization",
     "Linear",
     "LocalConvolution2D",
     "Module",
     "MultiHeadAttention",
+    "PReLU",
     "RMSNormalization",
     "Sequential",
+    "StatelessGRU",
+    "StatelessLSTM",
+    "StatelessMGU",
     "TransformerBlock",
+    "initializers",
 ]

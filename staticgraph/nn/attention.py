@@ -11,7 +11,7 @@ import numpy as np
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.functions.attention import attention_mask
-from staticgraph.functions.checks import Operand, floats, integers, share, whole
+from staticgraph.functions.checks import Operand, at_least, floats, integers, share
 from staticgraph.functions.indexing import run_from
 from staticgraph.ir.dtypes import BOOL, INT64
 from staticgraph.ir.sizes import Dim
@@ -29,9 +29,7 @@ NORMS = {"layer": LayerNormalization, "rms": RMSNormalization}
 
 
 def _count(where: str, name: str, value: Any) -> int:
-    if whole(where, name, value) < 1:
-        raise ShapeError(f"{where}: got {name}={value}, expected at least 1")
-    return int(value)
+    return at_least(where, name, value, 1)
 
 
 class KeyValueCache:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import staticgraph.functions as F
 from staticgraph.errors import ShapeError
-from staticgraph.functions.checks import Operand, PerAxis, floats, make_window, per_axis, whole
+from staticgraph.functions.checks import Operand, PerAxis, check_image, floats, make_window, per_axis, whole
 from staticgraph.ir.sizes import Dim, Shape, differ
 from staticgraph.ir.tensor import Tensor
 from staticgraph.nn.dense import Weighted
@@ -177,6 +178,94 @@ class Deconvolution2D(DeconvolutionND):
     ) -> None:
         options = (stride, pad, nobias, outsize, initialW, initial_bias, dilate, groups)
         super().__init__(2, in_channels, out_channels, ksize, *options, dtype=dtype)
+
+
+class Convolution1D(ConvolutionND):
+    """``ConvolutionND`` with one spatial axis, and its arguments after ``ndim``."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(1, *arguments, **options)
+
+
+class Convolution3D(ConvolutionND):
+    """``ConvolutionND`` with three spatial axes, and its arguments after ``ndim``."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(3, *arguments, **options)
+
+
+class Deconvolution1D(DeconvolutionND):
+    """``DeconvolutionND`` with one spatial axis, and its arguments after ``ndim``."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(1, *arguments, **options)
+
+
+class Deconvolution3D(DeconvolutionND):
+    """``DeconvolutionND`` with three spatial axes, and its arguments after ``ndim``."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(3, *arguments, **options)
+
+
+class DilatedConvolution2D(Convolution2D):
+    """``Convolution2D`` with ``dilate`` by position."""
+
+    def __init__(
+        self,
+        in_channels: int | None,
+        out_channels: PerAxis,
+        ksize: PerAxis | None = None,
+        stride: PerAxis = 1,
+        pad: PerAxis = 0,
+        dilate: PerAxis = 1,
+        *arguments: Any,
+        **options: Any,
+    ) -> None:
+        super().__init__(in_channels, out_channels, ksize, stride, pad, *arguments, dilate=dilate, **options)
+
+
+class DepthwiseConvolution2D(Weighted):
+    """``F.depthwise_convolution_2d`` with ``W`` of ``(channel_multiplier, in_channels, kh, kw)``."""
+
+    def __init__(
+        self,
+        in_channels: int | None,
+        channel_multiplier: int,
+        ksize: PerAxis,
+        stride: PerAxis = 1,
+        pad: PerAxis = 0,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        *,
+        dtype: Any = "float32",
+    ) -> None:
+        self.channel_multiplier, self.ksize = (
+            channel_multiplier,
+            per_axis("DepthwiseConvolution2D", "ksize", ksize, 2, 1),
+        )
+        self.stride, self.pad, self.nobias, self.dtype = stride, pad, nobias, dtype
+        self._initial = (initialW, initial_bias)
+        if in_channels is not None:
+            self._build(in_channels)
+
+    def _build(self, channels: Dim) -> None:
+        shape, deviation = (self.channel_multiplier, channels, *self.ksize), math.prod(self.ksize) ** -0.5
+        self.W = make_weight(self, shape, self._initial[0], self.dtype, deviation)
+        self.b = None if self.nobias else make_bias(self, (shape[0] * channels,), self._initial[1], self.dtype)
+
+    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        match shapes.get("W"):
+            case (_, channels, _, _):
+                self._build(channels)
+
+    def forward(self, x: Operand) -> Tensor:
+        x = floats("DepthwiseConvolution2D", x)
+        check_image("DepthwiseConvolution2D", x, 2)
+        if not self.built:
+            self._build(x.shape[1])
+        return F.depthwise_convolution_2d(x, self.W, self.b, self.stride, self.pad)
 
 
 class LocalConvolution2D(Weighted):

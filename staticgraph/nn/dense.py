@@ -7,7 +7,7 @@ from typing import Any
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, ShapeError
-from staticgraph.functions.checks import Operand, floats, share
+from staticgraph.functions.checks import Operand, floats, listed, share
 from staticgraph.functions.products import count_features
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
@@ -141,3 +141,14 @@ class Dropout(Module):
 
     def forward(self, x: Operand) -> Tensor:
         return F.dropout(x, self.ratio if self.training else 0)
+
+
+class PReLU(Module):
+    """``F.prelu`` with slopes ``W`` of ``shape``: one for all by default, or ``(channels,)``."""
+
+    def __init__(self, shape: Any = (), init: Any = 0.25, *, dtype: Any = "float32") -> None:
+        self.W = make_weight(self, listed(shape), init, dtype)
+
+    def forward(self, x: Operand) -> Tensor:
+        x = floats("PReLU", x)
+        return F.prelu(x, cast(self.W, x.dtype))

@@ -34,7 +34,7 @@ def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def load_arrays(module: Loadable, arrays: Mapping[str, Array], source: str) -> None:
+def load_arrays(module: Loadable, arrays: Mapping[str, Array], source: str, partial: bool) -> None:
     waiting = [(path, layer, dict(vars(layer))) for path, layer in module.named_modules() if not layer.built]
     randomness = generator().bit_generator.state
     try:
@@ -51,7 +51,10 @@ def load_arrays(module: Loadable, arrays: Mapping[str, Array], source: str) -> N
                 what += f" ({error})"
             if not layer.built:
                 absent.append(what)
-        load_variables(dict(module.named_variables()), arrays, source, exact=False, absent=absent)
+        wanted = {
+            path: variable for path, variable in module.named_variables() if path in arrays or not partial or not arrays
+        }
+        load_variables(wanted, arrays, source, exact=False, absent=absent)
     except BaseException:
         for _, layer, attributes in waiting:
             vars(layer).clear()
@@ -98,7 +101,7 @@ def _from_chainer(module: Loadable, arrays: Mapping[str, Array]) -> dict[str, Ar
     return {key: array for key, array in best.items() if key not in unused}
 
 
-def load_file(module: Loadable, path: PathLike, prefix: str) -> dict[str, str]:
+def load_file(module: Loadable, path: PathLike, prefix: str, partial: bool) -> dict[str, str]:
     start = _joined(prefix.strip("/.").replace("/", "."), "")
     if is_npz(path):
         arrays = _from_chainer(module, {key.removeprefix(start): a for key, a in read_npz(path, start).items()})
@@ -110,5 +113,5 @@ def load_file(module: Loadable, path: PathLike, prefix: str) -> dict[str, str]:
         kept = (key for key in stored.arrays if key not in stored.auxiliary and (key.startswith(start) or key in paths))
         arrays = {paths.get(key, key.removeprefix(start)): stored.arrays[key] for key in kept}
         metadata = stored.metadata
-    load_arrays(module, arrays, os.fspath(path))
+    load_arrays(module, arrays, os.fspath(path), partial)
     return metadata

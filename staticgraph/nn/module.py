@@ -6,7 +6,8 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import Any, Self
 
 from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import ArgumentError, DTypeError
@@ -106,32 +107,76 @@ class Module:
         return self.named_variables()
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
-        return [(path, variable) for path, variable in self._all_variables() if variable.trainable]
+        return [
+            (path, variable) for path, variable in self._all_variables() if variable.trainable and not variable.frozen
+        ]
 
     def parameters(self) -> list[Variable]:
         return [variable for _, variable in self.named_parameters()]
 
-    def state_dict(self) -> dict[str, Array]:
-        """Copies of all parameters and state, by path."""
-        return read_variables(dict(self._all_variables()))
+    def _matching(self, where: str, patterns: tuple[str, ...]) -> list[Variable]:
+        """A pattern is a path with ``*`` and ``?``, and takes in all that lies below it."""
+        variables, found = self._all_variables(), []
+        for pattern in patterns or ("*",):
+            if not isinstance(pattern, str):
+                raise DTypeError(f"{where}: got {type(pattern).__name__}, expected patterns as separate strings")
+            own = [
+                v
+                for path, v in variables
+                if path == pattern or fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
+            ]
+            if patterns and not own:
+                some = ", ".join(path for path, _ in variables[:5])
+                raise ArgumentError(f"{where}: {pattern!r} matches nothing; the names are {some}...")
+            found += own
+        return found
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take every parameter and state from ``state``, or raise and change nothing."""
+    def freeze(self, *patterns: str, statistics: bool = False) -> Self:
+        """Keep the parameters that match, by default all, out of training. It holds for the graphs built from now on.
+
+        With ``statistics``, batch normalization there also uses its running statistics in training, and keeps them.
+        """
+        for variable in self._matching("freeze", patterns):
+            variable.frozen |= variable.trainable or statistics
+        return self
+
+    def unfreeze(self, *patterns: str) -> Self:
+        """Undo ``freeze`` for the parameters and statistics that match, by default all."""
+        for variable in self._matching("unfreeze", patterns):
+            variable.frozen = False
+        return self
+
+    def _saved(self, trainable_only: bool) -> dict[str, Variable]:
+        return {path: variable for path, variable in self._all_variables() if not (trainable_only and variable.frozen)}
+
+    def state_dict(self, *, trainable_only: bool = False) -> dict[str, Array]:
+        """Copies of all parameters and state, by path. ``trainable_only`` leaves out what is frozen."""
+        return read_variables(self._saved(trainable_only))
+
+    def load_state_dict(self, state: Mapping[str, Any], *, partial: bool = False) -> None:
+        """Take every parameter and state from ``state``, or raise and change nothing.
+
+        With ``partial``, what ``state`` lacks stays as it is.
+        """
         if not isinstance(state, Mapping):
             raise DTypeError(f"load_state_dict: got {type(state).__name__}, expected a dict of names to arrays")
         arrays = {str(name): as_array(value, f"load_state_dict: {name}") for name, value in state.items()}
-        load_arrays(self, arrays, "the state dict")
+        load_arrays(self, arrays, "the state dict", partial)
 
-    def save(self, path: PathLike, metadata: Mapping[str, str] | None = None) -> None:
-        """Write all parameters and state to one safetensors file, which is replaced atomically."""
-        save_variables(path, dict(self._all_variables()), metadata)
+    def save(self, path: PathLike, metadata: Mapping[str, str] | None = None, *, trainable_only: bool = False) -> None:
+        """Write all parameters and state to one safetensors file, which is replaced atomically.
 
-    def load(self, path: PathLike, *, prefix: str = "") -> dict[str, str]:
+        ``trainable_only`` leaves out what is frozen. Load such a file with ``partial``.
+        """
+        save_variables(path, self._saved(trainable_only), metadata)
+
+    def load(self, path: PathLike, *, prefix: str = "", partial: bool = False) -> dict[str, str]:
         """Read a file of ``save``, ``Function.save_state`` or Chainer's ``save_npz``, and return its metadata.
 
-        ``prefix`` picks one part of a larger model, such as ``"encoder"``. A load that fails changes nothing.
+        ``prefix`` picks one part of a larger model, such as ``"encoder"``. With ``partial``, what the file lacks stays
+        as it is. A load that fails changes nothing.
         """
-        return load_file(self, path, prefix)
+        return load_file(self, path, prefix, partial)
 
 
 class Sequential(Module):

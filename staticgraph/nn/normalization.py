@@ -9,8 +9,8 @@ import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import ShapeError
-from staticgraph.functions.checks import Axes, Operand, floats, some_axes, within
-from staticgraph.ir.sizes import Shape, as_shape
+from staticgraph.functions.checks import Axes, Operand, at_least, floats, some_axes, within
+from staticgraph.ir.sizes import Shape, as_shape, differ
 from staticgraph.ir.tensor import Tensor
 from staticgraph.nn.module import Module
 from staticgraph.nn.weights import make_weight
@@ -73,7 +73,7 @@ class BatchNormalization(Module):
         mean, var, wide = self.avg_mean, self.avg_var, widen(x)
         gamma = full(mean.shape, 1, wide.dtype) if self.gamma is None else cast(self.gamma, wide.dtype)
         beta = full(mean.shape, 0, wide.dtype) if self.beta is None else cast(self.beta, wide.dtype)
-        if self.training:
+        if self.training and not (mean.frozen or var.frozen):
             y = F.batch_normalization(
                 wide, gamma, beta, eps=self.eps, running_mean=mean, running_var=var, decay=self.decay, axis=self.axis
             )
@@ -83,8 +83,8 @@ class BatchNormalization(Module):
         return cast(y, x.dtype)
 
 
-class LayerNormalization(Module):
-    """``F.layer_normalization`` over the last axis."""
+class _Affine(Module):
+    """A norm with the vectors ``gamma`` and ``beta``."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class LayerNormalization(Module):
         *,
         dtype: Any = "float32",
     ) -> None:
-        self.eps, self.dtype = within("LayerNormalization", "eps", eps, 0), dtype
+        self.eps, self.dtype = within(type(self).__name__, "eps", eps, 0), dtype
         self._initial = (1 if initial_gamma is None else initial_gamma, 0 if initial_beta is None else initial_beta)
         if size is not None:
             self._build((size,))
@@ -112,12 +112,20 @@ class LayerNormalization(Module):
             case (size,):
                 self._build((size,))
 
-    def forward(self, x: Operand) -> Tensor:
-        x = floats("LayerNormalization", x)
+    def _ready(self, given: Operand, axis: int) -> Tensor:
+        x = floats(type(self).__name__, given)
         if x.ndim < 2:
-            raise ShapeError(f"LayerNormalization: got x of shape {x.shape}, expected at least two axes")
+            raise ShapeError(f"{type(self).__name__}: got x of shape {x.shape}, expected at least two axes")
         if not self.built:
-            self._build(x.shape[-1:])
+            self._build((x.shape[axis],))
+        return x
+
+
+class LayerNormalization(_Affine):
+    """``F.layer_normalization`` over the last axis."""
+
+    def forward(self, x: Operand) -> Tensor:
+        x = self._ready(x, -1)
         wide = widen(x)
         y = F.layer_normalization(wide, cast(self.gamma, wide.dtype), cast(self.beta, wide.dtype), self.eps)
         return cast(y, x.dtype)
@@ -154,3 +162,48 @@ class RMSNormalization(Module):
             self._build(x.shape[-1:])
         wide = widen(x)
         return cast(F.rms_normalization(wide, cast(self.gamma, wide.dtype), self.eps), x.dtype)
+
+
+class GroupNormalization(_Affine):
+    """``F.group_normalization``, for ``size`` channels."""
+
+    def __init__(
+        self,
+        groups: int,
+        size: int | None = None,
+        eps: float = 1e-5,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+        *,
+        dtype: Any = "float32",
+    ) -> None:
+        self.groups = at_least("GroupNormalization", "groups", groups, 1)
+        super().__init__(size, eps, initial_gamma, initial_beta, dtype=dtype)
+
+    def _build(self, shape: Shape) -> None:
+        if differ(shape[0] % self.groups, 0):
+            raise ShapeError(
+                f"GroupNormalization: got {shape[0]} channels, expected a multiple of {self.groups} groups"
+            )
+        super()._build(shape)
+
+    def forward(self, x: Operand) -> Tensor:
+        return F.group_normalization(self._ready(x, 1), self.groups, self.gamma, self.beta, self.eps)
+
+
+class InstanceNormalization(_Affine):
+    """``F.instance_normalization``, for ``size`` channels."""
+
+    def __init__(
+        self,
+        size: int | None = None,
+        eps: float = 1e-5,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+        *,
+        dtype: Any = "float32",
+    ) -> None:
+        super().__init__(size, eps, initial_gamma, initial_beta, dtype=dtype)
+
+    def forward(self, x: Operand) -> Tensor:
+        return F.instance_normalization(self._ready(x, 1), self.gamma, self.beta, self.eps)

@@ -50,6 +50,11 @@ class Identity(Op):
 
 
 @dataclass(frozen=True)
+class Again(Identity):
+    """A gradient that was asked for once before in the same list."""
+
+
+@dataclass(frozen=True)
 class StopGradient(Identity):
     def passes_gradients(self, node: Tensor) -> bool:
         return False

@@ -9,11 +9,12 @@ import numpy as np
 
 from staticgraph.errors import BoundsError
 from staticgraph.ir.dtypes import FLOAT64, Array
-from staticgraph.ir.sizes import Dim
+from staticgraph.ir.sizes import Dim, row_major
 from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
-from staticgraph.ops.shaping import transpose
+from staticgraph.ops.leaves import positions
+from staticgraph.ops.shaping import move_axis, reshape, transpose
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Take(Op):
         return Spec(index.shape + x.shape[1:], x.dtype)
 
     def order(self, node: Tensor) -> Order:
-        return Order.ROW_MAJOR
+        """A selection along another axis reads a transposed table, and leaves the axes where they lay."""
+        return Order.LIKE_OPERANDS if node.inputs[1].ndim == 1 and node.ndim > 2 else Order.ROW_MAJOR
 
     def without_empty_operands(self, node: Tensor) -> Tensor:
         return node  # Taking from nothing never runs, since its index check refuses the call.
@@ -119,7 +121,7 @@ class Put(Op):
         y[(slice(None),) * self.axis + (index,)] = values
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor, index: Tensor, values: Tensor) -> tuple[Tensor, None, Tensor]:
-        return self(gy, index, full(values.shape, 0, gy.dtype)), None, take_along(gy, index, self.axis)
+        return self(gy, index, full(values.shape, 0, gy.dtype)), None, take(gy, index, self.axis)
 
     def without_empty_operands(self, node: Tensor) -> Tensor:
         return node.inputs[0]
@@ -146,10 +148,19 @@ class FirstEqual(Op):
         return node
 
 
-def take_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
-    """The places of one axis that a vector names."""
-    order = [axis, *(other for other in range(x.ndim) if other != axis)]
-    return transpose(Take()(transpose(x, order), index), [order.index(other) for other in range(x.ndim)])
+def take(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """``numpy.take``, for indices that are in range and not negative."""
+    y = Take()(move_axis(x, axis, 0), index)
+    return transpose(y, [*range(index.ndim, index.ndim + axis), *range(index.ndim), *range(index.ndim + axis, y.ndim)])
+
+
+def take_each(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """``numpy.take_along_axis`` in the shape of ``index``, which is int64, in range and not negative."""
+    place = index * row_major(x.shape)[axis]
+    for other, (size, stride) in enumerate(zip(x.shape, row_major(x.shape), strict=True)):
+        if other != axis and size != 1:
+            place = place + positions(index.shape, other) * stride
+    return Take()(reshape(x, (x.size,)), place)
 
 
 def scatter_add(x: Tensor, index: Tensor, rows: Dim) -> Tensor:

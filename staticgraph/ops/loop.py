@@ -112,6 +112,10 @@ class Loop(Several):
             raise ShapeError(f"{self.name}: got {self.length} steps, expected at least 0")
         return super().infer()
 
+    @property
+    def result_count(self) -> int:
+        return len(self.body.carries) + len(self.body.collected)
+
     def result(self, index: int, node: Tensor) -> Spec:
         carries = self.body.carries
         if index < len(carries):

@@ -58,8 +58,12 @@ def in_step(step: Tensor) -> Iterator[None]:
         _loop_steps.reset(token)
 
 
-def random_bits(shape: Shape) -> Tensor:
-    """Uniform int32 values, new at each call."""
+def random_bits(shape: Shape, for_mask: bool = False) -> Tensor:
+    """Uniform int32 values, new at each call.
+
+    The place that equals the number of calls so far hashes to 0, so places count from -2**31. A mask can bear one such
+    element, and counts from 0, which keeps the masks of stored runs.
+    """
     stream = RandomStream(int(_generator.integers(2**31)))()
     key, step = (reshape(part, ()) for part in split(stream, 0, (1, 1)))
     first = apply("scramble", apply("scramble", step, 0), key)
@@ -67,9 +71,10 @@ def random_bits(shape: Shape) -> Tensor:
         first = apply("scramble", apply("scramble", cast(loop_step, INT32), key), first)
     second = apply("scramble", first, step)
     # Two rounds, since after one the streams would be shuffles of each other.
-    return apply("scramble", apply("scramble", Iota(shape, INT32)(), first), second)
+    places = Iota(shape, INT32)()
+    return apply("scramble", apply("scramble", places if for_mask else places + -(2**31), first), second)
 
 
 def survivors(shape: Shape, ratio: float) -> Tensor:
     """Dropout's mask: each element is false with probability ``ratio``."""
-    return random_bits(shape) >= int(float(ratio) * 2**32) - 2**31
+    return random_bits(shape, for_mask=True) >= int(float(ratio) * 2**32) - 2**31

@@ -1,4 +1,4 @@
-"""The linear recurrence, and the mark of a recurrent layer."""
+"""Running sums and products, the linear recurrence, and the mark of a recurrent layer."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Recurrence(Op):
 
     def infer(self, a: Tensor, b: Tensor, start: Tensor) -> Spec:
         if a.shape[self.axis] == 0:
-            raise ShapeError("sru: got a sequence of 0 steps, expected at least one")
+            raise ShapeError("sru or the gradient of cumprod: got a sequence of 0 steps, expected at least one")
         return Spec(a.shape, a.dtype)
 
     def reference(self, a: Array, b: Array, start: Array) -> Array:
@@ -48,6 +48,37 @@ class Recurrence(Op):
 
     def flops(self, node: Tensor) -> int:
         return 2 * node.count
+
+
+@dataclass(frozen=True)
+class Accumulate(Op):
+    """Each element with all before it along ``axis``, folded by the ``function`` add or multiply."""
+
+    kind = Kind.SCAN
+    function: str
+    axis: int
+    reverse: bool = False
+
+    @property
+    def name(self) -> str:
+        return "cumsum" if self.function == "add" else "cumprod"
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        flipped = (self.axis,) * self.reverse
+        y: Array = np.flip(getattr(np, self.function).accumulate(np.flip(x, flipped), self.axis, x.dtype), flipped)
+        return y
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+        if self.function == "add":
+            return (Accumulate("add", self.axis, not self.reverse)(gy),)
+        later = Recurrence(self.axis, not self.reverse)(x, gy * x, full(x.shape, 0, x.dtype))
+        return (self.product_before(x) * (gy + later),)  # With no division, so it is right beside a zero.
+
+    def product_before(self, x: Tensor) -> Tensor:
+        return Recurrence(self.axis, self.reverse)(x, full(x.shape, 0, x.dtype), full(x.shape, 1, x.dtype))
 
 
 @dataclass(frozen=True)

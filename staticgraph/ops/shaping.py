@@ -93,3 +93,14 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x if list(axes) == sorted(axes) else Transpose(tuple(axes))(x)
+
+
+def move_axis(x: Tensor, source: int, target: int) -> Tensor:
+    order = [axis for axis in range(x.ndim) if axis != source]
+    order.insert(target, source)
+    return transpose(x, order)
+
+
+def along(x: Tensor, axis: int, ndim: int) -> Tensor:
+    """A vector that lies along one of ``ndim`` axes."""
+    return reshape(x, resized((1,) * ndim, axis, x.size))

@@ -1,7 +1,27 @@
 """Optimizers, with the formulas of ``torch.optim``. They build the ``updates`` of ``sg.compile``."""
 
-from staticgraph.optim import schedules
-from staticgraph.optim.base import Optimizer, clip_by_global_norm
-from staticgraph.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "clip_by_global_norm", "schedules"]
+from staticgraph import spellings as _spellings
+from staticgraph.optim import schedules
+from staticgraph.optim.averaging import MovingAverage
+from staticgraph.optim.base import Optimizer
+from staticgraph.optim.gradients import clip_by_global_norm
+from staticgraph.optim.rules import SGD, Adadelta, Adagrad, Adam, AdamW, AMSGrad, RMSprop
+
+if not _TYPE_CHECKING:
+    __getattr__ = _spellings.missing(__name__, _spellings.OPTIMIZERS)
+
+__all__ = [
+    "SGD",
+    "AMSGrad",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "MovingAverage",
+    "Optimizer",
+    "RMSprop",
+    "clip_by_global_norm",
+    "schedules",
+]

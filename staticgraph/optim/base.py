@@ -2,39 +2,66 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, ClassVar, overload
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, DTypeError
-from staticgraph.functions.checks import floats, within
-from staticgraph.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
+from staticgraph.functions.checks import floats, whole, within
+from staticgraph.ir.dtypes import FLOAT16, FLOAT32, INT64, DType, is_float
 from staticgraph.ir.origin import current_origin, inheriting
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.leaves import as_tensor
+from staticgraph.optim.gradients import clip_by_global_norm, listed, working_dtype
 from staticgraph.passes.transforms.autodiff import grad
-from staticgraph.runtime.state import Variable
+from staticgraph.runtime.state import Variable, write_variables
+
+__all__ = ["Group", "Optimizer", "Parameters", "Updates", "clip_by_global_norm", "working_dtype"]
 
 Updates = dict[Variable, Tensor]
+Parameters = Iterable[Variable] | Iterable[Mapping[str, Any]]
 
 
-def working_dtype(parameters: Iterable[Tensor]) -> DType:
-    """float16 weights are updated in float32, where small moments do not vanish."""
-    return FLOAT64 if any(parameter.dtype == FLOAT64 for parameter in parameters) else FLOAT32
+def _rate(where: str, value: Any) -> float:
+    return within(where, "lr", value, 0, float(np.finfo(FLOAT32).max))
 
 
-def _listed(where: str, values: Any, expected: str) -> list[Any]:
-    if isinstance(values, Tensor | np.ndarray) or not isinstance(values, Iterable):
-        raise DTypeError(f"{where}: got {type(values).__name__}, expected a list {expected}")
-    return list(values)
+def _shortest(rate: Variable) -> float:
+    return float(str(rate.value))  # So that 0.1 reads back as 0.1.
+
+
+class Group(Mapping[str, Any]):
+    """Some parameters and their options, as in ``torch.optim``. Only ``group["lr"]`` can be assigned."""
+
+    def __init__(self, optimizer: Optimizer, options: dict[str, Any], rate: Variable) -> None:
+        self._optimizer, self._options, self.rate = optimizer, options, rate
+        self.ratio: float | None = 1.0  # To the optimizer's own rate; None if that was zero.
+
+    def __getitem__(self, key: str) -> Any:
+        return _shortest(self.rate) if key == "lr" else self._options[key]
+
+    def __setitem__(self, key: str, value: float) -> None:
+        if key != "lr":
+            raise ArgumentError(f"param_groups: got a new {key!r}, but only 'lr' can change once an optimizer exists")
+        self.rate.value = _rate("param_groups", value)
+        if self.rate is not self._optimizer.rate:
+            self.ratio = value / self._optimizer.lr if self._optimizer.lr else None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["lr", *self._options])
+
+    def __len__(self) -> int:
+        return 1 + len(self._options)
 
 
 class Optimizer:
     """Subclasses write ``step``, which gives one parameter's next value.
+
+    ``params`` may be groups: dicts with ``"params"`` and any options of their own.
 
     In the tables listed as ``sparse``, a row whose gradient is all zero keeps its weights and its moments. So a step
     costs only the rows that it has looked up.
@@ -42,29 +69,61 @@ class Optimizer:
 
     label: ClassVar[str] = "optimizer"
 
-    def __init__(self, params: Iterable[Variable], lr: float, *, sparse: Iterable[Variable] = ()) -> None:
+    def __init__(self, params: Parameters, lr: float, *, sparse: Iterable[Variable] = (), **options: Any) -> None:
         where = type(self).__name__
-        self.params: list[Variable] = _listed(where, params, "such as model.parameters()")
-        if not self.params:
-            raise ArgumentError(f"{where}: got no parameters, expected at least one")
-        for parameter in self.params:
+        given = listed(where, params, "such as model.parameters()")
+        has_groups = bool(given) and all(isinstance(item, Mapping) for item in given)
+        groups = [dict(group) for group in given] if has_groups else [{"params": given}]
+        for group in groups:
+            own = group.get("params")
+            group["params"] = [own] if isinstance(own, Variable) else listed(where, own, "as a group's 'params'")
+        self._as_given: list[Variable] = [parameter for group in groups for parameter in group["params"]]
+        for parameter in self._as_given:
             if not isinstance(parameter, Variable) or not is_float(parameter.dtype):
                 raise DTypeError(f"{where}: got {parameter!r}, expected parameters")
-        self.sparse = set(_listed(where, sparse, "of tables as sparse, such as [model.embed.W]"))
-        if stray := [table for table in self.sparse if table not in self.params or not table.ndim]:
+        self.params = list(dict.fromkeys(self._as_given))
+        if not self.params:
+            raise ArgumentError(f"{where}: got no parameters, expected at least one")
+        self.sparse = set(listed(where, sparse, "of tables as sparse, such as [model.embed.W]"))
+        if stray := [table for table in self.sparse if table not in set(self.params) or not table.ndim]:
             raise ArgumentError(f"{where}: got {stray[0]!r} as sparse, expected a table among the parameters")
         self._slots: dict[tuple[Variable | None, str], Variable] = {}
+        self._configure(**options)
         self.rate = self.slot(None, "lr")
-        self.lr = lr
+        self.rate.value = _rate(where, lr)
+        self.param_groups: list[Group] = []
+        self._own_options: dict[Variable, tuple[Group, dict[str, Any]]] = {}
+        for place, group in enumerate(groups):
+            self._add_group(group, options, self.slot(None, f"lr.{place}") if has_groups else self.rate, lr)
+
+    def _configure(self, **options: Any) -> None:
+        """Check the options, and keep them as attributes."""
+
+    def _add_group(self, given: dict[str, Any], defaults: dict[str, Any], rate: Variable, lr: float) -> None:
+        where, own = type(self).__name__, {key: given[key] for key in given if key not in ("params", "lr", "name")}
+        if unknown := own.keys() - defaults.keys():
+            raise ArgumentError(f"{where}: a group has {sorted(unknown)}, expected some of {['lr', 'name', *defaults]}")
+        checked = copy.copy(self)
+        checked._configure(**defaults | own)
+        group = Group(self, {key: value for key, value in (defaults | given).items() if key != "lr"}, rate)
+        group["lr"] = given.get("lr", lr)
+        group.ratio = 1.0 if "lr" not in given else given["lr"] / lr if lr else None
+        for parameter in dict.fromkeys(given["params"]):
+            if parameter in self._own_options:
+                raise ArgumentError(f"{where}: got {parameter!r} in two groups, expected each parameter in one")
+            self._own_options[parameter] = group, {key: getattr(checked, key) for key in own}
+        self.param_groups.append(group)
 
     @property
     def lr(self) -> float:
-        """The learning rate. It is state, so assigning to it needs no new compilation."""
-        return float(str(self.rate.value))  # The shortest decimal, so that 0.1 reads back as 0.1.
+        """The learning rate. It is state, so assigning to it needs no new compilation. Groups follow in proportion."""
+        return _shortest(self.rate)
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self.rate.value = within(type(self).__name__, "lr", value, 0, float(np.finfo(FLOAT32).max))
+        value = _rate(type(self).__name__, value)
+        following = {group.rate: value * group.ratio for group in self.param_groups if group.ratio is not None}
+        write_variables(following | {self.rate: value})
 
     def slot(
         self, parameter: Variable | None, role: str, dtype: DType | None = None, shape: tuple[int, ...] = ()
@@ -83,60 +142,81 @@ class Optimizer:
     def _begin(self, moving: Collection[Variable], updates: Updates) -> None:
         """Add the updates that all parameters of one step share."""
 
+    @property
+    def _rests_without_gradient(self) -> bool:
+        """Whether a gradient of zero leaves a weight and its slots as they are."""
+        return False
+
     def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         """The next value of ``w``, the parameter in its working dtype. Slots add theirs to ``updates``."""
         raise NotImplementedError
 
-    def minimize(self, loss: Tensor) -> Updates:
-        """The updates of one step down the gradient of ``loss``."""
-        return self.apply(grad(loss, self.params))
+    def minimize(self, loss: Tensor, *, clip_norm: float | None = None, accumulate: int = 1) -> Updates:
+        """The updates of one step down the gradient of ``loss``. The options are those of ``apply``."""
+        grads, options = grad(loss, self.params), {"clip_norm": clip_norm, "accumulate": accumulate}
+        # A subclass may have an apply of its own, which takes no options.
+        return self.apply(grads) if (clip_norm, accumulate) == (None, 1) else self.apply(grads, **options)  # type: ignore[arg-type]
 
-    def apply(self, grads: Iterable[Any] | Mapping[Variable, Any]) -> Updates:
-        """The updates of one step, given a gradient for each parameter. ``None`` leaves one as it is."""
+    def apply(
+        self, grads: Iterable[Any] | Mapping[Variable, Any], *, clip_norm: float | None = None, accumulate: int = 1
+    ) -> Updates:
+        """The updates of one step, given a gradient for each parameter. ``None`` leaves one as it is.
+
+        With ``accumulate``, one call in so many takes a step, by the mean of their gradients. ``clip_norm`` limits the
+        joint L2 norm of what a step goes by.
+        """
+        where, moving = f"{type(self).__name__}.apply", self._gradients(grads)
+        if whole(where, "accumulate", accumulate) < 1:
+            raise ArgumentError(f"{where}: got accumulate={accumulate}, expected at least 1")
+        if accumulate == 1:
+            return self._updates(moving, clip_norm)
+        calls, sums = (
+            self.slot(None, "calls", INT64),
+            {parameter: self.slot(parameter, "pending") for parameter in moving},
+        )
+        totals, is_due = {p: sums[p] + cast(g, sums[p].dtype) for p, g in moving.items()}, calls + 1 >= accumulate
+        stepped = self._updates({parameter: total / accumulate for parameter, total in totals.items()}, clip_norm)
+        waiting = {sums[parameter]: total for parameter, total in totals.items()} | {calls: calls + 1}
+        taken = {state: F.where(is_due, new, state) for state, new in stepped.items()}
+        return taken | {state: F.where(is_due, 0, new) for state, new in waiting.items()}
+
+    def _gradients(self, grads: Iterable[Any] | Mapping[Variable, Any]) -> dict[Variable, Tensor]:
         where = f"{type(self).__name__}.apply"
-        if isinstance(grads, Mapping):
-            grads = [grads.get(parameter) for parameter in self.params]
-        listed = _listed(where, grads, "with a gradient for each parameter")
-        if len(listed) != len(self.params):
-            raise ArgumentError(f"{where}: got {len(listed)} gradients, expected {len(self.params)}")
-        if all(gradient is None for gradient in listed):
-            raise ArgumentError(f"{where}: every gradient is None, so the loss depends on none of these parameters")
+        given = [grads.get(x) for x in self.params] if isinstance(grads, Mapping) else grads
+        given = listed(where, given, "with a gradient for each parameter")
+        owners = self._as_given if len(given) == len(self._as_given) else self.params
+        if len(given) != len(owners):
+            raise ArgumentError(f"{where}: got {len(given)} gradients, expected {len(owners)}")
+        moving = {}
+        for parameter, value in zip(owners, given, strict=True):
+            if value is not None and not parameter.frozen:
+                gradient = floats(where, as_tensor(value, where, parameter.dtype))
+                moving[parameter] = expect(gradient, parameter.shape, f"{where}: the gradient of {parameter!r}")
+        if not moving:
+            raise ArgumentError(
+                f"{where}: every gradient is None, so the loss depends on none of these parameters, or they are frozen"
+            )
+        return moving
+
+    def _updates(self, moving: dict[Variable, Tensor], clip_norm: float | None) -> Updates:
         updates: Updates = {}
-        moving = {parameter: given for parameter, given in zip(self.params, listed, strict=True) if given is not None}
         self._begin(moving, updates)
-        for parameter, given in moving.items():
-            gradient = floats(where, as_tensor(given, where, parameter.dtype))
-            gradient = expect(gradient, parameter.shape, f"{where}: the gradient of {parameter!r}")
+        for parameter, gradient in (moving if clip_norm is None else clip_by_global_norm(moving, clip_norm)).items():
+            assert gradient is not None
+            group, options = self._own_options.get(parameter, (self, {}))
+            rule = copy.copy(self) if options else self
+            vars(rule).update(options)
             with inheriting(current_origin()._replace(layer=gradient.origin.layer)):
-                w = widen(parameter)
-                stepped = self.step(parameter, w, cast(gradient, w.dtype), cast(self.rate, w.dtype), updates)
-                updates[parameter] = cast(stepped, parameter.dtype)
-                if parameter in self.sparse:
-                    own = [x for x in updates if parameter in (x, x.owner) and x.shape == parameter.shape]
-                    is_used = F.not_equal(F.sum(abs(gradient), tuple(range(1, parameter.ndim)), keepdims=True), 0)
-                    updates |= {state: F.where(is_used, updates[state], state) for state in own}
+                rule._update(parameter, gradient, group.rate, updates)
         return updates
 
-
-@overload
-def clip_by_global_norm(  # type: ignore[overload-overlap]
-    grads: Mapping[Variable, Tensor | None], limit: float
-) -> dict[Variable, Tensor | None]: ...
-@overload
-def clip_by_global_norm(grads: Iterable[Tensor | None], limit: float) -> list[Tensor | None]: ...
-def clip_by_global_norm(grads: Any, limit: float) -> Any:
-    """The gradients, a list or a dict, scaled together so that their joint L2 norm is at most ``limit``."""
-    if isinstance(grads, Mapping):
-        return dict(zip(grads, clip_by_global_norm(grads.values(), limit), strict=True))
-    where = "clip_by_global_norm"
-    listed = [None if g is None else floats(where, g) for g in _listed(where, grads, "of gradients")]
-    present = [g for g in listed if g is not None]
-    if within(where, "limit", limit, 0) == 0:
-        raise ArgumentError(f"{where}: got limit=0, expected more than 0")
-    if not present:
-        return listed
-    # The squares of an exploding gradient would overflow float32.
-    squares = (F.sum(wide * wide) for wide in (cast(g, FLOAT64) for g in present))
-    dtype = working_dtype(present)
-    scale = cast(1 / F.maximum(F.sqrt(functools.reduce(F.add, squares)) / limit, 1), dtype)
-    return [None if g is None else cast(cast(g, dtype) * scale, g.dtype) for g in listed]
+    def _update(self, parameter: Variable, gradient: Tensor, rate: Variable, updates: Updates) -> None:
+        w, master = widen(parameter), self.slot(parameter, "master") if parameter.dtype == FLOAT16 else None
+        if master is not None:  # It holds the steps that float16 is too coarse for, unless the weight was assigned.
+            w, master.optional = F.where(F.equal(cast(master, FLOAT16), parameter), master, w), True
+        stepped = self.step(parameter, w, cast(gradient, w.dtype), cast(rate, w.dtype), updates)
+        updates |= {parameter: cast(stepped, parameter.dtype)} | ({} if master is None else {master: stepped})
+        if parameter in self.sparse or (master is not None and parameter.ndim > 1 and self._rests_without_gradient):
+            own = [x for x in updates if (x is parameter or x.owner is parameter) and x.shape == parameter.shape]
+            is_used = F.not_equal(F.sum(abs(gradient), range(1, parameter.ndim), keepdims=True), 0)
+            updates |= {state: F.where(is_used, updates[state], state) for state in own}

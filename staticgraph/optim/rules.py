@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,12 @@ from staticgraph.functions.checks import within
 from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast
-from staticgraph.optim.base import Optimizer, Updates
+from staticgraph.optim.base import Optimizer, Parameters, Updates
 from staticgraph.runtime.state import Variable
+
+
+def _not_negative(optimizer: Optimizer, options: dict[str, Any], *names: str) -> list[float]:
+    return [within(type(optimizer).__name__, name, options[name], 0) for name in names]
 
 
 class SGD(Optimizer):
@@ -24,19 +29,25 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Variable],
-        lr: float,
+        params: Parameters,
+        lr: float = 1e-3,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
         *,
         nesterov: bool = False,
         sparse: Iterable[Variable] = (),
     ) -> None:
-        super().__init__(params, lr, sparse=sparse)
-        self.momentum, self.nesterov = within("SGD", "momentum", momentum, 0), nesterov
-        self.weight_decay = within("SGD", "weight_decay", weight_decay, 0)
-        if nesterov and not momentum:
+        super().__init__(params, lr, sparse=sparse, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
+
+    def _configure(self, **options: Any) -> None:
+        self.momentum, self.weight_decay = _not_negative(self, options, "momentum", "weight_decay")
+        self.nesterov = options["nesterov"]
+        if self.nesterov and not self.momentum:
             raise ArgumentError("SGD: got nesterov=True and momentum=0, expected a momentum above 0")
+
+    @property
+    def _rests_without_gradient(self) -> bool:
+        return type(self) is SGD and not self.momentum and not self.weight_decay
 
     def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         if self.weight_decay:
@@ -55,23 +66,27 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Variable],
+        params: Parameters,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
         *,
         sparse: Iterable[Variable] = (),
     ) -> None:
-        super().__init__(params, lr, sparse=sparse)
-        where = type(self).__name__
+        super().__init__(params, lr, sparse=sparse, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        self._places = {parameter: place for place, parameter in enumerate(self.params)}
+        # Each parameter counts its own steps, so one that joins the training late gets its own bias correction.
+        self._steps = self.slot(None, "t", INT64, (len(self._places),))
+
+    def _configure(self, **options: Any) -> None:
+        where, betas = type(self).__name__, options["betas"]
         self.betas = tuple(within(where, "betas", beta, 0) for beta in (betas if isinstance(betas, Iterable) else ()))
         if len(self.betas) != 2 or max(self.betas) >= 1:
             raise ArgumentError(f"{where}: got betas={betas}, expected two numbers below 1")
-        self.eps, self.weight_decay = within(where, "eps", eps, 0), within(where, "weight_decay", weight_decay, 0)
-        self._places = {parameter: place for place, parameter in enumerate(dict.fromkeys(self.params))}
-        # Each parameter counts its own steps, so one that joins the training late gets its own bias correction.
-        self._steps = self.slot(None, "t", INT64, (len(self._places),))
+        self.eps, self.weight_decay = _not_negative(self, options, "eps", "weight_decay")
+        self.amsgrad = bool(options["amsgrad"])
 
     def _begin(self, moving: Collection[Variable], updates: Updates) -> None:
         updates[self._steps] = self._steps + np.array([parameter in moving for parameter in self._places], INT64)
@@ -87,8 +102,11 @@ class Adam(Optimizer):
         t = F.maximum(cast(updates[self._steps], w.dtype), 1)
         first, second = self.betas
         updates[m] = m * first + g * (1 - first)
-        updates[v] = v * second + g * g * (1 - second)
-        denominator = F.sqrt(updates[v]) * F.rsqrt(_correction(second, t))[place] + self.eps
+        square = updates[v] = v * second + g * g * (1 - second)
+        if self.amsgrad:
+            largest = self.slot(parameter, "v_max")
+            square = updates[largest] = F.maximum(largest, square)
+        denominator = F.sqrt(square) * F.rsqrt(_correction(second, t))[place] + self.eps
         return w - (lr / _correction(first, t))[place] * updates[m] / denominator
 
 
@@ -103,18 +121,27 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        params: Iterable[Variable],
+        params: Parameters,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
         sparse: Iterable[Variable] = (),
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, sparse=sparse)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, sparse=sparse)
 
     def _decayed(self, w: Tensor, g: Tensor, lr: Tensor) -> tuple[Tensor, Tensor]:
         return w * (1 - lr * self.weight_decay), g
+
+
+class AMSGrad(Adam):
+    """Adam that divides by the largest second moment so far."""
+
+    def __init__(self, params: Parameters, *arguments: Any, **options: Any) -> None:
+        options.setdefault("amsgrad", True)
+        super().__init__(params, *arguments, **options)
 
 
 class RMSprop(Optimizer):
@@ -124,7 +151,7 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Variable],
+        params: Parameters,
         lr: float = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
@@ -134,10 +161,12 @@ class RMSprop(Optimizer):
         *,
         sparse: Iterable[Variable] = (),
     ) -> None:
-        super().__init__(params, lr, sparse=sparse)
-        self.alpha, self.eps = within("RMSprop", "alpha", alpha, 0, 1), within("RMSprop", "eps", eps, 0)
-        self.weight_decay = within("RMSprop", "weight_decay", weight_decay, 0)
-        self.momentum, self.centered = within("RMSprop", "momentum", momentum, 0), centered
+        options = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum, "centered": centered}
+        super().__init__(params, lr, sparse=sparse, **options)
+
+    def _configure(self, **options: Any) -> None:
+        self.alpha, self.centered = within("RMSprop", "alpha", options["alpha"], 0, 1), options["centered"]
+        self.eps, self.weight_decay, self.momentum = _not_negative(self, options, "eps", "weight_decay", "momentum")
 
     def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         if self.weight_decay:
@@ -147,7 +176,8 @@ class RMSprop(Optimizer):
         if self.centered:
             mean = self.slot(parameter, "mg")
             updates[mean] = mean * self.alpha + g * (1 - self.alpha)
-            spread = spread - updates[mean] * updates[mean]
+            # The difference is known only to within the rounding of its terms, and below that may be negative.
+            spread = F.maximum(spread - updates[mean] * updates[mean], spread * float(np.finfo(w.dtype).eps))
         direction = g / (F.sqrt(spread) + self.eps)
         if self.momentum:
             velocity = self.slot(parameter, "v")
@@ -162,7 +192,7 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Variable],
+        params: Parameters,
         lr: float = 1e-2,
         lr_decay: float = 0.0,
         weight_decay: float = 0.0,
@@ -171,10 +201,12 @@ class Adagrad(Optimizer):
         *,
         sparse: Iterable[Variable] = (),
     ) -> None:
-        super().__init__(params, lr, sparse=sparse)
-        self.lr_decay, self.eps = within("Adagrad", "lr_decay", lr_decay, 0), within("Adagrad", "eps", eps, 0)
-        self.weight_decay = within("Adagrad", "weight_decay", weight_decay, 0)
-        self.initial_accumulator_value = within("Adagrad", "initial_accumulator_value", initial_accumulator_value, 0)
+        options = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
+        super().__init__(params, lr, sparse=sparse, weight_decay=weight_decay, eps=eps, **options)
+
+    def _configure(self, **options: Any) -> None:
+        self.lr_decay, self.weight_decay, self.eps = _not_negative(self, options, "lr_decay", "weight_decay", "eps")
+        (self.initial_accumulator_value,) = _not_negative(self, options, "initial_accumulator_value")
 
     def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
         if self.weight_decay:
@@ -185,3 +217,34 @@ class Adagrad(Optimizer):
         squares = self.slot(parameter, "sum")
         updates[squares] = squares + g * g
         return w - lr * g / (F.sqrt(updates[squares] + self.initial_accumulator_value) + self.eps)
+
+
+class Adadelta(Optimizer):
+    """Scales the gradient by the ratio of the roots of two moving averages: of the steps' squares, and of its own."""
+
+    label = "adadelta"
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        sparse: Iterable[Variable] = (),
+    ) -> None:
+        super().__init__(params, lr, sparse=sparse, rho=rho, eps=eps, weight_decay=weight_decay)
+
+    def _configure(self, **options: Any) -> None:
+        self.rho = within("Adadelta", "rho", options["rho"], 0, 1)
+        self.eps, self.weight_decay = _not_negative(self, options, "eps", "weight_decay")
+
+    def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
+        if self.weight_decay:
+            g = g + w * self.weight_decay
+        squares, steps = self.slot(parameter, "ms"), self.slot(parameter, "ms_step")
+        updates[squares] = squares * self.rho + g * g * (1 - self.rho)
+        delta = F.sqrt((steps + self.eps) / (updates[squares] + self.eps)) * g
+        updates[steps] = steps * self.rho + delta * delta * (1 - self.rho)
+        return w - lr * delta

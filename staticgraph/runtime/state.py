@@ -29,13 +29,15 @@ last_write = LastWrite()
 class Variable(Stored):
     """A tensor with a stored value at a fixed address, shared by every function that uses it."""
 
-    __slots__ = ("owner", "role")
+    __slots__ = ("frozen", "optional", "owner", "role")
 
     def __init__(self, value: Array, name: str | None = None, *, trainable: bool = False) -> None:
         super().__init__(value, name, trainable=trainable)
         # Unnamed state is called "<owner's name>.<role>", as in "0.W.adam.m".
         self.owner: Variable | None = None
         self.role: str | None = None
+        self.frozen = False  # Optimizers and layers leave it as it is.
+        self.optional = False  # It is zeros after loading a file that lacks it.
 
     @property
     def value(self) -> Array:
@@ -57,7 +59,9 @@ class Variable(Stored):
         return array
 
     def __deepcopy__(self, memo: object) -> Variable:
-        return Variable(self.value, self.name, trainable=self.trainable)
+        twin = Variable(self.value, self.name, trainable=self.trainable)
+        twin.frozen = self.frozen
+        return twin
 
 
 def read_variables(variables: Mapping[Key, Variable]) -> dict[Key, Array]:
@@ -97,5 +101,6 @@ def load_variables(
     exact: bool,
     absent: Sequence[str] = (),
 ) -> None:
+    arrays = {name: np.zeros(v.dims, v.dtype) for name, v in variables.items() if v.optional} | dict(arrays)
     checkpoint.check_match(variables, arrays, source, exact=exact, absent=absent)
     write_variables({variable: arrays[name] for name, variable in variables.items()})

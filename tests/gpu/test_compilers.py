@@ -73,6 +73,19 @@ def test_nvrtc_compiles_transformers():
     assert Compiler().compile(source, "sm_90").startswith(ELF)
 
 
+def test_nvrtc_compiles_the_library():
+    x = sg.input("x", (30, 40))
+    outputs = [
+        F.sort(x),
+        F.cumsum(x, 1),
+        F.lgamma(x),
+        F.fmod(x, F.sinh(x)),
+        F.arctan(F.cast(x, "f8")),
+        sg.random.normal(9),
+    ]
+    assert Compiler().compile(sg.compile([x], outputs, backend="numpy").source("cupy"), "sm_90").startswith(ELF)
+
+
 def test_nvrtc_reports_its_log():
     with pytest.raises(sg.BackendError, match="undeclared_thing"):
         Compiler().compile("__global__ void f() { undeclared_thing(); }", "sm_90")

@@ -125,7 +125,7 @@ def test_no_contraction_and_no_flushing(cupy):
 @pytest.mark.parametrize(("dtype", "rtol"), [("float16", 2e-3), ("float32", 1e-6), ("float64", 1e-14)])
 def test_every_float_function_at_special_values(cupy, dtype, rtol):
     def build(x, y):
-        binary = {"divide", "power"}
+        binary = {"divide", "power", "fmod", "copysign"}
         names = [name for name, rule in RULES.items() if rule.accepts == FLOATS]
         values = [apply(name, x, y) if name in binary else apply(name, x) for name in names]
         return [*values, *(apply(name, x, y) for name in ("maximum", "minimum")), abs(x), F.cast(x, "float16")]

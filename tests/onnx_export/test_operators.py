@@ -8,6 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 import staticgraph as sg
 import staticgraph.functions as F
+from tests.library.cases import TESTED
 from tests.onnx_export import cases
 from tests.onnx_export.runtime import assert_exports, session
 
@@ -43,7 +44,7 @@ def test_random_calls(tmp_path, name, dtype, seeds):
 def test_the_cases_call_every_function():
     spelled_as_operators = {"add", "subtract", "multiply", "divide", "matmul", "pow", "power", "get_item"}
     called = set(re.findall(r"\bF\.(\w+)", Path(cases.__file__).read_text("utf-8")))
-    assert set(F.__all__) - called - spelled_as_operators == {"dropout"}  # It has state: see test_steps.py.
+    assert set(F.__all__) - called - TESTED - spelled_as_operators == {"dropout"}  # It has state: see test_steps.py.
 
 
 def check_inference(path, name, dtype, seed):

@@ -8,8 +8,9 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 
-DOCUMENTED = {name: getattr(F, name) for name in F.__all__} | {
-    name: getattr(sg, name) for name in ("CustomOp", "check_gradients", "cond", "grad", "scan", "while_loop")
+DOCUMENTED = {name: getattr(module, name) for module in (F, sg.random) for name in module.__all__} | {
+    name: getattr(sg, name)
+    for name in "CustomOp check_gradients cond grad hessian hvp jacobian jvp scan vmap while_loop".split()
 }
 
 

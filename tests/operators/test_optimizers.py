@@ -1,5 +1,6 @@
 """Optimizers against the formulas of ``torch.optim``, written out in NumPy."""
 
+import functools
 from collections import defaultdict
 
 import numpy as np
@@ -19,12 +20,13 @@ def sgd(w, g, state, lr, momentum=0, weight_decay=0, nesterov=False):
     return w - lr * (g + momentum * state["v"] if nesterov else state["v"])
 
 
-def adam(w, g, state, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0):
+def adam(w, g, state, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, amsgrad=False):
     g = g + weight_decay * w
     state["t"] += 1
     state["m"] = betas[0] * state["m"] + (1 - betas[0]) * g
     state["v"] = betas[1] * state["v"] + (1 - betas[1]) * g * g
-    m, v = state["m"] / (1 - betas[0] ** state["t"]), state["v"] / (1 - betas[1] ** state["t"])
+    state["used"] = np.maximum(state["used"] * amsgrad, state["v"])
+    m, v = state["m"] / (1 - betas[0] ** state["t"]), state["used"] / (1 - betas[1] ** state["t"])
     return w - lr * m / (np.sqrt(v) + eps)
 
 
@@ -47,7 +49,19 @@ def adagrad(w, g, state, lr, lr_decay=0, weight_decay=0, initial_accumulator_val
     return w - lr / (1 + (state["t"] - 1) * lr_decay) * g / (np.sqrt(initial_accumulator_value + state["sum"]) + eps)
 
 
+def adadelta(w, g, state, lr, rho=0.9, eps=1e-6, weight_decay=0):
+    g = g + weight_decay * w
+    state["square"] = rho * state["square"] + (1 - rho) * g * g
+    delta = np.sqrt(state["delta"] + eps) / np.sqrt(state["square"] + eps) * g
+    state["delta"] = rho * state["delta"] + (1 - rho) * delta * delta
+    return w - lr * delta
+
+
 RULES = [
+    (optim.Adadelta, adadelta, {}),
+    (optim.Adadelta, adadelta, {"rho": 0.5, "eps": 0.1, "weight_decay": 0.1}),
+    (optim.AdamW, adamw, {"betas": (0.9, 0.3), "amsgrad": True}),
+    (optim.AMSGrad, functools.update_wrapper(functools.partial(adam, amsgrad=True), adam), {"betas": (0.9, 0.3)}),
     (optim.Adagrad, adagrad, {}),
     (optim.Adagrad, adagrad, {"lr_decay": 0.3, "weight_decay": 0.1, "initial_accumulator_value": 0.2, "eps": 0.1}),
     (optim.SGD, sgd, {}),

@@ -14,7 +14,7 @@ from staticgraph.backends.cupy.convolution import convolve
 from staticgraph.backends.cupy.device import open_device
 from staticgraph.backends.cupy.executable import CupyExecutable
 from staticgraph.backends.cupy.products import Labelled, contract
-from staticgraph.backends.cupy.scatter import first_equal, put, scatter_add
+from staticgraph.backends.cupy.scatter import argsort, first_equal, put, scatter_add
 from staticgraph.backends.cupy.script import Script
 from staticgraph.backends.cupy.state import device_copy
 from staticgraph.backends.cupy.views import span
@@ -27,6 +27,7 @@ from staticgraph.ir.tensor import Kind
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import CheckIndex, FirstEqual, Put, ScatterAdd
+from staticgraph.ops.ordering import Argsort
 
 
 def _matmul(script: Script, op: Einsum, a: Access, b: Access, result: Access) -> None:
@@ -42,6 +43,7 @@ HEAVY = Table[Callable[..., None]](
         Deconvolution: convolve,
         FilterGradient: convolve,
         ScatterAdd: scatter_add,
+        Argsort: argsort,
         Put: put,
         FirstEqual: first_equal,
     },

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from staticgraph.backends.cupy.commands import BLOCK, FLAG, Launch, ceil_div, kernel_file
 from staticgraph.backends.cupy.script import Script
@@ -11,6 +12,7 @@ from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.program import Access
 from staticgraph.ops.cast import Cast
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
+from staticgraph.ops.ordering import Argsort
 
 
 def _launch(script: Script, name: str, threads: int, *args: Access | int) -> None:
@@ -28,6 +30,16 @@ def _sorted_keys(script: Script, index: Access) -> Access:
         _launch(script, "sg_merge_runs", entries, keys, spare, entries, length)
         keys, spare, length = spare, keys, 2 * length
     return keys
+
+
+def argsort(script: Script, op: Argsort, keys: Access, result: Access) -> None:
+    places, spare = (script.take(keys.shape, INT64) for _ in range(2))
+    count, length = math.prod(keys.shape), keys.shape[-1]
+    for level in range(max(1, (length - 1).bit_length())):
+        sizes = count, length, 1 << level, int(op.descending)
+        _launch(script, f"sg_merge_{keys.dtype.name}", count, keys, places, spare, *sizes)
+        places, spare = spare, places
+    script.copy(result, replace(places, shape=result.shape))
 
 
 def first_equal(script: Script, op: FirstEqual, index: Access, result: Access) -> None:

@@ -13,6 +13,7 @@ from staticgraph.backends.native import library
 from staticgraph.backends.native.cpu import Cpu, Machine
 from staticgraph.backends.native.executable import NativeExecutable, runner
 from staticgraph.backends.native.image import Image, make_image
+from staticgraph.backends.native.lending import lendable, with_inputs_apart
 from staticgraph.backends.native.lowerings import HEAVY, Lowering, builder_of, machine_for
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import find_toolchain
@@ -119,9 +120,10 @@ class NativeBackend(HostBackend):
         copied = (*kernel.reads, *kernel.writes, *kernel.writes) if kernel.on_host else ()
         return sum(x.nbytes for x in copied)
 
-    def image(self, program: Program, literal: bool = True) -> Image:
+    def image(self, program: Program, literal: bool = True, lends: bool = False) -> Image:
+        pitch, program = self._scratch_pitch(program), with_inputs_apart(program) if lends else program
         launches = [None if k.on_host else builder_of(k, self._machine).launch(literal) for k in program.kernels]
-        return make_image(program, launches, self._scratch_pitch(program))
+        return make_image(program, launches, pitch, lendable(program) if lends else {})
 
     def has_room(self, program: Program) -> bool:
         return super().has_room(program) and self.scratch_bytes(program) <= self._scratch.nbytes
@@ -135,7 +137,7 @@ class NativeBackend(HostBackend):
         def is_compiled(image: Image) -> bool:
             return len(library.find(image.units, self.toolchain)) == len(image.units)
 
-        image = self.choose_code(functools.partial(self.image, program), is_compiled, settled)
+        image = self.choose_code(functools.partial(self.image, program, lends=True), is_compiled, settled)
         libraries = library.load(image.units, self.toolchain)
         return lambda: NativeExecutable(program, image, libraries, self.arena, self._scratch, self.toolchain)
 

@@ -43,7 +43,7 @@ class Memory(enum.Enum):
 
 
 class Address(NamedTuple):
-    symbol: Memory | Unit | Tensor  # A tensor is a variable, a constant or a port.
+    symbol: Memory | Unit | Tensor | Buffer  # A tensor is a variable, a constant or a port; a buffer may be lent.
     offset: int = 0  # In bytes, or within the image in words.
 
     def plus(self, nbytes: int) -> Address:
@@ -156,6 +156,15 @@ class Put(Record):
 class FirstEqual(Record):
     entries: int
     bits: int  # Of a place in the hash table.
+
+
+class Sort(Record):
+    rows: int
+    length: int
+    count: int  # The places that are wanted of each row.
+    capacity: int  # Of each half of the scratch.
+    descending: bool
+    tasks: int
 
 
 class Heads(Record):

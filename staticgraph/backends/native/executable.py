@@ -16,9 +16,11 @@ from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES, Image, S
 from staticgraph.backends.native.toolchain import Toolchain
 from staticgraph.backends.native.unit import RUNTIME, Unit
 from staticgraph.backends.protocol import HostExecutable, home_bytes
+from staticgraph.backends.storage import on_a_line
 from staticgraph.errors import BoundsError
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Program
+from staticgraph.ir.tensor import Tensor
 
 KERNEL_BYTES = KERNEL_WORDS * WORD_BYTES
 
@@ -50,15 +52,21 @@ class NativeExecutable(HostExecutable):
         super().__init__(program, arena)
         self._run, self._checks, self._libraries = runner(toolchain), image.checks, libraries
         self._words, self._fault = np.array(image.words, np.int64), np.zeros(2, np.int64)
-        self._memory = {
+        self._memory: dict[Symbol, Array] = {
             Memory.IMAGE: self._words,
             Memory.ARENA: arena,
             Memory.SCRATCH: scratch,
             Memory.FAULT: self._fault,
         }
+        views = [*self.input_views, *self.output_views]
+        self._lent = {
+            place: np.array(image.relocations.get(buffer, []), np.intp) for buffer, place in image.lent.items()
+        }
+        self._memory |= {buffer: views[place] for buffer, place in image.lent.items()}
         self._words[image.relocations.get(Memory.IMAGE, [])] *= WORD_BYTES
         for symbol, places in image.relocations.items():
             self._words[places] += self._address(symbol)
+        self._planned_words = self._words.copy() if self._lent else self._words
         self._start = self._address(Memory.IMAGE)
         self._step = [ctypes.c_void_p(self._start + index * KERNEL_BYTES) for index in (program.setup, self.end)]
         self._on_host: dict[int, Callable[[], None]] = {}
@@ -71,10 +79,12 @@ class NativeExecutable(HostExecutable):
     def _address(self, symbol: Symbol) -> int:
         if isinstance(symbol, Unit):
             return self._libraries[symbol].address(symbol.symbol)
-        return int((self._memory[symbol] if isinstance(symbol, Memory) else home_bytes(symbol)).ctypes.data)
+        return int((home_bytes(symbol) if isinstance(symbol, Tensor) else self._memory[symbol]).ctypes.data)
 
     def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
         """The usual call is spelled out here, since in a small step each Python call would show."""
+        if self._lent:
+            return self._run_in_place(inputs, setup)
         if setup or self._on_host:
             return super().run(inputs, setup)
         try:
@@ -89,11 +99,38 @@ class NativeExecutable(HostExecutable):
             results[place][...] = view
         return results
 
+    def _run_in_place(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
+        try:
+            results = [
+                (on_a_line if place in self._lent else np.empty)(*kind)
+                for place, kind in enumerate(self.result_types, len(inputs))
+            ]
+        except MemoryError:
+            raise self.no_room_for_results() from None
+        copied = []
+        for place, (array, view) in enumerate(
+            zip([*inputs, *results], self.input_views + self.output_views, strict=True)
+        ):
+            is_lent = place in self._lent and array.flags.c_contiguous and array.flags.aligned
+            if place in self._lent:
+                words = self._lent[place]
+                self._words[words] = self._planned_words[words] + is_lent * (array.ctypes.data - view.ctypes.data)
+            if not is_lent and place < len(inputs):
+                view[...] = array
+            elif not is_lent:
+                copied.append((array, view))
+        self._run_in_c(0 if setup else self.program.setup, self.end)
+        for result, view in copied:
+            result[...] = view
+        return results
+
     def _refusal(self, check: int) -> BoundsError:
         return self._checks[check - 1].refusal(int(self._fault[1]))
 
     def run_kernels(self, first: int, end: int) -> None:
         """The updates come after the last kernel in Python, so one call into C applies them all."""
+        for words in self._lent.values():
+            self._words[words] = self._planned_words[words]
         for index, call in self._on_host.items():
             if first <= index < end:
                 self._run_in_c(first, index)

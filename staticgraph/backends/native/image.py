@@ -23,7 +23,7 @@ from staticgraph.ops.indexing import CheckIndex
 
 WORD_BYTES = 8
 KERNEL_WORDS = contract.Kernel.word_count()
-Symbol: TypeAlias = Memory | Unit | Tensor  # A tensor is a variable or a constant.
+Symbol: TypeAlias = Memory | Unit | Tensor | Buffer  # A tensor is a variable or a constant.
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Image:
     words: list[int] = field(default_factory=list)
     relocations: dict[Symbol, list[int]] = field(default_factory=lambda: defaultdict(list))  # Those words hold offsets.
     checks: list[CheckIndex] = field(default_factory=list)  # By the number that a fault reports, less one.
+    lent: Mapping[Buffer, int] = field(default_factory=dict)  # Each is a symbol of its own, since its address varies.
 
     @property
     def units(self) -> list[Unit]:
@@ -90,6 +91,8 @@ class Writer:
         if isinstance(target, Access):
             return self.address(target.buffer).plus(target.offset * target.dtype.itemsize)
         if isinstance(target, Buffer):
+            if target in self.image.lent:
+                return Address(target)
             home = target.home
             return (
                 self.arena.plus(self.program.offsets[target]) if home is None else self.slots.get(home) or Address(home)
@@ -140,8 +143,10 @@ class Writer:
         return self.address(words)
 
 
-def make_image(program: Program, launches: Sequence[Launch | None], scratch_pitch: int) -> Image:
-    image = Image(scratch_pitch)
+def make_image(
+    program: Program, launches: Sequence[Launch | None], scratch_pitch: int, lent: Mapping[Buffer, int]
+) -> Image:
+    image = Image(scratch_pitch, lent=lent)
     Writer(image, program, Address(Memory.ARENA), {}, Address(Memory.SCRATCH), _flushes_denormals(program)).kernels(
         launches
     )

@@ -51,7 +51,9 @@ class LoopPlan(Sweep):
 
     def _innermost(self) -> Loop:
         free = [loop for loop in self.loops if loop.axes[0] not in self.pinned]
-        if not free or (self.gathers and self.loops[-1] not in free):
+        is_light = not any(isinstance(node.op, Elementwise) and not node.op.cheap for node in self.kernel.body)
+        scans_far = self.scan is not None and is_light and bool(self.loops) and self.loops[-1].extent >= LONG
+        if not free or ((self.gathers or scans_far) and self.loops[-1] not in free):
             return NO_LOOP  # Memory runs along a pinned axis.
         long = [loop for loop in free if loop.extent >= LONG]
         return long[-1] if long and free[-1].extent < SHORT else free[-1]

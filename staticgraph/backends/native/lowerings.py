@@ -15,6 +15,7 @@ from staticgraph.backends.native.loops import LoopKernel
 from staticgraph.backends.native.put import FirstEqualKernel, PutKernel
 from staticgraph.backends.native.rows import RowKernel
 from staticgraph.backends.native.scatter import ScatterKernel
+from staticgraph.backends.native.sort import SortKernel
 from staticgraph.backends.native.steps import StepsKernel
 from staticgraph.errors import BackendError
 from staticgraph.ir.dtypes import FLOAT32
@@ -25,6 +26,7 @@ from staticgraph.ops.attention import Attention, AttentionGradient
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
+from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.planned_loop import PlannedLoop
 from staticgraph.ops.shaping import Ints
 
@@ -78,6 +80,7 @@ HEAVY: Table[Lowering] = Table(
         attention.BlockedAttention: Lowering(attention.AttentionKernel),
         attention.BlockedAttentionGradient: Lowering(attention.AttentionKernel),
         PlannedLoop: Lowering(functools.partial(StepsKernel, builder_of)),
+        Argsort: Lowering(SortKernel),
         Put: Lowering(PutKernel),
         FirstEqual: Lowering(FirstEqualKernel),
         ScatterAdd: Lowering(ScatterKernel, epilogue_columns=_all_but_the_first),

@@ -20,6 +20,7 @@ from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
+from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.shaping import ints
 
 View = Callable[[Access], Array]
@@ -87,6 +88,7 @@ HEAVY = Table[Lowering](
         Deconvolution: Lowering(_convolution_bytes),
         FilterGradient: Lowering(_convolution_bytes),
         Put: Lowering(lambda kernel, node: node.inputs[1].nbytes + node.inputs[2].nbytes),
+        Argsort: Lowering(lambda kernel, node: 32 * node.inputs[0].count),
         FirstEqual: Lowering(lambda kernel, node: 8 * node.nbytes),
         ScatterAdd: Lowering(lambda kernel, node: 24 * node.inputs[0].count + 16 * node.count),
     },

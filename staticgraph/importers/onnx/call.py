@@ -17,7 +17,6 @@ from staticgraph.ir.sizes import Dim, Size
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.leaves import constant
-from staticgraph.ops.shaping import reshape, resized, transpose
 
 T = TypeVar("T")
 Converter: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
@@ -115,12 +114,6 @@ def floating(x: Tensor) -> Tensor:
     return widen(x) if is_float(x.dtype) else cast(x, FLOAT64)
 
 
-def along(x: Tensor, axis: int, ndim: int) -> Tensor:
-    """A vector that lies along one of ``ndim`` axes."""
-    return reshape(x, resized((1,) * ndim, axis, x.size))
-
-
-def move_axis(x: Tensor, source: int, target: int) -> Tensor:
-    order = [axis for axis in range(x.ndim) if axis != source]
-    order.insert(target, source)
-    return transpose(x, order)
+def plain(function: Callable[..., Tensor]) -> Converter:
+    """For an operator that is a function of ``F``, with no attributes."""
+    return lambda call, *operands: function(*operands)

@@ -17,8 +17,11 @@ void __syncthreads();
     double name(double); \
     float name##f(float);
 MATH(fabs) MATH(sqrt) MATH(floor) MATH(rint) MATH(sin) MATH(cos) MATH(exp) MATH(log) MATH(log1p) MATH(tanh) MATH(erf)
-double pow(double, double);
-float powf(float, float);
+MATH(expm1)
+#define MATH2(name) \
+    double name(double, double); \
+    float name##f(float, float);
+MATH2(pow) MATH2(fmod) MATH2(copysign)
 }
 
 static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

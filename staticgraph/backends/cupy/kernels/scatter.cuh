@@ -65,3 +65,37 @@ SG_KERNEL sg_put(const sg_u64 *flag, const sg_i64 *index, const sg_u8 *values, s
     if (*flag || line >= outer * entries) return;
     y[(line / entries * rows + index[line % entries]) * row_bytes + SG_THREAD % row_bytes] = values[SG_THREAD];
 }
+
+/* Whether place a of a row comes before place b. A NaN is the largest key, and equal keys keep their order. */
+template <class T> SG_INLINE bool sg_is_before(const T *keys, sg_i64 a, sg_i64 b, sg_i64 descending) {
+    const T low = keys[descending ? b : a], high = keys[descending ? a : b];
+    return low == high || (sg_is_nan(low) && sg_is_nan(high)) ? a < b : low < high || sg_is_nan(high);
+}
+
+/* Merges each pair of sorted runs of places, in each row of the keys. Runs of one are the places themselves. */
+template <class T>
+SG_INLINE void sg_merge_places(const T *keys, const sg_i64 *places, sg_i64 *merged, sg_i64 count, sg_i64 length, sg_i64 run,
+                               sg_i64 descending) {
+    if (SG_THREAD >= count) return;
+    const sg_i64 at = SG_THREAD % length, row = SG_THREAD - at, own = run == 1 ? at : places[SG_THREAD];
+    const sg_i64 other = (at / run ^ 1) * run;
+    sg_i64 low = other, high = other + run < length ? other + run : length;
+    while (low < high) {
+        const sg_i64 middle = (low + high) / 2;
+        if (sg_is_before(keys + row, run == 1 ? middle : places[row + middle], own, descending)) low = middle + 1;
+        else high = middle;
+    }
+    merged[row + at / run / 2 * 2 * run + at % run + low - other] = own;
+}
+
+SG_KERNEL sg_merge_float32(const float *keys, const sg_i64 *places, sg_i64 *merged, sg_i64 count, sg_i64 length, sg_i64 run, sg_i64 down) {
+    sg_merge_places(keys, places, merged, count, length, run, down);
+}
+
+SG_KERNEL sg_merge_float64(const double *keys, const sg_i64 *places, sg_i64 *merged, sg_i64 count, sg_i64 length, sg_i64 run, sg_i64 down) {
+    sg_merge_places(keys, places, merged, count, length, run, down);
+}
+
+SG_KERNEL sg_merge_int64(const sg_i64 *keys, const sg_i64 *places, sg_i64 *merged, sg_i64 count, sg_i64 length, sg_i64 run, sg_i64 down) {
+    sg_merge_places(keys, places, merged, count, length, run, down);
+}

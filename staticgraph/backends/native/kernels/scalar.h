@@ -95,6 +95,30 @@ SG_INLINE float sg_exp_f32(float x) {
     return p * sg_two_to(n >> 1) * sg_two_to(n - (n >> 1)); /* In two steps, to reach denormals and infinity. */
 }
 
+SG_INLINE float sg_expm1_f32(float x) {
+    sg_i32 n;
+    const float p = sg_exp_fraction(sg_select(x < -20, -20, sg_select(x > 89, 89, x)), &n), half = sg_two_to(n - 1);
+    return sg_select(__builtin_fabsf(x) < 0x1p-25f, x, 2 * sg_fma(p, half, half - 0.5f));
+}
+
+/* Exact for whole numbers below 2^52. The result is at most half the divisor in size. */
+SG_INLINE double sg_reduce(double x, double divisor, double inverse) { return x - __builtin_rint(x * inverse) * divisor; }
+
+/* With whole m and n, a = m 2^gap and b = n in units of b's last place. 2^gap is reduced modulo n by squaring. */
+SG_INLINE float sg_fmod_f32(float a, float b) {
+    const sg_i32 size_a = sg_bits(a) & 0x7FFFFFFF, size_b = sg_bits(b) & 0x7FFFFFFF;
+    const sg_i32 scale_a = SG_MAX(size_a >> 23, 1), scale_b = SG_MAX(size_b >> 23, 1), gap = SG_MAX(scale_a - scale_b, 0);
+    const double m = size_a - ((scale_a - 1) << 23), n = size_b - ((scale_b - 1) << 23), inverse = 1 / n;
+    double power = sg_reduce(sg_two_to(gap >> 3), n, inverse);
+    power = sg_reduce(power * power * (1 + (gap >> 2 & 1)), n, inverse);
+    power = sg_reduce(power * power * (1 + (gap >> 1 & 1)), n, inverse);
+    power = sg_reduce(power * power * (1 + (gap & 1)), n, inverse);
+    const float rest = (float)sg_reduce(power * m, n, inverse);
+    const float size = sg_select(rest < 0, rest + (float)n, rest) * 0x1p-23f * sg_two_to(scale_b - 127);
+    const int is_undefined = (size_a >= 0x7F800000) | (size_b > 0x7F800000) | (size_b == 0);
+    return sg_select(is_undefined, __builtin_nanf(""), sg_select(size_a < size_b, a, __builtin_copysignf(size, a)));
+}
+
 SG_INLINE float sg_tanh_f32(float x) {
     sg_i32 n;
     const float size = __builtin_fabsf(x), p = sg_exp_fraction(2 * sg_select(size > 10, 10, size), &n);

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -23,23 +22,8 @@ from staticgraph.ops.reductions import Argmax
 from staticgraph.ops.shaping import reshape
 
 
-def elu(x: Tensor, alpha: float, scale: float = 1) -> Tensor:
-    # The branch that is not taken must not overflow, or its gradient is NaN.
-    return where(x > 0, x, alpha * (F.exp(F.minimum(x, 0) * scale) - 1))
-
-
-def hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
-    return F.clip(x * alpha + beta, 0, 1)
-
-
-def _gelu(call: Call, x: Tensor) -> Tensor:
-    if call.choice("approximate", ("none", "tanh")) == "none":
-        return F.gelu(x)
-    return x * ((1 + F.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))) * 0.5)
-
-
-def _widened(function: Callable[[Call, Tensor], Tensor]) -> Converter:
-    return lambda call, x: cast(function(call, widen(x)), x.dtype)
+def _celu(call: Call, x: Tensor) -> Tensor:
+    return cast(where(x > 0, widen(x), call["alpha"] * F.expm1(F.minimum(widen(x), 0) / call["alpha"])), x.dtype)
 
 
 def _over_rows(function: Callable[[Tensor, int], Tensor]) -> Converter:
@@ -87,24 +71,24 @@ def _dropout(call: Call, x: Tensor, given: Tensor | None = None, training: Tenso
         raise FormatError(f"got ratio={share}, expected at least 0 and below 1")
     if not call.train and call.get("seed") is not None:
         raise FormatError("it asks for the random mask of a seed, which only the runtime that made it can repeat")
-    kept = random_bits(x.shape) >= cast(ratio * 2**32 - 2**31, INT32)
+    kept = random_bits(x.shape, for_mask=True) >= cast(ratio * 2**32 - 2**31, INT32)
     wide = widen(x)
     return [cast(where(kept, wide * cast(1 / (1 - ratio), wide.dtype), 0), x.dtype), cast(kept, mask_dtype)]
 
 
 CONVERTERS: dict[str, Converter] = {
-    "Celu": _widened(lambda call, x: elu(x, call["alpha"], 1 / call["alpha"])),
+    "Celu": _celu,
     "Dropout": _dropout,
-    "Elu": _widened(lambda call, x: elu(x, call["alpha"])),
-    "Gelu": _widened(_gelu),
-    "HardSigmoid": _widened(lambda call, x: hard_sigmoid(x, call["alpha"], call["beta"])),
-    "HardSwish": _widened(lambda call, x: x * hard_sigmoid(x, 1 / 6, 0.5)),
+    "Elu": lambda call, x: F.elu(x, call["alpha"]),
+    "Gelu": lambda call, x: F.gelu(x, call.choice("approximate", ("none", "tanh"))),
+    "HardSigmoid": lambda call, x: F.hard_sigmoid(x, call["alpha"], call["beta"]),
+    "HardSwish": lambda call, x: F.hard_swish(x),
     "Hardmax": _over_rows(_hardmax),
     "LeakyRelu": lambda call, x: F.leaky_relu(x, call["alpha"]),
     "LogSoftmax": _over_rows(_log_softmax),
     "PRelu": lambda call, x, slope: where(x > 0, x, x * slope),
     "Relu": lambda call, x: F.relu(x) if is_float(x.dtype) else cast(F.maximum(numeric(x), 0), x.dtype),
-    "Selu": _widened(lambda call, x: call["gamma"] * elu(x, call["alpha"])),
+    "Selu": lambda call, x: F.selu(x, call["alpha"], call["gamma"]),
     "Sigmoid": lambda call, x: F.sigmoid(x),
     "Softmax": _over_rows(_softmax),
     "Softplus": lambda call, x: F.softplus(x),

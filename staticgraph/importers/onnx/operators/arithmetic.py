@@ -10,7 +10,7 @@ import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import DTypeError
-from staticgraph.importers.onnx.call import Call, Converter, numeric
+from staticgraph.importers.onnx.call import Call, Converter, numeric, plain
 from staticgraph.importers.onnx.files import element_type
 from staticgraph.importers.onnx.hashes import HASH
 from staticgraph.ir.dtypes import FLOAT64, INT32, INT64, is_float
@@ -44,11 +44,6 @@ def _fold(name: str) -> Converter:
     return _arithmetic(lambda *xs: functools.reduce(functools.partial(apply, name), xs))
 
 
-def _formula(function: Callable[[Tensor], Tensor]) -> Converter:
-    """For several steps on floats, which float16 would round one by one."""
-    return lambda call, x: cast(function(widen(x)), x.dtype)
-
-
 def _comparison(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
     return lambda call, a, b: function(numeric(a), numeric(b))
 
@@ -68,11 +63,9 @@ def _mod(call: Call, dividend: Tensor, divisor: Tensor) -> Tensor:
     a, b = numeric(dividend), numeric(divisor)
     if not is_float(a.dtype):
         return cast(a - (_divide(a, b) if call["fmod"] else _floor_divide(a, b)) * b, dividend.dtype)
-    a, b = cast(a, FLOAT64), cast(b, FLOAT64)
-    whole = F.stop_gradient(apply("floor", abs(a / b)) * apply("sign", a / b))
-    rest = where(abs(a) < abs(b), a, a - whole * b)  # An infinite divisor leaves the dividend.
+    rest = F.fmod(widen(a), widen(b))
     if not call["fmod"]:
-        rest = where(F.not_equal(rest, 0) & F.not_equal(rest < 0, b < 0), rest + b, rest)
+        rest = where(F.not_equal(rest, 0) & F.not_equal(rest < 0, b < 0), rest + widen(b), rest)
     return cast(rest, dividend.dtype)
 
 
@@ -96,37 +89,6 @@ def _clip(call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None 
 def _is_inf(call: Call, x: Tensor) -> Tensor:
     above, below = F.equal(x, math.inf), F.equal(x, -math.inf)
     return (above & bool(call["detect_positive"])) | (below & bool(call["detect_negative"]))
-
-
-def _cosh(x: Tensor) -> Tensor:
-    up, down = F.exp(x * 0.5), F.exp(x * -0.5)  # Halves, since exp(x) overflows before cosh(x) does.
-    return up * 0.5 * up + down * 0.5 * down
-
-
-def _expm1(x: Tensor) -> Tensor:
-    near = abs(x) < 1
-    small = where(near, x, 0)
-    return where(near, F.tanh(small * 0.5) * (F.exp(small) + 1), F.exp(x) - 1)
-
-
-def _atan(x: Tensor) -> Tensor:
-    """Three halvings of the angle bring the tangent below 0.2, where its series converges fast."""
-    tangent = F.clip(x, -1e18, 1e18)
-    for _ in range(3):
-        tangent = tangent / (1 + F.sqrt(1 + tangent * tangent))
-    square, terms = tangent * tangent, 12 if x.dtype == FLOAT64 else 6
-    series = 1 / (2 * terms - 1) - square / (2 * terms + 1)
-    for term in reversed(range(terms - 1)):
-        series = 1 / (2 * term + 1) - square * series
-    return 8 * tangent * series
-
-
-def _asinh(x: Tensor) -> Tensor:
-    size = where(x < 0, -x, x)  # Not abs, whose gradient at 0 is 0.
-    small, large = F.minimum(size, 1e9), F.maximum(size, 1e9)
-    exact = apply("log1p", small + small * small / (1 + F.sqrt(1 + small * small)))
-    y = where(size > 1e9, F.log(large) + math.log(2), exact)
-    return where(x < 0, -y, y)
 
 
 def _bitwise(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
@@ -205,14 +167,14 @@ def _hash(call: Call, a: Tensor, b: Tensor) -> Tensor:
 CONVERTERS: dict[str, Converter] = {
     HASH: _hash,
     "Abs": _primitive("absolute"),
-    "Acos": _formula(lambda x: 2 * _atan(F.sqrt((1 - x) / (1 + x)))),
-    "Acosh": _formula(lambda x: 2 * _asinh(F.sqrt((x - 1) * 0.5))),
+    "Acos": plain(F.arccos),
+    "Acosh": plain(F.arccosh),
     "Add": _primitive("add"),
     "And": lambda call, a, b: a & b,
-    "Asin": _formula(lambda x: 2 * _atan(x / (1 + F.sqrt((1 - x) * (1 + x))))),
-    "Asinh": _formula(_asinh),
-    "Atan": _formula(_atan),
-    "Atanh": _formula(lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5),
+    "Asin": plain(F.arcsin),
+    "Asinh": plain(F.arcsinh),
+    "Atan": plain(F.arctan),
+    "Atanh": plain(F.arctanh),
     "BitShift": _bit_shift,
     "BitwiseAnd": _bitwise(lambda a, b: a & b),
     "BitwiseNot": _arithmetic(lambda x: -1 - x),
@@ -220,23 +182,23 @@ CONVERTERS: dict[str, Converter] = {
     "BitwiseXor": _bitwise(F.not_equal),
     "Cast": lambda call, x: cast(x, element_type(call["to"])),
     "CastLike": lambda call, x, like: cast(x, like.dtype),
-    "Ceil": lambda call, x: -apply("floor", -x),
+    "Ceil": plain(F.ceil),
     "Clip": _clip,
     "Cos": _primitive("cos"),
-    "Cosh": _formula(_cosh),
+    "Cosh": plain(F.cosh),
     "Div": _arithmetic(_divide),
     "Equal": _comparison(F.equal),
     "Erf": _primitive("erf"),
     "Exp": _primitive("exp"),
-    "Expm1": _formula(_expm1),
+    "Expm1": plain(F.expm1),
     "Floor": _primitive("floor"),
     "Greater": _comparison(Tensor.__gt__),
     "GreaterOrEqual": _comparison(Tensor.__ge__),
     "IsInf": _is_inf,
-    "IsNaN": lambda call, x: F.not_equal(x, x),
+    "IsNaN": plain(F.isnan),
     "Less": _comparison(Tensor.__lt__),
     "LessOrEqual": _comparison(Tensor.__le__),
-    "Log": _formula(_log),
+    "Log": lambda call, x: cast(_log(widen(x)), x.dtype),
     "Log1p": _primitive("log1p"),
     "Max": _fold("maximum"),
     "Mean": _arithmetic(lambda *xs: functools.reduce(F.add, map(widen, xs)) / len(xs)),
@@ -251,11 +213,11 @@ CONVERTERS: dict[str, Converter] = {
     "Round": _primitive("rint"),
     "Sign": _primitive("sign"),
     "Sin": _primitive("sin"),
-    "Sinh": _formula(lambda x: F.tanh(x) * _cosh(x)),
+    "Sinh": plain(F.sinh),
     "Sqrt": _primitive("sqrt"),
     "Sub": _primitive("subtract"),
     "Sum": _fold("add"),
-    "Tan": _formula(lambda x: F.sin(x) / F.cos(x)),
+    "Tan": plain(F.tan),
     "Where": _where,
     "Xor": _comparison(F.not_equal),
 }

@@ -16,7 +16,7 @@ import staticgraph.functions as F
 from staticgraph.errors import FormatError, ShapeError
 from staticgraph.functions.checks import one_axis
 from staticgraph.functions.control import cond, scan, while_loop
-from staticgraph.importers.onnx.call import Call, Converter, counted, move_axis
+from staticgraph.importers.onnx.call import Call, Converter, counted
 from staticgraph.importers.onnx.structure import Body
 from staticgraph.ir.dtypes import INT64, is_float
 from staticgraph.ir.sizes import larger, shapes_differ
@@ -27,7 +27,7 @@ from staticgraph.ops.elementwise import is_function
 from staticgraph.ops.indexing import CheckIndex
 from staticgraph.ops.leaves import Input, constant
 from staticgraph.ops.recurrence import Recurrence
-from staticgraph.ops.shaping import reshape
+from staticgraph.ops.shaping import move_axis, reshape
 from staticgraph.ops.slicing import narrow
 
 MOST_STEPS = 10_000

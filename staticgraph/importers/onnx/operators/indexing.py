@@ -8,23 +8,22 @@ from collections.abc import Sequence
 import staticgraph.functions as F
 from staticgraph.errors import ShapeError
 from staticgraph.functions.checks import integers
-from staticgraph.importers.onnx.call import Call, Converter, along, fixed, floating, move_axis
+from staticgraph.functions.indexing import from_either_end
+from staticgraph.importers.onnx.call import Call, Converter, fixed, floating
 from staticgraph.importers.onnx.known import NotKnown
-from staticgraph.importers.onnx.operators.reductions import product_along
-from staticgraph.ir.dtypes import INT64, is_float
+from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.sizes import Dim, Shape, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
 from staticgraph.ops.cast import cast, expect
 from staticgraph.ops.elementwise import apply, where
-from staticgraph.ops.indexing import CheckIndex, Take, scatter_add
+from staticgraph.ops.indexing import CheckIndex, Take, scatter_add, take
 from staticgraph.ops.leaves import positions
-from staticgraph.ops.shaping import reshape, transpose
+from staticgraph.ops.shaping import along, reshape
 
 
 def _checked(index: Tensor, size: Dim) -> Tensor:
-    index = cast(CheckIndex(-size, size, "index")(integers("indices", index, "indices")), INT64)
-    return where(index < 0, index + size, index)
+    return from_either_end(integers("indices", index, "indices"), size, "index")
 
 
 def _rows(shape: Shape, indices: Sequence[Tensor]) -> Tensor:
@@ -37,12 +36,6 @@ def _rows(shape: Shape, indices: Sequence[Tensor]) -> Tensor:
 
 def _as_rows(x: Tensor, axes: int) -> Tensor:
     return reshape(x, (product(x.shape[:axes]), *x.shape[axes:]))
-
-
-def take(x: Tensor, index: Tensor, axis: int) -> Tensor:
-    """``numpy.take``, for indices that are in range and not negative."""
-    y = Take()(move_axis(x, axis, 0), index)
-    return transpose(y, [*range(index.ndim, index.ndim + axis), *range(index.ndim), *range(index.ndim + axis, y.ndim)])
 
 
 def _gather(call: Call, x: Tensor, index: Tensor) -> Tensor:
@@ -95,7 +88,7 @@ def scatter(x: Tensor, axes: int, rows: Tensor, updates: Tensor, reduction: str 
     else:  # Only sums can be scattered, so each row looks at every update.
         mine = F.equal(along(positions((count,), 0), 0, old.ndim + 1), along(rows, 1, old.ndim + 1))
         if reduction == "mul":
-            y = old * F.squeeze(product_along(where(mine, new, 1), 1), 1)
+            y = old * F.prod(where(mine, new, 1), 1)
         elif reduction == "max":
             y = F.maximum(old, F.max(where(mine, new, -float("inf")), 1))
         else:

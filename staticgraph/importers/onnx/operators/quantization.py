@@ -6,16 +6,16 @@ import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import DTypeError
-from staticgraph.importers.onnx.call import Call, Converter, along
+from staticgraph.importers.onnx.call import Call, Converter
 from staticgraph.importers.onnx.files import element_type
-from staticgraph.importers.onnx.operators.indexing import take
 from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import apply
+from staticgraph.ops.indexing import take
 from staticgraph.ops.leaves import Iota
-from staticgraph.ops.shaping import reshape, resized
+from staticgraph.ops.shaping import along, reshape, resized
 
 
 def _spread(call: Call, setting: Tensor, x: Tensor) -> Tensor:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import staticgraph.functions as F
 from staticgraph.errors import FormatError, ShapeError
 from staticgraph.functions.recurrent import recur, running_rows
-from staticgraph.importers.onnx.call import Call, Converter, counted, move_axis
-from staticgraph.importers.onnx.operators.activations import elu, hard_sigmoid
+from staticgraph.importers.onnx.call import Call, Converter, counted
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import where
+from staticgraph.ops.shaping import move_axis
 from staticgraph.ops.slicing import split
 
 Activation = Callable[[Tensor], Tensor]
@@ -23,8 +23,8 @@ Activation = Callable[[Tensor], Tensor]
 # Each with the defaults of the alpha and beta that it takes.
 ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
-    "elu": (elu, (1,)),
-    "hardsigmoid": (hard_sigmoid, (0.2, 0.5)),
+    "elu": (F.elu, (1,)),
+    "hardsigmoid": (F.hard_sigmoid, (0.2, 0.5)),
     "leakyrelu": (F.leaky_relu, (0.01,)),
     "relu": (F.relu, ()),
     "scaledtanh": (lambda x, alpha, beta: alpha * F.tanh(x * beta), (1, 1)),

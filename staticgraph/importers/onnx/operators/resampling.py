@@ -1,4 +1,4 @@
-"""Resizing images, one axis at a time, and sampling them at given places.
+"""Where ONNX's Resize reads each axis.
 
 Coordinates are graph on constants and named sizes, which the compiler folds once the sizes are bound.
 """
@@ -6,35 +6,22 @@ Coordinates are graph on constants and named sizes, which the compiler folds onc
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import staticgraph.functions as F
 from staticgraph.errors import FormatError, ShapeError
-from staticgraph.functions.checks import check_image
-from staticgraph.importers.onnx.call import (
-    Call,
-    Converter,
-    along,
-    counted,
-    distinct_axes,
-    fixed,
-    floating,
-    move_axis,
-)
+from staticgraph.functions.sampling import interpolate, nearest_inside
+from staticgraph.importers.onnx.call import Call, Converter, counted, distinct_axes, fixed, floating
 from staticgraph.importers.onnx.known import Ratio
-from staticgraph.importers.onnx.operators.indexing import take
 from staticgraph.ir.dtypes import FLOAT64, INT64, is_float
-from staticgraph.ir.sizes import Dim, below, larger, product
+from staticgraph.ir.sizes import Dim, below, larger
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.broadcast import broadcast, full
-from staticgraph.ops.cast import cast, expect
+from staticgraph.ops.cast import cast
 from staticgraph.ops.elementwise import apply, where
-from staticgraph.ops.indexing import Take
-from staticgraph.ops.leaves import Iota, SizeValue, positions
-from staticgraph.ops.shaping import reshape, resized
+from staticgraph.ops.indexing import take
+from staticgraph.ops.leaves import Iota, SizeValue
+from staticgraph.ops.shaping import along, reshape
 
 CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 TRANSFORMS = (*CENTRED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize")
@@ -102,40 +89,10 @@ def _value(scale: Ratio) -> float:
     return fixed("scale", scale.top) / fixed("scale", scale.bottom)
 
 
-def _index(place: Tensor, size: Dim) -> Tensor:
-    """The nearest place inside. NaN goes to 0, so the index is always in range."""
-    return cast(where(place > 0, F.minimum(place, size - 1), 0), INT64)
-
-
 def _rounded(place: Tensor, rounding: str) -> Tensor:
     if rounding in ("floor", "round_prefer_ceil"):
         return apply("floor", place if rounding == "floor" else place + 0.5)
     return -apply("floor", -place if rounding == "ceil" else 0.5 - place)
-
-
-def _kernel(distance: Tensor, cubic: float | None) -> Tensor:
-    """The weight of an element at a distance: a triangle, or Keys's cubic with this coefficient."""
-    if cubic is None:
-        return F.relu(1 - distance)
-    near = ((cubic + 2) * distance - (cubic + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * cubic
-    return where(distance <= 1, near, where(distance < 2, far, 0))
-
-
-def _interpolated(call: Call, x: Tensor, stretch: Stretch, place: Tensor) -> Tensor:
-    cubic = call["cubic_coeff_a"] if call["mode"] == "cubic" else None
-    shrink = min(_value(stretch.scale), 1) if call.get("antialias") else 1
-    reach, base = math.ceil((1 if cubic is None else 2) / shrink), apply("floor", place)
-    taps = [base + offset for offset in range(1 - reach, reach + 1)]
-    weights = [_kernel(abs(tap - place) * shrink, cubic) for tap in taps]
-    if call.get("exclude_outside"):
-        weights = [where((tap >= 0) & (tap < stretch.size), w, 0) for tap, w in zip(taps, weights, strict=True)]
-    total = functools.reduce(F.add, weights)
-    terms = (
-        take(x, _index(tap, stretch.size), stretch.axis) * along(cast(w / total, x.dtype), stretch.axis, x.ndim)
-        for tap, w in zip(taps, weights, strict=True)
-    )
-    return functools.reduce(F.add, terms)
 
 
 def _repeats(transform: str, rounding: str) -> bool:
@@ -160,12 +117,13 @@ def _resize(call: Call, x: Tensor, *given: Tensor | None) -> Tensor:
         rounding = call.choice("nearest_mode", ROUNDINGS, "ceil" if factor == 0 else "floor")
         place = stretch.coordinates(transform)
         if nearest and whole and _repeats(transform, rounding):
-            spaced = F.expand_dims(y, axis + 1)
-            y = reshape(broadcast(spaced, resized(spaced.shape, axis + 1, factor)), resized(y.shape, axis, stretch.out))
+            y = F.repeat(y, factor, axis)
         elif nearest:
-            y = take(y, _index(_rounded(place, rounding), stretch.size), axis)
+            y = take(y, nearest_inside(_rounded(place, rounding), stretch.size), axis)
         else:
-            y = _interpolated(call, y, stretch, place)
+            cubic = call["cubic_coeff_a"] if call["mode"] == "cubic" else None
+            shrink = min(_value(stretch.scale), 1) if call.get("antialias") else 1
+            y = interpolate(y, axis, place, cubic, shrink, bool(call.get("exclude_outside")))
         if stretch.region is not None:
             inside.append(along((place >= 0) & (place <= stretch.size - 1), axis, x.ndim))
     if inside:
@@ -173,46 +131,8 @@ def _resize(call: Call, x: Tensor, *given: Tensor | None) -> Tensor:
     return cast(y if nearest or is_float(x.dtype) else apply("rint", y), x.dtype)
 
 
-def _reflected(place: Tensor, size: Dim, corners: bool) -> Tensor:
-    """Mirrored into the image, whose border lies at the centres of its outer pixels or at their edges."""
-    low, span = (0, larger(size - 1, 1)) if corners else (-0.5, size)
-    shifted = place - low
-    turn = shifted - apply("floor", shifted / (2 * span)) * (2 * span)
-    return where(turn > span, 2 * span - turn, turn) + low
-
-
-def _grid_taps(call: Call, grid: Tensor, size: Dim) -> list[tuple[Tensor, Tensor]]:
-    """The index and the weight of each element that is read along one axis."""
-    corners, padding = bool(call["align_corners"]), call.choice("padding_mode", ("zeros", "border", "reflection"))
-    mode = call.choice("mode", ("nearest", "linear", "cubic", "bilinear", "bicubic")).removeprefix("bi")
-    place = (grid + 1) * 0.5 * (size - 1) if corners else ((grid + 1) * size - 1) * 0.5
-    base = apply("rint" if mode == "nearest" else "floor", place)
-    taps, one = [], full(place.shape, 1, place.dtype)
-    for offset in {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]:
-        tap = F.stop_gradient(base + offset)
-        distance = place - tap if offset <= 0 else tap - place  # Not abs, which has no slope on a pixel's centre.
-        w = one if mode == "nearest" else 1 - distance if mode == "linear" else _kernel(distance, -0.75)
-        if padding == "zeros":
-            w = where((tap >= 0) & (tap < size), w, 0)
-        taps.append(
-            (_index(apply("rint", _reflected(tap, size, corners)) if padding == "reflection" else tap, size), w)
-        )
-    return taps
-
-
 def _grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
-    check_image("sampling", x, None)
-    counted("sizes of the grid", grid.shape, x.ndim)
-    wide, size = floating(x), x.shape[2:]
-    grid = cast(expect(grid, (x.shape[0], *grid.shape[1:-1], len(size)), "the grid"), wide.dtype)
-    pixels = reshape(move_axis(wide, 1, x.ndim - 1), (x.shape[0] * product(size), x.shape[1]))
-    terms = []
-    for corner in itertools.product(*(_grid_taps(call, grid[..., -1 - axis], d) for axis, d in enumerate(size))):
-        row = positions(grid.shape[:-1], 0)
-        for (index, _), d in zip(corner, size, strict=True):
-            row = row * d + index
-        terms.append(Take()(pixels, row) * F.expand_dims(functools.reduce(F.multiply, (w for _, w in corner)), -1))
-    return cast(move_axis(functools.reduce(F.add, terms), x.ndim - 1, 1), x.dtype)
+    return cast(F.grid_sample(floating(x), grid, call["mode"], call["padding_mode"], call["align_corners"]), x.dtype)
 
 
 CONVERTERS: dict[str, Converter] = {"GridSample": _grid_sample, "Resize": _resize, "Upsample": _resize}

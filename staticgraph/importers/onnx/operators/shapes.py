@@ -8,7 +8,8 @@ import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import FormatError, ShapeError
-from staticgraph.importers.onnx.call import Call, Converter, counted, distinct_axes, fixed, numeric
+from staticgraph.functions.shapes import extend
+from staticgraph.importers.onnx.call import Call, Converter, counted, distinct_axes, numeric
 from staticgraph.importers.onnx.files import element_type
 from staticgraph.ir.dtypes import BOOL, FLOAT32, INT64, is_float
 from staticgraph.ir.sizes import Dim, at_most, below, is_static, larger, positive, product, smaller
@@ -17,7 +18,7 @@ from staticgraph.ops.broadcast import broadcast, common_shape, full
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.leaves import Iota, SizeValue, constant, positions
-from staticgraph.ops.shaping import ints, reshape, resized, transpose
+from staticgraph.ops.shaping import ints, reshape, resized
 from staticgraph.ops.slicing import Pad, Slice, narrow, pad, split
 
 FAR = 2**31 - 1  # Exporters write "to the end" as the largest int32 or int64.
@@ -62,10 +63,7 @@ def _eye_like(call: Call, x: Tensor) -> Tensor:
 
 
 def _trilu(call: Call, x: Tensor, k: Tensor | None = None) -> Tensor:
-    if x.ndim < 2:
-        raise ShapeError(f"got shape {x.shape}, expected at least two axes")
-    diagonal, first = positions(x.shape[-2:], 1) - positions(x.shape[-2:], 0), 0 if k is None else reshape(k, ())
-    return where(diagonal >= first if call["upper"] else diagonal <= first, x, 0)
+    return (F.triu if call["upper"] else F.tril)(x, 0 if k is None else reshape(k, ()))
 
 
 def _reshape(call: Call, x: Tensor, shape: Tensor) -> Tensor:
@@ -84,12 +82,6 @@ def _flatten(call: Call, x: Tensor) -> Tensor:
 
 def _expand(call: Call, x: Tensor, shape: Tensor) -> Tensor:
     return broadcast(x, common_shape("expand", [tuple(call.sizes("shape", shape)), x.shape]))
-
-
-def _tile(call: Call, x: Tensor, repeats: Tensor) -> Tensor:
-    pairs = list(zip(counted("repeats", call.sizes("repeats", repeats), x.ndim), x.shape, strict=True))
-    spaced = reshape(x, [size for _, length in pairs for size in (1, length)])
-    return reshape(broadcast(spaced, tuple(size for pair in pairs for size in pair)), list(map(product, pairs)))
 
 
 def _slice(call: Call, x: Tensor, *given: Tensor | None) -> Tensor:
@@ -166,44 +158,6 @@ def _pad(
     return where(inside, pad(x, tuple(before), tuple(shape)), fill)
 
 
-def extend(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tensor:
-    """``numpy.pad`` along one axis with the tensor's own elements."""
-    size = x.shape[axis]
-    if before == after == 0:
-        return x
-    if size == 0:
-        raise ShapeError(f"got shape {x.shape}, expected an element to repeat on axis {axis}")
-    if mode == "edge":
-        first = broadcast(narrow(x, axis, 0, 1), resized(x.shape, axis, before))
-        last = broadcast(narrow(x, axis, size - 1, 1), resized(x.shape, axis, after))
-    elif below(size - 1, before) or below(size - 1, after):  # More than once around.
-        period = size if mode == "wrap" else larger(2 * size - 2, 1)
-        index = np.arange(-fixed("pads", before), fixed("size", size + after)) % fixed("size", period)
-        return F.get_item(x, (*[slice(None)] * axis, np.where(index < size, index, period - index)))
-    elif mode == "wrap":
-        first, last = narrow(x, axis, size - before, before), narrow(x, axis, 0, after)
-    else:
-        first, last = F.flip(narrow(x, axis, 1, before), axis), F.flip(narrow(x, axis, size - 1 - after, after), axis)
-    return F.concat([first, x, last], axis)
-
-
-def _depth_to_space(call: Call, x: Tensor) -> Tensor:
-    (n, c, h, w), block = counted("sizes", x.shape, 4), call["blocksize"]
-    depth = c // (block * block)
-    if call.choice("mode", ("DCR", "CRD"), "DCR") == "DCR":
-        moved = transpose(reshape(x, (n, block, block, depth, h, w)), (0, 3, 4, 1, 5, 2))
-    else:
-        moved = transpose(reshape(x, (n, depth, block, block, h, w)), (0, 1, 4, 2, 5, 3))
-    return reshape(moved, (n, depth, h * block, w * block))
-
-
-def _space_to_depth(call: Call, x: Tensor) -> Tensor:
-    (n, c, h, w), block = counted("sizes", x.shape, 4), call["blocksize"]
-    order = (0, 3, 5, 1, 2, 4) if call.choice("mode", ("DCR", "CRD"), "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
-    moved = transpose(reshape(x, (n, c, h // block, block, w // block, block)), order)
-    return reshape(moved, (n, c * block * block, h // block, w // block))
-
-
 def _one_hot(call: Call, index: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     (size,) = counted("depth", call.sizes("depth", depth), 1)
     axis = call.axis(index.ndim + 1)
@@ -218,7 +172,7 @@ CONVERTERS: dict[str, Converter] = {
     "Concat": lambda call, *xs: F.concat(xs, call["axis"]),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
-    "DepthToSpace": _depth_to_space,
+    "DepthToSpace": lambda call, x: F.depth2space(x, call["blocksize"], mode=call.get("mode", "DCR")),
     "Expand": _expand,
     "EyeLike": _eye_like,
     "Flatten": _flatten,
@@ -230,10 +184,10 @@ CONVERTERS: dict[str, Converter] = {
     "Shape": _shape,
     "Size": lambda call, x: SizeValue(x.size, INT64)(),
     "Slice": _slice,
-    "SpaceToDepth": _space_to_depth,
+    "SpaceToDepth": lambda call, x: F.space2depth(x, call["blocksize"], mode=call.get("mode", "DCR")),
     "Split": _split,
     "Squeeze": lambda call, x, axes=None: F.squeeze(x, call.ints("axes", axes) or None),
-    "Tile": _tile,
+    "Tile": lambda call, x, repeats: F.tile(x, counted("repeats", call.sizes("repeats", repeats), x.ndim)),
     "Transpose": lambda call, x: F.transpose(x, call.get("perm")),
     "Trilu": _trilu,
     "Unsqueeze": lambda call, x, axes=None: F.expand_dims(x, call.ints("axes", axes)),

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from staticgraph.errors import FormatError, ShapeError
 from staticgraph.functions.checks import check_image, floats, per_axis
 from staticgraph.functions.products import biased, weight
+from staticgraph.functions.reduction import root
 from staticgraph.importers.onnx.call import Call, Converter, counted, fixed
 from staticgraph.importers.onnx.operators.indexing import scatter
-from staticgraph.importers.onnx.operators.reductions import root
 from staticgraph.ir.dtypes import FLOAT32, INT64, is_float
 from staticgraph.ir.sizes import Dim, Shape, is_static, larger, product, row_major, smaller
 from staticgraph.ir.tensor import Tensor

@@ -1,0 +1,61 @@
+/* sort.h: the places of the first elements of each row in sorted order. args: the keys and the result, both dense. */
+#include "kernel.h"
+
+typedef struct {
+    real key;
+    sg_i64 place;
+} item;
+
+/* Strictly. A NaN is the largest. */
+SG_INLINE int is_before(real a, real b, int descending) {
+    const real low = descending ? b : a, high = descending ? a : b;
+    return !(low >= high) & (low == low);
+}
+
+/* A merge sort from the bottom up, which keeps equal keys in their order. It returns the half that has the result. */
+SG_INLINE item *merge_all(item *from, item *to, long count, int descending) {
+    for (long run = 1; run < count; run *= 2) {
+        for (long start = 0; start < count; start += 2 * run) {
+            const long middle = SG_MIN(start + run, count), end = SG_MIN(start + 2 * run, count);
+            long left = start, right = middle, at = start;
+            while (left < middle && right < end) {
+                const long overtakes = is_before(from[right].key, from[left].key, descending);
+                to[at++] = from[left + ((right - left) & -overtakes)];
+                right += overtakes, left += 1 - overtakes;
+            }
+            while (left < middle) to[at++] = from[left++];
+            while (right < end) to[at++] = from[right++];
+        }
+        item *const merged = to;
+        to = from, from = merged;
+    }
+    return from;
+}
+
+/* Whenever the list is full it is sorted and cut back, and from then on only keys before its last one join it. */
+SG_INLINE void sort_row(const sg_sort *p, const real *keys, sg_i64 *places, item *scratch, int descending) {
+    item *list = scratch;
+    for (long at = 0, held = 0; at < p->length; held = p->count) {
+        const int is_cut = held > 0;
+        const real last = is_cut ? list[held - 1].key : 0;
+        for (; at < p->length && held < p->capacity; at++)
+            if (!is_cut || is_before(keys[at], last, descending)) list[held++] = (item){keys[at], at};
+        list = merge_all(list, list == scratch ? scratch + p->capacity : scratch, held, descending);
+    }
+    for (long at = 0; at < p->count; at++) places[at] = list[at].place;
+}
+
+static void sort_task(const sg_kernel *k, long task, long thread) {
+    const sg_sort *const p = k->params;
+    item *const scratch = (item *)(k->scratch + thread * k->scratch_pitch);
+    for (long row = p->rows * task / p->tasks; row < p->rows * (task + 1) / p->tasks; row++) {
+        const real *const keys = (const real *)k->parts.entry.args[0] + row * p->length;
+        sg_i64 *const places = (sg_i64 *)k->parts.entry.args[1] + row * p->count;
+        if (p->descending) sort_row(p, keys, places, scratch, 1);
+        else sort_row(p, keys, places, scratch, 0);
+    }
+}
+
+SG_EXPORT void sg_run_sort(const sg_kernel *k, const sg_runner *runner) {
+    runner->parallel(k, sort_task, ((const sg_sort *)k->params)->tasks);
+}

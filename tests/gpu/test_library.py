@@ -1,0 +1,22 @@
+import pytest
+
+from tests.library.test_accuracy import check_sort
+from tests.library.test_functions import check_together
+from tests.library.test_random import check_same_draws
+
+
+def test_the_new_primitives(backend):
+    check_together(
+        ["arctan2", "lgamma", "sinh", "fmod", "cumsum", "cumprod", "sort", "top_k", "inv"], "float32", backend
+    )
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype", "descending"), [(1, "f4", False), (300, "f4", True), (77, "f8", False), (20, "i8", True)]
+)
+def test_sorting(backend, length, dtype, descending):
+    check_sort(backend, length, 3, length, dtype, descending)
+
+
+def test_random_values(backend):
+    check_same_draws(backend)
