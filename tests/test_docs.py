@@ -1,6 +1,7 @@
 """The README and the docs: their Python runs, their links lead somewhere, and the reference is complete."""
 
 import re
+import runpy
 import textwrap
 from pathlib import Path
 
@@ -52,6 +53,11 @@ def test_links_lead_somewhere(page):
 def test_the_reference_has_every_public_name():
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text("utf-8")))
     assert [name for module in (sg, nn, optim, schedules, data) for name in module.__all__ if name not in words] == []
+
+
+def test_the_function_reference_follows_the_docstrings():
+    script = runpy.run_path(str(ROOT / "docs/reference.py"))
+    assert script["PAGE"].read_text("utf-8") == script["text"](), "run python docs/reference.py"
 
 
 @pytest.mark.parametrize("name", ["train", "plan"])
