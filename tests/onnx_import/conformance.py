@@ -13,6 +13,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import staticgraph as sg
+from staticgraph.importers.onnx.operators import draws
 
 
 @functools.cache
@@ -44,7 +45,11 @@ def build(case):
 
 
 def verdict(case, backend):
-    """``("passed" | "refused" | "wrong" | "crashed", why)``."""
+    """``("passed" | "drawn" | "refused" | "wrong" | "crashed", why)``.
+
+    A case that expects the draws of another generator is "drawn": only its shapes and dtypes are compared.
+    """
+    drawn = any(node.op_type in draws.CONVERTERS for node in case.model.graph.node)
     try:
         inputs, arrays, outputs = build(case)
         outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
@@ -59,10 +64,12 @@ def verdict(case, backend):
         return "crashed", repr(error)
     try:
         for result, expected in zip(results, map(as_array, case.data_sets[0][1]), strict=True):
-            np.testing.assert_allclose(result, np.asarray(expected), rtol=case.rtol, atol=case.atol, strict=True)
+            assert (result.shape, result.dtype) == (np.shape(expected), np.asarray(expected).dtype)
+            if not drawn:
+                np.testing.assert_allclose(result, np.asarray(expected), rtol=case.rtol, atol=case.atol, strict=True)
     except AssertionError as error:
         return "wrong", " ".join(str(error).split())[:300]
-    return "passed", ""
+    return "drawn" if drawn else "passed", ""
 
 
 def survey(cases, backend):

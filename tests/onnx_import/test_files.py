@@ -111,9 +111,9 @@ def test_a_changed_byte_gives_a_model_or_an_error_of_ours():
 
 def test_one_error_lists_every_unsupported_operator():
     nodes = """a = NonZero(x)  b = custom.Fancy(x)  c = NonZero(x)  d = Gelu(x)
-        y = If(on) <then_branch = t () => (float[] p) { p = Det(x) },
+        y = If(on) <then_branch = t () => (float[] p) { p = Unique(x) },
             else_branch = e () => (float[] q) { q = Abs(x) }>"""
-    with pytest.raises(sg.FormatError, match=r"\(opset 18\): Det, Gelu, NonZero, custom.Fancy$"):
+    with pytest.raises(sg.FormatError, match=r"\(opset 18\): Gelu, NonZero, Unique, custom.Fancy$"):
         sg.import_onnx(parse("float[2, 2] x", nodes, on=True))
 
 

@@ -26,8 +26,7 @@ from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.leaves import constant
 
 OLDEST_OPSET, NEWEST_OPSET = 9, 29
-# They have function bodies, which need random operators or sequences.
-UNUSABLE_BODIES = ("Bernoulli", "SequenceMap")
+UNUSABLE_BODIES = ("SequenceMap",)  # Its body needs a sequence that grows in a loop.
 
 
 def is_supported(operator: str, opset: int) -> bool:

@@ -38,6 +38,7 @@ UNTRAINED_INPUTS = {
     "Attention": (3, 4, 5),
     "RotaryEmbedding": (1, 2),
 }
+SHAPE_ONLY = ("EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size")
 PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 LAYERS = (
     *(*PRODUCTS, "GRU", "LSTM", "PRelu", "RNN"),
@@ -115,7 +116,7 @@ def _sources(names: Iterable[str], nodes: list[Node], follow: Callable[[Node], I
 
 def _value_inputs(node: Node) -> tuple[str, ...]:
     """Those whose values count, not just their shape or dtype."""
-    return node.inputs[: {"CastLike": 1, "EyeLike": 0, "Shape": 0, "Size": 0}.get(node.operator)]
+    return node.inputs[: 0 if node.operator in SHAPE_ONLY else 1 if node.operator == "CastLike" else None]
 
 
 def _trained_inputs(node: Node) -> tuple[str, ...]:

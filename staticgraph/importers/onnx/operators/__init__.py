@@ -5,6 +5,7 @@ from staticgraph.importers.onnx.operators import (
     activations,
     arithmetic,
     control,
+    draws,
     indexing,
     normalization,
     products,
@@ -13,6 +14,7 @@ from staticgraph.importers.onnx.operators import (
     reductions,
     resampling,
     shapes,
+    signals,
     windows,
 )
 
@@ -20,6 +22,7 @@ CONVERTERS: dict[str, Converter] = {
     **activations.CONVERTERS,
     **arithmetic.CONVERTERS,
     **control.CONVERTERS,
+    **draws.CONVERTERS,
     **indexing.CONVERTERS,
     **normalization.CONVERTERS,
     **products.CONVERTERS,
@@ -28,5 +31,6 @@ CONVERTERS: dict[str, Converter] = {
     **reductions.CONVERTERS,
     **resampling.CONVERTERS,
     **shapes.CONVERTERS,
+    **signals.CONVERTERS,
     **windows.CONVERTERS,
 }

@@ -1,10 +1,10 @@
-"""Matrix products and Einstein sums."""
+"""Matrix products, determinants and Einstein sums."""
 
 from __future__ import annotations
 
 import staticgraph.functions as F
 from staticgraph.errors import ShapeError
-from staticgraph.importers.onnx.call import Call, Converter, floating
+from staticgraph.importers.onnx.call import Call, Converter, floating, plain
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast
 from staticgraph.ops.cast import cast
@@ -31,4 +31,4 @@ def _einsum(call: Call, *xs: Tensor) -> Tensor:
     return cast(F.einsum(call["equation"], *map(floating, same_dtype("einsum", xs, ANY))), xs[0].dtype)
 
 
-CONVERTERS: dict[str, Converter] = {"Einsum": _einsum, "Gemm": _gemm, "MatMul": _matmul}
+CONVERTERS: dict[str, Converter] = {"Det": plain(F.det), "Einsum": _einsum, "Gemm": _gemm, "MatMul": _matmul}
