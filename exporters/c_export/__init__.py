@@ -32,7 +32,8 @@ def export_c(function: Function, directory: PathLike, *, name: str = "model", **
         raise ArgumentError(f"export_c: got name={name!r}, expected a C identifier other than 'main' and 'sg'")
     if function.step.trains and 0 in sizes.values():
         raise ArgumentError(f"export_c: got {sizes} for a training step, expected at least one sample")
-    backend = NativeBackend(function.threads)
+    backend = function.another_backend("native")
+    assert isinstance(backend, NativeBackend)
     program = function.program_for(backend, sizes)
     nodes = (node for kernel in all_kernels(program) if loop_of(kernel) is None for node in kernel.nodes)
     if in_python := sorted({f"{node.op.name} ({node.origin})" for node in nodes if node.op.kind is Kind.HOST}):

@@ -14,14 +14,15 @@ from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.idioms import IDIOMS
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
 from staticgraph.functions.special import erfc
-from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32
+from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from staticgraph.ir.sizes import Dim, Shape, larger
 from staticgraph.ir.tensor import Op, Tensor
 from staticgraph.ops.broadcast import Broadcast, full
 from staticgraph.ops.cast import Cast, Copy, cast, widen
 from staticgraph.ops.elementwise import SCRAMBLE_FACTORS, Elementwise, apply, where
 from staticgraph.ops.formulas import Polynomial, polynomial
-from staticgraph.ops.indexing import CheckIndex
+from staticgraph.ops.indexing import CheckIndex, Take
+from staticgraph.ops.leaves import constant
 from staticgraph.ops.softmax import Softplus
 
 UINT32 = np.dtype("uint32")
@@ -148,6 +149,12 @@ def _unchanged(onnx: Translator, node: Tensor, op: Op, x: Tensor) -> Value:
     return onnx.compact(x)
 
 
+def _check_index(onnx: Translator, node: Tensor, op: CheckIndex, x: Tensor) -> Tensor:
+    """ONNX has no assertion, but a Gather past the end must fail."""
+    wide = cast(x, INT64)
+    return x + Take()(constant(np.zeros(1, x.dtype)), cast((wide < op.low) | (wide >= op.high), INT32))
+
+
 def _softplus(onnx: Translator, node: Tensor, op: Softplus, x: Tensor) -> Value | Tensor:
     return onnx.op("Softplus", onnx.value(x)) if x.dtype == FLOAT32 else op.expand(x)
 
@@ -159,5 +166,5 @@ RULES: Rules = {
     Cast: lambda onnx, node, op, x: onnx.cast(onnx.compact(x), op.dtype),
     Broadcast: _unchanged,
     Copy: _unchanged,
-    CheckIndex: _unchanged,  # ONNX has no way to refuse a call.
+    CheckIndex: _check_index,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from staticgraph.exporters.onnx_export.builder import Value
-from staticgraph.exporters.onnx_export.translator import Rules, Translator
+from staticgraph.exporters.onnx_export.translator import Rules, Translator, expanded
 from staticgraph.ir.dtypes import FLOAT32, INT32, INT64, is_float
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
@@ -68,11 +68,6 @@ def _softmax(onnx: Translator, node: Tensor, op: Softmax, x: Tensor) -> Value | 
     return onnx.op(type(op).__name__, onnx.value(x), axis=op.axes[0])
 
 
-def _cross_entropy(onnx: Translator, node: Tensor, op: CrossEntropy, x: Tensor, t: Tensor, counted: Tensor) -> Value:
-    picked = onnx.op("GatherElements", onnx.value(LogSoftmax((1,))(x)), onnx.value(t), axis=1)
-    return onnx.op("Where", onnx.compact(counted), onnx.op("Neg", picked), onnx.constant(0, x.dtype))
-
-
 def _normalization(onnx: Translator, node: Tensor, op: FixedNormalization, x: Tensor, *rest: Tensor) -> Value | Tensor:
     if x.dtype == FLOAT32 and x.ndim > 1:  # The attribute epsilon is a float32.
         if all(operand.shape == resized((1,) * x.ndim, 1, x.shape[1]) for operand in rest):
@@ -94,7 +89,7 @@ RULES: Rules = {
     SumTo: _sum_to,
     Softmax: _softmax,
     LogSoftmax: _softmax,
-    CrossEntropy: _cross_entropy,
+    CrossEntropy: expanded,  # The runtimes' LogSoftmax rounds a small loss to zero.
     FixedNormalization: _normalization,
     Normalization: _normalization,
 }

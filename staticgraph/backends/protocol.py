@@ -59,6 +59,7 @@ class Backend(Target):
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self.winograd: bool | None = None  # Whether it may be used; None leaves that to the environment.
         self.compilations = 0  # How often it has needed a compiler.
         self.sizes_vary = False  # Its code now takes extents and strides as arguments.
         self._has_code = False

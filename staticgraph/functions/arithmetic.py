@@ -194,7 +194,7 @@ def minimum(x1: Operand, x2: Operand) -> Tensor:
 
 
 def equal(a: Operand, b: Operand) -> Tensor:
-    """Where ``a`` equals ``b``, as bool. The operands broadcast. ``==`` compares tensors by identity instead.
+    """Where ``a`` equals ``b``, as bool. The operands broadcast.
 
     >>> run(F.equal([1, 2], 2))
     [False, True]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -123,17 +124,18 @@ def _reflected(place: Tensor, size: Dim, corners: bool) -> Tensor:
     return where(turn > span, 2 * span - turn, turn) + low
 
 
-def _taps(place: Tensor, size: Dim, mode: str, padding: str, corners: bool) -> list[tuple[Tensor, Tensor]]:
-    """The index and the weight of each element that is read along one axis."""
+def _taps(place: Tensor, size: Dim, mode: str, padding: str, corners: bool) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """The index and the weight of each element that is read along one axis, and whether it is a zero of the padding."""
     base = apply("rint" if mode == "nearest" else "floor", place)
     taps, one = [], full(place.shape, 1, place.dtype)
     for offset in {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]:
         tap = StopGradient()(base + offset)
         distance = place - tap if offset <= 0 else tap - place  # Not abs, which has no slope on a pixel's centre.
+        is_zero = ((tap < 0) | (tap >= size)) & (padding == "zeros")
+        distance = where(is_zero, 0, distance)
         w = one if mode == "nearest" else 1 - distance if mode == "linear" else _kernel(distance, -0.75)
-        w = where((tap >= 0) & (tap < size), w, 0) if padding == "zeros" else w
         tap = apply("rint", _reflected(tap, size, corners)) if padding == "reflection" else tap
-        taps.append((nearest_inside(tap, size), w))
+        taps.append((nearest_inside(tap, size), where(is_zero, 0, w), is_zero))
     return taps
 
 
@@ -143,12 +145,14 @@ def _sample(
     """``places`` has a tensor of ``(n, out...)`` for each spatial axis. The result is ``(n, out..., c)``."""
     size = x.shape[2:]
     pixels = reshape(move_axis(x, 1, x.ndim - 1), (x.shape[0] * product(size), x.shape[1]))
-    terms = []
+    terms: list[Tensor] = []
     for corner in itertools.product(*(_taps(p, d, mode, padding, corners) for p, d in zip(places, size, strict=True))):
         row = positions(places[0].shape, 0)
-        for (index, _), length in zip(corner, size, strict=True):
+        for (index, _, _), length in zip(corner, size, strict=True):
             row = row * length + index
-        terms.append(Take()(pixels, row) * functools.reduce(Tensor.__mul__, (w for _, w in corner))[..., None])
+        _, weights, are_zero = zip(*corner, strict=True)
+        read = where(functools.reduce(operator.or_, are_zero)[..., None], 0, Take()(pixels, row))
+        terms.append(read * functools.reduce(Tensor.__mul__, weights)[..., None])
     return functools.reduce(Tensor.__add__, terms)
 
 

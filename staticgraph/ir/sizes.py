@@ -68,7 +68,7 @@ class Size(str):
         return self.terms == other.terms if isinstance(other, Size) else str.__eq__(self, other)
 
     def __ne__(self, other: object) -> bool:
-        return not self == other
+        return self.terms != other.terms if isinstance(other, Size) else str.__ne__(self, other)
 
     def __add__(self, other: Any) -> Any:
         if type(other) is str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import enum
 import functools
@@ -11,6 +12,8 @@ import operator
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias, cast
+
+import numpy as np
 
 from staticgraph.errors import DTypeError, ShapeError
 from staticgraph.ir.dtypes import BOOL, Array, DType, is_float
@@ -304,6 +307,13 @@ class Tensor:
     __and__, __rand__ = _binary("logical_and"), _binary("logical_and", True)
     __or__, __ror__ = _binary("logical_or"), _binary("logical_or", True)
     __getitem__ = _binary("get_item")
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return Comparison(self, other, True) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return Comparison(self, other, False) if isinstance(other, _COMPARABLE) else NotImplemented
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise DTypeError("a tensor is immutable; build a new one with F.where, or assign to a parameter's .value")
@@ -330,7 +340,7 @@ class Tensor:
             )
         return (self[row] for row in range(len(self)))
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
         raise DTypeError("a tensor has no truth value while the graph is built; choose with F.where or sg.cond")
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
@@ -347,3 +357,28 @@ class Tensor:
     def __repr__(self) -> str:
         label = self.op.name if self.name is None else f"{self.op.name} {self.name!r}"
         return f"<Tensor {label}: {self._dtype}{self._shape}>"
+
+
+_COMPARABLE = (Tensor, int, float, np.generic, np.ndarray, list, tuple, Size)
+
+
+class Comparison(Tensor):
+    """``a == b`` or ``a != b``: as a truth value it compares identities, and as a tensor elements.
+
+    It becomes a node only when it is first used as one, since lists compare tensors that do not broadcast.
+    """
+
+    __slots__ = ("_is_equality", "_sides")
+
+    def __init__(self, a: Tensor, b: object, is_equality: bool) -> None:
+        self._sides, self._is_equality = (a, b if isinstance(b, Tensor | Size) else copy.copy(b)), is_equality
+
+    def __bool__(self) -> bool:
+        return (self._sides[0] is self._sides[1]) == self._is_equality
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Tensor.__slots__:
+            return object.__getattribute__(self, name)
+        node = _meaning("equal" if self._is_equality else "not_equal")(*self._sides)
+        Tensor.__init__(self, node.op, node.inputs, node.shape, node.dtype)
+        return getattr(self, name)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import FLOAT64, Array
 from staticgraph.ir.sizes import Shape, below
 from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
 from staticgraph.ops.broadcast import full
+from staticgraph.ops.einsum import matmul_in_pieces
 from staticgraph.ops.patches import Unfold
 from staticgraph.ops.shaping import ints
 from staticgraph.ops.window import Window
@@ -64,7 +65,7 @@ class Convolution(ConvolutionPass):
         y = np.empty((len(x), len(w), *ints(self.window.out)), x.dtype)
         filters = self._filters(w)
         for chunk in self._chunks(*x.shape[:2]):
-            np.matmul(filters, self._patches(x[chunk]), out=self._maps(y[chunk]))
+            matmul_in_pieces(filters, self._patches(x[chunk]), out=self._maps(y[chunk]))
         return y
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +100,7 @@ class Deconvolution(ConvolutionPass):
         x = np.empty((len(y), channels, *ints(window.size)), y.dtype)
         filters = self._filters(w).swapaxes(1, 2)
         for chunk in self._chunks(len(y), channels):
-            col = np.matmul(filters, self._maps(y[chunk]))
+            col = matmul_in_pieces(filters, self._maps(y[chunk]))
             col = col.reshape(len(col), channels, window.taps, *ints(window.out))
             padded = np.zeros((len(col), channels, *window.padded_size), y.dtype)
             for tap, places in enumerate(window.each_tap(padded)):
@@ -123,15 +124,15 @@ class FilterGradient(ConvolutionPass):
         return Spec((y.shape[1], x.shape[1] // self.groups, *self.window.kernel), x.dtype)
 
     def reference(self, x: Array, y: Array) -> Array:
-        w = np.zeros((y.shape[1], x.shape[1] // self.groups, *self.window.kernel), x.dtype)
+        w = np.zeros((y.shape[1], x.shape[1] // self.groups, *self.window.kernel), FLOAT64)
         filters = self._filters(w)
         for chunk in self._chunks(*x.shape[:2]):
             patches, maps = self._patches(x[chunk]), self._maps(y[chunk])
             # The images of a chunk join the sum over positions, so that no gradient is held for each.
             maps, patches = (np.moveaxis(part, 0, 2) for part in (maps, patches))
-            depth = math.prod(maps.shape[2:])
-            filters += maps.reshape(*maps.shape[:2], depth) @ patches.reshape(*patches.shape[:2], depth).swapaxes(1, 2)
-        return w
+            maps, patches = (part.reshape(*part.shape[:2], math.prod(part.shape[2:])) for part in (maps, patches))
+            filters += matmul_in_pieces(maps, patches.swapaxes(1, 2))
+        return w.astype(x.dtype, copy=False)
 
     def gradient(self, gw: Tensor, w: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         return Deconvolution(self.window, self.groups)(y, gw), Convolution(self.window, self.groups)(x, gw)

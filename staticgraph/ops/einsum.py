@@ -10,11 +10,25 @@ from typing import NamedTuple
 import numpy as np
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import FLOAT64, Array
 from staticgraph.ir.sizes import Dim, differ
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.shaping import Ints
+
+LONGEST_SUM = 2048
+
+
+def matmul_in_pieces(a: Array, b: Array, out: Array | None = None) -> Array:
+    """BLAS may add term by term, which drifts in float32. So the pieces of a long sum are added in float64."""
+    if a.shape[-1] <= LONGEST_SUM or a.dtype == FLOAT64:
+        return np.asarray(np.matmul(a, b, out=out))
+    out = np.matmul(a[..., :LONGEST_SUM], b[..., :LONGEST_SUM, :], out=out)
+    total = out.astype(FLOAT64)
+    for start in range(LONGEST_SUM, a.shape[-1], LONGEST_SUM):
+        total += np.matmul(a[..., start : start + LONGEST_SUM], b[..., start : start + LONGEST_SUM, :], out=out)
+    out[...] = total
+    return out
 
 
 class Roles(NamedTuple):
@@ -66,7 +80,7 @@ class Einsum(Op):
             return moved.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
         batch, rows, depth, columns = self.roles
-        y = np.matmul(stacked(a, self.a, batch, rows, depth), stacked(b, self.b, batch, depth, columns))
+        y = matmul_in_pieces(stacked(a, self.a, batch, rows, depth), stacked(b, self.b, batch, depth, columns))
         labels = batch + rows + columns
         return np.transpose(y.reshape([sizes[label] for label in labels]), [labels.index(label) for label in self.out])
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.errors import DTypeError, ShapeError
-from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, Array, is_float, kind_of
-from staticgraph.ir.sizes import shapes_differ
+from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, Array, DType, is_float, kind_of
+from staticgraph.ir.sizes import Size, shapes_differ
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import broadcast, common_shape
+from staticgraph.ops.cast import cast
 from staticgraph.ops.leaves import as_tensor, is_untyped
 
 FLOATS, NUMBERS, INTEGERS, BOOLS, ANY = "f", "fi", "i", "b", "fiub"
@@ -77,8 +78,32 @@ def _broadcasting(function: str, tensors: Sequence[Tensor]) -> Tensor:
     return Elementwise(function)(*(broadcast(tensor, shape, function) for tensor in tensors))
 
 
+_NORMAL_RANGES = {dtype: (float(np.finfo(dtype).tiny), float(np.finfo(dtype).max)) for dtype in (FLOAT16, FLOAT32)}
+
+
+def _holds(dtype: DType, value: Any) -> bool:
+    """Whether a plain number keeps its magnitude in a float dtype. A named size may be any number."""
+    if isinstance(value, Size):
+        return dtype != FLOAT16
+    limits = _NORMAL_RANGES[dtype]
+    if isinstance(value, list | tuple):
+        return all(_holds(dtype, item) for item in value)
+    if not isinstance(value, int | float | np.integer | np.floating):
+        return True
+    return not (0 < abs(float(value)) < limits[0] or limits[1] < abs(float(value)) < math.inf)
+
+
 def apply(function: str, *values: Any) -> Tensor:
-    return _broadcasting(function, same_dtype(function, values, RULES[function].accepts))
+    """Beside a number that their dtype cannot hold, floats are computed in a wider one and rounded once."""
+    tensors = same_dtype(function, values, RULES[function].accepts)
+    dtype = tensors[0].dtype
+    plain = [value for value in values if is_untyped(value)]
+    if dtype not in _NORMAL_RANGES or len(plain) == len(values) or all(_holds(dtype, value) for value in plain):
+        return _broadcasting(function, tensors)
+    wider = FLOAT32 if dtype == FLOAT16 else FLOAT64
+    operands = (value if is_untyped(value) else cast(x, wider) for value, x in zip(values, tensors, strict=True))
+    result = apply(function, *operands)
+    return result if RULES[function].compares else cast(result, dtype)
 
 
 def where(condition: Any, x: Any, y: Any) -> Tensor:

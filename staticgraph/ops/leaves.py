@@ -61,6 +61,8 @@ class SizeValue(Op):
     dtype: DType
 
     def infer(self) -> Spec:
+        if isinstance(self.size, int) and self.dtype.kind in "iu":
+            as_array(self.size, "a size", self.dtype)  # It refuses one that does not fit.
         return Spec((), self.dtype)
 
     def expand(self) -> Tensor:

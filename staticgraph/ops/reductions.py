@@ -8,7 +8,7 @@ import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import FLOAT64, INT32, Array, DType, extremes
-from staticgraph.ir.sizes import Dim, product
+from staticgraph.ir.sizes import Dim, below, product
 from staticgraph.ir.tensor import Kind, Spec, Tensor
 from staticgraph.ops.broadcast import Reduce, Reduction, broadcast, sum_over
 from staticgraph.ops.cast import cast
@@ -61,6 +61,8 @@ class Argmax(Extremum):
     kind = Kind.COMPOSITE
 
     def infer(self, x: Tensor) -> Spec:
+        if below(np.iinfo(INT32).max, x.shape[self.axes[0]] - 1):
+            raise ShapeError(f"argmax: got an axis of {x.shape[self.axes[0]]} elements, more than int32 can index")
         return Spec(super().infer(x).shape, INT32)
 
     def expand(self, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import Reduce, sum_over
+from staticgraph.ops.cast import cast
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.leaves import positions
 from staticgraph.ops.reductions import Max
@@ -16,6 +17,13 @@ from staticgraph.ops.shaping import Ints
 
 def _shifted(x: Tensor, axes: Ints) -> Tensor:
     return x - Max(axes)(x) if x.size != 0 else x
+
+
+def _log_of_total(shifted: Tensor, axes: Ints) -> Tensor:
+    """``log(sum(exp(shifted)))``. The maximum's term of 1 stays apart, since it would round small ones away."""
+    is_top = apply("equal", shifted, 0)
+    rest, tops = sum_over(where(is_top, 0, apply("exp", shifted)), axes), sum_over(cast(is_top, shifted.dtype), axes)
+    return apply("log1p", rest + (tops - 1))
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Softmax(Op):
 class LogSoftmax(Softmax):
     def expand(self, x: Tensor) -> Tensor:
         shifted = _shifted(x, self.axes)
-        return shifted - apply("log", sum_over(apply("exp", shifted), self.axes))
+        return shifted - _log_of_total(shifted, self.axes)
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
         return (gy - Softmax(self.axes)(x) * sum_over(gy, self.axes),)
@@ -53,7 +61,7 @@ class LogSumExp(Reduce):
             return apply("log", sum_over(x, self.axes))
         top = Max(self.axes)(x)
         shift = where(abs(top) < np.inf, top, 0)
-        return shift + apply("log", sum_over(apply("exp", x - shift), self.axes))
+        return shift + _log_of_total(x - shift, self.axes)
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
         return (gy * Softmax(self.axes)(x),)
@@ -71,11 +79,11 @@ class CrossEntropy(Op):
     def expand(self, x: Tensor, t: Tensor, counted: Tensor) -> Tensor:
         shifted = _shifted(x, (1,))
         picked = sum_over(where(self._chosen(x, t), shifted, 0), (1,))
-        return where(counted, apply("log", sum_over(apply("exp", shifted), (1,))) - picked, 0)
+        return where(counted, _log_of_total(shifted, (1,)) - picked, 0)
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor, t: Tensor, counted: Tensor) -> tuple[Tensor, None, None]:
-        p = Softmax((1,))(x)
-        return where(counted, gy * where(self._chosen(x, t), p - 1, p), 0), None, None
+        # For the label, p - 1 would cancel where p is near 1.
+        return where(counted, gy * where(self._chosen(x, t), apply("expm1", -y), Softmax((1,))(x)), 0), None, None
 
     @staticmethod
     def _chosen(x: Tensor, t: Tensor) -> Tensor:

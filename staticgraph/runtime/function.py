@@ -198,11 +198,17 @@ class Function:
         """The kernels and the memory of a call with these named sizes. Nothing is allocated or compiled."""
         return self._plans.entry(sizes).plan
 
+    def another_backend(self, name: str) -> Backend:
+        """One with this function's options, to plan for."""
+        backend = make_backend(name, self.threads)
+        backend.winograd = self._backend.winograd
+        return backend
+
     def source(self, backend: str = "native", /, **sizes: int) -> str:
         """The generated C (``"native"``) or CUDA (``"cupy"``) as one text that compiles. It needs no device."""
         if "backend" in sizes and "backend" not in self.step.size_names:
             backend = str(sizes.pop("backend"))
-        printer = make_backend(backend, self.threads)
+        printer = self.another_backend(backend)
         return printer.source(self.program_for(printer, sizes))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
@@ -263,6 +269,7 @@ def compile(
     memory_limit: int | None = None,
     optimize: bool = True,
     check_numerics: bool = False,
+    winograd: bool | None = None,
 ) -> Function:
     """Turn a graph into a function of arrays. It is planned and compiled at the first call with each set of sizes.
 
@@ -275,11 +282,16 @@ def compile(
         memory_limit: Bytes for ``plan.peak_bytes``, met by recomputing activations.
         optimize: False runs the graph as written, with one array for each node.
         check_numerics: Raise ``NumericsError`` at the first NaN or infinity, leaving the state as it was.
+        winograd: False computes every convolution directly. By default ``STATICGRAPH_WINOGRAD``, else True.
     """
+    if winograd is not None and not isinstance(winograd, bool | np.bool_):
+        raise ArgumentError(f"compile: got winograd={winograd!r}, expected True, False or None")
     if memory_limit is not None and not (
         isinstance(memory_limit, int | float | np.number) and 0 <= memory_limit < np.inf
     ):
         raise ArgumentError(f"compile: got memory_limit={memory_limit!r}, expected a number of bytes")
     step, limit = make_step(inputs, outputs, updates), None if memory_limit is None else int(memory_limit)
     kind = next((node.op.function_type() for node in step.graph.nodes if isinstance(node.op, Collective)), Function)
-    return kind(step, choose_backend(backend, thread_count(threads)), limit, bool(optimize), bool(check_numerics))
+    chosen = choose_backend(backend, thread_count(threads))
+    chosen.winograd = winograd
+    return kind(step, chosen, limit, bool(optimize), bool(check_numerics))

@@ -137,13 +137,17 @@ def test_long_products_do_not_drift():
         np.testing.assert_allclose(total, 3e6 * 0.09, rtol=1e-4)
 
 
-def test_winograd_can_be_turned_off(monkeypatch):
+@pytest.mark.parametrize(("variable", "option"), [("0", None), ("1", False)])
+def test_winograd_can_be_turned_off(monkeypatch, variable, option):
     """Without it, a NaN reaches exactly the outputs whose window holds it."""
-    monkeypatch.setenv("STATICGRAPH_WINOGRAD", "0")
+    monkeypatch.setenv("STATICGRAPH_WINOGRAD", variable)
     image = np.ones((2, 32, 24, 24), "f4")
     image[0, 0, 10, 10] = np.nan
     x = sg.input("x", image.shape)
-    y = sg.compile([x], F.convolution_2d(x, np.ones((32, 32, 3, 3), "f4"), pad=1), backend="native")(image)
+    result = F.convolution_2d(x, np.ones((32, 32, 3, 3), "f4"), pad=1)
+    direct, fast = (sg.compile([x], result, backend="native", winograd=choice) for choice in (option, True))
+    y = direct(image)
+    assert np.isnan(fast(image)).sum() > 9 * 32 and fast.source() != direct.source()
     expected = np.zeros(y.shape, bool)
     expected[0, :, 9:12, 9:12] = True
     np.testing.assert_array_equal(np.isnan(y), expected)

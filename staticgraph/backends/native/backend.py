@@ -49,7 +49,12 @@ class NativeBackend(HostBackend):
         self._chosen_cpu = cpu
         self._scratch = np.empty(0, UINT8)
         self._pitches: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
-        self.winograd = os.environ.get("STATICGRAPH_WINOGRAD", "1").strip().lower() not in ("0", "false", "no", "off")
+        self._usual_winograd = os.environ.get("STATICGRAPH_WINOGRAD", "1").strip().lower() not in (
+            "0",
+            "false",
+            "no",
+            "off",
+        )
 
     @functools.cached_property
     def cpu(self) -> Cpu:
@@ -64,7 +69,7 @@ class NativeBackend(HostBackend):
 
     @property
     def _machine(self) -> Machine:
-        return Machine(self.cpu, 4, self.threads, self.winograd)
+        return Machine(self.cpu, 4, self.threads, self._usual_winograd if self.winograd is None else self.winograd)
 
     def lanes(self, rows: int, shared_bytes: int, flops: int) -> int:
         """Weights that do not fit a core's cache are better shared out by columns, unless each lane has many rows."""

@@ -18,7 +18,7 @@ from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution, FilterGradient
-from staticgraph.ops.einsum import Einsum
+from staticgraph.ops.einsum import LONGEST_SUM, Einsum, matmul_in_pieces
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.shaping import ints
@@ -45,10 +45,15 @@ def _copies(kernel: Kernel, node: Tensor) -> int:
     return sum(x.nbytes for x in node.inputs) + 2 * sum(result.nbytes for result in kernel.writes)
 
 
+def _totals(node: Tensor) -> int:
+    """The float64 totals of a long sum."""
+    return 8 * node.count * (node.op.flops(node) > 2 * node.count * LONGEST_SUM)
+
+
 def _matmul_bytes(kernel: Kernel, node: Tensor) -> int:
     if _is_plain_matmul(kernel, node):
-        return sum(x.nbytes for x in node.inputs if not _is_dense(kernel.reads[x]))
-    return _copies(kernel, node)
+        return _totals(node) + sum(x.nbytes for x in node.inputs if not _is_dense(kernel.reads[x]))
+    return _totals(node) + _copies(kernel, node)
 
 
 def _convolution_bytes(kernel: Kernel, node: Tensor) -> int:
@@ -56,7 +61,8 @@ def _convolution_bytes(kernel: Kernel, node: Tensor) -> int:
     assert isinstance(op, ConvolutionPass)
     images, channels = (node if isinstance(op, Deconvolution) else node.inputs[0]).dims[:2]
     cells = 2 * op.window.taps * math.prod(ints(op.window.out)) + math.prod(op.window.padded_size)
-    return _copies(kernel, node) + min(images, op.images_at_once(channels)) * channels * cells * node.dtype.itemsize
+    patches = min(images, op.images_at_once(channels)) * channels * cells * node.dtype.itemsize
+    return _copies(kernel, node) + _totals(node) + patches + 8 * node.count * isinstance(op, FilterGradient)
 
 
 def _by_reference(kernel: Kernel, node: Tensor, view: View) -> Step:
@@ -72,7 +78,7 @@ def _matmul(kernel: Kernel, node: Tensor, view: View) -> Step:
     arrays = map(view, (*(kernel.reads[x] for x in node.inputs), kernel.writes[node]))
     each = zip(arrays, (op.a, op.b, op.out), (rows + depth, depth + columns, rows + columns), strict=True)
     a, b, c = (array if labels == order else array.T for array, labels, order in each)
-    return functools.partial(np.matmul, a, b, out=c)
+    return functools.partial(matmul_in_pieces, a, b, out=c)
 
 
 class Lowering(NamedTuple):
