@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import platform
 import textwrap
+from typing import Any
 
 from staticgraph.backends.native.backend import NativeBackend
 from staticgraph.backends.native.contract import Memory
@@ -13,7 +14,16 @@ from staticgraph.backends.native.image import Image
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import FLAGS, GCC_FLAGS
 from staticgraph.backends.native.unit import RUNTIME, Unit
-from staticgraph.checkpoint.storage import LENGTH_BYTES, VERSION, VERSION_KEY, escaped
+from staticgraph.checkpoint.storage import (
+    BLANK_CHECKSUM,
+    CHECKSUM_KEY,
+    SERVES_KEY,
+    VERSION,
+    VERSION_KEY,
+    escaped,
+    header_bytes,
+    split,
+)
 from staticgraph.exporters.c_export.interface import Interface, fill
 from staticgraph.ir.program import Access, Buffer, Program
 from staticgraph.ir.tensor import Tensor
@@ -102,10 +112,31 @@ def _image(image: Image, memory: _Memory) -> list[str]:
     ]
 
 
+def _header_texts(header: dict[str, Any]) -> list[str]:
+    """The header with a blank checksum, and the texts that loading looks for. No string holds ``,"`` and a letter."""
+
+    def note(key: str, value: str) -> bytes:
+        return f",{_compact(key)}:{_compact(value)}".encode()
+
+    blank, checksum = header_bytes(header), note(CHECKSUM_KEY, "")[:-1]
+    texts = {
+        "header": blank,
+        "version": note(VERSION_KEY, str(VERSION)),
+        "version_1": note(VERSION_KEY, "1"),
+        "checksum_key": checksum,
+        "blank_checksum": BLANK_CHECKSUM.encode(),
+        "serves_key": note(SERVES_KEY, "")[:-1],
+        "serves": note(SERVES_KEY, header["__metadata__"][SERVES_KEY]),
+    }
+    return [
+        f"#define SG_CHECKSUM_AT {blank.index(checksum) + len(checksum)}",
+        *(f"static const char sg_{name}[] = {_string(text)};" for name, text in texts.items()),
+    ]
+
+
 def _state_table(interface: Interface, weights: bytes, memory: _Memory) -> list[str]:
     """In the order of the file. Each array is found by the header's text ``before`` and ``after`` its offsets."""
-    end = LENGTH_BYTES + int.from_bytes(weights[:LENGTH_BYTES], "little")
-    header, rows = json.loads(weights[LENGTH_BYTES:end]), []
+    header, rows = split(weights)[0], []
     stored = {escaped(name): variable for name, variable in interface.step.state.items()}
     for name in sorted(stored, key=lambda name: header[name]["data_offsets"]):
         before, _, after = _compact({name: header[name] | {"data_offsets": [-1]}})[1:-1].rpartition("-1")
@@ -113,7 +144,7 @@ def _state_table(interface: Interface, weights: bytes, memory: _Memory) -> list[
         rows.append(f"    {{{memory.home(stored[name])}, {stored[name].nbytes}, {texts}}},")
     return [
         f"#define SG_ARRAYS {len(rows)}",
-        f"static const char sg_header[] = {_string(weights[:end])};",
+        *_header_texts(header),
         "static const struct { char *data; sg_u64 bytes; const char *before, *after; } sg_state[] = {",
         *rows,
         "    {0, 0, 0, 0}};",
@@ -141,7 +172,6 @@ def step_source(interface: Interface, program: Program, backend: NativeBackend, 
         "state.c.in",
         name=name,
         NAME=name.upper(),
-        version=_string(_compact({VERSION_KEY: str(VERSION)})[1:-1].encode()),
         cpu_fits=" && ".join(f'SG_CPU_HAS("{extension}")' for extension in instructions) or 1,
         threads=image.threads,
         step=interface.signature,

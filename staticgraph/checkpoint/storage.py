@@ -1,10 +1,12 @@
-"""The file format: safetensors, with our version and the user's notes in its metadata."""
+"""The file format: safetensors, with our version, a checksum and the user's notes in its metadata."""
 
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.numpy
@@ -13,10 +15,20 @@ from staticgraph.checkpoint.files import PathLike, accessing
 from staticgraph.errors import DTypeError, FormatError
 from staticgraph.ir.dtypes import Array
 
-VERSION = 1
+VERSION = 2
 OWN = "staticgraph."
 VERSION_KEY, AUXILIARY_KEY, ESCAPE = f"{OWN}format_version", f"{OWN}auxiliary", f"{OWN}escaped:"
+CHECKSUM_KEY, SERVES_KEY = f"{OWN}checksum", f"{OWN}serves"
+OWN_KEYS = {None: set(), "1": {AUXILIARY_KEY}, "2": {AUXILIARY_KEY, CHECKSUM_KEY, SERVES_KEY}}  # By version.
+BLANK_CHECKSUM = "00000000"  # Stands in for the checksum while that is computed.
 LENGTH_BYTES = 8  # Before the header, which is padded to a multiple of as many.
+
+
+class Service(NamedTuple):
+    """What an array that several parameters share is for. Its name alone depends on the order of a list."""
+
+    role: str
+    parameters: list[str | None]  # None for one that is not in the file.
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,7 @@ class Checkpoint:
     arrays: dict[str, Array]
     metadata: dict[str, str]
     auxiliary: frozenset[str]  # Optimizer slots and random counters, which belong to no module.
+    serves: dict[str, Service]
 
 
 def escaped(text: str) -> str:
@@ -36,8 +49,26 @@ def _unescaped(text: str) -> str:
     return str(json.loads(text.removeprefix(ESCAPE))) if text.startswith(ESCAPE) else text
 
 
+def split(data: bytes) -> tuple[dict[str, Any], memoryview]:
+    """A file's header, and the bytes of its arrays."""
+    end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
+    return json.loads(data[LENGTH_BYTES:end]), memoryview(data)[end:]
+
+
+def header_bytes(header: Mapping[str, Any], checksum: str = BLANK_CHECKSUM) -> bytes:
+    """All that comes before the arrays. The library writes in a random order; sorted, equal states give equal files."""
+    whole = {**header, "__metadata__": header["__metadata__"] | {CHECKSUM_KEY: checksum}}
+    text = json.dumps(whole, sort_keys=True, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % LENGTH_BYTES)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
+
+
+def _checksum(header: Mapping[str, Any], values: memoryview) -> str:
+    return f"{zlib.crc32(values, zlib.crc32(header_bytes(header))):08x}"
+
+
 def encode(
-    arrays: Mapping[str, Array], auxiliary: list[str], metadata: Mapping[str, str] | None
+    arrays: Mapping[str, Array], auxiliary: list[str], serves: Mapping[str, Service], metadata: Mapping[str, str] | None
 ) -> list[bytes | memoryview]:
     """The pieces of the file."""
     notes = {} if metadata is None else metadata
@@ -46,12 +77,23 @@ def encode(
     stored = {escaped(key): escaped(value) for key, value in notes.items()}
     stored[VERSION_KEY] = str(VERSION)
     stored[AUXILIARY_KEY] = json.dumps(auxiliary)
-    data = safetensors.numpy.save({escaped(name): array for name, array in arrays.items()}, stored)
-    # The library writes metadata in a random order. Sorted, equal states give equal files.
-    end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
-    header = json.dumps(json.loads(data[LENGTH_BYTES:end]), sort_keys=True, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % LENGTH_BYTES)
-    return [len(header).to_bytes(LENGTH_BYTES, "little"), header, memoryview(data)[end:]]
+    stored[SERVES_KEY] = json.dumps(serves, sort_keys=True)
+    header, values = split(safetensors.numpy.save({escaped(name): array for name, array in arrays.items()}, stored))
+    return [header_bytes(header, _checksum(header, values)), values]
+
+
+def _why_unreadable(header: Mapping[str, Any], values: memoryview) -> str | None:
+    stored = header.get("__metadata__") or {}
+    version = stored.get(VERSION_KEY)
+    if version not in OWN_KEYS:
+        return f"has format version {version}, and this staticgraph reads 1 to {VERSION}; upgrade it"
+    # The keys vouch for each other, so that damage to the version cannot turn the check off.
+    own = {key for key in stored if key.startswith(OWN) and not key.startswith(ESCAPE)}
+    if stray := own - {VERSION_KEY, *OWN_KEYS[version]}:
+        return f"is damaged: it has the key {min(stray)!r}, which does not go with its format version ({version})"
+    if CHECKSUM_KEY in OWN_KEYS[version] and stored.get(CHECKSUM_KEY) != _checksum(header, values):
+        return "is damaged: its checksum does not match its content"
+    return None
 
 
 def read(path: PathLike) -> Checkpoint:
@@ -60,14 +102,15 @@ def read(path: PathLike) -> Checkpoint:
         data = file.read_bytes()  # Not mapped, since a file that shrinks meanwhile would kill the process.
     try:
         arrays = {_unescaped(name): array for name, array in safetensors.numpy.load(data).items()}
-        end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
-        stored = json.loads(data[LENGTH_BYTES:end]).get("__metadata__") or {}
-        version = stored.pop(VERSION_KEY, str(VERSION))
-        if version == str(VERSION):
-            auxiliary = frozenset(json.loads(stored.pop(AUXILIARY_KEY, "[]")))
-            return Checkpoint(arrays, {_unescaped(key): _unescaped(value) for key, value in stored.items()}, auxiliary)
+        header, values = split(data)
+        if (problem := _why_unreadable(header, values)) is None:
+            stored = header.get("__metadata__") or {}
+            own = {VERSION_KEY, *OWN_KEYS[str(VERSION)]}
+            notes = {_unescaped(key): _unescaped(value) for key, value in stored.items() if key not in own}
+            serves = {name: Service(*fields) for name, fields in json.loads(stored.get(SERVES_KEY, "{}")).items()}
+            return Checkpoint(arrays, notes, frozenset(json.loads(stored.get(AUXILIARY_KEY, "[]"))), serves)
     except KeyError as error:
         raise FormatError(f"{file} holds arrays of type {error}, which NumPy does not have") from None
     except (safetensors.SafetensorError, ValueError, TypeError) as error:
         raise FormatError(f"{file} is truncated, damaged or not a safetensors file ({error})") from None
-    raise FormatError(f"{file} has format version {version}, and this staticgraph reads version {VERSION}; upgrade it")
+    raise FormatError(f"{file} {problem}")

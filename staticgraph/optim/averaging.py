@@ -29,7 +29,7 @@ class MovingAverage:
             self.averages[weight] = average = Variable(weight.value.astype(working_dtype([weight])))
             average.owner, average.role = weight, "average"
         self._steps = Variable(np.zeros((), INT64))
-        self._steps.role = "average.t"
+        self._steps.role, self._steps.serves = "average.t", list(self.averages)
 
     def after(self, updates: Mapping[Variable, Tensor]) -> dict[Variable, Tensor]:
         """``updates``, with those of the averages."""

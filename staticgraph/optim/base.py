@@ -106,9 +106,10 @@ class Optimizer:
         checked = copy.copy(self)
         checked._configure(**defaults | own)
         group = Group(self, {key: value for key, value in (defaults | given).items() if key != "lr"}, rate)
+        rate.serves = list(dict.fromkeys(given["params"]))
         group["lr"] = given.get("lr", lr)
         group.ratio = 1.0 if "lr" not in given else given["lr"] / lr if lr else None
-        for parameter in dict.fromkeys(given["params"]):
+        for parameter in rate.serves:
             if parameter in self._own_options:
                 raise ArgumentError(f"{where}: got {parameter!r} in two groups, expected each parameter in one")
             self._own_options[parameter] = group, {key: getattr(checked, key) for key in own}
@@ -136,6 +137,7 @@ class Optimizer:
         if (owner, role) not in self._slots:
             variable = Variable(np.broadcast_to(np.zeros((), dtype), shape))
             variable.owner, variable.role = owner, f"{self.label}.{role}"
+            variable.serves = self.params if owner is None else ()
             self._slots[owner, role] = variable
         return self._slots[owner, role]
 

@@ -79,6 +79,7 @@ class Adam(Optimizer):
         self._places = {parameter: place for place, parameter in enumerate(self.params)}
         # Each parameter counts its own steps, so one that joins the training late gets its own bias correction.
         self._steps = self.slot(None, "t", INT64, (len(self._places),))
+        self._steps.entry_for_each = True
 
     def _configure(self, **options: Any) -> None:
         where, betas = type(self).__name__, options["betas"]

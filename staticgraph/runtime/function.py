@@ -26,6 +26,7 @@ from staticgraph.runtime.admission import Claim
 from staticgraph.runtime.arguments import bind_sizes, check_sizes, convert, in_order
 from staticgraph.runtime.diagnosis import CheckedExecutable, time_kernels
 from staticgraph.runtime.plans import Entry, Plans
+from staticgraph.runtime.shared_slots import arrays_for
 from staticgraph.runtime.state import Variable, last_write, load_variables, overwrite, save_variables
 from staticgraph.runtime.step import Step, make_step
 
@@ -237,7 +238,7 @@ class Function:
     def load_state(self, path: PathLike) -> dict[str, str]:
         """Read what ``save_state`` wrote, and return its metadata. A load that fails changes nothing."""
         stored = checkpoint.read(path)
-        load_variables(self.step.state, stored.arrays, str(path), exact=True)
+        load_variables(self.step.state, arrays_for(self.step.state, stored, str(path)), str(path), exact=True)
         return stored.metadata
 
     def __repr__(self) -> str:

@@ -29,13 +29,15 @@ last_write = LastWrite()
 class Variable(Stored):
     """A tensor with a stored value at a fixed address, shared by every function that uses it."""
 
-    __slots__ = ("frozen", "optional", "owner", "role")
+    __slots__ = ("entry_for_each", "frozen", "optional", "owner", "role", "serves")
 
     def __init__(self, value: Array, name: str | None = None, *, trainable: bool = False) -> None:
         super().__init__(value, name, trainable=trainable)
         # Unnamed state is called "<owner's name>.<role>", as in "0.W.adam.m".
         self.owner: Variable | None = None
         self.role: str | None = None
+        self.serves: Sequence[Variable] = ()  # The parameters that share it, by which a checkpoint finds it again.
+        self.entry_for_each = False  # It is a vector, in the order of those parameters.
         self.frozen = False  # Optimizers and layers leave it as it is.
         self.optional = False  # It is zeros after loading a file that lacks it.
 
@@ -84,11 +86,21 @@ def overwrite(arrays: Mapping[Variable, Array]) -> None:
     copy_all(hosts, arrays.values())
 
 
+def services(variables: Mapping[str, Variable]) -> dict[str, checkpoint.Service]:
+    names = {variable: name for name, variable in variables.items()}
+    return {
+        name: checkpoint.Service(str(variable.role), [names.get(parameter) for parameter in variable.serves])
+        for name, variable in variables.items()
+        if variable.serves
+    }
+
+
 def save_variables(path: PathLike, variables: Mapping[str, Variable], metadata: Mapping[str, str] | None) -> None:
     auxiliary = [name for name, variable in variables.items() if variable.role is not None]
 
     def encode() -> list[bytes | memoryview]:
-        return checkpoint.encode({name: variable.host() for name, variable in variables.items()}, auxiliary, metadata)
+        arrays = {name: variable.host() for name, variable in variables.items()}
+        return checkpoint.encode(arrays, auxiliary, services(variables), metadata)
 
     checkpoint.replace_file(path, *Claim(reads=variables.values()).run(encode))
 

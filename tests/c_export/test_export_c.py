@@ -8,6 +8,8 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn, optim
+from tests.runtime.models import bits, training
+from tests.runtime.test_checkpoints import VERSION_1, VERSION_2
 
 STRICT = ["cc", "-O2", "-Wall", "-Werror"]
 
@@ -89,6 +91,58 @@ def test_checkpoints_go_both_ways(exported):
 
     (exported / "cut").write_bytes((exported / "later.safetensors").read_bytes()[:-1])
     assert [run(exported, name).returncode for name in ("missing", "cut", "main.c")] == [1, 2, 2]
+
+
+COPIER = """
+#include <stdio.h>
+#include "model.h"
+int main(int argc, char **argv) {
+    for (int i = 1; i < argc; i++) printf("%d ", model_load(argv[i]));
+    return model_save("copy");
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def copier(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("copier")
+    sg.export_c(training("numpy")[0], folder, batch=2)
+    (folder / "copier.c").write_text(COPIER)
+    build(folder, "copier.c", "model.c")
+    return folder
+
+
+@pytest.mark.parametrize("file", [VERSION_1, VERSION_2], ids=["1", "2"])
+def test_reads_each_version_and_writes_the_bytes_that_python_would(copier, file):
+    assert run(copier, file).stdout.split() == ["0"]
+    step, _, _ = training("numpy")
+    step.load_state(file)
+    step.save_state(copier / "expected")
+    assert (copier / "copy").read_bytes() == (copier / "expected").read_bytes()
+
+
+def test_damaged_checkpoint_changes_nothing(copier):
+    whole = VERSION_2.read_bytes()
+    damaged = [whole.replace(b'version":"2"', b'version":"1"'), whole + b"x"]
+    damaged.append(damaged[0].replace(b"checksum", b"checksun"))
+    for place in [*range(0, len(whole), 7), len(whole) - 1]:
+        damaged.append(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
+    names = [f"damaged{number}" for number in range(len(damaged))]
+    for name, content in zip(names, damaged):
+        (copier / name).write_bytes(content)
+    assert run(copier, "model.safetensors", *names).stdout.split() == ["0"] + ["2"] * len(names)
+    step, _, _ = training("numpy", seed=3)
+    step.load_state(copier / "copy")
+    assert bits(step) == bits(training("numpy")[0])
+
+
+def test_checkpoint_with_parameters_in_another_order_is_refused(copier):
+    step, model, _ = training("numpy")
+    loss = F.softmax_cross_entropy(model(step.inputs[0], train=True), step.inputs[1])
+    for name, order in ("same", 1), ("reversed", -1):
+        updates = optim.Adam(model.parameters()[::order]).minimize(loss)
+        sg.compile(step.inputs, loss, updates=updates, backend="numpy").save_state(copier / name)
+    assert run(copier, "same", "reversed").stdout.split() == ["0", "2"]
 
 
 def test_two_element_types_and_constants(tmp_path):

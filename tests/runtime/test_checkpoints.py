@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import staticgraph as sg
 from tests.runtime.models import batch, bits, classifier, run_python, training
 
 VERSION_1 = Path(__file__).parent / "files" / "state-v1.safetensors"
+VERSION_2 = VERSION_1.with_name("state-v2.safetensors")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals, links and resource limits")
 
 
@@ -54,23 +56,70 @@ def test_file_is_plain_safetensors_with_a_version(path):
     step, model, _ = training("numpy")
     step.save_state(path, {"epoch": "2"})
     with safetensors.safe_open(path, "np") as file:
-        assert file.metadata()["staticgraph.format_version"] == "1"
+        assert file.metadata()["staticgraph.format_version"] == "2"
         assert file.metadata()["epoch"] == "2"
         np.testing.assert_array_equal(file.get_tensor("0.W"), model[0].W.value)
         assert {"0.W.adam.m", "1.avg_var", "adam.lr", "adam.t", "random"} < set(file.keys())
 
 
-def test_version_1_file_still_loads():
+@pytest.mark.parametrize("file", [VERSION_1, VERSION_2], ids=["1", "2"])
+def test_file_of_each_version_loads(file):
     step, model, opt = training("numpy", seed=5)
-    assert step.load_state(VERSION_1) == {"epoch": "1"}
+    assert step.load_state(file) == {"epoch": "1"}
     np.testing.assert_array_equal(model[0].W.value, np.arange(20).reshape(5, 4))
     assert (opt.lr, step.state["adam.t"].value[0], step.state["random"].value[1]) == (0.25, 2, 2)
-    assert classifier().load(VERSION_1) == {"epoch": "1"}
+    assert classifier().load(file) == {"epoch": "1"}
+
+
+def test_checksum_is_the_crc_of_the_file_with_blank_digits(path):
+    training("numpy")[0].save_state(path, {"note": "é"})
+    with safetensors.safe_open(path, "np") as file:
+        digits = file.metadata()["staticgraph.checksum"]
+    assert int(digits, 16) == zlib.crc32(path.read_bytes().replace(digits.encode(), b"00000000", 1))
+
+
+def test_every_flipped_bit_is_refused(path):
+    saved = sg.compile([], [sg.state(np.float32([[1, 2]]), "a"), sg.state(np.int32(3), "b")], backend="numpy")
+    saved.save_state(path, {"epoch": "1"})
+    whole = path.read_bytes()
+    with path.open("r+b", buffering=0) as file:
+        for bit in range(8 * len(whole)):
+            damaged = bytearray(whole)
+            damaged[bit // 8] ^= 1 << bit % 8
+            file.seek(0)
+            file.write(damaged)
+            with pytest.raises(sg.FormatError):
+                saved.load_state(path)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {b'version":"2"': b'version":"1"'},
+        {b'version":"2"': b'version":"1"', b"staticgraph.checksum": b"xtaticgraph.checksum"},
+        {b"staticgraph.format": b"xtaticgraph.format", b"staticgraph.checksum": b"xtaticgraph.checksum"},
+    ],
+)
+def test_damage_to_the_own_keys_does_not_turn_the_check_off(path, edits):
+    content = VERSION_2.read_bytes()
+    for old, new in edits.items():
+        content = content.replace(old, new)
+    path.write_bytes(content)
+    with pytest.raises(sg.FormatError, match="damaged"):
+        classifier().load(path)
+
+
+@pytest.mark.parametrize("keeps_metadata", [False, True])
+def test_file_rewritten_by_the_library_loads(path, keeps_metadata):
+    with safetensors.safe_open(VERSION_2, "np") as file:
+        metadata = file.metadata() if keeps_metadata else {"epoch": "1"}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(VERSION_2), path, metadata)
+    assert training("numpy")[0].load_state(path) == {"epoch": "1"}
 
 
 def test_newer_version_is_refused(path):
-    safetensors.numpy.save_file(safetensors.numpy.load_file(VERSION_1), path, {"staticgraph.format_version": "2"})
-    with pytest.raises(sg.FormatError, match="version 2.*upgrade"):
+    safetensors.numpy.save_file(safetensors.numpy.load_file(VERSION_1), path, {"staticgraph.format_version": "3"})
+    with pytest.raises(sg.FormatError, match="version 3.*upgrade"):
         training("numpy")[0].load_state(path)
 
 

@@ -1,0 +1,58 @@
+"""Finding stored state that parameters share, such as a group's rate, by those parameters and not by its place."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from staticgraph.checkpoint import Checkpoint, Service
+from staticgraph.checkpoint.matching import MismatchError
+from staticgraph.ir.dtypes import Array
+from staticgraph.runtime.state import Variable, services
+
+
+def _kind(service: Service) -> str:
+    return re.sub(r"\.\d+$", ".", service.role)  # The number is the place of a group.
+
+
+def _served(service: Service) -> set[str]:
+    return {name for name in service.parameters if name is not None}
+
+
+def _origin(name: str, wanted: Service, stored: Mapping[str, Service], source: str) -> str | None:
+    """The stored array of the same kind that served these parameters."""
+    alike = {key: _served(service) for key, service in stored.items() if _kind(service) == _kind(wanted)}
+    own = _served(wanted)
+    if same := [key for key, served in alike.items() if served == own]:
+        return name if name in same else same[0]
+    overlapping = [key for key, served in alike.items() if served & own]
+    if len(overlapping) > 1:
+        raise MismatchError(
+            f"{source} does not match, so nothing was loaded: the parameters that share {name} were saved with "
+            f"{' and '.join(overlapping)}; group them as they were"
+        )
+    return overlapping[0] if overlapping else None
+
+
+def _reordered(array: Array, saved: Service, wanted: Service, variable: Variable) -> Array:
+    """A parameter that the file lacks keeps its entry, as it keeps its other slots."""
+    if array.shape != (len(saved.parameters),) or array.dtype != variable.dtype:
+        return array
+    entries, result = dict(zip(saved.parameters, array, strict=True)), variable.value
+    for place, parameter in enumerate(wanted.parameters):
+        if parameter is not None and parameter in entries:
+            result[place] = entries[parameter]
+    return result
+
+
+def arrays_for(variables: Mapping[str, Variable], stored: Checkpoint, source: str) -> dict[str, Array]:
+    """The stored arrays, under the names and in the order of ``variables``. Version 1 has only places to go by."""
+    saved = {name: service for name, service in stored.serves.items() if name in stored.arrays}
+    moved, taken = {}, set()
+    for name, wanted in services(variables).items():
+        if (origin := _origin(name, wanted, saved, source)) is not None:
+            array, variable = stored.arrays[origin], variables[name]
+            moved[name] = _reordered(array, saved[origin], wanted, variable) if variable.entry_for_each else array
+            taken.add(origin)
+    rest = {name: array for name, array in stored.arrays.items() if name not in taken}
+    return {f"{name} (of other parameters)" if name in moved else name: array for name, array in rest.items()} | moved

@@ -1,0 +1,120 @@
+"""State that parameters share follows their names into a program that lists them in another order."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph import optim
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "state.safetensors"
+
+
+def parameters(names="abc"):
+    return [sg.parameter(np.float32([0]), name) for name in names]
+
+
+def descent(weights, *optimizers, **options):
+    """The gradients are all 1, so each step of Adam has the length of its rate, if its count is right."""
+    loss, updates = F.sum(sum(weights[1:], weights[0])), {}
+    for optimizer in optimizers:
+        updates |= optimizer.minimize(loss, **options)
+    return sg.compile([], loss, updates=updates, backend="numpy")
+
+
+def values(weights):
+    return [-weight.value.item() for weight in weights]
+
+
+def test_step_counts_follow_their_parameters(path):
+    a, b, c = weights = parameters()
+    adam = optim.Adam(weights, 0.1)
+    for moving in ([a], [a], [a, b]):
+        descent(moving, adam)()
+    descent(weights, adam).save_state(path)
+    a, b, c = weights = parameters()
+    resumed = descent(weights, optim.Adam([b, c, a], 0.1))
+    resumed.load_state(path)
+    assert resumed.state["adam.t"].value.tolist() == [1, 0, 3]
+    resumed()
+    assert_allclose(values(weights), [0.4, 0.2, 0.1], rtol=1e-4)
+
+
+def test_functions_that_share_an_optimizer_restore_their_own_counts(tmp_path):
+    def program(order):
+        weights = parameters()
+        adam = optim.Adam(weights[::order], 0.1)
+        return [descent([weight], adam) for weight in weights]
+
+    for calls, step in enumerate(program(1), 1):
+        for _ in range(calls):
+            step()
+        step.save_state(tmp_path / str(calls))
+    for calls, step in reversed(list(enumerate(program(-1), 1))):
+        step.load_state(tmp_path / str(calls))
+    assert step.state["adam.t"].value.tolist() == [3, 2, 1]
+
+
+@pytest.mark.parametrize("used", [3, 2], ids=["all groups", "one group idle"])
+def test_rates_follow_their_groups(path, used):
+    def program(order, rates):
+        weights = parameters()
+        groups = [{"params": [weight], "lr": lr} for weight, lr in zip(weights, rates)]
+        return weights[:used], descent(weights[:used], optim.SGD(groups[::order]))
+
+    program(1, [1, 2, 3])[1].save_state(path)
+    weights, resumed = program(-1, [9, 9, 9])
+    resumed.load_state(path)
+    resumed()
+    assert values(weights) == [1, 2, 3][:used]
+
+
+def test_two_optimizers_in_one_function_keep_their_own_state(path):
+    a, b = weights = parameters("ab")
+    first, second = optim.Adam([a], 0.1), optim.Adam([b], 0.5)
+    descent([a], first)()
+    descent(weights, first, second).save_state(path)
+    a, b = weights = parameters("ab")
+    resumed = descent(weights, optim.Adam([b]), optim.Adam([a]))
+    resumed.load_state(path)
+    resumed()
+    assert_allclose(values(weights), [0.2, 0.5], rtol=1e-4)
+
+
+def test_two_moving_averages_keep_their_own_counts(path):
+    def program(order):
+        a, b = parameters("ab")
+        first, second = optim.MovingAverage([a], 0.5), optim.MovingAverage([b], 0.5)
+        parts = [first.after({a: a + 1}), second.after({b: b + 1})]
+        steps = [
+            sg.compile([], [], updates=u, backend="numpy") for u in (parts[0], parts[::order][0] | parts[::order][1])
+        ]
+        return *steps, [first.averages[a], second.averages[b]]
+
+    warm_up, step, _ = program(1)
+    warm_up()
+    step.save_state(path)
+    _, resumed, averages = program(-1)
+    resumed.load_state(path)
+    resumed()
+    assert [average.value.item() for average in averages] == [1.5, 1]
+
+
+def test_parameters_from_several_groups_are_refused(path):
+    a, b, c = weights = parameters()
+    descent(weights, optim.SGD([{"params": [a, b], "lr": 1}, {"params": [c], "lr": 2}])).save_state(path)
+    with pytest.raises(sg.FormatError, match=r"sgd.lr.1 were saved with sgd.lr.0 and sgd.lr.1"):
+        descent(weights, optim.SGD([{"params": [a]}, {"params": [b, c]}])).load_state(path)
+
+
+@pytest.mark.parametrize("trained", [0, 2], ids=["fewer", "others"])
+def test_rate_carries_over_to_an_optimizer_of_other_parameters(path, trained):
+    weights = parameters()
+    descent(weights, optim.SGD(weights[:2], 0.5)).save_state(path)
+    sgd = optim.SGD([weights[trained]], 9)
+    descent(weights, sgd).load_state(path)
+    assert sgd.lr == 0.5
