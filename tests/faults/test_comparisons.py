@@ -14,7 +14,7 @@ IDS = np.int32([[0, 1, 3], [2, 0, 3]])
     "compare",
     [
         lambda ids: ids == 0,
-        lambda ids: 0 != ids,
+        lambda ids: 0 != ids,  # noqa: SIM300
         lambda ids: np.int64(3) == ids,
         lambda ids: IDS[0] == ids,
         lambda ids: ids != [0, 1, 2],
