@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import io
+import lzma
 import math
+import re
+import struct
+import tokenize
 import zipfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +18,22 @@ from staticgraph.checkpoint.files import PathLike, accessing
 from staticgraph.errors import FormatError
 from staticgraph.ir.dtypes import Array
 
-SNAPSHOT_MODEL = "updater/model:main/"  # Where a trainer's snapshot keeps the model.
+SNAPSHOT_MODEL = re.compile(r"(updater\.)?model:[^.]+\.")  # Where a snapshot of a trainer or updater keeps a model.
+END_RECORD = struct.Struct("<4s6xH10x")  # Of a zip file: its signature, and the number of members.
+# What zipfile and NumPy's header parser raise for a damaged file.
+DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    struct.error,
+    tokenize.TokenError,
+    EOFError,
+    OverflowError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
 
 
 def is_npz(path: PathLike) -> bool:
@@ -21,28 +42,55 @@ def is_npz(path: PathLike) -> bool:
         return stream.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
 
 
-def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
-    with archive.open(member) as stream:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
-        if dtype.hasobject:
-            raise ValueError(f"{member.filename} holds Python objects, as Chainer stores a link that was never called")
-        if math.prod(shape) * dtype.itemsize > member.file_size:
-            raise ValueError(f"{member.filename} claims the shape {shape}, which is more than it holds")
-        stream.seek(0)
-        return np.lib.format.read_array(stream, allow_pickle=False)
+def _parse(name: str, content: bytes) -> Array:
+    stream = io.BytesIO(content)
+    old = np.lib.format.read_magic(stream) == (1, 0)
+    shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+    if dtype.hasobject:
+        raise ValueError(f"{name} holds Python objects, as Chainer stores a link that was never called")
+    if excess := math.prod(shape) * dtype.itemsize - (len(content) - stream.tell()):
+        raise ValueError(f"{name} claims the shape {shape}, which is {'more' if excess > 0 else 'less'} than it holds")
+    stream.seek(0)
+    return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+def _check_count(file: Path, archive: zipfile.ZipFile) -> None:
+    """A damaged length in the index hides the members after it, and zipfile does not count them."""
+    with file.open("rb") as stream:
+        stream.seek(-END_RECORD.size - len(archive.comment), io.SEEK_END)
+        signature, count = END_RECORD.unpack(stream.read(END_RECORD.size))
+    if signature == b"PK\x05\x06" and count != min(len(archive.infolist()), 0xFFFF):
+        raise ValueError(f"its index lists {len(archive.infolist())} of {count} members")
+
+
+def dotted(key: str) -> str:
+    return key.replace("/", ".")
+
+
+def _start(keys: list[str], prefix: str) -> str:
+    """In a snapshot, a prefix that is no path of the file is one of its main or only model."""
+    if prefix and any(key.startswith(prefix) for key in keys):
+        return prefix
+    models = {match[0] for key in keys if (match := SNAPSHOT_MODEL.match(key))}
+    main = [model for model in models if model.endswith(":main.") or len(models) == 1]
+    if models and not main:
+        choices = " or ".join(repr(model[:-1].replace(".", "/")) for model in sorted(models))
+        raise ValueError(f"it holds several models, so give prefix={choices}")
+    return min(main, default="") + prefix
 
 
 def read_npz(path: PathLike, prefix: str = "") -> dict[str, Array]:
-    """The arrays under ``prefix``, by their paths with dots for slashes. Of a snapshot, by default only the model."""
+    """The arrays below ``prefix``, a dotted path, by the rest of their keys. Of a snapshot, only the model."""
     with accessing(path, "read") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-                if not prefix and any(key.startswith(SNAPSHOT_MODEL) for key in members):
-                    prefix = SNAPSHOT_MODEL
-                start = prefix.replace("/", ".")
-                dotted = {key.lstrip("/").replace("/", "."): member for key, member in members.items()}
-                return {key: _read_member(archive, member) for key, member in dotted.items() if key.startswith(start)}
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+                _check_count(file, archive)
+                keys = [name.removesuffix(".npy").lstrip("/") for name in archive.namelist()]
+                start, arrays = _start([dotted(key) for key in keys], prefix), {}
+                for key, member in zip(keys, archive.infolist(), strict=True):
+                    content = archive.read(member)  # Whole, since zipfile checks the CRC only at the end.
+                    if dotted(key).startswith(start):
+                        arrays[key[len(start) :]] = _parse(member.filename, content)
+                return arrays
+        except DAMAGE as error:
             raise FormatError(f"cannot read {file} as an .npz file: {error}") from None

@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Mapping
 
 from staticgraph import checkpoint
 from staticgraph.checkpoint.files import PathLike
 from staticgraph.checkpoint.npz import is_npz, read_npz
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import Array
+from staticgraph.nn.chainer_files import SavedAs, check_saved_as, from_chainer
+from staticgraph.nn.loadable import Loadable, joined
 from staticgraph.ops.random import generator
-from staticgraph.runtime.state import Variable, load_variables
+from staticgraph.runtime.state import load_variables
 
-
-class Loadable(Protocol):
-    """What loading asks of a module."""
-
-    _chainer_only: tuple[str, ...]
-
-    @property
-    def built(self) -> bool: ...
-    def named_modules(self) -> Sequence[tuple[str, Loadable]]: ...
-    def named_variables(self) -> list[tuple[str, Variable]]: ...
-    def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None: ...
-    def _numbered_modules(self) -> Mapping[int, Loadable]: ...
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+TORCH_COUNTER = "num_batches_tracked"  # Of a batch norm, whose statistics here need no count.
 
 
 def load_arrays(module: Loadable, arrays: Mapping[str, Array], source: str, partial: bool) -> None:
@@ -51,9 +36,9 @@ def load_arrays(module: Loadable, arrays: Mapping[str, Array], source: str, part
                 what += f" ({error})"
             if not layer.built:
                 absent.append(what)
-        wanted = {
-            path: variable for path, variable in module.named_variables() if path in arrays or not partial or not arrays
-        }
+        variables = dict(module.named_variables())
+        arrays = {key: a for key, a in arrays.items() if key in variables or not key.endswith(TORCH_COUNTER)}
+        wanted = {path: variable for path, variable in variables.items() if path in arrays or not partial or not arrays}
         load_variables(wanted, arrays, source, exact=False, absent=absent)
     except BaseException:
         for _, layer, attributes in waiting:
@@ -63,48 +48,11 @@ def load_arrays(module: Loadable, arrays: Mapping[str, Array], source: str, part
         raise
 
 
-def _chainer_paths(module: Loadable) -> dict[str, str]:
-    """Each layer's path by the one that Chainer gives it, whose ``Sequential`` numbers only the links."""
-    numbers: dict[str, str] = {}
-    for path, layer in module.named_modules():
-        places = [place for place, member in layer._numbered_modules().items() if _is_link(member)]
-        numbers |= {_joined(path, str(place)): str(number) for number, place in enumerate(places)}
-    paths = {}
-    for path, layer in module.named_modules():
-        if _is_link(layer):
-            parts = path.split(".")
-            paths[".".join(numbers.get(".".join(parts[: i + 1]), part) for i, part in enumerate(parts))] = path
-    return paths
-
-
-def _is_link(module: Loadable) -> bool:
-    """What has no weights, such as dropout, is a function in Chainer."""
-    return bool(module.named_variables()) or not all(layer.built for _, layer in module.named_modules())
-
-
-def _from_chainer(module: Loadable, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Rename the arrays in the way that finds most of the module's layers."""
-    layers = {path: layer for path, layer in module.named_modules() if _is_link(layer)}
-    owners = {path for path, layer in layers.items() if not layer.built}
-    owners |= {path.rpartition(".")[0] for path, _ in module.named_variables()}
-    columns = zip(*(key.split(".")[:-1] for key in arrays), strict=False)
-    shared = list(itertools.takewhile(lambda parts: len(set(parts)) == 1, columns))  # A Classifier's "predictor".
-    candidates = []
-    for depth in range(len(shared) + 1):
-        for paths in ({}, _chainer_paths(module)):
-            split = [(".".join(key.split(".")[depth:-1]), key.rpartition(".")[2]) for key in arrays]
-            names = [_joined(paths.get(path, path), name) for path, name in split]
-            if len(set(names)) == len(names):
-                candidates.append(dict(zip(names, arrays.values(), strict=True)))
-    best = max(candidates, key=lambda renamed: len(owners & {key.rpartition(".")[0] for key in renamed}))
-    unused = {_joined(path, name) for path, layer in layers.items() for name in layer._chainer_only}
-    return {key: array for key, array in best.items() if key not in unused}
-
-
-def load_file(module: Loadable, path: PathLike, prefix: str, partial: bool) -> dict[str, str]:
-    start = _joined(prefix.strip("/.").replace("/", "."), "")
+def load_file(module: Loadable, path: PathLike, prefix: str, partial: bool, saved_as: SavedAs) -> dict[str, str]:
+    check_saved_as(saved_as)
+    start = joined(prefix.strip("/.").replace("/", "."), "")
     if is_npz(path):
-        arrays = _from_chainer(module, {key.removeprefix(start): a for key, a in read_npz(path, start).items()})
+        arrays = from_chainer(module, read_npz(path, start), saved_as, os.fspath(path))
         metadata = {}
     else:
         stored = checkpoint.read(path)

@@ -13,6 +13,7 @@ from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.ir.dtypes import Array, as_array
 from staticgraph.ir.origin import NO_LAYER, Layer, current_layer
+from staticgraph.nn.chainer_files import SavedAs
 from staticgraph.nn.loading import load_arrays, load_file
 from staticgraph.runtime.state import Variable, read_variables, save_variables
 
@@ -32,6 +33,7 @@ class Module:
     """
 
     _chainer_only: tuple[str, ...] = ()  # Arrays that Chainer saves with this layer, and that we have no use for.
+    _is_sequential = False  # Its members with numbers for names are applied in turn.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward")
@@ -48,10 +50,6 @@ class Module:
 
     def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Take the input size that stored weights of these shapes imply, if they imply one."""
-
-    def _numbered_modules(self) -> Mapping[int, Module]:
-        """The members that are named by their position."""
-        return {}
 
     def __call__(self, *args: Any, train: bool | None = None, **kwargs: Any) -> Any:
         """Build this layer's part of the graph. ``train`` defaults to that of the calling module, else False."""
@@ -156,7 +154,7 @@ class Module:
     def load_state_dict(self, state: Mapping[str, Any], *, partial: bool = False) -> None:
         """Take every parameter and state from ``state``, or raise and change nothing.
 
-        With ``partial``, what ``state`` lacks stays as it is.
+        With ``partial``, what ``state`` lacks stays as it is. PyTorch's ``num_batches_tracked`` entries are ignored.
         """
         if not isinstance(state, Mapping):
             raise DTypeError(f"load_state_dict: got {type(state).__name__}, expected a dict of names to arrays")
@@ -170,17 +168,24 @@ class Module:
         """
         save_variables(path, self._saved(trainable_only), metadata)
 
-    def load(self, path: PathLike, *, prefix: str = "", partial: bool = False) -> dict[str, str]:
+    def load(
+        self, path: PathLike, *, prefix: str = "", partial: bool = False, saved_as: SavedAs = None
+    ) -> dict[str, str]:
         """Read a file of ``save``, ``Function.save_state`` or Chainer's ``save_npz``, and return its metadata.
 
         ``prefix`` picks one part of a larger model, such as ``"encoder"``. With ``partial``, what the file lacks stays
         as it is. A load that fails changes nothing.
+
+        ``saved_as`` says whether Chainer saved a ``"Sequential"`` or a ``"ChainList"``, where the shapes leave that
+        open: for every ``nn.Sequential``, or as a dict by path.
         """
-        return load_file(self, path, prefix, partial)
+        return load_file(self, path, prefix, partial, saved_as)
 
 
 class Sequential(Module):
     """Applies layers, and functions of one tensor, in turn. They are named by their position."""
+
+    _is_sequential = True
 
     def __init__(self, *layers: Callable[..., Any]) -> None:
         self.layers: list[Callable[..., Any]] = []
@@ -197,9 +202,6 @@ class Sequential(Module):
     def members(self) -> Mapping[str, Any]:
         others = {name: value for name, value in vars(self).items() if name != "layers"}
         return {str(place): layer for place, layer in enumerate(self.layers)} | others
-
-    def _numbered_modules(self) -> Mapping[int, Module]:
-        return {place: layer for place, layer in enumerate(self.layers) if isinstance(layer, Module)}
 
     def __len__(self) -> int:
         return len(self.layers)

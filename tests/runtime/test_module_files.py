@@ -3,6 +3,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import staticgraph as sg
 import staticgraph.functions as F
@@ -117,6 +118,68 @@ def test_chainer_sequential_numbers_only_its_links(keys, tmp_path):
     model = nn.Sequential(a, F.relu, b, nn.Dropout(), nn.Sequential(F.tanh, c, d))
     model.load(save_npz(tmp_path / "model.npz", arrays))
     assert_holds(model, dict(zip(("0.W", "2.W", "4.1.W", "4.2.W"), arrays.values())))
+
+
+def test_state_dict_saved_by_numpy_keeps_its_order(tmp_path):
+    arrays = random_arrays({f"{place}.W": (2, 2) for place in range(4)})
+    model = nn.Sequential(*(nn.Linear(2, nobias=True) for _ in range(4)))
+    model.load(save_npz(tmp_path / "state.npz", arrays))
+    assert_holds(model, arrays)
+
+
+def test_batch_counters_of_pytorch_are_ignored(tmp_path):
+    arrays = random_arrays({f"0.{name}": size for name, size in NORM.items()})
+    stored = arrays | {"0.num_batches_tracked": np.array(7)}
+    safetensors.numpy.save_file(stored, tmp_path / "weights")
+    models = [nn.Sequential(nn.BatchNormalization()) for _ in range(3)]
+    models[0].load_state_dict(stored)
+    models[1].load(tmp_path / "weights")
+    models[2].load(save_npz(tmp_path / "weights.npz", stored))
+    for model in models:
+        assert_holds(model, arrays)
+    own = Chain(num_batches_tracked=sg.state(np.array(0)))
+    own.load_state_dict({"num_batches_tracked": 7})
+    assert_holds(own, {"num_batches_tracked": 7})
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_flipped_bit_in_an_npz_is_refused_or_harmless(save, tmp_path):
+    """Some bytes, such as dates, mean nothing. A partial load would not miss a member that the damage hides."""
+    arrays, path = random_arrays({"W": (2, 2), "b": 2}), tmp_path / "layer.npz"
+    save(path, **arrays)
+    whole, layer = path.read_bytes(), nn.Linear(2, 2)
+    with path.open("r+b", buffering=0) as file:
+        for bit in range(8 * len(whole)):
+            damaged = bytearray(whole)
+            damaged[bit // 8] ^= 1 << bit % 8
+            file.seek(0)
+            file.write(damaged)
+            try:
+                layer.load(path, partial=True)
+            except sg.FormatError:
+                continue
+            assert_holds(layer, arrays)
+            layer = nn.Linear(2, 2)
+
+
+def test_damage_to_the_header_of_a_long_npz_member_is_refused(tmp_path):
+    """A shorter header shifts the values, and leaves the end of the member, where its CRC is checked, unread."""
+    path = tmp_path / "layer.npz"
+    np.savez(path, W=np.ones((100, 100), "f4"))
+    damaged = bytearray(path.read_bytes())
+    damaged[damaged.index(b"NUMPY") + 7] ^= 0x10
+    path.write_bytes(damaged)
+    with pytest.raises(sg.FormatError, match="CRC"):
+        nn.Linear(100, 100, nobias=True).load(path)
+
+
+def test_snapshot_of_several_models_names_them(tmp_path):
+    arrays = random_arrays({"updater/model:gen/W": (2, 2), "updater/model:dis/W": (2, 2)})
+    layer, path = nn.Linear(2, nobias=True), save_npz(tmp_path / "snapshot", arrays)
+    with pytest.raises(sg.FormatError, match="prefix='updater/model:dis' or 'updater/model:gen'"):
+        layer.load(path)
+    layer.load(path, prefix="updater/model:gen")
+    assert_holds(layer, {"W": arrays["updater/model:gen/W"]})
 
 
 def test_one_of_several_chainer_models_needs_a_prefix(tmp_path):
