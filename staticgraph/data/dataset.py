@@ -10,21 +10,29 @@ from typing import NamedTuple
 import numpy as np
 
 from staticgraph.data.formats import Stored, read_idx_folder, read_npz, reading
+from staticgraph.data.labels import class_numbers
+from staticgraph.data.scales import check_scaled_alike
 from staticgraph.errors import ArgumentError, FormatError
 from staticgraph.ir.dtypes import Array
 
 DIGITS = Path(__file__).with_name("digits.npz")
-MOST_CLASSES = 100_000
 MOST_USUAL_CHANNELS = 4
 
 
-class Dataset(NamedTuple):
-    """Images are ``(n, channels, height, width)``, with the values that were stored. Labels are int32."""
-
+class _Arrays(NamedTuple):
     x_train: Array
     y_train: Array
     x_test: Array
     y_test: Array
+
+
+class Dataset(_Arrays):
+    """Images are ``(n, channels, height, width)``, with the values that were stored. Labels are int32.
+
+    It unpacks into those four arrays. Where the labels were names, label ``i`` stands for ``class_names[i]``.
+    """
+
+    class_names: tuple[str, ...] | None = None
 
     @property
     def classes(self) -> int:
@@ -69,42 +77,6 @@ def _images(stored: Stored, channels: str | None, keep_bytes: bool) -> Array:
     return x
 
 
-def _labels(stored: Stored, images: Stored) -> Array:
-    source, y = stored
-    if y.shape == (1, len(images.array)):  # A row, as MATLAB saves a vector.
-        y = y.T
-    if y.ndim not in (1, 2) or 0 in y.shape[1:]:
-        raise FormatError(f"{source}: got shape {y.shape}, expected labels: (n,), (n, 1) or one-hot (n, classes)")
-    if len(y) != len(images.array):
-        raise FormatError(f"{source}: has {len(y)} labels, but {images.source} has {len(images.array)} images")
-    if y.ndim == 2 and y.shape[1] > 1:
-        one_hot = ((y == 1).sum(axis=1) == 1) & ((y != 0).sum(axis=1) == 1)
-        if not one_hot.all():
-            raise FormatError(
-                f"{source}: row {np.argmin(one_hot)} of {y.shape} is not one-hot, so its class is ambiguous"
-            )
-        y = y.argmax(axis=1)
-    y = y.reshape(-1).astype(np.float64)
-    valid = (y >= 0) & (y < MOST_CLASSES) & (y == np.floor(y))
-    if not valid.all():
-        row = np.argmin(valid)
-        raise FormatError(f"{source}: label {row} is {y[row]:g}, expected a whole number from 0 to {MOST_CLASSES - 1}")
-    return y.astype(np.int32)
-
-
-def _check_alike(train: Stored, test: Stored) -> None:
-    """A model that is scored on another kind of image gives a figure that means nothing."""
-    if train.array.shape[1:] != test.array.shape[1:]:
-        raise FormatError(
-            f"{test.source}: has images of {test.array.shape[1:]}, but {train.source} has {train.array.shape[1:]}"
-        )
-    tops = [float(part.array.max()) for part in (train, test)]
-    if 0 < min(tops) <= 1 and max(tops) >= 16 * min(tops) and max(tops) in range(16, 2**16):
-        raise FormatError(
-            f"{test.source}: has values up to {tops[1]:g}, but {train.source} up to {tops[0]:g}; scale both alike"
-        )
-
-
 def load(
     path: str | os.PathLike[str] | None = None, *, channels: str | None = None, keep_bytes: bool = False
 ) -> Dataset:
@@ -127,5 +99,12 @@ def load(
     train, test = (
         Stored(stored[part].source, _images(stored[part], channels, keep_bytes)) for part in ("x_train", "x_test")
     )
-    _check_alike(train, test)
-    return Dataset(train.array, _labels(stored["y_train"], train), test.array, _labels(stored["y_test"], test))
+    if train.array.shape[1:] != test.array.shape[1:]:
+        raise FormatError(
+            f"{test.source}: has images of {test.array.shape[1:]}, but {train.source} has {train.array.shape[1:]}"
+        )
+    check_scaled_alike(train, test)
+    (y_train, y_test), names = class_numbers([stored["y_train"], stored["y_test"]], [train, test])
+    dataset = Dataset(train.array, y_train, test.array, y_test)
+    dataset.class_names = names
+    return dataset

@@ -28,6 +28,7 @@ PARTS = {
     "x_test": ("test", "images"),
     "y_test": ("test", "labels"),
 }
+KEY_WORDS = {"images": "x|images?|imgs?|data", "labels": "y|labels?|targets?"}
 IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 IDX_NAME = re.compile(r"(.*[-_.])?(train|test|t10k)[-_.](image|label)s?(?:[-_.]idx\d?)?(?:[-_.]ubyte)?(?:\.gz)?")
 CHUNK_BYTES = 1 << 22
@@ -69,7 +70,7 @@ def _read_values(
     source: str, stream: IO[bytes] | io.BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype[Any], fortran: bool
 ) -> Stored:
     claimed, held = math.prod(shape) * dtype.itemsize, bytearray()
-    # Memory grows only with what is really there. Reading to the end also checks a compressed file's checksum.
+    # Memory grows only with what is really there. Reading to the end also checks the CRC of gzip and zip.
     while len(held) <= claimed and (chunk := stream.read(CHUNK_BYTES)):
         held += chunk
     if len(held) != claimed:
@@ -115,14 +116,31 @@ def read_idx_folder(folder: Path) -> dict[str, Stored]:
     return {part: _read_idx(path) for part, path in paths.items()}
 
 
-def _read_npy(source: str, archive: zipfile.ZipFile, member: str) -> Stored:
+def _read_npy(source: str, archive: zipfile.ZipFile, member: str, may_be_text: bool) -> Stored:
     with reading(source), archive.open(member) as stream:
         first = np.lib.format.read_magic(stream) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
         shape, fortran, dtype = read_header(stream)
-        if dtype.kind not in "biuf":
-            raise FormatError(f"{source}: got dtype {dtype}, expected numbers")
+        if dtype.kind not in ("biufSU" if may_be_text else "biuf"):
+            advice = " or text; save it after .astype(int) or .astype(str)" if may_be_text else ""
+            raise FormatError(f"{source}: got dtype {dtype}, expected numbers{advice}")
         return _read_values(source, stream, shape, dtype, fortran)
+
+
+def _find_key(path: Path, keys: list[str], part: str) -> str:
+    split, content = PARTS[part]
+    for usual in (part, part.capitalize(), f"{split}_{part[0]}", f"{split}_{content}"):
+        if usual in keys:
+            return usual
+    word = KEY_WORDS[content]
+    found = [
+        key for key in keys if re.fullmatch(f"({word}){split}|{split}({word})", re.sub(r"[-_. ]", "", key.lower()))
+    ]
+    if not found:
+        raise FormatError(f"{path}: has no array {part}; got {keys}, expected {list(PARTS)}")
+    if len(found) > 1:
+        raise FormatError(f"{path}: the {split} {content} are ambiguous ({', '.join(found)}); name one {part}")
+    return found[0]
 
 
 def read_npz(path: Path) -> dict[str, Stored]:
@@ -134,10 +152,7 @@ def read_npz(path: Path) -> dict[str, Stored]:
         with zipfile.ZipFile(file) as archive:
             members = {name.removesuffix(".npy"): name for name in archive.namelist()}
             stored = {}
-            for part, (split, content) in PARTS.items():
-                spellings = (part, part.capitalize(), f"{split}_{part[0]}", f"{split}_{content}")
-                name = next((name for name in spellings if name in members), None)
-                if name is None:
-                    raise FormatError(f"{path}: has no array {part}; got {list(members)}, expected {list(PARTS)}")
-                stored[part] = _read_npy(f"{path} ({name})", archive, members[name])
+            for part, (_, content) in PARTS.items():
+                key = _find_key(path, list(members), part)
+                stored[part] = _read_npy(f"{path} ({key})", archive, members[key], may_be_text=content == "labels")
             return stored

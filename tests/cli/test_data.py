@@ -70,6 +70,9 @@ def test_idx_is_big_endian(tmp_path):
         ((3, 6, 5), "y", lambda y: y[:, None]),
         ((3, 6, 5), "y", lambda y: y[None]),
         ((3, 6, 5), "y", lambda y: y.astype(np.float64)),
+        ((3, 6, 5), "y", lambda y: y.astype(str)),
+        ((3, 6, 5), "y", lambda y: y.astype("S3")[:, None]),
+        ((3, 6, 5), "y_test", lambda y: np.array([" 0", "01", "2.0\r"], ">U4")[y]),
         ((3, 6, 5), "y", lambda y: np.eye(3)[y]),
         ((3, 6, 5), "y", lambda y: np.eye(3, dtype=bool)[y]),
     ],
@@ -104,7 +107,10 @@ def test_an_ambiguous_channel_axis_must_be_named(tmp_path, shape):
         ("y_test", lambda y: y * np.nan, "is nan"),
         ("y_test", lambda y: y.astype(int) + 2**40, "expected a whole number"),
         ("y_train", lambda y: np.eye(3)[y] * 0.9, "not one-hot"),
-        ("y_train", lambda y: y.astype(str), "expected numbers"),
+        ("x_train", lambda x: x.astype(str), "expected numbers"),
+        ("y_train", lambda y: np.where(y == 1, " ", y.astype(str)), "is empty"),
+        ("y_train", lambda y: np.where(y == 1, np.nan, y).astype(str), "is nan"),
+        ("y_test", lambda y: np.array(["a", "b", "c"])[y], "write the classes alike"),
         ("y_train", lambda y: y.astype(object), "expected numbers"),
         ("y_train", lambda y: y[0], "expected labels"),
         ("x_test", lambda x: x[..., :-1], "has images of"),
@@ -118,6 +124,97 @@ def test_an_ambiguous_channel_axis_must_be_named(tmp_path, shape):
 def test_a_bad_array_is_named_with_the_cause(tmp_path, part, change, cause):
     with pytest.raises(sg.FormatError, match=rf"data\.npz \({part}\): .*{cause}"):
         data.load(save_npz(tmp_path, changed(patterns(), part, change)))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "train_X train_y test_X test_y",
+        "X_TRAIN Y_TRAIN X_TEST Y_TEST",
+        "trainX trainY testX testY",
+        "Train-Images Train-Labels images_test labels_test",
+        "train_data train_label test_data test_targets",
+    ],
+)
+def test_keys_in_any_case_and_order(tmp_path, keys):
+    arrays = patterns()
+    assert_holds(data.load(save_npz(tmp_path, dict(zip(keys.split(), map(arrays.get, IDX_NAMES))))), arrays)
+
+
+def test_of_two_keys_for_one_array_only_a_usual_one_is_taken(tmp_path):
+    arrays = patterns()
+    other = {"TRAIN_X": arrays["x_train"][::-1]}
+    assert_holds(data.load(save_npz(tmp_path, other | arrays)), arrays)
+    other["trainX"] = arrays.pop("x_train")
+    with pytest.raises(sg.FormatError, match=r"ambiguous \(TRAIN_X, trainX\)"):
+        data.load(save_npz(tmp_path, other | arrays))
+
+
+def save_labelled(folder, y_train, y_test):
+    return save_npz(folder, patterns(train=len(y_train), test=len(y_test)) | {"y_train": y_train, "y_test": y_test})
+
+
+@pytest.mark.parametrize("save", [np.array, lambda names: np.char.encode(names, "utf-8")[:, None]])
+def test_names_are_numbered_over_both_sets(tmp_path, save):
+    loaded = data.load(save_labelled(tmp_path, save(["émeu", "cat ", "7", "cat"]), np.array(["émeu", "dog"])))
+    _, y_train, _, y_test = loaded
+    assert (y_train.tolist(), y_test.tolist(), y_test.dtype) == ([3, 1, 0, 1], [3, 2], np.int32)
+    assert loaded.class_names == ("7", "cat", "dog", "émeu")
+    assert data.load(save_labelled(tmp_path, save(["7", "A"]), save(["7"]))).y_test.tolist() == [0]
+
+
+def test_digits_keep_their_values(tmp_path):
+    loaded = data.load(save_labelled(tmp_path, ["10", "2", "9"], [b"9", b"10"]))
+    assert (loaded.y_train.tolist(), loaded.y_test.tolist(), loaded.class_names) == ([10, 2, 9], [9, 10], None)
+
+
+@pytest.mark.parametrize("y_test", [["Cat", "dog"], ["chat", "chien"], [0, 1]])
+def test_classes_that_the_two_sets_write_differently_are_refused(tmp_path, y_test):
+    with pytest.raises(sg.FormatError, match="write the classes alike"):
+        data.load(save_labelled(tmp_path, ["cat", "dog"], y_test))
+
+
+SCALINGS = {
+    "raw": lambda x: x,
+    "sixteen bits": lambda x: x * 257,
+    "unit": lambda x: x / x.max(),
+    "signed": lambda x: x / x.max() * 2 - 1,
+    "centred": lambda x: x - x.mean(),
+    "standardized": lambda x: (x - x.mean()) / x.std(),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("test", SCALINGS)
+@pytest.mark.parametrize("train", SCALINGS)
+def test_sets_must_be_scaled_alike(tmp_path, train, test):
+    arrays = changed(data.load()._asdict(), "x", lambda x: np.round(x * 255 / 16))
+    arrays = changed(changed(arrays, "x_train", SCALINGS[train]), "x_test", SCALINGS[test])
+    if train == test:
+        assert_holds(data.load(save_npz(tmp_path, arrays)), arrays)
+        for row in range(5):
+            data.load(save_npz(tmp_path, arrays | {part: arrays[part][[row]] for part in ("x_test", "y_test")}))
+    else:
+        with pytest.raises(sg.FormatError, match="values from .*scale both alike"):
+            data.load(save_npz(tmp_path, arrays))
+
+
+@pytest.mark.filterwarnings("error")
+def test_noisy_test_images_pass_and_dim_ones_get_a_warning(tmp_path):
+    arrays, rng = data.load()._asdict(), np.random.default_rng(0)
+    data.load(save_npz(tmp_path, changed(arrays, "x_test", lambda x: x + rng.normal(size=x.shape))))
+    with pytest.warns(RuntimeWarning, match="from 0 to 8, but .* from 0 to 16"):
+        data.load(save_npz(tmp_path, changed(arrays, "x_test", lambda x: x / 2)))
+
+
+@pytest.mark.parametrize("part", IDX_NAMES)
+def test_one_wrong_bit_in_an_array_is_seen(tmp_path, part):
+    arrays = patterns((1, 28, 28))
+    content = bytearray((path := save_npz(tmp_path, arrays)).read_bytes())
+    content[content.index(arrays[part].tobytes()) + arrays[part].nbytes - 1] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(sg.FormatError, match=rf"\({part}\): the file is damaged .*CRC"):
+        data.load(path)
 
 
 def test_what_is_missing_is_named(tmp_path):
