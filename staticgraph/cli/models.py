@@ -14,13 +14,12 @@ import numpy as np
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn
-from staticgraph.cli.record import Settings
+from staticgraph.cli.record import SCALINGS, Settings
 from staticgraph.data import Dataset
 from staticgraph.errors import ArgumentError, BackendError, Error, FormatError, ShapeError
 from staticgraph.ir.dtypes import Array, is_float
 from staticgraph.ir.tensor import Tensor
 
-SCALINGS = ("standard", "unit", "none")
 SMALLEST_SIDE = 4  # Pooling stops here.
 SAMPLE_VALUES = 1 << 22  # Enough for the mean and deviation of the images.
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 from pathlib import Path
 
 import staticgraph as sg
 from staticgraph.backends import CLASSES
 from staticgraph.cli import info, plan, train
-from staticgraph.cli.models import BUILT_IN, SCALINGS
-from staticgraph.cli.record import Settings
+from staticgraph.cli.models import BUILT_IN
+from staticgraph.cli.record import CHANNELS, SCALINGS, Settings
 
 
 def _whole(text: str, least: int = 0) -> int:
@@ -43,7 +44,7 @@ def _size(text: str) -> tuple[str, int]:
 def _path(text: str) -> Path:
     if not text:  # An unset shell variable must not stand for the current folder.
         raise argparse.ArgumentTypeError("got an empty path")
-    return Path(text)
+    return Path(os.path.expanduser(text))  # A shell leaves the tilde of --out=~/x alone.
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +56,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=_count, metavar="N", help=f"images in a step, on all ranks (default: {usual.batch_size})")
     add("--lr", type=_rate, metavar="RATE", help=f"Adam's highest learning rate (default: {usual.lr})")
     add("--seed", type=_whole, metavar="N", help=f"fixes weights, dropout and data order (default: {usual.seed})")
-    add("--channels", choices=("first", "last"), help="where the data's channel axis is (default: by its shape)")
+    add("--channels", choices=CHANNELS, help="where the data's channel axis is (default: by its shape)")
     add("--scaling", choices=SCALINGS, help="of the raw values (default: standard, or what suits an ONNX model)")
     add("--backend", choices=CLASSES, help="default: STATICGRAPH_BACKEND, else native")
     add("--out", type=_path, default="runs/latest", metavar="DIR", help="where the files go (default: %(default)s)")

@@ -1,22 +1,21 @@
-"""What a run stores beside its state, and the folder that it writes to."""
+"""What a run stores beside its state."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import reprlib
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from staticgraph import checkpoint
 from staticgraph.errors import FormatError
-from staticgraph.runtime.function import Function
 
-MODEL, STATE, REPORT = "model.onnx", "state.safetensors", "report.html"
 RECORD_KEY, RECORD_VERSION = "train", 1
+SCALINGS, CHANNELS = ("standard", "unit", "none"), ("first", "last")
 
 
 @dataclass(frozen=True)
@@ -47,55 +46,79 @@ class Record:
     testing: list[list[float]] = field(default_factory=list)
 
 
+def encode_record(record: Record) -> dict[str, str]:
+    return {RECORD_KEY: json.dumps({"version": RECORD_VERSION, **dataclasses.asdict(record)})}
+
+
+def _is_whole(value: Any, least: int = 0) -> bool:
+    return type(value) is int and value >= least
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and value != "" and "\0" not in value
+
+
+def _is_table(rows: Any, width: int) -> bool:
+    return isinstance(rows, list) and all(
+        isinstance(row, list) and len(row) == width and all(map(_is_finite, row)) for row in rows
+    )
+
+
+Rules = dict[str, Callable[[Any], bool]]
+SETTING_RULES: Rules = {
+    "data": lambda value: value is None or _is_name(value),
+    "channels": lambda value: value in (None, *CHANNELS),
+    "model": _is_name,
+    "scaling": lambda value: value in SCALINGS,
+    "epochs": lambda value: _is_whole(value, 1) and _is_finite(value),
+    "batch_size": lambda value: _is_whole(value, 1),
+    "lr": lambda value: _is_finite(value) and value > 0,
+    "seed": _is_whole,
+}
+RECORD_RULES: Rules = {
+    "settings": lambda value: isinstance(value, dict),
+    "data_checksum": _is_whole,
+    "model_checksum": _is_whole,
+    "step": lambda value: _is_whole(value, 1) and _is_finite(value),
+    "training": lambda rows: _is_table(rows, 4) and all(row[1] >= 1 for row in rows),
+    "testing": lambda rows: _is_table(rows, 2),
+}
+
+
+def damaged(path: Path, cause: str) -> FormatError:
+    return FormatError(f"{path}: the record of this run is damaged ({cause}); leave out --resume to start a new one")
+
+
+def _check(path: Path, fields: dict[str, Any], rules: Rules) -> None:
+    for name, is_valid in rules.items():
+        if name not in fields:
+            raise damaged(path, f"{name} is missing")
+        if not is_valid(fields[name]):
+            raise damaged(path, f"{name} is {reprlib.repr(fields[name])}")
+    if unknown := [name for name in fields if name not in rules]:
+        raise damaged(path, f"{reprlib.repr(unknown[0])} is unknown")
+
+
 def read_record(path: Path) -> Record:
     if not path.exists():
         raise FormatError(f"{path}: no such file, so there is no run to resume; leave out --resume to start one")
     metadata = checkpoint.read(path).metadata
+    if RECORD_KEY not in metadata:
+        raise FormatError(f"{path}: this checkpoint was not written by `staticgraph train`")
     try:
         fields = json.loads(metadata[RECORD_KEY])
-        if (version := fields.pop("version")) == RECORD_VERSION:
-            return Record(Settings(**fields.pop("settings")), **fields)
-    except (KeyError, ValueError, TypeError, AttributeError):
-        raise FormatError(f"{path}: this checkpoint was not written by `staticgraph train`") from None
-    raise FormatError(f"{path}: got a run of version {version!r}, expected {RECORD_VERSION}; upgrade staticgraph")
-
-
-class RunFolder:
-    """Files appear in it whole. An earlier run stays until this one has saved, and then moves to ``previous/``."""
-
-    def __init__(self, path: Path, resumed: bool) -> None:
-        self.path, self._holds_this_run = path, resumed
-        with self._staging():  # Find out now, not after the first epoch, whether it can be written.
-            pass
-
-    @contextmanager
-    def _staging(self) -> Iterator[Path]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.path, prefix=".writing-") as staging:
-                yield Path(staging)
-        except OSError as error:
-            cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror or error
-            raise FormatError(f"{self.path}: cannot write there: {cause}") from None
-
-    @contextmanager
-    def writing(self) -> Iterator[Path]:
-        """A folder whose files move into this one if the block succeeds."""
-        with self._staging() as staging:
-            yield staging
-            if not self._holds_this_run:
-                self._set_earlier_run_aside()
-            for file in sorted(staging.iterdir()):
-                os.replace(file, self.path / file.name)
-
-    def _set_earlier_run_aside(self) -> None:
-        for file in (self.path / name for name in (MODEL, f"{MODEL}.data", REPORT, STATE)):
-            if file.exists():
-                (self.path / "previous").mkdir(exist_ok=True)
-                os.replace(file, self.path / "previous" / file.name)
-        self._holds_this_run = True
-
-    def save(self, step: Function, record: Record) -> None:
-        metadata = {RECORD_KEY: json.dumps({"version": RECORD_VERSION, **dataclasses.asdict(record)})}
-        with self.writing() as staging:
-            step.save_state(staging / STATE, metadata)
+    except (ValueError, RecursionError):
+        raise damaged(path, "it is not JSON") from None
+    if not isinstance(fields, dict) or "version" not in fields:
+        raise damaged(path, "version is missing")
+    if (version := fields.pop("version")) != RECORD_VERSION:
+        raise FormatError(f"{path}: got a run of version {version!r}, expected {RECORD_VERSION}; upgrade staticgraph")
+    _check(path, fields, RECORD_RULES)
+    _check(path, fields["settings"], SETTING_RULES)
+    if (counted := sum(row[1] for row in fields["training"])) != fields["step"]:
+        raise damaged(path, f"step is {fields['step']}, but its curves hold {counted} steps")
+    return Record(Settings(**fields.pop("settings")), **fields)

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import staticgraph as sg
 from staticgraph import distributed
+from staticgraph.cli.folder import MODEL, REPORT, STATE, RunFolder, is_among, models_in
 from staticgraph.cli.models import BUILT_IN, make_classifier
-from staticgraph.cli.record import MODEL, REPORT, STATE, Record, RunFolder, Settings, read_record
+from staticgraph.cli.record import Record, Settings, damaged, read_record
 from staticgraph.cli.report import report
 from staticgraph.cli.trainer import Trainer, deferred_signals
 from staticgraph.data import Dataset, load
@@ -22,6 +23,7 @@ from staticgraph.errors import ArgumentError, FormatError
 from staticgraph.reports.text import format_bytes, format_shape, printable
 
 DIGITS_TITLE = "handwritten digits (Alpaydin and Kaynak, CC BY 4.0)"
+MOST_NAMES_SHOWN = 50
 
 
 def _say(text: str) -> None:
@@ -33,15 +35,33 @@ def _settings(args: argparse.Namespace, base: Settings) -> Settings:
     names = (field.name for field in dataclasses.fields(Settings))
     given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     if "data" in given:
-        given["data"] = os.path.abspath(os.path.expanduser(args.data))
+        given["data"] = os.path.abspath(args.data)
     if args.model is not None and args.model not in BUILT_IN:
-        if not os.path.isfile(args.model):
-            raise FormatError(f"{args.model}: no such file; --model takes an ONNX file, or {', '.join(BUILT_IN)}")
-        given["model"] = os.path.abspath(args.model)
+        given["model"] = os.path.abspath(os.path.expanduser(args.model))
     return dataclasses.replace(base, **given)
 
 
-def _new_record(settings: Settings, data: Dataset) -> Record:
+def _model_checksum(model: str) -> int:
+    return zlib.crc32(model.encode() if model in BUILT_IN else Path(model).read_bytes())
+
+
+def _find_model(args: argparse.Namespace, named: str, earlier: Record | None) -> str:
+    """The model that the run starts from. In the run's own folder, a trained one has since taken its place."""
+    if named in BUILT_IN:
+        return named
+    own = models_in(args.out)
+    if earlier is not None and (named == earlier.settings.model or is_among(named, own)):
+        for model in (named, *map(str, own)):
+            if os.path.isfile(model) and _model_checksum(model) == earlier.model_checksum:
+                return model
+    if os.path.isfile(named):
+        return named
+    if args.model is None:
+        raise FormatError(f"{args.out / STATE}: this run's model {named} is not there; give its new path with --model")
+    raise FormatError(f"{args.model}: no such file; --model takes an ONNX file, or {', '.join(BUILT_IN)}")
+
+
+def _new_record(settings: Settings, data: Dataset, model: str) -> Record:
     if data.y_train.min() == data.y_train.max():
         raise FormatError(f"{settings.data}: every training label is {data.y_train[0]}, expected two classes or more")
     settings = dataclasses.replace(settings, batch_size=min(settings.batch_size, len(data.x_train)))
@@ -50,8 +70,7 @@ def _new_record(settings: Settings, data: Dataset) -> Record:
     checksum = zlib.crc32(repr([array.shape for array in data]).encode())
     for array in data:
         checksum = zlib.crc32(array.data, checksum)
-    model = settings.model.encode() if settings.model in BUILT_IN else Path(settings.model).read_bytes()
-    return Record(settings, checksum, zlib.crc32(model))
+    return Record(settings, checksum, _model_checksum(model))
 
 
 def _continued(old: Record, new: Record, path: Path) -> Record:
@@ -89,19 +108,22 @@ def run(args: argparse.Namespace) -> int:
     started, checkpoint, leads = time.monotonic(), args.out / STATE, distributed.rank() == 0
     earlier = read_record(checkpoint) if args.resume else None
     settings = _settings(args, Settings() if earlier is None else earlier.settings)
+    model = _find_model(args, settings.model, earlier)
     data = load(settings.data, channels=settings.channels, keep_bytes=True)
-    record = _new_record(settings, data)
-    classifier = make_classifier(data, record.settings, args.backend)
+    record = _new_record(settings, data, model)
+    classifier = make_classifier(data, dataclasses.replace(record.settings, model=model), args.backend)
     record.settings = settings = dataclasses.replace(record.settings, scaling=classifier.scaling)
     if earlier is not None:
         record = _continued(earlier, record, checkpoint)
     trainer = Trainer(classifier, data, record, args.backend)
+    if len(record.testing) != record.step // trainer.steps_in_epoch:
+        raise damaged(checkpoint, f"{record.step} steps in batches of {settings.batch_size} do not match its epochs")
     if record.step > settings.epochs * trainer.steps_in_epoch:
         done = record.step / trainer.steps_in_epoch
         raise ArgumentError(f"{checkpoint}: this run has done {done:.4g} epochs; --epochs counts them in all")
     if earlier is not None:
         trainer.step.load_state(checkpoint)
-    folder = RunFolder(args.out, resumed=earlier is not None) if leads else None
+    folder = RunFolder(args.out, earlier is not None, None if model in BUILT_IN else Path(model)) if leads else None
 
     weights = sum(parameter.count for parameter in trainer.optimizer.params)
     title = f"{Path(settings.model).name} on {DIGITS_TITLE if settings.data is None else Path(settings.data).name}"
@@ -110,6 +132,9 @@ def run(args: argparse.Namespace) -> int:
         f"{format_shape(data.x_train.shape[1:])}, {data.classes} classes, {weights:,} weights, "
         f"scaling {settings.scaling}, batches of {settings.batch_size}"
     )
+    if data.class_names is not None:
+        listed = ", ".join(f"{label} {name}" for label, name in enumerate(data.class_names[:MOST_NAMES_SHOWN]))
+        note += f"; classes in sorted order: {listed}{', ...' if data.classes > MOST_NAMES_SHOWN else ''}"
     _say(title)
     _say(note)
     profile = trainer.warm_up()

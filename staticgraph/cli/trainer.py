@@ -18,8 +18,9 @@ from tqdm import tqdm
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import distributed, optim
+from staticgraph.cli.folder import RunFolder
 from staticgraph.cli.models import Classifier, on_host
-from staticgraph.cli.record import Record, RunFolder
+from staticgraph.cli.record import Record
 from staticgraph.data import Dataset, batches
 from staticgraph.errors import NumericsError
 from staticgraph.ir.dtypes import Array

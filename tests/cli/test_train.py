@@ -9,7 +9,10 @@ import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+import safetensors
+import safetensors.numpy
 
 from staticgraph import data
 from staticgraph.cli import charts, trainer
@@ -153,6 +156,99 @@ def test_a_new_run_sets_the_earlier_one_aside(command):
     command("train", *QUICK, "--epochs", 2, "--out", "run")
     assert contents("run/previous") == before
     assert sorted(os.listdir("run")) == sorted([*FILES, "previous"])
+
+
+def test_previous_holds_one_run_and_keeps_files_that_are_not_ours(command):
+    for model in ("mlp", "run/model.onnx", "mlp"):
+        command("train", *QUICK, "--model", model, "--epochs", 1, "--out", "run")
+    Path("run/previous/notes.txt").write_bytes(b"mine")
+    for name in ("model.onnx", "report.html"):  # As after Ctrl-C.
+        Path("run", name).unlink()
+    stopped = Path("run/state.safetensors").read_bytes()
+    command("train", *QUICK, "--model", "mlp", "--epochs", 1, "--seed", 1, "--out", "run")
+    assert contents("run/previous") == {"state.safetensors": stopped, "notes.txt": b"mine"}
+
+
+@pytest.mark.parametrize("model", ["run/model.onnx", "run/previous/model.onnx", "link.onnx"])
+def test_fine_tuning_in_the_folder_of_the_model_resumes(command, model):
+    for seed in (1, 2):
+        command("train", *QUICK, "--model", "mlp", "--epochs", 1, "--seed", seed, "--out", "run")
+    os.symlink("run/model.onnx", "link.onnx")
+    options = (*QUICK, "--model", model)
+    command("train", *options, "--epochs", 3, "--out", "unbroken")
+    command("train", *options, "--epochs", 1, "--out", "run")
+    assert command("train", *options, "--epochs", 2, "--out", "run", "--resume").status == 0
+    command("train", *QUICK, "--model", "mlp", "--epochs", 1, "--out", "run")
+    assert command("train", "--resume", "--epochs", 3, "--out", "run/previous", "--backend", "numpy").status == 0
+    assert_same_run("unbroken", "run/previous")
+
+
+def test_fine_tuning_keeps_the_external_data_of_its_model(command):
+    model = onnx.load(save_linear("model.onnx", ["n", 30], np.zeros((3, 30))))
+    onnx.save(model, "model.onnx", save_as_external_data=True, location="model.onnx.data", size_threshold=0)
+    command("train", *QUICK, "--model", "model.onnx", "--epochs", 1, "--out", ".")
+    shutil.rmtree("previous")
+    done = command("train", *QUICK, "--resume", "--epochs", 2, "--out", ".", "--json")
+    assert results(done)["test_accuracy"] == 1
+
+
+def test_a_stored_run_finds_its_model_in_previous(command):
+    shutil.copy(Path(__file__).with_name("run_v1.safetensors"), "state.safetensors")
+    resume = ("train", *QUICK, "--resume", "--epochs", 2, "--out", ".")
+    assert re.search("linear.onnx is not there.*--model", command(*resume).refusal())
+    os.mkdir("previous")
+    save_linear("previous/model.onnx", ["n", 1, 6, 5], np.zeros((3, 30)))
+    assert "resuming after step 6" in command(*resume).out
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"standard"', '"qtandard"'),
+        ('"standard"', "[]"),
+        ('"channels": null', '"channels": 3'),
+        ('"data.npz"', "7"),
+        ('"linear.onnx"', "null"),
+        ('"epochs": 1', '"epochs": "1"'),
+        ('"batch_size": 8', '"batch_size": 0'),
+        ('"batch_size": 8', '"batch_size": 4'),
+        ('"batch_size": 8', '"batch_size": 8.5'),
+        ("0.005", "NaN"),
+        ("0.005", "-0.005"),
+        ('"lr": 0.005, ', ""),
+        ('"seed": 0', '"seed": -1'),
+        ('"seed": 0', '"seed": 0, "sead": 0'),
+        ('"step": 6', '"step": 4'),
+        ("[5, 5, ", "[5, "),
+        ('"testing": [', '"testing": [[1, 1], '),
+        ('"version"', "version"),
+    ],
+)
+def test_nonsense_in_a_stored_run_is_refused(command, old, new):
+    with safetensors.safe_open(Path(__file__).with_name("run_v1.safetensors"), "np") as stored:
+        arrays, metadata = {name: stored.get_tensor(name) for name in list(stored.keys())}, stored.metadata()
+    safetensors.numpy.save_file(arrays, "state.safetensors", metadata | {"train": metadata["train"].replace(old, new)})
+    save_linear("linear.onnx", ["n", 1, 6, 5], np.zeros((3, 30)))
+    done = command("train", "--resume", "--epochs", 2, "--out", ".", "--backend", "numpy")
+    assert "state.safetensors: the record of this run is damaged" in done.refusal()
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(command, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(home))
+    save_npz(home, patterns())
+    save_linear(home / "linear.onnx", ["n", 30], np.zeros((3, 30)))
+    assert command("train", *QUICK, "--data=~/data.npz", "--model=~/linear.onnx", "--out=~/x", "--epochs=1").status == 0
+    assert command("plan", "~/x/model.onnx", "--html=~/x/plan.html", "--backend=numpy").status == 0
+    assert sorted(os.listdir(home / "x")) == sorted([*FILES, "plan.html"]) and not os.path.exists("~")
+
+
+def test_the_numbers_of_named_classes_are_shown(command, tmp_path):
+    save_npz(tmp_path, changed(patterns(), "y", lambda y: np.array(["owl", "<b>", "cat"])[y]))
+    done = command("train", *QUICK, "--model", "mlp", "--epochs", 2, "--out", "run", "--json")
+    assert results(done)["test_accuracy"] == 1 and "0 <b>, 1 cat, 2 owl" in done.out
+    assert "0 &lt;b&gt;, 1 cat, 2 owl" in Path("run/report.html").read_text()
 
 
 def test_nothing_to_resume_and_nowhere_to_write(command):
