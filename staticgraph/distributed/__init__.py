@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from staticgraph.distributed import job as _job
+from staticgraph.distributed import startup as _startup
 from staticgraph.distributed.buckets import over_ranks
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.ir.dtypes import FLOAT32, is_float
@@ -17,18 +17,18 @@ from staticgraph.runtime.state import Variable
 
 __all__ = ["all_reduce", "broadcast", "rank", "shard", "size"]
 
-_job.join_early()
+_startup.on_import()
 
 
 def rank() -> int:
     """This process's number, from 0."""
-    job = _job.current()
+    job = _startup.current()
     return 0 if job is None else job.rank
 
 
 def size() -> int:
     """The number of processes."""
-    job = _job.current()
+    job = _startup.current()
     return 1 if job is None else job.size
 
 
@@ -52,7 +52,7 @@ def broadcast(params: Any) -> None:
     for variable in variables:
         if not isinstance(variable, Variable):
             raise DTypeError(f"broadcast: got {type(variable).__name__}, expected parameters, a module or a function")
-    if (job := _job.current()) is not None:
+    if (job := _startup.current()) is not None:
         job.broadcast(variables)
 
 
@@ -85,7 +85,8 @@ def all_reduce(grads: Any, op: str = "mean", *, weight: Any = None) -> Any:
     for x in present:
         if not is_float(x.dtype) and (op == "mean" or x.dtype.itemsize < 4):
             raise DTypeError(f"all_reduce: got {x.dtype} with op={op!r}, expected floats, or int32 or int64 in a sum")
-    if size() > 1:
+    if (job := _startup.current()) is not None:
+        job.join()  # Before the step is compiled, whose threads depend on the ranks that share its cores.
         reduced = iter(over_ranks(present, op == "mean", weight))
         results = [None if x is None else next(reduced) for x in results]
     return results[0] if single else dict(zip(grads, results, strict=True)) if isinstance(grads, Mapping) else results

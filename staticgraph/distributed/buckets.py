@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from staticgraph.distributed.job import joined
 from staticgraph.distributed.lockstep import RankFunction
 from staticgraph.distributed.messages import AllReduceFinish, AllReduceStart
+from staticgraph.distributed.startup import joined
 from staticgraph.ir.dtypes import FLOAT32, TRAITS, DType, is_float
 from staticgraph.ir.graph import Graph, StepGraph, moved
 from staticgraph.ir.origin import inheriting

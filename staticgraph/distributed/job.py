@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import hashlib
 import importlib
 import json
 import os
-import signal
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from types import TracebackType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,7 +25,6 @@ from staticgraph.ir.dtypes import Array
 from staticgraph.runtime.admission import Claim
 from staticgraph.runtime.state import Variable
 
-JOINED = "STATICGRAPH_JOINED"  # Set for a rank's children, which inherit the launcher's variables but are no ranks.
 SPIN_SECONDS = 0.05  # A rank that has waited this long for the others to arrive sleeps between looks.
 MOST_BYTES = 1 << 30  # In one broadcast, since MPI counts in 32 bits.
 
@@ -39,22 +35,44 @@ def digest(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps(value).encode(), digest_size=7).digest())
 
 
-def _summary(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "an interrupt, from Ctrl-C or from mpiexec when another rank has died"
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
+def abort(mpi: Any, reason: str) -> NoReturn:
+    world = mpi.COMM_WORLD
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    with contextlib.suppress(OSError, ValueError):
+        sys.stderr.write(f"staticgraph: rank {world.Get_rank()} of {world.Get_size()} ends the job: {reason}\n")
+        sys.stderr.flush()
+    time.sleep(0.1)  # A launcher may drop output that it has not passed on when the abort arrives.
+    world.Abort(1)
+    os._exit(1)
+
+
 class Job:
     """Whatever involves all ranks starts with ``agree``, so ranks that part ways are told so and never wait."""
 
-    def __init__(self, mpi: Any) -> None:
-        self.mpi, self.comm = mpi, mpi.COMM_WORLD.Dup()  # Our messages never meet the user's.
-        self.rank: int = self.comm.Get_rank()
-        self.size: int = self.comm.Get_size()
-        self.pid = os.getpid()
+    def __init__(self, mpi: Any, rank: int, size: int, pid: int) -> None:
+        self.mpi, self.rank, self.size, self.pid = mpi, rank, size, pid
+        self.comm: Any = None
         self.failure: BaseException | None = None  # What left an exchange half done.
         self.in_flight: deque[tuple[Any, Array]] = deque()
+        self._joining = threading.RLock()
+
+    def join(self) -> None:
+        """The first time, wait for all ranks."""
+        with self._joining:
+            if self.comm is None and self.active:
+                self.comm, request = self.mpi.COMM_WORLD.Idup()  # Our messages never meet the user's.
+                atexit.register(self.leave)  # It runs before mpi4py finalizes, which would wait in silence.
+                with self.exchanging():
+                    self.wait(request, may_sleep=True)
+                    ranks.settle(self.locate())
+                _share_blas()
 
     def locate(self) -> ranks.Place:
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
@@ -78,6 +96,7 @@ class Job:
         if os.getpid() != self.pid:
             raise BackendError("a forked child is not a rank, so it cannot run all_reduce or broadcast")
         self._abort_if_failed()
+        self.join()
         try:
             yield
         except BaseException as error:
@@ -133,19 +152,9 @@ class Job:
         self.wait(self.in_flight[0][0])
         return self.in_flight.popleft()[1]
 
-    def abort(self, reason: str) -> NoReturn:
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
-        with contextlib.suppress(OSError, ValueError):
-            sys.stderr.write(f"staticgraph: rank {self.rank} of {self.size} ends the job: {reason}\n")
-            sys.stderr.flush()
-        time.sleep(0.1)  # A launcher may drop output that it has not passed on when the abort arrives.
-        self.mpi.COMM_WORLD.Abort(1)
-        os._exit(1)
-
     def _abort_if_failed(self) -> None:
         if self.failure is not None:
-            self.abort(f"it left an exchange unfinished, after {_summary(self.failure)}")
+            abort(self.mpi, f"it left an exchange unfinished, after {summary(self.failure)}")
 
     @property
     def active(self) -> bool:
@@ -161,72 +170,9 @@ class Job:
         finally:
             self._abort_if_failed()
 
-    def end_with_failures(self) -> None:
-        previous = sys.excepthook
-
-        def on_exception(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-            try:
-                previous(kind, error, traceback)
-            finally:
-                if self.active:
-                    self.abort(_summary(error))
-
-        sys.excepthook = on_exception
-        atexit.register(self.leave)  # It runs before mpi4py finalizes, which would wait for the others in silence.
-        # When a rank is killed, mpiexec.gforker stops the others with SIGQUIT, and counts no signal as a failure.
-        may_handle = hasattr(signal, "SIGQUIT") and threading.current_thread() is threading.main_thread()
-        if may_handle and not callable(signal.getsignal(signal.SIGQUIT)):
-            signal.signal(signal.SIGQUIT, lambda number, frame: os._exit(128 + number))
-
 
 def _share_blas() -> None:
     """NumPy's BLAS starts a thread for every core in each rank."""
     with contextlib.suppress(ImportError):
         pools = importlib.import_module("threadpoolctl").ThreadpoolController().select(user_api="blas")
         pools.limit(limits=min([thread_count(), *(pool["num_threads"] for pool in pools.info())]))
-
-
-@functools.cache
-def current() -> Job | None:
-    """None for a process that is alone."""
-    if not ranks.launched() and "mpi4py.MPI" not in sys.modules:
-        return None
-    expected = ranks.announced()
-    try:
-        mpi = importlib.import_module("mpi4py.MPI")
-    except (ImportError, RuntimeError, OSError) as error:
-        raise BackendError(
-            f"mpiexec started this process as rank {expected.rank}, but mpi4py cannot be loaded ({error}), so the "
-            "processes would train apart; pip install mpi4py and an MPI such as mpich, or start without mpiexec"
-        ) from None
-    if not mpi.Is_initialized():
-        if not ranks.launched():
-            return None
-        mpi.Init_thread()
-        atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
-    if (size := mpi.COMM_WORLD.Get_size()) < expected.size:
-        raise BackendError(
-            f"mpiexec started {expected.size} processes, but MPI sees {size}, so they would train apart; "
-            "use the mpiexec of the MPI library that mpi4py loads"
-        )
-    if size == 1:
-        return None
-    os.environ[JOINED] = "1"
-    job = Job(mpi)
-    job.end_with_failures()
-    ranks.settle(job.locate())
-    _share_blas()
-    return job
-
-
-def join_early() -> None:
-    """Ranks that wait in MPI's start for one that has already failed may wait for ever, so start before any work."""
-    if ranks.launched() and JOINED not in os.environ:
-        with contextlib.suppress(BackendError):  # The first use raises it again.
-            current()
-
-
-def joined() -> Job:
-    job = current()
-    assert job is not None, "collective operators are built only in a job of several ranks"
-    return job

@@ -12,8 +12,9 @@ from typing import Any
 
 from staticgraph.backends.protocol import Backend, Executable
 from staticgraph.distributed.disagreement import Intent, difference
-from staticgraph.distributed.job import digest, joined
+from staticgraph.distributed.job import digest
 from staticgraph.distributed.messages import AllReduceStart
+from staticgraph.distributed.startup import joined
 from staticgraph.errors import ArgumentError, ShapeError
 from staticgraph.ir.graph import Graph, StepGraph
 from staticgraph.ir.program import Program

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from staticgraph.distributed import nccl
-from staticgraph.distributed.job import joined
+from staticgraph.distributed.startup import joined
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 

@@ -15,7 +15,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import distributed, nn, optim
-from staticgraph.distributed import job
+from staticgraph.distributed import job, startup
 from tests.runtime.models import batch, bits, classifier
 
 RANK, SIZE = distributed.rank(), distributed.size()
@@ -37,7 +37,7 @@ def own(arrays):
 
 
 def everyone(value):
-    return job.joined().gather(value)
+    return startup.joined().gather(value)
 
 
 def assert_replicas_equal(step):
