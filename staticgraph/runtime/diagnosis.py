@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ class CheckedExecutable(Executable):
     def __init__(self, inner: Stepper) -> None:
         self.inner, self.program = inner, inner.program
         self.first_update = self.program.first_update
-        inner.after_kernel = self._check_kernel
+        owner = weakref.proxy(self)  # A cycle would keep an outgrown arena until the next garbage collection.
+        inner.after_kernel = lambda kernel: owner._check_kernel(kernel)
 
     def _fault(self, access: Access) -> str | None:
         values = self.inner.inspect(access)

@@ -1,5 +1,6 @@
 """What only the emulated GPU can show: the executor's traffic, and that the shim catches what it should."""
 
+import gc
 import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import staticgraph as sg
+import staticgraph.functions as F
 from staticgraph.backends.cupy.commands import Launch
 from staticgraph.backends.cupy.device import open_device
 from staticgraph.ir.tensor import Kind, Op, Spec
@@ -45,6 +47,22 @@ def test_a_later_step_is_one_graph_and_moves_no_state(cupy):
     assert counts.pop("kernels run")
     # Two pinned inputs go up, the loss is copied on the device, and the flag for bad labels comes down.
     assert counts == {"graph launches": 1, "uploads": 2, "device copies": 1, "downloads": 1, "synchronizations": 1}
+
+
+@pytest.mark.parametrize("kind", ["plain", "checked", "loop"])
+def test_an_arena_that_grows_is_never_held_twice(cupy, monkeypatch, kind):
+    x, machine = sg.input("x", ("batch", 256)), cupy.machine
+    y = sg.cond(F.sum(x) > 0, F.tanh, F.exp, x) if kind == "loop" else F.tanh(x)
+    f = sg.compile([x], F.sum(y), backend="cupy", check_numerics=kind == "checked")
+    shared, held, register = machine.held_bytes(), [], machine.register
+    monkeypatch.setattr(machine, "register", lambda new: (register(new), held.append(machine.held_bytes())))
+    gc.disable()  # Nothing may count on the collector to come by.
+    try:
+        for size in (40, 40, 41, 41, 42):
+            assert float(f(np.zeros((size, 256), "f4") + 100)) == size * 256
+    finally:
+        gc.enable()
+    assert max(held) - shared < 1.1 * f.plan(batch=42).peak_bytes
 
 
 def test_tf32_when_asked_for(cupy, monkeypatch):

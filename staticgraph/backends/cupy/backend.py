@@ -115,7 +115,9 @@ class CupyBackend(Backend):
     def reserve(self, program: Program) -> None:
         if not self.has_room(program):
             with self.device.active():
-                self.arena = self.device.empty((0,))  # So that the old arena and the new one are never held together.
+                outgrown, self.arena = self.arena.nbytes, self.device.empty((0,))
+                if outgrown:  # So that the old arena and the new one are never held together.
+                    self.device.release_unused()
                 self.arena = self.device.empty((program.arena_bytes,))
 
     def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:

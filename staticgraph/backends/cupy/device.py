@@ -78,6 +78,10 @@ class Device:
             message = f"the GPU has no room for {nbytes} more bytes; use smaller sizes, or set memory_limit"
             raise MemoryLimitError(message, nbytes) from error
 
+    def release_unused(self) -> None:
+        """CuPy's pool keeps the memory of arrays that are gone, even where it is too small for the next one."""
+        self.cupy.get_default_memory_pool().free_all_blocks()
+
     def pinned(self, shape: Ints, dtype: DType) -> Array:
         count = int(np.prod(shape))
         memory = self.cupy.cuda.alloc_pinned_memory(max(1, count * dtype.itemsize))

@@ -112,6 +112,7 @@ def make_cupy(machine):
         return memoryview(memory)
 
     runtime = SimpleNamespace(getDeviceCount=lambda: 1, memcpyAsync=machine.memcpy, memsetAsync=machine.memset)
+    runtime.runtimeGetVersion = lambda: 12090
     runtime.memcpyHostToDevice, runtime.memcpyDeviceToHost, runtime.memcpyDeviceToDevice = 1, 2, 3
     cuda = SimpleNamespace(runtime=runtime, Device=Device, Event=Event, Stream=machine.stream)
     cuda.Module, cuda.alloc_pinned_memory = functools.partial(Module, machine), alloc_pinned_memory
@@ -122,5 +123,6 @@ def make_cupy(machine):
         ndarray=ndarray,
         empty=ndarray,
         asarray=asarray,
+        get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=machine.pooled.clear),
         from_dlpack=lambda x: x.__dlpack__(),
     )

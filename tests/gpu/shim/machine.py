@@ -43,12 +43,20 @@ class Machine:
         self.streams, self.current = {}, [self.null_stream]
         self.capturing = None
         self.counts = Counter()
+        self.pooled = []  # The sizes of freed device memory, which CuPy's pool keeps from the driver.
 
     def register(self, allocation):
         if len(self.starts) > 2 * len(self.allocations) + 64:
             self.starts = sorted(self.allocations)
         self.allocations[allocation.start] = allocation
         bisect.insort(self.starts, allocation.start)
+        if allocation.kind == "device":
+            if allocation.bytes.size in self.pooled:
+                self.pooled.remove(allocation.bytes.size)
+            weakref.finalize(allocation, self.pooled.append, allocation.bytes.size)
+
+    def held_bytes(self):
+        return sum(self.pooled) + sum(a.bytes.size for a in self.allocations.values() if a.kind == "device")
 
     def find(self, address, nbytes=1):
         """The live allocation that holds these bytes, or None for ordinary host memory."""
