@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import math
 
 from staticgraph.exporters.onnx_export.builder import Value
@@ -9,6 +11,7 @@ from staticgraph.exporters.onnx_export.translator import Rules, Translator, expa
 from staticgraph.ir.dtypes import FLOAT32, INT32, INT64, is_float
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
+from staticgraph.runtime.state import Variable
 from staticgraph.ops.broadcast import Reduce, Sum, SumTo, sum_over
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.normalization import FixedNormalization, Normalization
@@ -68,11 +71,17 @@ def _softmax(onnx: Translator, node: Tensor, op: Softmax, x: Tensor) -> Value | 
     return onnx.op(type(op).__name__, onnx.value(x), axis=op.axes[0])
 
 
+def _momentum(mean: Tensor) -> dict[str, Any]:
+    while len(mean.inputs) == 1:
+        mean = mean.inputs[0]
+    return {"momentum": float(mean.decay)} if isinstance(mean, Variable) and mean.decay is not None else {}
+
+
 def _normalization(onnx: Translator, node: Tensor, op: FixedNormalization, x: Tensor, *rest: Tensor) -> Value | Tensor:
     if x.dtype == FLOAT32 and x.ndim > 1:  # The attribute epsilon is a float32.
         if all(operand.shape == resized((1,) * x.ndim, 1, x.shape[1]) for operand in rest):
             vectors = (onnx.reshape(onnx.value(operand), x.shape[1:2]) for operand in rest)
-            return onnx.op("BatchNormalization", onnx.value(x), *vectors, epsilon=float(op.eps))
+            return onnx.op("BatchNormalization", onnx.value(x), *vectors, epsilon=float(op.eps), **_momentum(rest[2]))
         first = x.ndim - len(op.axes)
         trailing = isinstance(op, Normalization) and op.axes[:1] == (first,)
         if trailing and rest[0].shape == rest[1].shape == (1,) * first + x.shape[first:]:

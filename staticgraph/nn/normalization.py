@@ -71,6 +71,7 @@ class BatchNormalization(Module):
             shared = some_axes("BatchNormalization", (0, *range(2, x.ndim)) if self.axis is None else self.axis, x.ndim)
             self._build(tuple(size for axis, size in enumerate(x.shape) if axis not in shared))
         mean, var, wide = self.avg_mean, self.avg_var, widen(x)
+        mean.decay = var.decay = self.decay
         gamma = full(mean.shape, 1, wide.dtype) if self.gamma is None else cast(self.gamma, wide.dtype)
         beta = full(mean.shape, 0, wide.dtype) if self.beta is None else cast(self.beta, wide.dtype)
         if self.training and not (mean.frozen or var.frozen):

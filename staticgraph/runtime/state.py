@@ -29,7 +29,7 @@ last_write = LastWrite()
 class Variable(Stored):
     """A tensor with a stored value at a fixed address, shared by every function that uses it."""
 
-    __slots__ = ("entry_for_each", "frozen", "optional", "owner", "role", "serves")
+    __slots__ = ("decay", "entry_for_each", "frozen", "optional", "owner", "role", "serves")
 
     def __init__(self, value: Array, name: str | None = None, *, trainable: bool = False) -> None:
         super().__init__(value, name, trainable=trainable)
@@ -38,6 +38,7 @@ class Variable(Stored):
         self.role: str | None = None
         self.serves: Sequence[Variable] = ()  # The parameters that share it, by which a checkpoint finds it again.
         self.entry_for_each = False  # It is a vector, in the order of those parameters.
+        self.decay: float | None = None  # Of a running statistic, so that an exported model can go on training.
         self.frozen = False  # Optimizers and layers leave it as it is.
         self.optional = False  # It is zeros after loading a file that lacks it.
 

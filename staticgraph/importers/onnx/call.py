@@ -29,6 +29,7 @@ class Call:
     node: Node
     known: Knowledge
     train: bool
+    fed: Collection[str]  # The names of the model's inputs.
     run: Callable[[Body, Sequence[Tensor]], list[Tensor]]  # Traces a body, which sees the names around the node.
 
     def __getitem__(self, name: str) -> Any:
@@ -54,7 +55,9 @@ class Call:
         if name not in self.node.attributes:
             return given
         value = self[name]
-        return constant(np.array(value, np.float32 if isinstance(value, float) else np.int64))
+        return constant(
+            np.array(value, np.float32 if is_float(np.asarray(value).dtype) and np.size(value) else np.int64)
+        )
 
     def ratios(self, name: str, given: Tensor | None) -> list[Ratio]:
         """The elements of an operand that shapes the graph. There are none if it was left out."""

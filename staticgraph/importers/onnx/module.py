@@ -44,6 +44,9 @@ class ImportedModel(Module):
         values = [*args, *(kwargs[name] for name in names[len(args) :])]
         operands = [_fitted(value, declared) for value, declared in zip(values, self._declared, strict=True)]
         results = Tracer(self._body, self._file, self.training).run(self._body, operands, self._stored)
+        for name, result in zip(self._body.outputs, results, strict=True):
+            if not isinstance(result, Tensor):
+                raise DTypeError(f"the output {name!r} is a sequence, expected a tensor")
         return results[0] if len(results) == 1 else tuple(results)
 
     def __repr__(self) -> str:

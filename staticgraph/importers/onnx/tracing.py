@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
 import onnx
 
-from staticgraph.errors import FormatError
+from staticgraph.errors import DTypeError, FormatError
 from staticgraph.importers.onnx.call import Call
 from staticgraph.importers.onnx.files import blaming
 from staticgraph.importers.onnx.known import Knowledge
 from staticgraph.importers.onnx.operators import CONVERTERS
+from staticgraph.importers.onnx.operators.sequences import READERS, TensorList
 from staticgraph.importers.onnx.structure import (
     STANDARD_DOMAINS,
     Body,
@@ -25,13 +27,15 @@ from staticgraph.ir.origin import Origin, current_layer, current_origin, inherit
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.leaves import constant
 
-OLDEST_OPSET, NEWEST_OPSET = 9, 29
-UNUSABLE_BODIES = ("SequenceMap",)  # Its body needs a sequence that grows in a loop.
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+UNUSABLE_BODIES = ("SequenceMap",)  # Its body is a graph that only the operator can run.
 
 
 def is_supported(operator: str, opset: int) -> bool:
     schema = find_schema(operator, opset)
     if schema is None or schema.since_version > NEWEST_OPSET:
+        return False
+    if operator == "Scan" and schema.since_version < 9:  # It had an axis of batches then.
         return False
     # An older file is fine as long as the operator meant the same then.
     oldest = find_schema(operator, max(opset, OLDEST_OPSET))
@@ -47,7 +51,7 @@ def check_operators(graph: onnx.GraphProto, opset: int) -> None:
         if node.domain not in STANDARD_DOMAINS or not is_supported(node.op_type, opset)
     }
     if missing:
-        hint = f"; convert the model to opset {OLDEST_OPSET} or later" if opset < OLDEST_OPSET else ""
+        hint = "; convert the model to opset 9 or later" if opset < 9 else ""
         raise FormatError(f"unsupported operators (opset {opset}): {', '.join(sorted(missing))}{hint}")
 
 
@@ -82,8 +86,11 @@ class Tracer:
         return [_look_up(scope, name) for name in body.outputs]
 
     def _convert(self, node: Node, inputs: list[Tensor | None], scope: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        tensors = inputs[:2] if node.operator == "Loop" else inputs[node.operator in READERS :]
+        if any(isinstance(x, TensorList) for x in tensors):
+            raise DTypeError("got a sequence, expected a tensor")
         if node.operator in CONVERTERS:
-            call = Call(node, self._known, self._train, lambda body, operands: self.run(body, operands, scope))
+            call = Call(node, self._known, self._train, self._graph.inputs, functools.partial(self.run, outer=scope))
             results = CONVERTERS[node.operator](call, *inputs)
             return [results] if isinstance(results, Tensor) else results
         if not is_supported(node.operator, node.opset):

@@ -61,10 +61,11 @@ def _dropout(call: Call, x: Tensor, given: Tensor | None = None, training: Tenso
     mask_dtype = BOOL if call.node.version >= 10 else x.dtype
     ratio = call.operand("ratio", given)
     ratio = constant(np.array(0.5)) if ratio is None else cast(reshape(ratio, ()), FLOAT64)
-    if training is not None and not call.train:
+    # A stored flag only tells the mode that the model was saved in. One that is fed still decides outside training.
+    off = training is None or (call.node.inputs[2] not in call.fed and call.if_known(training) is not None)
+    if training is not None and not off and not call.train:
         ratio = where(reshape(training, ()), ratio, 0)
     share = call.if_known(ratio)
-    off = training is None or call.if_known(training) == np.False_
     if share == 0 or (off and not call.train):
         return [x, full(x.shape, 1, mask_dtype)]
     if share is not None and not 0 <= share < 1:

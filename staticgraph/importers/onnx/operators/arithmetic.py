@@ -13,13 +13,16 @@ from staticgraph.errors import DTypeError
 from staticgraph.importers.onnx.call import Call, Converter, numeric, plain
 from staticgraph.importers.onnx.files import element_type
 from staticgraph.importers.onnx.hashes import HASH
+from staticgraph.importers.onnx.operators import integers
+from staticgraph.importers.onnx.operators.gradients import guarded
 from staticgraph.ir.dtypes import FLOAT64, INT32, INT64, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Broadcast, Sum, sum_over
 from staticgraph.ops.cast import Cast, cast, widen
 from staticgraph.ops.elementwise import ANY, apply, is_function, same_dtype, where
+from staticgraph.ops.formulas import WithGradient
 from staticgraph.ops.indexing import Take
-from staticgraph.ops.leaves import constant
+from staticgraph.ops.leaves import Constant, constant
 from staticgraph.ops.reductions import Max
 from staticgraph.ops.shaping import Ints, reshape
 from staticgraph.ops.softmax import Softmax
@@ -54,7 +57,7 @@ def _floor_divide(a: Tensor, b: Tensor | int) -> Tensor:
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     if is_float(a.dtype):
-        return a / b
+        return a / b if isinstance(b.op, Constant) else guarded(a, b) / guarded(b, b)
     quotient = _floor_divide(a, b)
     return where(F.not_equal(a < 0, b < 0) & F.not_equal(quotient * b, a), quotient + 1, quotient)
 
@@ -70,12 +73,33 @@ def _mod(call: Call, dividend: Tensor, divisor: Tensor) -> Tensor:
 
 
 def _power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
-    if is_float(x.dtype):
+    if not is_float(x.dtype):
+        return cast(_power_of_integers(cast(x, INT64), exponent), x.dtype)
+    known = call.if_known(exponent)
+    if is_float(exponent.dtype) and (known is None or ((known < 1) & (known != 0)).any()):
+        x = guarded(x, where(exponent < 1, x, 1))
+    with np.errstate(all="ignore"):
+        fits = known is not None and known.astype(x.dtype).tolist() == known.tolist()
+    if fits or (is_float(exponent.dtype) and exponent.dtype.itemsize <= x.dtype.itemsize):
         return x ** cast(exponent, x.dtype)
+    wide = cast(x, FLOAT64)
+    if is_float(exponent.dtype):
+        return cast(wide ** cast(exponent, FLOAT64), x.dtype)
+    # An odd exponent may round to an even float, so its last unit is a factor of its own.
+    whole = cast(exponent, INT64)
+    unit = integers.divided(whole, 2)[1] * apply("sign", whole)
+    return cast(wide ** cast(whole - unit, FLOAT64) * wide ** cast(unit, FLOAT64), x.dtype)
+
+
+def _power_of_integers(x: Tensor, exponent: Tensor) -> Tensor:
+    whole = cast(exponent, INT64)
+    if not is_float(exponent.dtype):
+        return integers.power(x, whole)
     y = cast(x, FLOAT64) ** cast(exponent, FLOAT64)
-    # A whole power must not be truncated from just below its value.
+    # A whole root must not be truncated from just below its value.
     nearest = apply("rint", y)
-    return cast(where(abs(y - nearest) <= abs(y) * 1e-14, nearest, y), x.dtype)
+    root = cast(where(abs(y - nearest) <= abs(y) * 1e-14, nearest, y), INT64)
+    return where(F.equal(cast(whole, exponent.dtype), exponent), integers.power(x, whole), root)
 
 
 def _clip(call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
@@ -133,14 +157,14 @@ def _log(x: Tensor) -> Tensor:
         weights = total.inputs[0].inputs[0] if isinstance(total.inputs[0].op, Cast) else total.inputs[0]
         if is_function(weights, "exp") and _is_shifted(weights.inputs[0], total.op.axes):
             return cast(log_of_sum(F.exp(widen(weights.inputs[0])), total.op.axes), x.dtype)
-    return F.log(x)
+    return F.log(guarded(x, x))
 
 
 def _is_shifted(x: Tensor, axes: Ints) -> bool:
     """Whether x is something less its own maximum over ``axes``."""
 
     def source(node: Tensor) -> Tensor:
-        return source(node.inputs[0]) if isinstance(node.op, Broadcast | Cast) else node
+        return source(node.inputs[0]) if isinstance(node.op, Broadcast | Cast | WithGradient) else node
 
     if not is_function(x, "subtract"):
         return False
@@ -209,12 +233,12 @@ CONVERTERS: dict[str, Converter] = {
     "Not": lambda call, x: ~x,
     "Or": lambda call, a, b: a | b,
     "Pow": _power,
-    "Reciprocal": lambda call, x: 1 / x,
+    "Reciprocal": lambda call, x: 1 / guarded(x, x),
     "Round": _primitive("rint"),
     "Sign": _primitive("sign"),
     "Sin": _primitive("sin"),
     "Sinh": plain(F.sinh),
-    "Sqrt": _primitive("sqrt"),
+    "Sqrt": lambda call, x: F.sqrt(guarded(x, x)),
     "Sub": _primitive("subtract"),
     "Sum": _fold("add"),
     "Tan": plain(F.tan),

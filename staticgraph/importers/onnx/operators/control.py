@@ -17,6 +17,7 @@ from staticgraph.errors import FormatError, ShapeError
 from staticgraph.functions.checks import one_axis
 from staticgraph.functions.control import cond, scan, while_loop
 from staticgraph.importers.onnx.call import Call, Converter, counted
+from staticgraph.importers.onnx.operators.sequences import TensorList
 from staticgraph.importers.onnx.structure import Body
 from staticgraph.ir.dtypes import INT64, is_float
 from staticgraph.ir.sizes import larger, shapes_differ
@@ -57,7 +58,8 @@ def _check_steps(steps: int) -> None:
 
 
 def _loop(call: Call, trips: Tensor | None, condition: Tensor | None, *initial: Tensor) -> list[Tensor]:
-    for form in (_counted_loop, _conditional_loop):
+    carries_sequence = any(isinstance(x, TensorList) for x in initial)
+    for form in () if carries_sequence else (_counted_loop, _conditional_loop):
         with contextlib.suppress(ShapeError):
             return form(call, trips, condition, initial)
     return _unrolled_loop(call, trips, condition, initial)

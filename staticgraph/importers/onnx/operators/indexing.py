@@ -9,17 +9,21 @@ import staticgraph.functions as F
 from staticgraph.errors import ShapeError
 from staticgraph.functions.checks import integers
 from staticgraph.functions.indexing import from_either_end
-from staticgraph.importers.onnx.call import Call, Converter, fixed, floating
+from staticgraph.importers.onnx.call import Call, Converter, fixed, numeric
 from staticgraph.importers.onnx.known import NotKnown
-from staticgraph.ir.dtypes import is_float
+from staticgraph.importers.onnx.operators.gradients import extremum
+from staticgraph.importers.onnx.operators.integers import multilinear
+from staticgraph.ir.dtypes import FLOAT64, INT64, extremes, is_float
 from staticgraph.ir.sizes import Dim, Shape, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
-from staticgraph.ops.cast import cast, expect
+from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.indexing import CheckIndex, Take, scatter_add, take
 from staticgraph.ops.leaves import positions
-from staticgraph.ops.shaping import along, reshape
+from staticgraph.ops.reductions import Max, Min
+from staticgraph.ops.shaping import along, reshape, resized
+from staticgraph.ops.slicing import narrow, pad
 
 
 def _checked(index: Tensor, size: Dim) -> Tensor:
@@ -72,27 +76,38 @@ def _gather_nd(call: Call, x: Tensor, index: Tensor) -> Tensor:
     return Take()(_as_rows(x, axes), rows)
 
 
+def _last_updates(rows: Tensor, count: Dim) -> Tensor:
+    """For each of ``count`` rows, the last place in ``rows`` that names it, counted from 1. Without one it is 0."""
+    order = cast(F.argsort(rows), INT64)
+    ranked = Take()(rows, order)
+    following = narrow(pad(ranked, (0,), (rows.size + 1,), -1), 0, 1, rows.size)
+    places = where(F.equal(ranked, following), 0, order + 1)
+    return cast(scatter_add(cast(places, FLOAT64), ranked, count), INT64)
+
+
 def scatter(x: Tensor, axes: int, rows: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
     """Combine ``updates`` into the ``rows`` of x, whose first ``axes`` count as one."""
-    old = floating(_as_rows(x, axes))
-    new = _as_rows(floating(expect(updates, rows.shape + old.shape[1:], "updates")), rows.ndim)
-    rows, count = reshape(rows, (rows.size,)), old.shape[0]
-    if reduction in ("none", "add", "mean"):
-        sums = scatter_add(new, rows, count)
-        hits = along(scatter_add(full(rows.shape, 1, old.dtype), rows, count), 0, old.ndim)
-        if reduction == "none":  # ONNX forbids repeated indices here. Models do repeat them with equal updates.
-            y = where(hits > 0, sums / F.maximum(hits, 1), old)
-        else:
-            y = old + sums if reduction == "add" else (old + sums) / (hits + 1)
-        y = y if is_float(x.dtype) else apply("floor", y)
+    old = widen(numeric(_as_rows(x, axes)))
+    new = _as_rows(cast(expect(updates, rows.shape + old.shape[1:], "updates"), old.dtype), rows.ndim)
+    rows, count = cast(reshape(rows, (rows.size,)), INT64), old.shape[0]
+    if rows.size == 0:
+        return x
+    if reduction == "none":  # ONNX forbids repeated indices here. Models do repeat them, and runtimes keep the last.
+        last = _last_updates(rows, count)
+        from_one = pad(new, resized((0,) * new.ndim, 0, 1), resized(new.shape, 0, rows.size + 1))
+        y = where(along(last, 0, old.ndim) > 0, Take()(from_one, last), old)
+    elif reduction in ("add", "mean"):
+        y = old + cast(multilinear(lambda part: scatter_add(part, rows, count), new), old.dtype)
+        if reduction == "mean":
+            hits = cast(along(scatter_add(full(rows.shape, 1, FLOAT64), rows, count), 0, old.ndim), y.dtype) + 1
+            y = y / hits if is_float(y.dtype) else apply("floor_divide", y, hits)
     else:  # Only sums can be scattered, so each row looks at every update.
         mine = F.equal(along(positions((count,), 0), 0, old.ndim + 1), along(rows, 1, old.ndim + 1))
         if reduction == "mul":
             y = old * F.prod(where(mine, new, 1), 1)
-        elif reduction == "max":
-            y = F.maximum(old, F.max(where(mine, new, -float("inf")), 1))
         else:
-            y = F.minimum(old, F.min(where(mine, new, float("inf")), 1))
+            candidates = F.concat([old[:, None], where(mine, new, extremes(old.dtype)[reduction == "min"])], 1)
+            y = extremum(Max if reduction == "max" else Min, candidates, (1,))
     return reshape(cast(y, x.dtype), x.shape)
 
 

@@ -10,7 +10,7 @@ from staticgraph.importers.onnx.call import Call, Converter
 from staticgraph.importers.onnx.files import element_type
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
-from staticgraph.ops.cast import cast, widen
+from staticgraph.ops.cast import Cast, cast, widen
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.normalization import Normalization
 from staticgraph.ops.reductions import BatchMean, Variance
@@ -29,18 +29,25 @@ def _normalized(call: Call, x: Tensor, axes: Ints, scale: Tensor, bias: Tensor) 
     return Normalization(axes, epsilon)(x, scale, bias, BatchMean(axes)(x), Variance(axes)(x))
 
 
+def _before_casts(x: Tensor) -> Tensor:
+    return _before_casts(x.inputs[0]) if isinstance(x.op, Cast) else x
+
+
 def _batch(call: Call, x: Tensor, *operands: Tensor) -> list[Tensor]:
     wide = _with_channels(reshape(x, (x.size, 1)) if x.ndim == 1 else x)
     scale, bias, mean, var = (cast(operand, wide.dtype) for operand in operands)
     saved_in_training = call.get("training_mode", call.wants(1))
-    states = [state for state in operands[2:] if isinstance(state, Variable) and not (state.trainable or state.frozen)]
+    stored = [source for source in map(_before_casts, operands[2:]) if isinstance(source, Variable)]
+    for statistic in stored:
+        statistic.decay = call["momentum"]
+    states = [state for state in stored if not (state.trainable or state.frozen)]
     # Statistics that are not state could not follow the batches, so they stay in use.
     follows = call.train and len(states) == 2
     if not saved_in_training and not follows:
         y = F.fixed_batch_normalization(wide, scale, bias, mean, var, call["epsilon"])
         return [reshape(cast(y, x.dtype), x.shape)]
     running_mean, running_var = states if follows else (None, None)
-    decay, axes = call["momentum"], (0, *range(2, wide.ndim))
+    decay, axes = call["momentum"], (0, *range(1 + scale.ndim, wide.ndim))
     y = F.batch_normalization(
         wide, scale, bias, eps=call["epsilon"], running_mean=running_mean, running_var=running_var, decay=decay
     )

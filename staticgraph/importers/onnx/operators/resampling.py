@@ -104,7 +104,7 @@ def _repeats(transform: str, rounding: str) -> bool:
 
 def _resize(call: Call, x: Tensor, *given: Tensor | None) -> Tensor:
     old = call.node.version < 11 or call.node.operator == "Upsample"
-    roi, scales, sizes = (None, *given, None) if old else (*given, None, None, None)[:3]
+    roi, scales, sizes = (None, (*given, None)[0], None) if old else (*given, None, None, None)[:3]
     nearest = call.choice("mode", ("nearest", "linear") + ("cubic",) * (not old)) == "nearest"
     transform = call.choice("coordinate_transformation_mode", TRANSFORMS, "asymmetric")
     y, inside = x if nearest else floating(x), []

@@ -149,7 +149,7 @@ def _max_pool(call: Call, x: Tensor) -> list[Tensor]:
         return [y]
     choice = cast(PoolChoice(window)(padded), INT64)
     index = Iota(x.shape[:2] + (1,) * len(size), INT64)() * product(size)
-    steps = row_major(size[::-1])[::-1] if call["storage_order"] else row_major(size)
+    steps = row_major(size[::-1])[::-1] if call.get("storage_order") else row_major(size)
     before, _ = options.pads(size)
     for axis in reversed(range(len(size))):
         outer = apply("floor_divide", choice, window.kernel[axis])
