@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
@@ -72,6 +73,12 @@ def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, d
         producer_name="staticgraph",
         producer_version=VERSION,
     )
+    roles = {
+        named[node]: "parameter" if variable.trainable else "state"
+        for variable, node in state.items()
+        if node in needed
+    }
+    model.metadata_props.add(key="staticgraph.roles", value=json.dumps(roles))  # ONNX itself has no word for them.
     return model, {named[node]: node.array for node in initializers if node.array is not None}
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import math
+from typing import Any
 
 from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.translator import Rules, Translator, expanded
 from staticgraph.ir.dtypes import FLOAT32, INT32, INT64, is_float
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
-from staticgraph.runtime.state import Variable
 from staticgraph.ops.broadcast import Reduce, Sum, SumTo, sum_over
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.normalization import FixedNormalization, Normalization
@@ -19,6 +17,7 @@ from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.reductions import Argmax, BatchMean, Max, Mean, Min, Variance
 from staticgraph.ops.shaping import reshape, resized
 from staticgraph.ops.softmax import CrossEntropy, LogSoftmax, Softmax
+from staticgraph.runtime.state import Variable
 
 REDUCTIONS = {Sum: "ReduceSum", Max: "ReduceMax", Min: "ReduceMin", Mean: "ReduceMean", BatchMean: "ReduceMean"}
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeGuard
 
+from staticgraph.ir.dtypes import Array
 from staticgraph.runtime.state import Variable
 
 
@@ -17,6 +19,7 @@ class Loadable(Protocol):
     def members(self) -> Mapping[str, Any]: ...
     def named_modules(self) -> Sequence[tuple[str, Loadable]]: ...
     def named_variables(self) -> list[tuple[str, Variable]]: ...
+    def _making_room(self, prefix: str, arrays: Mapping[str, Array]) -> AbstractContextManager[None]: ...
     def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None: ...
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 from staticgraph import checkpoint
 from staticgraph.checkpoint.files import PathLike
@@ -20,6 +21,13 @@ TORCH_COUNTER = "num_batches_tracked"  # Of a batch norm, whose statistics here 
 
 
 def load_arrays(module: Loadable, arrays: Mapping[str, Array], source: str, partial: bool) -> None:
+    with ExitStack() as stack:
+        for path, layer in module.named_modules():
+            stack.enter_context(layer._making_room(joined(path, ""), arrays))
+        _build_and_load(module, arrays, source, partial)
+
+
+def _build_and_load(module: Loadable, arrays: Mapping[str, Array], source: str, partial: bool) -> None:
     waiting = [(path, layer, dict(vars(layer))) for path, layer in module.named_modules() if not layer.built]
     randomness = generator().bit_generator.state
     try:

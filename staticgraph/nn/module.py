@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import Any, Self
@@ -24,6 +25,11 @@ _paths: ContextVar[dict[int, str]] = ContextVar("paths")
 @functools.cache
 def _takes_train(forward: Callable[..., Any]) -> bool:
     return "train" in inspect.signature(forward).parameters
+
+
+def matches(path: str, pattern: str) -> bool:
+    """A pattern is a path with ``*`` and ``?``, and takes in all that lies below it."""
+    return path == pattern or fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
 
 
 class Module:
@@ -50,6 +56,10 @@ class Module:
 
     def _build_from(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Take the input size that stored weights of these shapes imply, if they imply one."""
+
+    def _making_room(self, prefix: str, arrays: Mapping[str, Array]) -> AbstractContextManager[None]:
+        """Add the variables that ``arrays`` needs under ``prefix``, and take them back if the load fails."""
+        return nullcontext()
 
     def __call__(self, *args: Any, train: bool | None = None, **kwargs: Any) -> Any:
         """Build this layer's part of the graph. ``train`` defaults to that of the calling module, else False."""
@@ -81,7 +91,7 @@ class Module:
             if id(item) in seen or not isinstance(item, Module | Variable | list | tuple | dict):
                 continue
             seen.add(id(item))
-            if isinstance(item, Module | Variable):
+            if isinstance(item, Module) or (isinstance(item, Variable) and item.saved):
                 yield path, item
             if not isinstance(item, Variable):
                 holder = item.members() if isinstance(item, Module) else item
@@ -113,16 +123,11 @@ class Module:
         return [variable for _, variable in self.named_parameters()]
 
     def _matching(self, where: str, patterns: tuple[str, ...]) -> list[Variable]:
-        """A pattern is a path with ``*`` and ``?``, and takes in all that lies below it."""
         variables, found = self._all_variables(), []
         for pattern in patterns or ("*",):
             if not isinstance(pattern, str):
                 raise DTypeError(f"{where}: got {type(pattern).__name__}, expected patterns as separate strings")
-            own = [
-                v
-                for path, v in variables
-                if path == pattern or fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
-            ]
+            own = [v for path, v in variables if matches(path, pattern)]
             if patterns and not own:
                 some = ", ".join(path for path, _ in variables[:5])
                 raise ArgumentError(f"{where}: {pattern!r} matches nothing; the names are {some}...")

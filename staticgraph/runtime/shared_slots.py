@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+import numpy as np
+
 from staticgraph.checkpoint import Checkpoint, Service
 from staticgraph.checkpoint.matching import MismatchError
 from staticgraph.ir.dtypes import Array
@@ -45,6 +47,20 @@ def _reordered(array: Array, saved: Service, wanted: Service, variable: Variable
     return result
 
 
+def _recounted(stored: Checkpoint, name: str, wanted: Service, variables: Mapping[str, Variable], source: str) -> Array:
+    """Step counts of version 1. An imported model may now train other arrays, and then their places tell nothing."""
+    mark, counts = f".{wanted.role.rpartition('.')[0]}.", stored.arrays[name]
+    before, now = ({key.rpartition(mark)[0] for key in keys if mark in key} for keys in (stored.arrays, variables))
+    if before == now or counts.dtype != variables[name].dtype:
+        return counts
+    if len(np.unique(counts[counts != 0])) > 1:
+        raise MismatchError(
+            f"{source} does not match, so nothing was loaded: {name} counts unequal steps for other parameters; "
+            f"the two differ in {', '.join(sorted(before ^ now))}"
+        )
+    return np.array([counts.max(initial=0) * (parameter in before) for parameter in wanted.parameters], counts.dtype)
+
+
 def arrays_for(variables: Mapping[str, Variable], stored: Checkpoint, source: str) -> dict[str, Array]:
     """The stored arrays, under the names and in the order of ``variables``. Version 1 has only places to go by."""
     saved = {name: service for name, service in stored.serves.items() if name in stored.arrays}
@@ -54,5 +70,8 @@ def arrays_for(variables: Mapping[str, Variable], stored: Checkpoint, source: st
             array, variable = stored.arrays[origin], variables[name]
             moved[name] = _reordered(array, saved[origin], wanted, variable) if variable.entry_for_each else array
             taken.add(origin)
+        elif variables[name].entry_for_each and name in stored.arrays and name not in saved:
+            moved[name] = _recounted(stored, name, wanted, variables, source)
+            taken.add(name)
     rest = {name: array for name, array in stored.arrays.items() if name not in taken}
     return {f"{name} (of other parameters)" if name in moved else name: array for name, array in rest.items()} | moved

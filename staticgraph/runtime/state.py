@@ -61,6 +61,14 @@ class Variable(Stored):
             raise ShapeError(f"{where}: got shape {array.shape}, expected {self.shape}")
         return array
 
+    @property
+    def saved(self) -> bool:
+        """Whether it is among a module's variables. A constant of an imported model is not."""
+        return True
+
+    def reconcile(self, name: str, arrays: dict[str, Array], variables: Mapping[str, Variable]) -> None:
+        """Amend the ``arrays`` about to be loaded into ``variables``, if they were saved when it had another role."""
+
     def __deepcopy__(self, memo: object) -> Variable:
         twin = Variable(self.value, self.name, trainable=self.trainable)
         twin.frozen = self.frozen
@@ -115,5 +123,7 @@ def load_variables(
     absent: Sequence[str] = (),
 ) -> None:
     arrays = {name: np.zeros(v.dims, v.dtype) for name, v in variables.items() if v.optional} | dict(arrays)
+    for name, variable in variables.items():
+        variable.reconcile(name, arrays, variables)
     checkpoint.check_match(variables, arrays, source, exact=exact, absent=absent)
     write_variables({variable: arrays[name] for name, variable in variables.items()})

@@ -14,27 +14,42 @@ import onnx.inliner
 from staticgraph.errors import ArgumentError, DTypeError, FormatError, ShapeError
 from staticgraph.importers.onnx.files import blaming, element_type, read_model
 from staticgraph.importers.onnx.known import NotKnown
-from staticgraph.importers.onnx.structure import Body, Reader, all_protos, standard_opset
+from staticgraph.importers.onnx.members import Decision
+from staticgraph.importers.onnx.structure import Reader, all_protos, standard_opset
 from staticgraph.importers.onnx.tracing import NEWEST_OPSET, Tracer, check_operators
-from staticgraph.importers.onnx.weights import sort_arrays
+from staticgraph.importers.onnx.weights import Patterns, Weights
+from staticgraph.ir.dtypes import Array
 from staticgraph.ir.tensor import Tensor
 from staticgraph.nn.module import Module
 from staticgraph.ops.cast import cast
 from staticgraph.ops.leaves import as_tensor
 from staticgraph.runtime import placeholders
-from staticgraph.runtime.state import Variable
 
 
 class ImportedModel(Module):
     """An ONNX graph. Each call builds it anew on the given tensors, with the same weights."""
 
-    def __init__(self, inputs: list[Tensor], body: Body, stored: dict[str, Tensor], file: str) -> None:
+    def __init__(self, inputs: list[Tensor], weights: Weights, file: str) -> None:
         self.inputs = inputs
-        self._declared, self._body, self._stored, self._file = tuple(inputs), body, stored, file
+        self._declared, self._body, self._weights, self._file = tuple(inputs), weights.body, weights, file
 
     def members(self) -> Mapping[str, Any]:
-        added = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return added | {name: x for name, x in self._stored.items() if isinstance(x, Variable)}
+        """Every float array by its ONNX name, and what was added as an attribute."""
+        added = {name: value for name, value in vars(self).items() if not name.startswith("_") and name != "inputs"}
+        return added | self._weights.members()
+
+    def decisions(self) -> dict[str, Decision]:
+        """For each float array, its ``role`` and the ``reason`` for it."""
+        return self._weights.decisions()
+
+    def explain(self) -> str:
+        """The ``decisions`` as a table."""
+        decisions = self.decisions()
+        width = max(map(len, decisions), default=0)
+        return "\n".join(f"{name:{width}}  {each.role:9}  {each.reason}" for name, each in decisions.items())
+
+    def _making_room(self, prefix: str, arrays: Mapping[str, Array]) -> contextlib.AbstractContextManager[None]:
+        return self._weights.making_room(prefix, arrays)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         names = self._body.inputs
@@ -43,7 +58,7 @@ class ImportedModel(Module):
             raise ArgumentError(f"the imported model got {got}, expected {len(names)}: {', '.join(names)}")
         values = [*args, *(kwargs[name] for name in names[len(args) :])]
         operands = [_fitted(value, declared) for value, declared in zip(values, self._declared, strict=True)]
-        results = Tracer(self._body, self._file, self.training).run(self._body, operands, self._stored)
+        results = Tracer(self._body, self._file, self.training).run(self._body, operands, self._weights.operands())
         for name, result in zip(self._body.outputs, results, strict=True):
             if not isinstance(result, Tensor):
                 raise DTypeError(f"the output {name!r} is a sequence, expected a tensor")
@@ -66,11 +81,20 @@ def _fitted(value: Any, declared: Tensor) -> Tensor:
     return cast(x, declared.dtype)
 
 
-def import_onnx(path_or_proto: str | os.PathLike[str] | bytes | onnx.ModelProto) -> ImportedModel:
+def import_onnx(
+    path_or_proto: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    *,
+    parameters: Patterns = (),
+    state: Patterns = (),
+    tie: bool = True,
+) -> ImportedModel:
     """Read an ONNX model as an ``nn.Module`` whose float weights are parameters, under their ONNX names.
 
     ``module.inputs`` holds a placeholder for each graph input. ``module(*tensors)`` returns a tensor, or a tuple for
     several outputs. With ``train=True`` dropout is active, and batch normalization uses the batch's statistics.
+
+    ``module.explain()`` tells which arrays are trained, and why. Those that match the patterns in ``parameters`` are
+    trained in any case, and those in ``state`` are not. ``tie=False`` trains the copies of a table apart.
     """
     named = isinstance(path_or_proto, str | os.PathLike)
     with blaming(f"import_onnx({str(path_or_proto)!r})" if named else "import_onnx"):
@@ -81,12 +105,13 @@ def import_onnx(path_or_proto: str | os.PathLike[str] | bytes | onnx.ModelProto)
             raise FormatError(f"got opset {opset}, expected at most {newest}{hint}")
         graph = _inlined(model).graph
         check_operators(graph, opset)
-        body, stored = sort_arrays(Reader(opset, path).graph(graph), model.producer_name)
-        inputs = _placeholders([x for x in graph.input if x.name in body.inputs])
-        module = ImportedModel(inputs, body, stored, str(path or "<onnx>"))
+        weights = Weights(model, Reader(opset, path).graph(graph), {"parameter": parameters, "state": state}, tie)
+        inputs = _placeholders([x for x in graph.input if x.name in weights.body.inputs])
+        module = ImportedModel(inputs, weights, str(path or "<onnx>"))
         # Refuse a bad model now. What only waits for a number may still be called with fixed sizes or a constant.
         with contextlib.suppress(NotKnown):
             module(*module.inputs)
+        weights.forget_graphs()
     return module
 
 

@@ -47,7 +47,8 @@ def multilinear(function: Callable[..., Tensor], *xs: Tensor) -> Tensor:
         if sum(places) < count:  # The others lie beyond the dtype.
             term = function(*(operand[place] for operand, place in zip(operands, places, strict=True)))
             terms.append(cast(term, INT64) * ((2 ** (bits * sum(places)) + 2**63) % 2**64 - 2**63))
-    return functools.reduce(F.add, terms)
+    total: Tensor = functools.reduce(F.add, terms)
+    return total
 
 
 def mean(x: Tensor, axes: Ints) -> Tensor:

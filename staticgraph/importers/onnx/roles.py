@@ -1,0 +1,164 @@
+"""Whether a float array is a parameter, state or a constant. Few files say, so this also goes by name and use."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+
+from staticgraph.errors import FormatError
+from staticgraph.importers.onnx.members import Decision, Role
+from staticgraph.importers.onnx.structure import Node
+from staticgraph.importers.onnx.usage import PRODUCTS, SPREADS, Usage, is_statistic
+from staticgraph.ir.dtypes import Array
+
+# Inputs where a stored array is no weight: masks, exponents, ratios, class weights, tables and scales.
+UNTRAINED_INPUTS = {
+    **dict.fromkeys(("DequantizeLinear", "Dropout", "Pow"), (1,)),
+    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), (2,)),
+    "Attention": (3, 4, 5),
+    "RotaryEmbedding": (1, 2),
+}
+RECURRENT = ("GRU", "LSTM", "RNN")
+NORMALIZATIONS = tuple(f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS"))
+LAYERS = (*PRODUCTS, *RECURRENT, *NORMALIZATIONS, "PRelu")
+STATE_NAMES = re.compile(r"((running|moving|avg)_(mean|var|variance)|(^|[._/])mask)(:\d+)?$")
+OWN_CONSTANTS = re.compile(r"constant(_\d+)?")
+MASKED = -1e4  # The least that models add to a score to hide it.
+GENERATED = re.compile(r"^(_?val_\d+|\d+|onnx::\w+)$|Constant|_output_\d+$|^const_fold_opt")
+FOLDED_CONSTANT = re.compile(r"_?val_\d+")  # PyTorch's newer exporter.
+WEIGHT_NAMES = re.compile(
+    r"(^|[._/])(weight|bias|gain|gamma|temperature|logit_scale|ReadVariableOp(/resource)?)(:\d+)?$"
+)
+MODULE_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*\.[A-Za-z_]\w*")
+SETTING_NAMES = re.compile(r"(^|[._/])(eps|epsilon|momentum|mean|std|min|max)$")
+OWN_ROLES = "staticgraph.roles"
+PYTORCH_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+PYTORCH_ROLES: dict[str, Role] = {"PARAMETER": "parameter", "BUFFER": "state", "CONSTANT_TENSOR": "state"}
+
+SHAPES_THE_GRAPH = Decision("constant", "it shapes the graph", optional=True)
+STATISTIC = Decision("state", "it is a statistic of a batch normalization")
+
+
+def _own_roles(model: onnx.ModelProto) -> dict[str, Role] | None:
+    for entry in model.metadata_props:
+        if entry.key == OWN_ROLES:
+            roles = json.loads(entry.value)
+            if not isinstance(roles, dict) or any(role not in ("parameter", "state") for role in roles.values()):
+                raise FormatError(f"its metadata {OWN_ROLES} is damaged, expected 'parameter' or 'state' by name")
+            return roles
+    return None
+
+
+def _pytorch_roles(model: onnx.ModelProto) -> dict[str, Role]:
+    values = (*model.graph.value_info, *model.graph.input)
+    entries = ((value.name, entry) for value in values for entry in value.metadata_props if entry.key == PYTORCH_KIND)
+    return {name: PYTORCH_ROLES[entry.value] for name, entry in entries if entry.value in PYTORCH_ROLES}
+
+
+class Judge:
+    """The first rule that fits an array decides."""
+
+    def __init__(self, model: onnx.ModelProto, usage: Usage) -> None:
+        self._usage, self._producer = usage, model.producer_name
+        self._settings, self._reached = usage.settings(), usage.reached()
+        # PyTorch's older exporter names only parameters and buffers. The newer one also names what it folds.
+        newer = any(FOLDED_CONSTANT.fullmatch(name) for name in usage.uses)
+        self._names_only_weights = model.producer_name == "pytorch" and not newer
+        self._own = _own_roles(model)
+        self._declared = _pytorch_roles(model) if self._own is None else self._own
+
+    def decide(self, name: str, array: Array) -> Decision:
+        readers, role = self._usage.readers(name), self._declared.get(name)
+        if name in self._settings or array.size == 0:
+            return SHAPES_THE_GRAPH
+        if any(is_statistic(node, place) for node, place in readers):
+            return STATISTIC
+        if role is not None and (name in self._reached or self._own is not None):
+            was_constant = array.size == 1 or name not in self._reached or bool(OWN_CONSTANTS.fullmatch(name))
+            return Decision(role, "the file says so", optional=was_constant, revised=True)
+        if STATE_NAMES.search(name):
+            return Decision("state", "it is named like a statistic or a mask")
+        if name not in self._reached:
+            return Decision("constant", "no gradient reaches it", optional=True)
+        if self._producer == "staticgraph" and OWN_CONSTANTS.fullmatch(name):
+            return Decision("constant", "staticgraph wrote it as a constant", optional=True)
+        if self._producer == "staticgraph" and self._own is None:
+            return Decision("parameter", "staticgraph wrote it as a variable, without saying of which kind")
+        if readers and all(place in UNTRAINED_INPUTS.get(node.operator, ()) for node, place in readers):
+            reason = f"it is a setting or a table of {readers[0][0].operator}"
+            return Decision("constant", reason, optional=True) if array.size == 1 else Decision("state", reason)
+        return self._by_use(name, array) or self._by_value(name, array)
+
+    def _by_use(self, name: str, array: Array) -> Decision | None:
+        spread, generated = self._usage.readers(name, SPREADS), bool(GENERATED.search(name))
+        single = array.size == 1
+
+        def only(test: Callable[[Node, int], bool]) -> bool:
+            return bool(spread) and all(test(node, place) for node, place in spread)
+
+        def starts(node: Node, place: int) -> bool:
+            unrolled = generated and (node.operator == "Mul" or (node.operator in ("Gemm", "MatMul") and place == 0))
+            return _is_first_state(node, place) or (unrolled and any(n.operator in PRODUCTS for n, _ in spread))
+
+        def fills(node: Node, place: int) -> bool:
+            if node.operator in NORMALIZATIONS and place > 0:
+                return (generated or self._normalizes_groups(node)) and bool((array == int(place == 1)).all())
+            is_bias = place == (3 if node.operator in RECURRENT else 2) and node.operator in (*PRODUCTS, *RECURRENT)
+            return is_bias and bool(FOLDED_CONSTANT.fullmatch(name)) and not array.any()
+
+        if only(starts) and not array.any():
+            return Decision("state", "it is a first state of zeros", optional=single, revised=True)
+        if only(lambda node, place: node.operator in RECURRENT and _is_first_state(node, place)):
+            return Decision("parameter", "it is a first state that was learned", optional=single, revised=True)
+        if only(fills):
+            reason = "it is an exporter's filler for a gain or a bias that the layer lacks"
+            return Decision("state", reason, optional=single, revised=True)
+        layers = ("PRelu",) if array.ndim == 0 else LAYERS
+        for node, _ in self._usage.readers(name):
+            if node.operator in layers:
+                return Decision("parameter", f"it is a weight of {node.operator}", optional=single)
+        return None
+
+    def _by_value(self, name: str, array: Array) -> Decision:
+        if array.size > 1:
+            if _looks_like_mask(array):
+                return Decision("state", "its values are those of a mask")
+            return Decision("parameter", "a gradient reaches it, and nothing marks it as fixed")
+        if array.ndim and any(self._adds_to_product(node) for node, _ in self._usage.readers(name)):
+            if not (self._declared and GENERATED.search(name)) and not SETTING_NAMES.search(name):
+                return Decision("parameter", "it is the bias of a product", optional=True, revised=True)
+            return Decision("state", "it is one number that is not named like a weight", optional=True, revised=True)
+        if GENERATED.search(name):
+            return Decision("constant", "it is one number without a name of its own", optional=True)
+        named = self._names_only_weights or WEIGHT_NAMES.search(name) or MODULE_PATH.fullmatch(name)
+        if named and not self._declared and not SETTING_NAMES.search(name) and np.isfinite(array).all():
+            return Decision("parameter", "it is one number that is named like a weight", optional=True, revised=True)
+        return Decision("state", "it is one number that is not named like a weight", optional=True)
+
+    def _adds_to_product(self, node: Node) -> bool:
+        makers = (self._usage.makers.get(self._usage.before_moves(name)) for name in node.inputs)
+        return node.operator == "Add" and any(maker is not None and maker.operator in PRODUCTS for maker in makers)
+
+    def _normalizes_groups(self, node: Node) -> bool:
+        """Exporters write a group normalization as one of instances between two reshapes."""
+        around = [self._usage.makers.get(node.inputs[0]), *(reader for reader, _ in self._usage.uses[node.outputs[0]])]
+        reshaped = len(around) > 1 and all(other is not None and other.operator == "Reshape" for other in around)
+        return node.operator == "InstanceNormalization" and reshaped
+
+
+def _is_first_state(node: Node, place: int) -> bool:
+    if node.operator == "Scan":
+        return bool(place < len(node.inputs) - node.attributes["num_scan_inputs"])
+    return place in (5, 6) if node.operator in RECURRENT else node.operator == "Loop" and place >= 2
+
+
+def _looks_like_mask(array: Array) -> bool:
+    """Zeros and ones, or zeros and a very negative number. A fresh bias or gain has only one of the two."""
+    low, high = float(array.min()), float(array.max())
+    if not np.isfinite([low, high]).all():
+        return True
+    return ((low, high) == (0, 1) or (low <= MASKED and high == 0)) and bool(((array == low) | (array == high)).all())
