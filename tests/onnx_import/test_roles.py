@@ -46,7 +46,7 @@ def training_step(module):
 def test_every_float_array_is_a_member_with_a_role_and_a_reason():
     module = sg.import_onnx(block())
     expected = {"val_1": "state", "val_2": "state", "scales": "constant", "w": "parameter", "two": "constant"}
-    assert roles(block()) == expected | {"gain": "parameter", "val_3": "constant", "factor": "state"}
+    assert roles(block()) == expected | {"gain": "parameter", "val_3": "constant", "factor": "constant"}
     assert module.members().keys() == roles(block()).keys()
     assert "scales  constant   it shapes the graph" in module.explain().splitlines()
 
@@ -81,7 +81,7 @@ def test_what_pytorch_declares_holds():
     for name, kind in [("pe", "BUFFER"), ("t", "PARAMETER")]:
         entries = model.graph.value_info.add(name=name).metadata_props
         entries.add(key="pkg.torch.export.graph_signature.InputSpec.kind", value=kind)
-    assert roles(model) == {"pe": "state", "t": "parameter", "full": "state"}
+    assert roles(model) == {"pe": "state", "t": "parameter", "full": "constant"}
 
 
 @pytest.mark.parametrize(("first", "role"), [(np.zeros((2, 1, 3), "f4"), "state"), (normal(2, 1, 3), "parameter")])
@@ -120,8 +120,7 @@ def test_tied_graphs_take_only_equal_tables():
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_step_that_trained_fillers_and_lacked_scalars_resumes(tmp_path, version):
     earlier, module = sg.import_onnx(block(), parameters="val_[12]"), sg.import_onnx(block())
-    for name in ("gain", "factor"):
-        earlier.members()[name].trainable = earlier.members()[name].live = False
+    earlier.members()["gain"].trainable = earlier.members()["gain"].live = False
     first, second, x = training_step(earlier), training_step(module), normal(2, 3, 2)
     first(x)
     first.save_state(tmp_path / "state.safetensors")

@@ -24,7 +24,7 @@ from staticgraph.ops.broadcast import Reduction
 from staticgraph.ops.cast import Cast
 from staticgraph.ops.elementwise import Elementwise
 from staticgraph.ops.indexing import Take
-from staticgraph.ops.leaves import Constant, SizeValue
+from staticgraph.ops.leaves import Constant, Input, SizeValue
 from staticgraph.ops.loop import Loop, Port, with_bodies
 from staticgraph.ops.slicing import Concat, Pad
 from staticgraph.passes.rewrites.specialize import expand
@@ -84,6 +84,7 @@ class Knowledge:
     def __init__(self) -> None:
         self._values: dict[Tensor, Array] = {}  # Of dtype object where they hold a named size.
         self._obstacles: dict[Tensor, str] = {}
+        self._follows: dict[Tensor, bool] = {}
         self._lengths: dict[Size, None] = {}  # Of real axes, so never negative, whatever their formula.
         self._rules: dict[str, Callable[..., Ratio]] = {
             "add": Ratio.__add__,
@@ -115,6 +116,13 @@ class Knowledge:
         if value.dtype == object:
             raise NotKnown(FREE_SIZE)
         return value
+
+    def follows_data(self, x: Tensor) -> bool:
+        """Whether x depends on the values of an input, and not just on weights, constants and sizes."""
+        for node in nodes_behind(x, known=self._follows):
+            is_source = isinstance(node.op, Input | Port | Loop)
+            self._follows[node] = is_source or any(self._follows[operand] for operand in node.inputs)
+        return self._follows[x]
 
     def divide(self, a: Ratio, b: Ratio) -> Ratio:
         if b.top != 0 and self._never_negative(b.top):

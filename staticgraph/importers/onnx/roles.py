@@ -131,13 +131,13 @@ class Judge:
         if array.ndim and any(self._adds_to_product(node) for node, _ in self._usage.readers(name)):
             if not (self._declared and GENERATED.search(name)) and not SETTING_NAMES.search(name):
                 return Decision("parameter", "it is the bias of a product", optional=True, revised=True)
-            return Decision("state", "it is one number that is not named like a weight", optional=True, revised=True)
+            return Decision("constant", "it is one number that is not named like a weight", optional=True, revised=True)
         if GENERATED.search(name):
             return Decision("constant", "it is one number without a name of its own", optional=True)
         named = self._names_only_weights or WEIGHT_NAMES.search(name) or MODULE_PATH.fullmatch(name)
         if named and not self._declared and not SETTING_NAMES.search(name) and np.isfinite(array).all():
             return Decision("parameter", "it is one number that is named like a weight", optional=True, revised=True)
-        return Decision("state", "it is one number that is not named like a weight", optional=True)
+        return Decision("constant", "it is one number that is not named like a weight", optional=True)
 
     def _adds_to_product(self, node: Node) -> bool:
         makers = (self._usage.makers.get(self._usage.before_moves(name)) for name in node.inputs)

@@ -14,7 +14,7 @@ from staticgraph.importers.onnx.call import Call, Converter, numeric, plain
 from staticgraph.importers.onnx.files import element_type
 from staticgraph.importers.onnx.hashes import HASH
 from staticgraph.importers.onnx.operators import integers
-from staticgraph.importers.onnx.operators.gradients import guarded
+from staticgraph.importers.onnx.operators.gradients import bare, guarded
 from staticgraph.ir.dtypes import FLOAT64, INT32, INT64, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Broadcast, Sum, sum_over
@@ -22,7 +22,7 @@ from staticgraph.ops.cast import Cast, cast, widen
 from staticgraph.ops.elementwise import ANY, apply, is_function, same_dtype, where
 from staticgraph.ops.formulas import WithGradient
 from staticgraph.ops.indexing import Take
-from staticgraph.ops.leaves import Constant, constant
+from staticgraph.ops.leaves import constant
 from staticgraph.ops.reductions import Max
 from staticgraph.ops.shaping import Ints, reshape
 from staticgraph.ops.softmax import Softmax
@@ -30,7 +30,7 @@ from staticgraph.ops.softmax import Softmax
 POWERS_OF_TWO = np.left_shift(1, np.arange(64, dtype=INT64))  # The last one is negative, as the sign bit counts.
 
 
-def _arithmetic(function: Callable[..., Tensor]) -> Converter:
+def _arithmetic(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For operands and a result of one dtype."""
 
     def convert(call: Call, *xs: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def _fold(name: str) -> Converter:
 
 
 def _comparison(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
-    return lambda call, a, b: function(numeric(a), numeric(b))
+    return lambda call, a, b: function(numeric(bare(a)), numeric(bare(b)))
 
 
 def _floor_divide(a: Tensor, b: Tensor | int) -> Tensor:
@@ -57,9 +57,15 @@ def _floor_divide(a: Tensor, b: Tensor | int) -> Tensor:
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     if is_float(a.dtype):
-        return a / b if isinstance(b.op, Constant) else guarded(a, b) / guarded(b, b)
+        return a / b
     quotient = _floor_divide(a, b)
     return where(F.not_equal(a < 0, b < 0) & F.not_equal(quotient * b, a), quotient + 1, quotient)
+
+
+def _quotient(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    if is_float(b.dtype) and call.known.follows_data(b):  # A plain scale stays bare, so that attention is recognized.
+        a, b = guarded(a, b), guarded(b, b)
+    return _arithmetic(_divide)(call, a, b)
 
 
 def _mod(call: Call, dividend: Tensor, divisor: Tensor) -> Tensor:
@@ -210,7 +216,7 @@ CONVERTERS: dict[str, Converter] = {
     "Clip": _clip,
     "Cos": _primitive("cos"),
     "Cosh": plain(F.cosh),
-    "Div": _arithmetic(_divide),
+    "Div": _quotient,
     "Equal": _comparison(F.equal),
     "Erf": _primitive("erf"),
     "Exp": _primitive("exp"),

@@ -15,6 +15,11 @@ from staticgraph.ops.shaping import Ints
 _GUARD = WithGradient("guard", lambda gy, y, x, pole: (where(F.equal(pole, 0), 0, gy), None))  # type: ignore[arg-type, return-value]
 
 
+def bare(x: Tensor) -> Tensor:
+    """Without a gradient of its own, for a reader that passes none."""
+    return x.inputs[0] if isinstance(x.op, WithGradient) else x
+
+
 def guarded(x: Tensor, pole: Tensor) -> Tensor:
     """x, which takes no gradient where ``pole`` is 0: the infinite slope of a root or a quotient there gives NaN."""
     if not is_float(x.dtype):
