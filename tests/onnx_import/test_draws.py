@@ -33,3 +33,11 @@ def test_multinomial_takes_log_probabilities():
     (y,) = compiled(sg.import_onnx(model))(np.log(chances) + 5)
     assert y.dtype == np.int32
     np.testing.assert_allclose([np.bincount(row) / 8000 for row in y], chances, atol=0.02)
+
+
+@pytest.mark.parametrize(("divisor", "outside_training"), [(0.5, {1}), (0.25, {0, 4})])
+def test_train_decides_a_dropout_that_is_spelled_out(divisor, outside_training):
+    nodes = "u = RandomUniformLike(x)  l = Less(u, p)  k = Cast <to = 1> (l)  m = Div(k, q)  y = Mul(x, m)"
+    module, x = sg.import_onnx(parse("float[n] x", nodes, p=0.5, q=divisor)), np.ones(200, "f4")
+    assert set(compiled(module)(x)[0]) == outside_training
+    assert set(compiled(module, train=True)(x)[0]) == {0, 1 / divisor}

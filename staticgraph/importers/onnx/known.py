@@ -84,6 +84,7 @@ class Knowledge:
     def __init__(self) -> None:
         self._values: dict[Tensor, Array] = {}  # Of dtype object where they hold a named size.
         self._obstacles: dict[Tensor, str] = {}
+        self.unit_draws: set[Tensor] = set()  # Uniform from 0 to 1.
         self._follows: dict[Tensor, bool] = {}
         self._lengths: dict[Size, None] = {}  # Of real axes, so never negative, whatever their formula.
         self._rules: dict[str, Callable[..., Ratio]] = {

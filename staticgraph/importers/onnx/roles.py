@@ -21,6 +21,7 @@ UNTRAINED_INPUTS = {
     **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), (2,)),
     "Attention": (3, 4, 5),
     "RotaryEmbedding": (1, 2),
+    "STFT": (2,),
 }
 RECURRENT = ("GRU", "LSTM", "RNN")
 NORMALIZATIONS = tuple(f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS"))

@@ -14,10 +14,11 @@ from staticgraph.importers.onnx.call import Call, Converter, numeric, plain
 from staticgraph.importers.onnx.files import element_type
 from staticgraph.importers.onnx.hashes import HASH
 from staticgraph.importers.onnx.operators import integers
+from staticgraph.importers.onnx.operators.draws import is_dropout_mask
 from staticgraph.importers.onnx.operators.gradients import bare, guarded
 from staticgraph.ir.dtypes import FLOAT64, INT32, INT64, is_float
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.broadcast import Broadcast, Sum, sum_over
+from staticgraph.ops.broadcast import Broadcast, Sum, full, sum_over
 from staticgraph.ops.cast import Cast, cast, widen
 from staticgraph.ops.elementwise import ANY, apply, is_function, same_dtype, where
 from staticgraph.ops.formulas import WithGradient
@@ -63,6 +64,8 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _quotient(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    if not call.train and is_dropout_mask(call, a, b):
+        return full(a.shape, 1, a.dtype)
     if is_float(b.dtype) and call.known.follows_data(b):  # A plain scale stays bare, so that attention is recognized.
         a, b = guarded(a, b), guarded(b, b)
     return _arithmetic(_divide)(call, a, b)

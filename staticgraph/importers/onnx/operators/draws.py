@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from staticgraph.functions import random
@@ -11,8 +12,9 @@ from staticgraph.importers.onnx.files import element_type
 from staticgraph.ir.dtypes import DType
 from staticgraph.ir.sizes import Shape
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.broadcast import broadcast
-from staticgraph.ops.cast import cast
+from staticgraph.ops.broadcast import Broadcast, broadcast
+from staticgraph.ops.cast import Cast, cast
+from staticgraph.ops.elementwise import is_function
 
 
 def _dtype(call: Call, like: Tensor | None) -> DType:
@@ -28,7 +30,25 @@ def _normal(call: Call, shape: Shape, dtype: DType) -> Tensor:
 
 
 def _uniform(call: Call, shape: Shape, dtype: DType) -> Tensor:
-    return random.uniform(shape, call["low"], call["high"], dtype=dtype)
+    y = random.uniform(shape, call["low"], call["high"], dtype=dtype)
+    if (call["low"], call["high"]) == (0, 1):
+        call.known.unit_draws.add(y)
+    return y
+
+
+def _source(x: Tensor) -> Tensor:
+    return _source(x.inputs[0]) if isinstance(x.op, Broadcast | Cast) else x
+
+
+def is_dropout_mask(call: Call, kept: Tensor, divisor: Tensor) -> bool:
+    """Whether the quotient is ``(uniform < p) / p``, as PyTorch writes the dropout of whole channels or samples."""
+    test = _source(kept)
+    if not is_function(test, "less") or _source(test.inputs[0]) not in map(_source, call.known.unit_draws):
+        return False
+    chance, scale = (call.if_known(_source(x)) for x in (test.inputs[1], divisor))
+    if chance is None or scale is None or not chance.size == scale.size == 1:
+        return False
+    return math.isclose(chance.item(), scale.item(), rel_tol=1e-3)  # One of them may be a float16.
 
 
 def _multinomial(call: Call, logits: Tensor) -> Tensor:
