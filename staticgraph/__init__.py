@@ -23,6 +23,7 @@ from staticgraph.errors import (
 )
 from staticgraph.functions import random
 from staticgraph.functions.control import cond, scan, while_loop
+from staticgraph.importers.torch import compile_torch, from_torch
 from staticgraph.ir.tensor import Tensor
 from staticgraph.nn import initializers
 from staticgraph.ops.custom import CustomOp
@@ -82,11 +83,13 @@ __all__ = [
     "Variable",
     "check_gradients",
     "compile",
+    "compile_torch",
     "cond",
     "constant",
     "data",
     "export_c",
     "export_onnx",
+    "from_torch",
     "functions",
     "grad",
     "hessian",

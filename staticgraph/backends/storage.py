@@ -83,11 +83,15 @@ class Stored(Tensor):
 
     __slots__ = ("_host", "clocks", "mirror", "trainable")
 
-    def __init__(self, value: Array, name: str | None = None, *, trainable: bool = False) -> None:
+    def __init__(
+        self, value: Array, name: str | None = None, *, trainable: bool = False, borrowed: bool = False
+    ) -> None:
+        """With ``borrowed``, the dense array ``value`` is itself the storage."""
         super().__init__(State(name), (), value.shape, value.dtype)
         self.trainable = trainable
-        self._host = aligned_empty(value.shape, value.dtype, "state")
-        self._host[...] = value
+        self._host = value if borrowed else aligned_empty(value.shape, value.dtype, "state")
+        if not borrowed:
+            self._host[...] = value
         self.clocks = [Clock()]  # Assignments first, then one for each function that updates it.
         self.mirror: Mirror | None = None
 

@@ -13,6 +13,7 @@ from staticgraph.ir.sizes import Dim, row_major
 from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
+from staticgraph.ops.elementwise import apply
 from staticgraph.ops.leaves import positions
 from staticgraph.ops.shaping import move_axis, reshape, transpose
 
@@ -41,6 +42,11 @@ class CheckIndex(Op):
 
     def refusal(self, index: int) -> BoundsError:
         return BoundsError(f"{self.what} {index} is out of range, expected at least {self.low} and below {self.high}")
+
+
+def checked_divisor(x: Tensor) -> Tensor:
+    """Integers have no infinity, so a call that divides one by zero is refused."""
+    return x * CheckIndex(1, 2, "integer division by zero: the divisor")(cast(apply("not_equal", x, 0), x.dtype))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,8 +31,10 @@ class Variable(Stored):
 
     __slots__ = ("decay", "entry_for_each", "frozen", "optional", "owner", "role", "serves")
 
-    def __init__(self, value: Array, name: str | None = None, *, trainable: bool = False) -> None:
-        super().__init__(value, name, trainable=trainable)
+    def __init__(
+        self, value: Array, name: str | None = None, *, trainable: bool = False, borrowed: bool = False
+    ) -> None:
+        super().__init__(value, name, trainable=trainable, borrowed=borrowed)
         # Unnamed state is called "<owner's name>.<role>", as in "0.W.adam.m".
         self.owner: Variable | None = None
         self.role: str | None = None
@@ -86,12 +88,16 @@ def write_variables(values: Mapping[Variable, Any]) -> None:
     Claim(writes=arrays).run(overwrite, arrays)
 
 
+def mark_written(variables: Iterable[Variable]) -> None:
+    for variable in variables:
+        variable.clocks[0].ticks += 1
+    last_write.mark = object()
+
+
 def overwrite(arrays: Mapping[Variable, Array]) -> None:
     """The caller has been admitted to these variables, and has checked the arrays."""
     hosts = [variable.host() for variable in arrays]
-    for variable in arrays:  # First, since a write that goes unnoticed is wrong, and a false alarm is only slow.
-        variable.clocks[0].ticks += 1
-    last_write.mark = object()
+    mark_written(arrays)  # First, since a write that goes unnoticed is wrong, and a false alarm is only slow.
     copy_all(hosts, arrays.values())
 
 

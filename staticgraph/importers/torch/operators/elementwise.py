@@ -1,0 +1,202 @@
+"""Arithmetic, comparisons and activations, with PyTorch's type promotion and its gradients at kinks."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import staticgraph.functions as F
+from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, require, working
+from staticgraph.importers.torch.tensors import dtype_of
+from staticgraph.ir.dtypes import BOOL, FLOAT64, is_float
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.cast import cast
+from staticgraph.ops.elementwise import apply
+from staticgraph.ops.indexing import checked_divisor
+
+_Formula = Callable[..., Tensor]
+
+
+def _promoting(count: int) -> Callable[[_Formula], _Formula]:
+    """The first ``count`` arguments come in the result's dtype."""
+    return lambda formula: (
+        lambda call, *args: formula(*(x if x is None else call.promoted(x) for x in args[:count]), *args[count:])
+    )
+
+
+def _comparing(formula: _Formula) -> _Formula:
+    def convert(call: Call, a: Any, b: Any) -> Tensor:
+        dtype = dtype_of(
+            torch.result_type(
+                *(
+                    x if isinstance(x, torch.Tensor | float | bool) else 0.0 if isinstance(x, torch.SymFloat) else 0
+                    for x in call.fakes
+                )
+            )
+        )
+        return formula(*(in_dtype(x, dtype if is_float(dtype) else working(dtype)) for x in (a, b)))
+
+    return convert
+
+
+def _on_bools(formula: _Formula) -> _Formula:
+    def convert(call: Call, *xs: Any) -> Tensor:
+        require(call.dtype == BOOL, "a bitwise operator on integers")
+        return formula(*(in_dtype(x, BOOL) for x in xs))
+
+    return convert
+
+
+def _rounding(formula: _Formula) -> _Formula:
+    return lambda x: formula(x) if is_float(x.dtype) else x
+
+
+def _extreme(pick: _Formula, a: Tensor, b: Tensor) -> Tensor:
+    """At a tie each gets half of the gradient."""
+    return F.where(F.equal(a, b), a / 2 + b / 2, pick(a, b)) if is_float(a.dtype) else pick(a, b)
+
+
+def _clamp(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    x = x if low is None else F.maximum(x, low)
+    return x if high is None else F.minimum(x, high)
+
+
+def _remainder(a: Tensor, b: Tensor) -> Tensor:
+    if not is_float(a.dtype):
+        return a - apply("floor_divide", a, checked_divisor(b)) * b
+    rest = F.fmod(a, b)
+    return F.where(F.not_equal(rest, 0) & F.not_equal(rest < 0, b < 0), rest + b, rest)
+
+
+def _divide(a: Tensor, b: Tensor, rounding: str | None = None) -> Tensor:
+    if rounding is None:
+        return a / b
+    if is_float(a.dtype):
+        exact = F.rint((a - _remainder(a, b)) / b)
+        return (
+            F.fix(a / b)
+            if rounding == "trunc"
+            else F.where(F.isfinite(a / b) & F.isfinite(exact), exact, F.floor(a / b))
+        )
+    down = apply("floor_divide", a, checked_divisor(b))
+    return down if rounding == "floor" else F.where((down < 0) & F.not_equal(down * b, a), down + 1, down)
+
+
+@converts("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
+def _power(call: Call, base: Any, exponent: Any) -> Tensor:
+    if is_float(call.dtype):
+        return call.promoted(base) ** call.promoted(exponent)
+    if isinstance(exponent, int):
+        return functools.reduce(operator.mul, [call.promoted(base)] * exponent, call.promoted(base) * 0 + 1)
+    require(isinstance(base, int), "an integer tensor to the power of another")
+    return in_dtype(base, FLOAT64) ** cast(exponent, FLOAT64)
+
+
+@converts("add.Tensor add.Scalar")
+def _add(call: Call, a: Any, b: Any, alpha: Any) -> Tensor:
+    return call.promoted(a) + (call.promoted(b) if alpha == 1 else call.promoted(b) * alpha)
+
+
+@converts("sub.Tensor sub.Scalar")
+def _subtract(call: Call, a: Any, b: Any, alpha: Any) -> Tensor:
+    return call.promoted(a) - (call.promoted(b) if alpha == 1 else call.promoted(b) * alpha)
+
+
+@converts("nan_to_num")
+def _nan_to_num(call: Call, x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
+    if not is_float(x.dtype):
+        return x
+    most = float(np.finfo(x.dtype).max)
+    ends = F.where(x > 0, in_dtype(most if high is None else high, x.dtype), -most if low is None else low)
+    return F.where(F.isfinite(x), x, F.where(F.isnan(x), nan or 0, ends))
+
+
+def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    return F.where(x * beta > threshold, x, F.softplus(x * beta) / beta)
+
+
+def _hardswish(x: Tensor) -> Tensor:
+    return F.where(x <= -3, 0, F.where(x >= 3, x, x * (x + 3) / 6))
+
+
+_SAME_NAMES = "cos cosh digamma erf erfc erfinv exp expm1 gelu lgamma log log10 log1p log2 rsqrt sigmoid silu sin sinh"
+add_rows(
+    {
+        **{name: getattr(F, name) for name in f"{_SAME_NAMES} sqrt tan tanh".split()},
+        **{name: getattr(F, f"arc{name[1:]}") for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh")},
+        **{f"special_{name}": getattr(F, name) for name in ("erfcx", "log_ndtr", "ndtri")},
+        "abs": abs,
+        "neg": operator.neg,
+        "reciprocal": lambda x: 1 / x,
+        "sign": lambda x: F.where(F.not_equal(x, x), 0, F.sign(x)),
+        "ceil": _rounding(F.ceil),
+        "floor": _rounding(F.floor),
+        "round": _rounding(F.rint),
+        "trunc": _rounding(F.fix),
+        "round.decimals": lambda x, digits: F.rint(x * 10.0**digits) / 10.0**digits,
+        "exp2": lambda x: F.exp(x * math.log(2)),
+        "relu": lambda x: F.relu(x) if is_float(x.dtype) else F.maximum(x, 0),
+        "leaky_relu": F.leaky_relu,
+        "elu": lambda x, alpha, scale, inner: scale * F.where(x > 0, x, alpha * F.expm1(F.minimum(x, 0) * inner)),
+        "hardtanh": lambda x, low, high: F.where(x <= low, low, F.where(x >= high, high, x)),
+        "hardsigmoid": lambda x: F.relu6(x + 3) / 6,
+        "hardswish": _hardswish,
+        "softplus": _softplus,
+        "log_sigmoid": lambda x: -F.softplus(-x),
+        "mish": lambda x: x * F.tanh(F.softplus(x)),
+    },
+    _promoting(1),
+)
+add_rows(
+    {
+        "mul.Tensor mul.Scalar": operator.mul,
+        "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
+        "floor_divide floor_divide.Scalar": lambda a, b: _divide(a, b, "floor"),
+        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _remainder,
+        "fmod.Tensor fmod.Scalar": lambda a, b: F.fmod(a, b) if is_float(a.dtype) else a - _divide(a, b, "trunc") * b,
+        "maximum": functools.partial(_extreme, F.maximum),
+        "minimum": functools.partial(_extreme, F.minimum),
+        "fmax": lambda a, b: F.where((a >= b) | F.not_equal(b, b), a, b),
+        "fmin": lambda a, b: F.where((a <= b) | F.not_equal(b, b), a, b),
+        "atan2": F.arctan2,
+        "hypot": lambda a, b: F.sqrt(F.square(cast(a, FLOAT64)) + F.square(cast(b, FLOAT64))),
+        "copysign.Tensor copysign.Scalar": functools.partial(apply, "copysign"),
+        "special_zeta": F.zeta,
+    },
+    _promoting(2),
+)
+add_rows({"clamp clamp.Tensor": _clamp}, _promoting(3))
+add_rows(
+    {f"{name}.Tensor {name}.Scalar": getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
+    | {"eq.Tensor eq.Scalar": F.equal, "ne.Tensor ne.Scalar": F.not_equal},
+    _comparing,
+)
+add_rows(
+    {
+        f"logical_{name} bitwise_{name}.Tensor bitwise_{name}.Scalar": getattr(F, f"logical_{name}")
+        for name in ("and", "or", "xor")
+    }
+    | {"logical_not bitwise_not": F.logical_not},
+    _on_bools,
+)
+add_rows(
+    {
+        "where.self": lambda call, mask, a, b: F.where(
+            cast(mask, BOOL), in_dtype(a, call.dtype), in_dtype(b, call.dtype)
+        ),
+        "sgn": lambda call, x: require(False, "sgn, which is for complex numbers (use sign),"),
+        "isnan": lambda call, x: F.not_equal(x, x),
+        "isinf": lambda call, x: F.isinf(x) if is_float(x.dtype) else F.not_equal(x, x),
+        "signbit": lambda call, x: (
+            apply("copysign", 1, x) < 0 if is_float(x.dtype) else in_dtype(x, working(x.dtype)) < 0
+        ),
+        "polygamma": lambda call, n, x: F.polygamma(n, call.promoted(x)),
+        "staticgraph.stop_gradient": lambda call, x: F.stop_gradient(x),
+    }
+)

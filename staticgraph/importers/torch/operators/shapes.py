@@ -1,0 +1,109 @@
+"""Making tensors, and moving their elements. PyTorch has already worked out the shapes of the results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import staticgraph.functions as F
+from staticgraph.functions import random
+from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, require, working
+from staticgraph.ir.dtypes import FLOAT64, INT64, is_float
+from staticgraph.ir.sizes import Dim
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.broadcast import broadcast
+from staticgraph.ops.cast import Identity, cast
+from staticgraph.ops.leaves import Iota
+from staticgraph.ops.shaping import reshape
+from staticgraph.ops.slicing import split
+
+
+def on_axis(x: Tensor, dim: int, index: Any) -> Tensor:
+    return x[(*[slice(None)] * (dim % x.ndim), index)]
+
+
+def _filled(call: Call, value: Any) -> Tensor:
+    return broadcast(in_dtype(value, call.dtype), call.shape)
+
+
+@converts("arange.start_step")
+def _arange(call: Call, start: Any, end: Any, step: Any, *rest: Any) -> Tensor:
+    dtype = FLOAT64 if is_float(call.dtype) or isinstance(start, float) or isinstance(step, float) else INT64
+    return Iota(call.shape, dtype)() * in_dtype(step, dtype) + in_dtype(start, dtype)
+
+
+@converts("slice.Tensor")
+def _slice(call: Call, x: Tensor, dim: int, start: Dim | None, end: Dim | None, step: int) -> Tensor:
+    is_open = isinstance(end, int) and end >= 2**62
+    return reshape(on_axis(x, dim, slice(start, None if is_open else end, step)), call.shape)
+
+
+@converts("cat")
+def _concatenate(call: Call, xs: Sequence[Tensor], dim: int) -> Tensor:
+    return F.concat([cast(x, call.dtype) for x in xs if x.shape != (0,) or len(call.shape) == 1], dim)
+
+
+@converts("constant_pad_nd")
+def _pad(call: Call, x: Tensor, pads: Sequence[int], value: Any = 0, mode: str = "constant") -> Tensor:
+    pairs = [(0, 0)] * (x.ndim - len(pads) // 2) + list(zip(pads[-2::-2], pads[::-2], strict=True))
+    y = F.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], mode, value) if pads else x
+    return y[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)]
+
+
+@converts("as_strided")
+def _as_strided(call: Call, x: Tensor, shape: Any, strides: Any, offset: Any) -> Tensor:
+    """It addresses PyTorch's storage, which is known only where x is all of that."""
+    fake = call.fakes[0]
+    order = sorted(range(x.ndim), key=lambda axis: -fake.stride(axis))
+    require(fake.permute(order).is_contiguous(), "as_strided of a view with gaps")
+    start = 0 if offset is None else offset - int(fake.storage_offset())
+    row = reshape(F.transpose(x, order), (x.size,))
+    return F.as_strided(Identity()(row), shape, strides, start)
+
+
+@converts("unfold")
+def _windows(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    if not x.ndim:
+        return broadcast(x, call.shape)
+    places = Iota((call.shape[dim % x.ndim], 1), INT64)() * step + Iota((size,), INT64)()
+    return F.moveaxis(on_axis(x, dim, places), dim % x.ndim + 1, x.ndim)
+
+
+def _uniform(call: Call, low: Any = 0.0, high: Any = 1.0) -> Tensor:
+    return random.uniform(call.shape, low, high, dtype=call.dtype)
+
+
+def _normal(call: Call, mean: float = 0.0, deviation: float = 1.0) -> Tensor:
+    return random.normal(call.shape, dtype=working(call.dtype)) * deviation + mean
+
+
+add_rows(
+    {
+        "alias clone _to_copy detach lift_fresh_copy prims.convert_element_type": lambda call, x, *rest: x,
+        "view _unsafe_view squeeze.dim squeeze.dims unsqueeze": lambda call, x, *rest: reshape(x, call.shape),
+        "expand": lambda call, x, *rest: broadcast(x, call.shape),
+        "copy": lambda call, x, source, *rest: _filled(call, source),
+        "permute": lambda call, x, dims: F.transpose(x, [dim % x.ndim for dim in dims]),
+        "flip": lambda call, x, dims: F.flip(x, tuple(dims)) if x.ndim and dims else x,
+        "select.int": lambda call, x, dim, index: on_axis(x, dim, index),
+        "split_with_sizes": lambda call, x, sizes, dim: split(x, dim % x.ndim, sizes),
+        "repeat": lambda call, x, repeats: F.tile(x, tuple(repeats)) if repeats else x,
+        "diagonal": lambda call, x, offset, first, second: F.diagonal(x, offset, first, second),
+        "tril": lambda call, x, k: F.tril(x, k),
+        "triu": lambda call, x, k: F.triu(x, k),
+        "reflection_pad1d reflection_pad2d reflection_pad3d": lambda call, x, pads: _pad(call, x, pads, 0, "reflect"),
+        "replication_pad1d replication_pad2d replication_pad3d": lambda call, x, pads: _pad(call, x, pads, 0, "edge"),
+        "full full_like fill.Scalar fill.Tensor": lambda call, like, value, *rest: _filled(call, value),
+        "scalar_tensor": lambda call, value, *rest: _filled(call, value),
+        "empty.memory_format empty_strided empty_permuted empty_like": lambda call, *rest: _filled(call, 0),
+        "rand rand_like": lambda call, *rest: _uniform(call),
+        "randn randn_like": lambda call, *rest: _normal(call),
+        "uniform": lambda call, x, low, high, generator: _uniform(call, low, high),
+        "normal_functional": lambda call, x, mean, deviation, generator: _normal(call, mean, deviation),
+        "bernoulli": lambda call, p, generator: random.bernoulli(p),
+        "bernoulli.p bernoulli.Tensor": lambda call, x, p, generator: random.bernoulli(p, call.shape),
+        "randint": lambda call, high, *rest: random.randint(0, high, call.shape, dtype=INT64),
+        "randint.low": lambda call, low, high, *rest: random.randint(low, high, call.shape, dtype=INT64),
+        "randperm": lambda call, n, *rest: random.permutation(n),
+    }
+)

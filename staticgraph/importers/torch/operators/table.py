@@ -1,0 +1,73 @@
+"""A converter takes a ``Call``, and then all arguments of its operator's schema by position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from staticgraph.errors import ArgumentError
+from staticgraph.ir.dtypes import FLOAT16, FLOAT32, INT32, DType
+from staticgraph.ir.sizes import Shape, Size
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.cast import cast
+from staticgraph.ops.leaves import as_tensor
+
+Converter = TypeVar("Converter", bound=Callable[..., Any])
+CONVERTERS: dict[str, Callable[..., Any]] = {}
+
+
+class Call(NamedTuple):
+    """What PyTorch has worked out about one node. Results are cast to its dtypes, and checked against its shapes."""
+
+    shapes: list[Shape]
+    dtype: DType
+    fakes: Any  # The arguments, with PyTorch's own stand-ins for tensors.
+
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[0]
+
+    def promoted(self, value: Any) -> Tensor:
+        return in_dtype(value, working(self.dtype))
+
+
+def name_of(target: Any) -> str:
+    return (
+        str(getattr(target, "__name__", target) if not hasattr(target, "_schema") else target)
+        .removeprefix("aten.")
+        .removesuffix(".default")
+    )
+
+
+def converts(names: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(names.split(), converter))
+        return converter
+
+    return register
+
+
+def add_rows(rows: Mapping[str, Callable[..., Any]], wrap: Callable[..., Any] = lambda row: row) -> None:
+    for names, row in rows.items():
+        converts(names)(wrap(row))
+
+
+def working(dtype: DType) -> DType:
+    return FLOAT32 if dtype == FLOAT16 else INT32 if dtype.itemsize == 1 else dtype
+
+
+def in_dtype(value: Any, dtype: DType) -> Tensor:
+    if isinstance(value, float) and dtype.kind != "f":
+        value = bool(value) if dtype.kind == "b" else int(value)
+    if isinstance(value, complex):
+        raise ArgumentError("complex numbers are not supported")
+    return (
+        cast(value, dtype)
+        if isinstance(value, Tensor)
+        else as_tensor(value if isinstance(value, Size) or dtype.kind != "b" else bool(value), "a number", dtype)
+    )
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise ArgumentError(f"{otherwise} is not supported")

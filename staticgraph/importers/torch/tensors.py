@@ -1,0 +1,25 @@
+"""PyTorch's tensors as arrays."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from staticgraph.errors import DTypeError
+from staticgraph.ir.dtypes import TRAITS, Array, DType
+
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in TRAITS}
+
+
+def dtype_of(dtype: torch.dtype, what: str = "a tensor") -> DType:
+    if dtype not in _DTYPES:
+        raise DTypeError(f"got {what} of {dtype}, expected one of {', '.join(map(str, TRAITS))}; convert it with .to()")
+    return _DTYPES[dtype]
+
+
+def array_of(tensor: torch.Tensor, what: str) -> Array:
+    """It shares the tensor's memory."""
+    dtype_of(tensor.dtype, what)
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_nested:
+        raise DTypeError(f"got {what} as {tensor.layout} on {tensor.device}, expected a dense tensor on the CPU")
+    return np.asarray(tensor.numpy(force=True))

@@ -1,0 +1,136 @@
+"""``sg.from_torch``: values and gradients against PyTorch's."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+
+torch = pytest.importorskip("torch", reason="./dev torch installs it")
+nn, T = torch.nn, torch.nn.functional
+IDS = torch.tensor([[2, 0, 2], [1, 3, 0]])
+
+
+class Formula(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula = formula
+
+    def forward(self, x):
+        return self.formula(x)
+
+
+def written_in_place(x):
+    y = x.clone()
+    y[:, 1] *= 3
+    y[..., ::2, -1] = x[..., ::2, 0]
+    y[0, IDS[1, :2]] += 1
+    return [y.relu_()]
+
+
+FAMILIES = {
+    "ties": lambda x: [
+        (r := x - x.detach() + x.round().detach()).amax(1),
+        r.max(2)[0],
+        r.maximum(r.flip(0)),
+        T.hardtanh(r),
+        r.clamp(0, 1),
+    ],
+    "promotion": lambda x: [
+        IDS / 2,
+        IDS * 0.5,
+        (x > 0) + IDS[0, 0],
+        x.float() + x,
+        (IDS - 2) // 2,
+        -IDS % 3,
+        IDS.cumsum(1),
+        (x > 0).sum(),
+    ],
+    "activations": lambda x: [f(x * 3) for f in (T.gelu, T.silu, T.mish, T.elu, T.hardswish, T.softplus, T.logsigmoid)],
+    "in place": written_in_place,
+    "indices": lambda x: [
+        x[:, IDS],
+        x[0, 0].gather(1, IDS),
+        x[0, 0].scatter_add(0, IDS, x[1, 1, :2, :3]),
+        x.sort(2)[0],
+        x.topk(2)[0],
+        x.unfold(2, 3, 2),
+    ],
+    "pooling": lambda x: [
+        *(T.max_pool2d(x, 2, 2, 1, dilation, ceil_mode=True) for dilation in (1, 2)),
+        *T.max_pool2d(x, 3, 2, 1, return_indices=True),
+        *(T.avg_pool2d(x, 3, 2, 1, ceil, padded) for ceil in (False, True) for padded in (False, True)),
+        T.adaptive_avg_pool2d(x, (2, 4)),
+        *T.adaptive_max_pool2d(x, (2, 4), return_indices=True),
+    ],
+    "resampling": lambda x: [
+        *(T.interpolate(x, scale_factor=1.7, mode=mode) for mode in ("nearest", "bilinear", "bicubic")),
+        T.pad(x, (2, -1, 1, 0), "reflect"),
+        T.conv_transpose2d(x, x.reshape(4, 2, 5, 6), None, 2, 1, 1),
+        T.conv2d(x, x[:, :2, :3, :2], padding="same", groups=2),
+    ],
+    "norms": lambda x: [
+        T.layer_norm(x, (5, 6), x[0, 0]),
+        T.group_norm(x, 2),
+        T.instance_norm(x),
+        T.rms_norm(x, (6,)),
+        x.std(1),
+        T.normalize(x),
+    ],
+    "losses": lambda x: [
+        T.cross_entropy(x[:, :, 0, :3], IDS, x[0, :, 0, 0].detach().exp(), ignore_index=2, label_smoothing=0.1),
+        T.nll_loss(x[:, :, 0, :3], IDS, reduction="sum"),
+        T.binary_cross_entropy_with_logits(x[0], x[1].sigmoid(), pos_weight=x[0, 0, 0].detach().exp()),
+        T.binary_cross_entropy(x[0].sigmoid(), x[1].sigmoid()),
+        T.smooth_l1_loss(x[0], x[1]),
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_operators(family):
+    torch.manual_seed(0)
+    x = torch.randn(2, 4, 5, 6, dtype=torch.float64, requires_grad=True)
+    model, expected = sg.from_torch(Formula(FAMILIES[family]), x), FAMILIES[family](x)
+    ys = model(*model.inputs)
+    for y, want in list(zip(ys, expected)):
+        if want.requires_grad:
+            seed = torch.randn_like(want)
+            ys.append(sg.grad(y, model.inputs[0], seed.numpy()))
+            expected += torch.autograd.grad(want, x, seed, retain_graph=True)
+    for backend in ("numpy", "native"):
+        results = sg.compile(model.inputs, ys, backend=backend)(x.detach())
+        torch.testing.assert_close([torch.from_numpy(result) for result in results], list(expected))
+
+
+def test_names_ties_modes_and_free_sizes():
+    net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3, bias=False)).eval()
+    net[2].weight, x = net[0].weight, torch.randn(7, 3)
+    net[0].bias.requires_grad_(False)
+    model = sg.from_torch(net, (x[:2],), dynamic_shapes={"input": {0: torch.export.Dim("rows")}})
+    assert [name for name, _ in model.named_parameters()] == ["0.weight", "1.weight", "1.bias"]
+    assert model.inputs[0].shape == ("rows", 3) and not net.training
+    for mode in (True, False):
+        got = sg.compile(model.inputs, model(*model.inputs, train=mode))(x)
+        np.testing.assert_allclose(got, net.train(mode)(x).detach(), atol=1e-5)
+    for name, value in model.state_dict().items():
+        np.testing.assert_allclose(value, net.state_dict()[name], atol=1e-6)
+    with pytest.raises(sg.ShapeError, match="dynamic_shapes"):
+        model(sg.input("x", (2, 4)))
+
+
+def test_a_second_derivative():
+    model = sg.from_torch(Formula(lambda x: (x**3).sum()), torch.ones(2))
+    (x,) = model.inputs
+    assert sg.compile([x], sg.grad(F.sum(sg.grad(model(x), x)), x))([1, 2]).tolist() == [6, 12]
+
+
+def test_the_manual_runs():
+    page, namespace = Path(__file__).parents[2] / "docs/pytorch.md", {}
+    for block in re.findall(r"```py\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(block, namespace)
+    assert isinstance(namespace["body"], sg.nn.Module)

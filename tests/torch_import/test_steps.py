@@ -1,0 +1,217 @@
+"""``sg.compile_torch`` beside PyTorch's own training loop."""
+
+import copy
+import functools
+import io
+import random
+
+import pytest
+
+import staticgraph as sg
+
+torch = pytest.importorskip("torch", reason="./dev torch installs it")
+nn, T = torch.nn, torch.nn.functional
+
+
+def classify(model, x, y):
+    return T.cross_entropy(model(x), y)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 3)).double()
+
+
+def batch(n=5):
+    return torch.randn(n, 4, dtype=torch.float64), torch.randint(3, (n,))
+
+
+def eager(model, optimizer, loss_fn, clip_norm=None):
+    def step(*args):
+        optimizer.zero_grad()
+        loss = loss_fn(model, *args)
+        loss.backward()
+        if clip_norm is not None:
+            nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+class Pair:
+    """The same run on both engines."""
+
+    def __init__(self, model, make=torch.optim.Adam, loss_fn=classify, clip_norm=None, backend="numpy"):
+        self.models = model, copy.deepcopy(model)
+        self.optimizers = [make(list(own.parameters())) for own in self.models]
+        self.ours = sg.compile_torch(model, self.optimizers[0], loss_fn, clip_norm=clip_norm, backend=backend)
+        self.theirs = eager(self.models[1], self.optimizers[1], loss_fn, clip_norm)
+
+    def step(self, *args):
+        torch.testing.assert_close(self.ours(*args), self.theirs(*args))
+        torch.testing.assert_close(*(model.state_dict() for model in self.models))
+        torch.testing.assert_close(*(optimizer.state_dict()["state"] for optimizer in self.optimizers))
+
+    def change(self, action):
+        for model, optimizer in zip(self.models, self.optimizers):
+            action(model, optimizer)
+        self.step(*batch())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.5, "nesterov": True, "maximize": True}),
+        ("Adam", {"weight_decay": 0.1, "amsgrad": True, "betas": (0.8, 0.3)}),
+        ("AdamW", {"fused": True}),
+        ("RMSprop", {"centered": True, "momentum": 0.5}),
+        ("Adagrad", {"lr_decay": 0.2, "initial_accumulator_value": 0.1}),
+    ],
+)
+def test_optimizers_with_groups_a_scheduler_and_new_sizes(kind, options):
+    def make(weights):
+        return getattr(torch.optim, kind)(
+            [{"params": weights[:2]}, {"params": weights[2:], "lr": 0.03}], 0.1, **options
+        )
+
+    pair, functions = Pair(network(), make, clip_norm=0.5), set()
+    schedulers = [
+        torch.optim.lr_scheduler.OneCycleLR(own, [0.1, 0.03], 9, cycle_momentum=kind != "Adagrad")
+        for own in pair.optimizers
+    ]
+    for size in (5, 5, 3, 8):
+        pair.step(*batch(size))
+        functions.add(pair.ours.function)
+        for scheduler in schedulers:
+            scheduler.step()
+    assert len(functions) == 1
+
+
+def test_what_the_user_changes_between_calls_takes_effect(backend):
+    pair, other = Pair(network(), backend=backend), network().state_dict()
+    pair.change(lambda model, _: model[0].requires_grad_(False))
+    pair.change(lambda model, _: model[0].weight.data.mul_(0.5))
+    pair.change(lambda model, _: model.load_state_dict(other))
+    pair.change(lambda model, _: model.eval().requires_grad_(True))
+    pair.change(lambda model, _: setattr(model[3].weight, "data", other["3.weight"].clone()))
+    pair.change(lambda model, _: setattr(model[1], "eps", 0.5))
+    pair.change(lambda model, _: model.__setitem__(2, nn.Sigmoid()))
+    pair.change(lambda _, optimizer: optimizer.state.clear())
+    pair.change(lambda _, optimizer: optimizer.param_groups[0].update(weight_decay=0.3))
+
+
+def test_a_number_that_the_loss_reads_is_watched():
+    settings = {"scale": 1.0}
+    pair = Pair(network(), torch.optim.SGD, lambda *args: classify(*args) * settings["scale"])
+    pair.step(*batch())
+    pair.change(lambda *_: settings.update(scale=3.0))
+
+
+@pytest.mark.parametrize("engines", [(sg.compile_torch, eager), (eager, sg.compile_torch)], ids=["out", "in"])
+def test_a_saved_run_resumes_on_the_other_engine(engines):
+    unbroken, batches, file = network(), [batch() for _ in range(4)], None
+    list(map(eager(unbroken, torch.optim.AdamW(unbroken.parameters(), 0.1), classify), *zip(*batches)))
+    for engine, part in zip(engines, (batches[:2], batches[2:])):
+        optimizer = torch.optim.AdamW((model := network()).parameters(), 0.1)
+        for owner, state in zip((model, optimizer), torch.load(io.BytesIO(file.getvalue())) if file else ()):
+            owner.load_state_dict(state)
+        list(map(engine(model, optimizer, classify), *zip(*part)))
+        torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+    torch.testing.assert_close(model.state_dict(), unbroken.state_dict())
+
+
+class Sequences(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(7, 4, padding_idx=0), nn.Linear(4, 7)
+        self.lstm, self.gru = nn.LSTM(4, 2, 2, batch_first=True, bidirectional=True), nn.GRU(4, 4, batch_first=True)
+        layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+        self.encoder, self.head.weight = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False), self.embed.weight
+
+    def forward(self, ids):
+        h = self.gru(self.lstm(self.embed(ids))[0])[0]
+        mask = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool).triu(1)
+        return self.head(self.encoder(h, mask)).transpose(1, 2)
+
+
+def test_sequences_of_any_length_are_traced_once(backend):
+    pair, functions = Pair(Sequences().double(), functools.partial(torch.optim.SGD, lr=0.1), backend=backend), set()
+    for shape in ((3, 5), (2, 9)):
+        pair.step(torch.randint(7, shape), torch.randint(7, shape))
+        functions.add(pair.ours.function)
+    assert len(functions) == 1
+
+
+def test_python_that_looks_at_a_size_is_traced_for_each_outcome():
+    def loss_fn(model, x, y):
+        return classify(model, x, y) * (2 if len(x) > 5 else 1) * (3 if x.shape[0] % 2 else 1) / x.shape[0] ** 0.5
+
+    pair = Pair(network().eval(), loss_fn=loss_fn)
+    for size in (4, 8, 7, 2, 1):
+        pair.step(*batch(size))
+
+
+def test_gradients_stop_where_pytorchs_do():
+    def loss_fn(model, x, y):
+        scores = model(x)
+        with torch.no_grad():
+            teacher = model(x * 2).softmax(1)
+        changed = scores.clone()
+        changed[:, 0].mul_(2)
+        changed[changed > 0.3] = 0
+        return (scores * teacher + changed * scores.detach().exp() + scores * scores.data).sum()
+
+    pair = Pair(network(), loss_fn=loss_fn)
+    pair.step(*batch())
+
+
+def test_evaluation_takes_and_returns_trees():
+    model, (x, _) = network().eval(), batch()
+    step = sg.compile_torch(model, None, lambda own, data, *, k: {"top": own(data["x"]).topk(k)[1], "k": k})
+    for k in (1, 2):
+        torch.testing.assert_close(step({"x": x}, k=k), {"top": model(x).topk(k)[1], "k": k})
+    assert step.function.plan(batch=5).peak_bytes > 0
+
+
+def test_a_bad_label_changes_nothing():
+    pair, (x, y) = Pair(network()), batch()
+    with pytest.raises(sg.BoundsError):
+        pair.ours(x, y + 3)
+    pair.step(x, y)
+
+
+class Reversed(torch.autograd.Function):
+    forward, backward = staticmethod(lambda _, x: x.clone()), staticmethod(lambda _, g: -g)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "complaint"),
+    [
+        (lambda model, x, y: model(x).sum() if x.sum() > 0 else model(x).mean(), "depends on the data"),
+        (lambda model, x, y: model(x)[y > 0].sum(), "depends on the data"),
+        (lambda model, x, y: torch.linalg.svdvals(model(x)).sum(), "svd.*not supported"),
+        (lambda model, x, y: Reversed.apply(model(x)).sum(), "Reversed"),
+        (lambda model, x, y: (h := model(x)).register_hook(print) and h.sum(), "register_hook"),
+    ],
+)
+def test_refusals_name_the_line(loss_fn, complaint):
+    with pytest.raises(sg.Error, match=f"test_steps.py:{loss_fn.__code__.co_firstlineno}: .*{complaint}"):
+        Pair(network(), loss_fn=loss_fn).ours(*batch())
+
+
+def test_what_would_run_only_once_is_refused():
+    kept = []
+    for prepare, complaint in [
+        (lambda model: model[0].register_forward_hook(lambda *args: kept.append(args[2])), "keeps a tensor"),
+        (lambda model: model[0].register_full_backward_hook(print), "0 has a backward hook"),
+        (lambda model: model[0].register_forward_hook(lambda *args: args[2] * random.random()), "random numbers"),
+        (lambda model: model[3].bias.register_hook(print), "3.bias has a backward hook"),
+    ]:
+        pair = Pair(network())
+        prepare(pair.models[0])
+        with pytest.raises(sg.ArgumentError, match=complaint):
+            pair.ours(*batch())
+    with pytest.raises(sg.ArgumentError, match="LBFGS"):
+        Pair(network(), torch.optim.LBFGS)
