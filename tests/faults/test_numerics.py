@@ -4,9 +4,11 @@ import numpy as np
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from onnx import helper
 
 import staticgraph as sg
 import staticgraph.functions as F
+from tests.faults.test_reported import onnx_model
 from tests.operators.checks import run
 
 
@@ -120,3 +122,20 @@ def test_exported_onnx_refuses_an_index_out_of_range(tmp_path, use):
     for bad in (-2, 3):
         with pytest.raises(Exception, match="out of data bounds"):
             exported(np.int32([0, bad]))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+@pytest.mark.parametrize(("operator", "expected"), [("Div", [-3, 2]), ("Mod", [1, 1])])
+def test_an_imported_integer_division_by_zero_is_refused(backend, operator, expected, dtype):
+    feed = {"a": np.array([-7, 7], dtype), "b": np.array([2, 3], dtype)}
+    model = sg.import_onnx(onnx_model([helper.make_node(operator, ["a", "b"], ["y"])], feed))
+    function = sg.compile(model.inputs, model(*model.inputs), backend=backend)
+    assert function(**feed).tolist() == expected
+    with pytest.raises(sg.BoundsError, match="division by zero"):
+        function(feed["a"], np.array([2, 0], dtype))
+
+
+def test_a_size_divided_by_zero_is_refused():
+    x = sg.input("x", ("a", "b"))
+    with pytest.raises(sg.ShapeError, match="by zero"):
+        sg.compile([x], F.cast(x.shape[0] // x.shape[1], "int32"))(np.zeros((2, 0)))

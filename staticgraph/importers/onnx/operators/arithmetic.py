@@ -22,7 +22,7 @@ from staticgraph.ops.broadcast import Broadcast, Sum, full, sum_over
 from staticgraph.ops.cast import Cast, cast, widen
 from staticgraph.ops.elementwise import ANY, apply, is_function, same_dtype, where
 from staticgraph.ops.formulas import WithGradient
-from staticgraph.ops.indexing import Take
+from staticgraph.ops.indexing import Take, checked_divisor
 from staticgraph.ops.leaves import constant
 from staticgraph.ops.reductions import Max
 from staticgraph.ops.shaping import Ints, reshape
@@ -63,16 +63,24 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return where(F.not_equal(a < 0, b < 0) & F.not_equal(quotient * b, a), quotient + 1, quotient)
 
 
+def _divisor(call: Call, b: Tensor) -> Tensor:
+    """One that may be an integer zero is checked. Arithmetic on shapes stays bare, so that it stays known."""
+    if is_float(b.dtype):
+        return b
+    may_be_zero = call.known.follows_data(b) if (values := call.if_known(b)) is None else not values.all()
+    return cast(checked_divisor(numeric(b)), b.dtype) if may_be_zero else b
+
+
 def _quotient(call: Call, a: Tensor, b: Tensor) -> Tensor:
     if not call.train and is_dropout_mask(call, a, b):
         return full(a.shape, 1, a.dtype)
     if is_float(b.dtype) and call.known.follows_data(b):  # A plain scale stays bare, so that attention is recognized.
         a, b = guarded(a, b), guarded(b, b)
-    return _arithmetic(_divide)(call, a, b)
+    return _arithmetic(_divide)(call, a, _divisor(call, b))
 
 
 def _mod(call: Call, dividend: Tensor, divisor: Tensor) -> Tensor:
-    a, b = numeric(dividend), numeric(divisor)
+    a, b = numeric(dividend), numeric(_divisor(call, divisor))
     if not is_float(a.dtype):
         return cast(a - (_divide(a, b) if call["fmod"] else _floor_divide(a, b)) * b, dividend.dtype)
     rest = F.fmod(widen(a), widen(b))
