@@ -11,8 +11,16 @@ from typing import Any, NoReturn, TypeAlias
 
 from staticgraph.errors import DTypeError, ShapeError
 
+
+def _quotient(a: int, b: int) -> int:
+    """``0 // 0`` is 0, as the free axis of an empty reshape needs."""
+    if a and not b:
+        raise ShapeError(f"cannot divide the size {a} by zero")
+    return a // b if a else 0
+
+
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
-    "floordiv": lambda a, b: a // b if b else 0,
+    "floordiv": _quotient,
     "max": max,
     "min": min,
     "mul": operator.mul,
