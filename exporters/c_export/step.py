@@ -98,7 +98,7 @@ def _image(image: Image, memory: _Memory) -> list[str]:
                 base = f"sg_{symbol.name.lower()}" if isinstance(symbol, Memory) else memory.home(symbol)
                 words[place] = f"{{.pointer={base}+{image.words[place]}}}"
     return [
-        f"static union {{ long number; void *pointer; void (*function)(void); }} sg_image[{len(words) + 1}] = {{",
+        f"static union {{ sg_int number; void *pointer; void (*function)(void); }} sg_image[{len(words) + 1}] = {{",
         *textwrap.wrap(
             ", ".join([*words, "{0}"]),
             116,

@@ -139,10 +139,10 @@ class _Windows(Gather):
         lines = site.each(lines)
         for k, axis in reversed(list(enumerate(self.axes))):
             index = site.index(self.footprint.pinned[k])
-            head = [f"const sg_i64 at{k} = {index} * {axis.stride} + j{k} * {axis.dilate} - {axis.pad};"]
+            head = [f"const sg_int at{k} = {index} * {axis.stride} + j{k} * {axis.dilate} - {axis.pad};"]
             if axis.pad or axis.reach > axis.size or not site.number.literal:
                 head.append(f"if (at{k} < 0 || at{k} >= {site.number(axis.size)}) continue;")
-            lines = braces(f"for (sg_i64 j{k} = 0; j{k} < {axis.kernel}; j{k}++)", head + lines)
+            lines = braces(f"for (sg_int j{k} = 0; j{k} < {axis.kernel}; j{k}++)", head + lines)
         return lines
 
     def over_readers(self, site: Site, lines: list[str]) -> list[str]:
@@ -151,12 +151,12 @@ class _Windows(Gather):
         for k, axis in reversed(list(enumerate(self.axes))):
             padded = f"{site.index(self.footprint.pinned[k])} + {axis.pad}"
             last, gap = f"({padded}) / {axis.stride}", f"({padded} - at{k} * {axis.stride})"
-            head = [f"const sg_i64 j{k} = {gap} / {axis.dilate};", f"if (j{k} >= {axis.kernel}) break;"]
+            head = [f"const sg_int j{k} = {gap} / {axis.dilate};", f"if (j{k} >= {axis.kernel}) break;"]
             if axis.dilate > 1:
                 head.append(f"if ({gap} % {axis.dilate}) continue;")
             out = site.number(axis.out)
             lines = braces(
-                f"for (sg_i64 at{k} = {last} < {out} ? {last} : {out} - 1; at{k} >= 0; at{k}--)", head + lines
+                f"for (sg_int at{k} = {last} < {out} ? {last} : {out} - 1; at{k} >= 0; at{k}--)", head + lines
             )
         return lines
 

@@ -1,6 +1,7 @@
 """Kernels for other vector widths than this machine's, and from another compiler."""
 
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,14 @@ import pytest
 
 from staticgraph.backends.native import backend as native
 from staticgraph.backends.native.cpu import Cpu
+from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import find_toolchain
+from staticgraph.backends.native.unit import SERIAL_RUNTIME, Unit
 from tests import small_workloads
 
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 PROCESSORS = {"sse2": Cpu(16, 16, False), "avx512": Cpu(64, 32, True, 1 << 20), "neon": Cpu(16, 32, True)}
+PROCESSORS["portable"] = Cpu(portable=True)
 
 
 def losses(name, **options):
@@ -44,3 +48,23 @@ def test_compiles_for_the_other_architecture(tmp_path: Path):
     command = [*ZIG, "-target", target, "-O1", "-Wall", "-Werror", "-c", "step.c"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[:2000]
+
+
+@pytest.mark.parametrize("dialect", [[], ["-DSG_PLAIN_C"]], ids=["gnu", "plain"])
+def test_every_driver_is_c11_when_portable(dialect):
+    templates = ("matmul.h", "convolution.h", "filter_gradient.h", "attention_gradient.h", "scatter.h", "sort.h")
+    units = [Unit("", name, real=real) for name in templates for real in ("float", "double")]
+    text = compose(
+        [SERIAL_RUNTIME, *(Unit("", name) for name in ("scalar.h", "loop.h", "put.h")), *units], PROCESSORS["portable"]
+    )
+
+    def compiler(*flags):
+        return subprocess.run(
+            ["cc", *dialect, *flags, "-xc", "-"], input=text, capture_output=True, text=True, check=False
+        )
+
+    assert compiler("-std=c11", "-pedantic", "-Wall", "-Werror", "-fsyntax-only").stderr == ""
+    if dialect:
+        own = compiler("-E").stdout
+        own = own[own.index("typedef struct sg_runner") :]
+        assert not re.findall(r"__attribute__|__asm|__atomic|__builtin_(?!inf|nan|isnan)|#pragma|\blong\b", own)

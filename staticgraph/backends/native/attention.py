@@ -11,7 +11,7 @@ import numpy as np
 
 from staticgraph.backends.native import contract
 from staticgraph.backends.native.blocks import Tile, load_part
-from staticgraph.backends.native.contract import ATTENTION_BLOCK, Heads, Part, Parts
+from staticgraph.backends.native.contract import Heads, Part, Parts
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
@@ -136,7 +136,8 @@ class AttentionKernel:
             node.inputs[1].dims,
             node.inputs[3].dims[-2:],
         )
-        self.heads, self.blocks = math.prod(self.batch), ceil_div(self.queries, ATTENTION_BLOCK)
+        block = machine.cpu.limits.attention_block
+        self.heads, self.blocks = math.prod(self.batch), ceil_div(self.queries, block)
         vectors = machine.vectors(self.queries) * self.heads * self.keys
         self.threads = machine.threads_for(vectors * (self.width + self.value_width + 20))
         # Four equal shares for each thread hide an uneven end, and whole turns of heads have none.
@@ -145,9 +146,9 @@ class AttentionKernel:
 
         pitch = machine.padded(self.width) + machine.padded(self.value_width)
         sums = self.backward * self.keys * pitch
-        tiles = ATTENTION_BLOCK * (2 + len(self.op.formulas))
+        tiles = block * (2 + len(self.op.formulas))
         rows = self.width + self.value_width + 3 + self.backward * (max(self.width, self.value_width) + pitch)
-        own = ATTENTION_BLOCK * (tiles + rows) + sums * (self.shares == 1)
+        own = block * (tiles + rows) + sums * (self.shares == 1)
         self.scratch_bytes = Scratch(own * machine.itemsize).nbytes
         self.workspace_bytes = (self.shares > 1) * self.heads * self.shares * sums * machine.itemsize
 

@@ -50,9 +50,9 @@ def _placer(shape: Ints, tile: Tile, strides: Sequence[Ints], number: Numbers) -
     indices = []
     for axes, flat in ((tile.row_axes, "row"), (tile.column_axes, "(column + i)")):
         loops = merge_axes(shape, axes, strides)
-        texts = split_index(flat if len(loops) == 1 else f"(sg_u64){flat}", [loop.extent for loop in loops], number)
+        texts = split_index(flat if len(loops) == 1 else f"(sg_uint){flat}", [loop.extent for loop in loops], number)
         indices += [
-            (loop, text if text == flat else f"(long)({text})") for loop, text in zip(loops, texts, strict=True)
+            (loop, text if text == flat else f"(sg_int)({text})") for loop, text in zip(loops, texts, strict=True)
         ]
     return lambda strides: offset(((text, loop.stride(strides)) for loop, text in indices), number)
 
@@ -83,8 +83,8 @@ def _lies_by_columns(access: Access, tile: Tile) -> bool:
 
 def _in_strips(width: int, nest: Callable[[int], list[str]]) -> list[str]:
     def strips(first: int, end: int, step: int) -> list[str]:
-        head = f"for (long first = {first}; first < {end}; first += {step})"
-        return braces(head, ["const long column SG_UNUSED = b.column + first;", *nest(step)])
+        head = f"for (sg_int first = {first}; first < {end}; first += {step})"
+        return braces(head, ["const sg_int column SG_UNUSED = b.column + first;", *nest(step)])
 
     whole = width - width % STRIP
     return [*strips(0, whole, STRIP), *(strips(whole, width, width - whole) if whole < width else ())]
@@ -92,7 +92,7 @@ def _in_strips(width: int, nest: Callable[[int], list[str]]) -> list[str]:
 
 def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[object, list[str]], list[str]]) -> Part:
     start = [
-        "const long row SG_UNUSED = b.row + line * b.line_step + r * b.row_step;",
+        "const sg_int row SG_UNUSED = b.row + line * b.line_step + r * b.row_step;",
         f"{kind} *const tile = ({kind} *)b.tile + line * b.line_pitch + r * b.pitch + first;",
     ]
     args = list(body.pointer.names)
@@ -102,13 +102,13 @@ def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[obje
         code = _in_strips(width, lambda part: nest(part, start)) if turned and width > STRIP else nest(width, start)
         cases += braces("else" if width != tile.widths[0] else f"if (b.columns == {width})", code)
     lines = [*declare_arguments(body, "part"), *body.preamble()]
-    lines += ["const sg_block b = *block;", "const long column SG_UNUSED = b.column, first SG_UNUSED = 0;", *cases]
+    lines += ["const sg_block b = *block;", "const sg_int column SG_UNUSED = b.column, first SG_UNUSED = 0;", *cases]
     function = braces("SG_EXPORT void @(const sg_part *part, const sg_block *block)", lines)
     return as_part(stem, function, body, _streams(args, tile))
 
 
 def _every_row(lines: Sequence[str]) -> list[str]:
-    return braces("for (long line = 0; line < b.lines; line++) for (long r = 0; r < b.rows; r++)", lines)
+    return braces("for (sg_int line = 0; line < b.lines; line++) for (sg_int r = 0; r < b.rows; r++)", lines)
 
 
 def _shuffle(tile: Tile, width: object, into_tile: bool) -> list[str]:
@@ -161,7 +161,7 @@ class Epilogue:
         """``row`` for every row. After each ``RUN_STEPS`` of them, the short sums join the totals."""
         numbered = list(enumerate(self.reductions))
         line = [
-            "const long stop = SG_MIN(b.rows, r + room);",
+            "const sg_int stop = SG_MIN(b.rows, r + room);",
             "room -= stop - r;",
             *braces("for (; r < stop; r++)", row),
         ]
@@ -169,13 +169,13 @@ class Epilogue:
             *(f"{r.run_type} run{k}[{width}];" for k, r in numbered),
             *vector_loop(width, [f"run{k}[i] = {r.identity};" for k, r in numbered]),
             *braces(
-                f"for (long room = {RUN_STEPS}; room && line < b.lines;)", [*line, "if (r == b.rows) r = 0, line++;"]
+                f"for (sg_int room = {RUN_STEPS}; room && line < b.lines;)", [*line, "if (r == b.rows) r = 0, line++;"]
             ),
             *vector_loop(
                 width, [r.fold(self._total(k, "b.totals", "column", columns), f"run{k}[i]", True) for k, r in numbered]
             ),
         ]
-        return braces("for (long line = 0, r = 0; line < b.lines;)", run)
+        return braces("for (sg_int line = 0, r = 0; line < b.lines;)", run)
 
     def store(self) -> Part:
         body, tile, kind = self._body(), self.tile, value_type(self.anchor.dtype)
@@ -205,15 +205,17 @@ class Epilogue:
             folds.append(r.fold(first, own, True))
             stores.append(f"{body.target(self.kernel.writes[r.node])} = {r.result(first)};")
         finish = [
-            *braces("for (long slot = 1; slot < slots; slot++)", vector_loop(columns, folds)),
+            *braces("for (sg_int slot = 1; slot < slots; slot++)", vector_loop(columns, folds)),
             *vector_loop(columns, stores),
         ]
         lines = [
             *declare_arguments(body, "part"),
-            "const long column SG_UNUSED = 0;",
+            "const sg_int column SG_UNUSED = 0;",
             *braces("if (finish)", finish),
-            *braces("else for (long slot = 0; slot < slots; slot++)", vector_loop(columns, clear)),
+            *braces("else for (sg_int slot = 0; slot < slots; slot++)", vector_loop(columns, clear)),
         ]
         return as_part(
-            "totals", braces("SG_EXPORT void @(const sg_part *part, void *totals, long slots, int finish)", lines), body
+            "totals",
+            braces("SG_EXPORT void @(const sg_part *part, void *totals, sg_int slots, int finish)", lines),
+            body,
         )

@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
 from staticgraph.backends import MOST_THREADS
-from staticgraph.backends.native.cpu import LINE_BYTES
+from staticgraph.backends.native.cpu import LINE_BYTES, PORTABLE_LIMITS, USUAL_LIMITS
 from staticgraph.backends.native.record import MOST_AXES, Longs, PerAxis, Record
 from staticgraph.backends.native.unit import Unit
 from staticgraph.ir.program import Access, Buffer
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.attention import Guard
 
-MOST_SIDE = 512  # Of a block of a matmul.
 PIECES_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
-SCATTER_COLUMNS = 256
 GRADIENT_STRIP = 16  # Columns of a weight gradient that are turned into the user's layout at once.
-ATTENTION_BLOCK = 64  # Queries, and keys, in a tile of scores.
 LIMITS = {
     "AXES": MOST_AXES,
     "MOST_THREADS": MOST_THREADS,
     "LINE_BYTES": LINE_BYTES,
-    "MOST_SIDE": MOST_SIDE,
     "PIECES_PER_SUM": PIECES_PER_SUM,
-    "SCATTER_COLUMNS": SCATTER_COLUMNS,
     "GRADIENT_STRIP": GRADIENT_STRIP,
-    "ATTENTION_BLOCK": ATTENTION_BLOCK,
     "GUARD_NAN_ROWS": int(Guard.NAN_ROWS),
 }
 
@@ -336,9 +330,14 @@ class Gradient(Record):
     sums_at: int
 
 
+def _defines(values: Mapping[str, int]) -> str:
+    return "".join(f"#define SG_{name.upper()} {value}\n" for name, value in values.items())
+
+
 @functools.cache
 def contract_header() -> str:
-    limits = "".join(f"#define SG_{name} {value}\n" for name, value in LIMITS.items())
+    portable, usual = _defines(PORTABLE_LIMITS._asdict()), _defines(USUAL_LIMITS._asdict())
+    limits = f"{_defines(LIMITS)}#ifdef SG_PORTABLE\n{portable}#else\n{usual}#endif\n"
     structs = (record.declaration() for record in Record.__subclasses__() if record.__module__ == __name__)
     return "\n".join(
         [

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 LINE_BYTES = 64
 PANEL_BYTES = 20 << 10  # Of b, that the microkernel reuses from the first-level cache.
@@ -16,12 +17,43 @@ PARALLEL_CYCLES = 24_000
 TASKS_PER_THREAD = 6  # Enough for stealing to even out a core that is slower for a while.
 
 
+class Limits(NamedTuple):
+    """What decides the stack and the scratch of a kernel. In C, ``most_side`` is ``SG_MOST_SIDE``."""
+
+    most_side: int = 512  # Of a block of a matmul.
+    most_chunk: int = 512  # Of the innermost loop of generated code, where it has temporaries.
+    scatter_columns: int = 256
+    attention_block: int = 64  # Queries, and keys, in a tile of scores.
+    listed_rows: int = 256  # Offsets that a convolution lists at once.
+    transformed_taps: int = 8192  # Weights that wait for Winograd's transform.
+    roomy_bytes: int = 1 << 20  # A convolution's scratch beyond this counts against its design.
+
+
+USUAL_LIMITS = Limits()
+PORTABLE_LIMITS = Limits(
+    most_side=32,
+    most_chunk=32,
+    scatter_columns=32,
+    attention_block=8,
+    listed_rows=32,
+    transformed_taps=1,
+    roomy_bytes=4 << 10,
+)
+
+
 @dataclass(frozen=True)
 class Cpu:
     vector_bytes: int = 16
     registers: int = 16
     fused_multiply_add: bool = False
     cache_bytes: int = USUAL_CACHE_BYTES  # The second level, of one core.
+    portable: bool = (
+        False  # Plain C for little memory: one lane, one thread, no Winograd and no second copy of weights.
+    )
+
+    @property
+    def limits(self) -> Limits:
+        return PORTABLE_LIMITS if self.portable else USUAL_LIMITS
 
     @property
     def panel_vectors(self) -> int:
@@ -73,7 +105,7 @@ class Machine:
 
     @functools.cached_property
     def lanes(self) -> int:
-        return self.cpu.vector_bytes // self.itemsize
+        return 1 if self.cpu.portable else self.cpu.vector_bytes // self.itemsize
 
     @functools.cached_property
     def panel(self) -> int:
@@ -88,7 +120,7 @@ class Machine:
     def odd_lines(self, count: int) -> int:
         """Rows this far apart use every set of the cache."""
         line = LINE_BYTES // self.itemsize
-        return (ceil_div(count, line) | 1) * line
+        return count if self.cpu.portable else (ceil_div(count, line) | 1) * line
 
     def pitch(self, count: int) -> int:
         """For rows of whole vectors that the microkernel walks down."""

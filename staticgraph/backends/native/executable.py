@@ -36,7 +36,7 @@ def runner(toolchain: Toolchain) -> Callable[..., int]:
     loaded = _runtime(toolchain)
     if not loaded:
         loaded.append(library.load([RUNTIME], toolchain)[RUNTIME])
-    return ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(loaded[0].address(RUNTIME.symbol))
+    return ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_void_p, ctypes.c_void_p)(loaded[0].address(RUNTIME.symbol))
 
 
 class NativeExecutable(HostExecutable):

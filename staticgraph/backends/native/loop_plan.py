@@ -17,7 +17,6 @@ from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.elementwise import Elementwise
 
 SUMMED_LANES = 32  # Where the innermost loop is itself reduced.
-MOST_CHUNK = 512
 PLAIN_CHUNK = 2048
 SHORT, LONG = 8, 16  # A short innermost loop gives way to a long one, even if that is strided.
 NO_LOOP = Loop((), 1)  # The innermost loop of a scalar kernel.
@@ -33,7 +32,7 @@ def estimated_cycles(nodes: Sequence[Tensor], machine: Machine) -> float:
 class LoopPlan(Sweep):
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel)
-        self.kernel = kernel
+        self.kernel, self.most_chunk = kernel, machine.cpu.limits.most_chunk
         self.threads = machine.threads_for(max(estimated_cycles(kernel.body, machine), math.prod(kernel.shape) / 4))
         self.inner = self._innermost()
         if self.inner is NO_LOOP:
@@ -63,8 +62,8 @@ class LoopPlan(Sweep):
         if self.reduces_inner:
             return SUMMED_LANES if self.free_length else min(SUMMED_LANES, extent)
         if self.free_length:
-            return MOST_CHUNK if self.gathers else PLAIN_CHUNK
-        most = MOST_CHUNK
+            return self.most_chunk if self.gathers else PLAIN_CHUNK
+        most = self.most_chunk
         others = math.prod(loop.extent for loop in self.kept if loop is not self.inner)
         if self.scan is not None and others < self.threads:  # Only the chunks can keep the threads busy.
             most = min(most, extent // self.threads)

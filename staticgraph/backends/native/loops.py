@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from staticgraph.backends.native.contract import Part, Parts
 from staticgraph.backends.native.image import Launch
-from staticgraph.backends.native.loop_plan import MOST_CHUNK, NO_LOOP, SUMMED_LANES, LoopPlan
+from staticgraph.backends.native.loop_plan import NO_LOOP, SUMMED_LANES, LoopPlan
 from staticgraph.backends.native.unit import generated
 from staticgraph.codegen.body import Body
 from staticgraph.codegen.nest import Loop, Numbers, braces, offset, split_index
@@ -19,7 +19,7 @@ RUN_STEPS = 256  # float32 is summed this many times at most before it joins a f
 
 
 def vector_loop(count: object, lines: Sequence[str]) -> list[str]:
-    return ["SG_VECTORIZE", *braces(f"for (long i = 0; i < {count}; i++)", lines)]
+    return ["SG_VECTORIZE", *braces(f"for (sg_int i = 0; i < {count}; i++)", lines)]
 
 
 def fold_lanes(reduction: Accumulator, run: str, lanes: int) -> list[str]:
@@ -38,7 +38,7 @@ def declare_arguments(body: Body, part: str) -> list[str]:
         f"{kind}const {name} SG_UNUSED = {part}->args[{place}];" for place, (kind, name) in enumerate(body.pointers())
     ]
     return lines + [
-        f"const long {name} SG_UNUSED = {part}->numbers[{place}];" for place, name in enumerate(body.number.arguments)
+        f"const sg_int {name} SG_UNUSED = {part}->numbers[{place}];" for place, name in enumerate(body.number.arguments)
     ]
 
 
@@ -76,7 +76,7 @@ class _Printer:
         elif plan.reduces_inner:
             self.chunk = self.capacity = SUMMED_LANES
         else:
-            self.chunk, self.capacity = number(plan.chunk), MOST_CHUNK
+            self.chunk, self.capacity = number(plan.chunk), plan.most_chunk
         self.width = 1 if plan.reduces_inner else self.chunk
         self.may_split = bool(plan.reductions) and (plan.splits > 1 or not number.literal)
 
@@ -106,10 +106,10 @@ class _Printer:
     def _indices(self, loops: Sequence[Loop], flat: str) -> list[str]:
         lines = []
         for loop, index in zip(
-            loops, split_index(f"(sg_u64){flat}", self.plan.extents(loops), self.number), strict=True
+            loops, split_index(f"(sg_uint){flat}", self.plan.extents(loops), self.number), strict=True
         ):
             scale = f" * {self.chunk}" if loop is self.plan.inner else ""
-            lines.append(f"const long {self.names[loop]} SG_UNUSED = {index}{scale};")
+            lines.append(f"const sg_int {self.names[loop]} SG_UNUSED = {index}{scale};")
         return lines
 
     def _one_chunk(self, lines: Sequence[str]) -> list[str]:
@@ -117,7 +117,7 @@ class _Printer:
         plan, start = self.plan, self.names[self.plan.inner]
 
         def of_length(length: object) -> list[str]:
-            return [f"const long n = {length};", *lines]
+            return [f"const sg_int n = {length};", *lines]
 
         if self.fixed_length:
             whole_chunks, tail = divmod(plan.inner.extent, plan.chunk)
@@ -146,7 +146,9 @@ class _Printer:
         writes, reductions = self.kernel.writes, self.plan.reductions
         lines = [f"{self.body.target(writes[r.node])} = {r.result(f'total{k}[i]')};" for k, r in enumerate(reductions)]
         return (
-            braces("", ["const long i = 0;", *lines]) if self.plan.reduces_inner else self._one_chunk(self.each(lines))
+            braces("", ["const sg_int i = 0;", *lines])
+            if self.plan.reduces_inner
+            else self._one_chunk(self.each(lines))
         )
 
     def _one_run(self, chunk: list[str]) -> list[str]:
@@ -159,11 +161,11 @@ class _Printer:
             ]
             finish += fold_lanes(r, f"run{k}", self.capacity if self.plan.reduces_inner else 1)
             finish += vector_loop(self.width, [r.fold(f"total{k}[i]", f"run{k}[i]", total=True)])
-        head = f"for (const long stop = SG_MIN(end, step + {RUN_STEPS}); step < stop; step++)"
+        head = f"for (const sg_int stop = SG_MIN(end, step + {RUN_STEPS}); step < stop; step++)"
         return [*begin, *braces(head, [*self._indices(self.plan.swept, "step"), *chunk]), *finish]
 
     def _reduce(self, chunk: list[str]) -> list[str]:
-        head = "for (long step = steps * split / splits, end = steps * (split + 1) / splits; step < end;)"
+        head = "for (sg_int step = steps * split / splits, end = steps * (split + 1) / splits; step < end;)"
         lines = [*self._totals(), *braces(head, self._one_run(chunk))]
         if not self.may_split:
             return lines + self._results()
@@ -173,9 +175,9 @@ class _Printer:
     def _combine(self) -> list[str]:
         """Fold the totals of the splits, in order."""
         folds = [r.fold(f"total{k}[i]", self._partial(k), total=True) for k, r in enumerate(self.plan.reductions)]
-        splits = braces("for (long split = 0; split < splits; split++)", vector_loop(self.width, folds))
+        splits = braces("for (sg_int split = 0; split < splits; split++)", vector_loop(self.width, folds))
         unit = [*self._indices(self.plan.kept, "unit"), *self._totals(), *splits, *self._results()]
-        return braces("if (splits > 1) for (long unit = 0; unit < units; unit++)", unit)
+        return braces("if (splits > 1) for (sg_int unit = 0; unit < units; unit++)", unit)
 
     def _one_unit(self) -> list[str]:
         plan, body = self.plan, self.body
@@ -187,19 +189,19 @@ class _Printer:
             return chunk
         indices = self._indices(plan.swept, "(steps - 1 - step)" if plan.scan.reverse else "step")
         cleared = [declaration.replace(";", " = {0};") for declaration in carries]
-        return [*cleared, *braces("for (long step = 0; step < steps; step++)", [*indices, *chunk])]
+        return [*cleared, *braces("for (sg_int step = 0; step < steps; step++)", [*indices, *chunk])]
 
     def functions(self) -> list[str]:
         """One that runs a share of the units, and the entry, which hands those out."""
         unit = [*self._indices(self.plan.kept, "unit"), *self._one_unit()]
         combine = self._combine() if self.may_split else []
         arguments = declare_arguments(self.body, "(&k->parts.entry)")
-        task = [*arguments, *self.body.preamble(), "const long share = task % tasks, split SG_UNUSED = task / tasks;"]
+        task = [*arguments, *self.body.preamble(), "const sg_int share = task % tasks, split SG_UNUSED = task / tasks;"]
         task += braces(
-            "for (long unit = units * share / tasks, last = units * (share + 1) / tasks; unit < last; unit++)", unit
+            "for (sg_int unit = units * share / tasks, last = units * (share + 1) / tasks; unit < last; unit++)", unit
         )
         entry = [*arguments, "runner->parallel(k, @_task, tasks * splits);", *combine]
         return [
-            *braces("static void @_task(const sg_kernel *k, long task, long thread SG_UNUSED)", task),
+            *braces("static void @_task(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED)", task),
             *braces("SG_EXPORT void @(const sg_kernel *k, const sg_runner *runner)", entry),
         ]

@@ -46,7 +46,8 @@ def _all_but_the_first(node: Tensor) -> Ints:
 
 def machine_for(node: Tensor, machine: Machine) -> Machine:
     dtype = node.op.result(0, node).dtype if isinstance(node.op, Several) else node.dtype
-    winograd = machine.winograd and dtype == FLOAT32  # Whoever asks for float64 wants its accuracy.
+    # Whoever asks for float64 wants its accuracy.
+    winograd = machine.winograd and dtype == FLOAT32 and not machine.cpu.portable
     return _machine(machine.cpu, max(4, dtype.itemsize), machine.threads, winograd)
 
 

@@ -11,7 +11,7 @@ from typing import cast
 
 from staticgraph.backends.native import contract
 from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, totals_bytes
-from staticgraph.backends.native.contract import MOST_SIDE, PIECES_PER_SUM, AxisGroup, Part, Parts
+from staticgraph.backends.native.contract import PIECES_PER_SUM, AxisGroup, Part, Parts
 from staticgraph.backends.native.cpu import (
     PANEL_BYTES,
     STREAMED_BYTES,
@@ -33,7 +33,7 @@ from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.shaping import Ints, reshape, transpose
 from staticgraph.ops.slicing import pad
 
-MOST_ROWS = 384
+ROWS_SHARE = 3 / 4  # Of the longest side of a block.
 CUTS = (1, 2, 3, 4, 6, 8, 16)  # Of the largest block, to give the candidates.
 LATE = 0.2  # The share of a task by which the last thread finishes after the others.
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
@@ -82,7 +82,7 @@ def _is_worth_packing(node: Tensor, op: Einsum) -> bool:
 
 def pack_steady_weights(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
     op, (a, b) = cast(Einsum, node.op), node.inputs
-    if set(steady) != {1} or op.roles.batch or not _is_worth_packing(node, op):
+    if machine.cpu.portable or set(steady) != {1} or op.roles.batch or not _is_worth_packing(node, op):
         return node
     depth = math.prod(b.dims[op.b.index(label)] for label in op.roles.depth)
     matrix = reshape(
@@ -136,7 +136,7 @@ class MatmulKernel:
     def _params(self) -> contract.Matmul:
         machine, item = self.machine, self.machine.itemsize
         batch, rows, depth, columns = self.batch.count, self.rows.count, self.depth.count, self.columns.count
-        depth_block = even_block(depth, min(MOST_SIDE, machine.most_depth(columns)), 4)
+        depth_block = even_block(depth, min(machine.cpu.limits.most_side, machine.most_depth(columns)), 4)
         height, width = _best_block(machine, self.threads, batch, rows, depth, columns, depth_block, self.packed)
         row_blocks = ceil_div(rows, height)
         plain_b = self.depth.axes == self.columns.axes == 1 and not self.packed
@@ -192,7 +192,8 @@ def _best_block(
         spilled = 1 + 0.05 * max(0, held / machine.cpu.cache_bytes - 0.8)
         return (ceil_div(tasks, threads) + LATE * (threads > 1)) * each * spilled
 
-    heights = {min(rows, even_block(rows, MOST_ROWS // cut, machine.cpu.tile_rows)) for cut in CUTS}
+    most_side = machine.cpu.limits.most_side
+    heights = {min(rows, even_block(rows, int(ROWS_SHARE * most_side) // cut, machine.cpu.tile_rows)) for cut in CUTS}
     units = (machine.panel,) if packed else (machine.panel, machine.lanes)  # Finer cuts share out evenly.
-    widths = {even_block(columns, MOST_SIDE // cut, unit) for cut in CUTS for unit in units}
+    widths = {even_block(columns, most_side // cut, unit) for cut in CUTS for unit in units}
     return min(itertools.product(sorted(heights), sorted(widths)), key=cost)

@@ -1,4 +1,4 @@
-"""Dataclasses that are also C structs. Every member is one word: a ``long`` or a pointer."""
+"""Dataclasses that are also C structs. Every member is one word: an ``sg_int`` or a pointer."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from staticgraph.ir.dtypes import Array
 MOST_AXES = 16
 
 # A member is an int, a record, a record or None, or annotated with its declaration in C.
-PerAxis: TypeAlias = Annotated[Sequence[int], "long {}[SG_AXES]"]
-Longs: TypeAlias = Annotated[Sequence[int] | Array, "const long *{}"]
+PerAxis: TypeAlias = Annotated[Sequence[int], "sg_int {}[SG_AXES]"]
+Longs: TypeAlias = Annotated[Sequence[int] | Array, "const sg_int *{}"]
 
 
 class _Member(NamedTuple):
@@ -71,7 +71,7 @@ class Record:
 
 def _member(name: str, hint: Any) -> _Member:
     if hint in (int, bool):
-        return _Member(name, f"long {name}", 1, False)
+        return _Member(name, f"sg_int {name}", 1, False)
     if typing.get_origin(hint) is Annotated:
         return _Member(name, hint.__metadata__[0].format(name), MOST_AXES if hint == PerAxis else 1, hint == PerAxis)
     record: type[Record] = (*typing.get_args(hint), hint)[0]

@@ -126,11 +126,11 @@ class _Printer:
                     body.store(node, self.kernel.writes[node])
         self.in_loop = False
         if is_last:
-            return braces("", ["const long at = 0;", *vector_loop(self.length, lines)])
+            return braces("", ["const sg_int at = 0;", *vector_loop(self.length, lines)])
         whole = braces(
             f"for (; at + {SUMMED_LANES} <= {self.length}; at += {SUMMED_LANES})", vector_loop(SUMMED_LANES, lines)
         )
-        code = braces("", ["long at = 0;", *whole, *vector_loop(f"{self.length} % {SUMMED_LANES}", lines)])
+        code = braces("", ["sg_int at = 0;", *whole, *vector_loop(f"{self.length} % {SUMMED_LANES}", lines)])
         for node, run in runs.items():
             folder = Accumulator(node)
             start = [
@@ -143,8 +143,8 @@ class _Printer:
 
     def _one_row(self) -> list[str]:
         plan, body = self.plan, self.body
-        indices = split_index("(sg_u64)row", [loop.extent for loop in self.outer], self.number)
-        start = [f"const long i{place} SG_UNUSED = {index};" for place, index in enumerate(indices)]
+        indices = split_index("(sg_uint)row", [loop.extent for loop in self.outer], self.number)
+        start = [f"const sg_int i{place} SG_UNUSED = {index};" for place, index in enumerate(indices)]
         for turn, nodes in enumerate(plan.loops):
             for node in self.kernel.body:
                 if plan.rounds[node] == turn and node.shape[plan.axis] == 1 and not isinstance(node.op, Reduce):
@@ -168,11 +168,11 @@ class _Printer:
         for node in self.plan.of_columns:
             folder, first = Accumulator(node), self._total(node, "0")
             others = vector_loop(self.length, [folder.fold(first, self._total(node, "task"), total=True)])
-            lines += braces("for (long task = 1; task < tasks; task++)", others)
+            lines += braces("for (sg_int task = 1; task < tasks; task++)", others)
             lines += vector_loop(
                 self.length, [f"{self.body.target(self.kernel.writes[node])} = {folder.result(first)};"]
             )
-        return ["const long at = 0;", *lines] if lines else []
+        return ["const sg_int at = 0;", *lines] if lines else []
 
     def functions(self) -> list[str]:
         plan, own = self.plan, "k->scratch + thread * k->scratch_pitch"
@@ -182,9 +182,10 @@ class _Printer:
         ]
         for node in plan.of_columns:
             clear = vector_loop(self.length, [f"{self._total(node, 'task')} = {Accumulator(node).identity};"])
-            start += braces("", ["const long at = 0;", *clear])
+            start += braces("", ["const sg_int at = 0;", *clear])
         rows = braces(
-            "for (long row = rows * task / tasks, last = rows * (task + 1) / tasks; row < last; row++)", self._one_row()
+            "for (sg_int row = rows * task / tasks, last = rows * (task + 1) / tasks; row < last; row++)",
+            self._one_row(),
         )
         results, arguments = self._column_results(), declare_arguments(self.body, "(&k->parts.entry)")
         # In a local, or the compiler loads the address again after every store.
@@ -192,6 +193,6 @@ class _Printer:
         task = [*arguments, *self.body.preamble(), *start, *rows]
         entry = [*arguments, "runner->parallel(k, @_task, tasks);", *results]
         return [
-            *braces("static void @_task(const sg_kernel *k, long task, long thread SG_UNUSED)", task),
+            *braces("static void @_task(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED)", task),
             *braces("SG_EXPORT void @(const sg_kernel *k, const sg_runner *runner)", entry),
         ]

@@ -13,10 +13,17 @@ from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.unit import Unit
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
-_FUNCTION_NAME = r"^(?:SG_INLINE|SG_LOCAL|SG_EXPORT|static|typedef)[\w ]*? (?!__)(\w+)(?:\(| __attribute__)"
-_DEFINED = re.compile(rf"{_FUNCTION_NAME}|^}} (\w+);", re.MULTILINE)
+_FUNCTION_NAME = r"^(?:SG_INLINE|SG_LOCAL|SG_EXPORT|static|typedef)[\w ]*? \*?(?!__)(\w+)(?:\(| __attribute__)"
+_DEFINED = re.compile(rf"{_FUNCTION_NAME}|^(?:}}|typedef \w+) (\w+);", re.MULTILINE)
 # GCC ignores the standard pragma, and Clang ignores GCC's.
-_CONTRACT = '#ifdef __clang__\n#pragma clang fp contract({0})\n#else\n#pragma GCC optimize("fp-contract={0}")\n#endif\n'
+_CONTRACT = """#if defined(__clang__)
+#pragma clang fp contract({0})
+#elif defined(__GNUC__)
+#pragma GCC optimize("fp-contract={0}")
+#else
+#pragma STDC FP_CONTRACT OFF
+#endif
+"""
 
 
 @functools.cache
@@ -50,13 +57,14 @@ def compose(units: Iterable[Unit], cpu: Cpu, pragmas: bool = False) -> str:
     """One file that defines all ``units``. With ``pragmas`` it says itself where multiply-adds may fuse."""
     units = list(dict.fromkeys(units))
     scalar = [unit for unit in units if unit.real is None]
-    parts = [_CONTRACT.format("off") if pragmas else ""]
+    parts = ["#define SG_PORTABLE" if cpu.portable else "", _CONTRACT.format("off") if pragmas else ""]
+    fuses = pragmas and not cpu.portable  # Portable C rounds alike on every processor.
     parts += [_pasted(with_includes(["kernel.h", *(unit.header for unit in scalar)])), *(unit.text for unit in scalar)]
     if reals := sorted({unit.real for unit in units if unit.real is not None}):
         constants = {"VECTOR_BYTES": cpu.vector_bytes, "PANEL_VECTORS": cpu.panel_vectors, "TILE_ROWS": cpu.tile_rows}
-        parts += [_CONTRACT.format("fast") if pragmas else "", *(f"#define SG_{k} {v}" for k, v in constants.items())]
+        parts += [_CONTRACT.format("fast") if fuses else "", *(f"#define SG_{k} {v}" for k, v in constants.items())]
         parts += [_vector_section(real, [unit for unit in units if unit.real == real]) for real in reals]
-        parts.append(_CONTRACT.format("off") if pragmas else "")
+        parts.append(_CONTRACT.format("off") if fuses else "")
     return "\n".join(parts)
 
 

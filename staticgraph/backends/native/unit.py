@@ -30,4 +30,5 @@ def driver(header: str, function: str, real: str) -> Unit:
     return Unit(f"{function}_{real}", header, real=real)
 
 
-RUNTIME = Unit("sg_run", "runtime.h")
+RUNTIME = Unit("sg_run", "pool.h")
+SERIAL_RUNTIME = Unit("sg_run", "serial.h")

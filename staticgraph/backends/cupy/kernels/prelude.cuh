@@ -6,6 +6,7 @@ typedef unsigned short sg_u16;
 typedef int sg_i32;
 typedef unsigned int sg_u32;
 typedef long long sg_i64;
+typedef sg_i64 sg_int;
 typedef unsigned long long sg_u64;
 
 #define SG_INLINE __device__ __forceinline__

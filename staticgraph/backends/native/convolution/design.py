@@ -136,7 +136,7 @@ def _filter_cycles(problem: Problem, design: Design, pairs: int) -> float:
 def cycles(problem: Problem, design: Design, box: Box, hoisted: bool) -> float:
     units = box.count * ceil_div(problem.groups, design.group_block) * design.column_parts
     total = balanced(units, _box_cycles(problem, design, box), problem.threads)
-    total *= crowding(sizes(problem, design, box).total * problem.machine.itemsize)
+    total *= crowding(sizes(problem, design, box).total * problem.machine.itemsize, problem.machine)
     if not design.filter_block and not hoisted:
         packing = _filter_cycles(problem, design, problem.groups * problem.in_channels * problem.out_channels)
         written = packed_elements(problem, design) * problem.machine.itemsize / MEMORY_BYTES_PER_CYCLE / 2

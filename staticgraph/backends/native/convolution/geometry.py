@@ -16,7 +16,6 @@ from staticgraph.ops.shaping import Ints
 from staticgraph.ops.window import Axis
 
 MOST_BOX_PIXELS = 8192
-ROOMY_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -191,9 +190,9 @@ def spill_cycles(nbytes: float, working_set: float, machine: Machine) -> float:
     return nbytes * missed / 20
 
 
-def crowding(scratch_bytes: int) -> float:
+def crowding(scratch_bytes: int, machine: Machine) -> float:
     """A factor on the time. Large scratch adds to the peak memory, and crowds the cache that cores share."""
-    return 1 + 0.15 * max(0.0, scratch_bytes / ROOMY_BYTES - 1)
+    return 1 + 0.15 * max(0.0, scratch_bytes / machine.cpu.limits.roomy_bytes - 1)
 
 
 def balanced(units: int, cycles_each: float, threads: int) -> float:

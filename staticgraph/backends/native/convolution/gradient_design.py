@@ -118,7 +118,7 @@ def cycles(problem: Problem, design: GradientDesign, box: Box) -> float:
     summing = balanced(items * design.splits, each * ceil_div(box.count, design.splits) + once, threads)
     scratch = boxes + held.points * (held.in_point_pitch + held.out_point_pitch + held.sums_point_pitch)
     scratch += held.sums * (ceil_div(items * design.splits, threads) if design.splits > 1 else 1)
-    return (summing + balanced(items, finish, threads)) * crowding(scratch * item)
+    return (summing + balanced(items, finish, threads)) * crowding(scratch * item, machine)
 
 
 def candidates(problem: Problem) -> Iterator[tuple[GradientDesign, Box]]:
@@ -136,7 +136,9 @@ def candidates(problem: Problem) -> Iterator[tuple[GradientDesign, Box]]:
         for splits in sorted({min(box.count, max(least, count)) for count in wanted}):
             yield GradientDesign(box.positions, box.tile, ins, outs, splits, lanewise, groups), box
 
-    limits = (32, 64, 128) if problem.taps > 1 else (64, 128, 256)
+    limits: Ints = (32, 64, 128) if problem.taps > 1 else (64, 128, 256)
+    if machine.cpu.portable:
+        limits = (2, 4, 8, 16, 32)
     inputs, outputs = (
         blocks(problem.in_channels, machine.lanes, limits),
         blocks(problem.out_channels, machine.panel, limits),

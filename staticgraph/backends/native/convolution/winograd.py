@@ -144,15 +144,17 @@ def transform(per_axis: tuple[Matrix, ...]) -> Part:
             matrix, [place(axis + 1, k) for k in range(shape[axis])], [place(axis, k) for k in range(len(matrix))]
         )
         shape[axis] = len(matrix)
-        loops = " ".join(f"for (long j{k} = 0; j{k} < {size}; j{k}++)" for k, size in enumerate(shape) if k != axis)
-        stages += [f"vec stage{axis}{''.join(f'[{size}]' for size in shape)} __attribute__((aligned(64)));"] * (
-            axis > 0
-        )
+        loops = " ".join(f"for (sg_int j{k} = 0; j{k} < {size}; j{k}++)" for k, size in enumerate(shape) if k != axis)
+        stages += [f"_Alignas(64) vec stage{axis}{''.join(f'[{size}]' for size in shape)};"] * (axis > 0)
         stages += braces(loops, lines)
     strides = ", ".join(f"{name}{axis} = {name}_strides[{axis}]" for name in ("from", "to") for axis in range(ndim))
-    head = "SG_EXPORT void @(const real *from, const long *from_strides, real *to, const long *to_strides, long count)"
-    body = [f"const long {strides};", *braces("for (long c = 0; c < count; c += LANES)", stages)]
-    return Part(function=generated("transform", "\n".join([*braces(head, body), ""]), "vector.h", "float"))
+    parameters = "const real *from, const sg_int *from_strides, real *to, const sg_int *to_strides, sg_int count"
+    body = [f"const sg_int {strides};", *braces("for (sg_int c = 0; c < count; c += LANES)", stages)]
+    return Part(
+        function=generated(
+            "transform", "\n".join([*braces(f"SG_EXPORT void @({parameters})", body), ""]), "vector.h", "float"
+        )
+    )
 
 
 def transform_cycles(before: Ints, after: Ints) -> float:

@@ -2,35 +2,35 @@
  * that loads and epilogues, which wait on memory, overlap with the products, which do not. */
 #include "vector.h"
 
-#define MOST_SPANS 192
+#define MOST_SPANS (SG_PREFETCHES ? 192 : 1)
 #define MOST_BURST 12 /* Lines that are fetched at once. */
 
 typedef struct {
-    __UINTPTR_TYPE__ start;
-    long bytes, pitch, count; /* That many runs of `bytes`. */
+    sg_uint start;
+    sg_int bytes, pitch, count; /* That many runs of `bytes`. */
 } span;
 
 /* A stack: what was added last is needed first. */
 typedef struct {
-    long size, offset;
+    sg_int size, offset;
     span spans[MOST_SPANS];
 } lookahead;
 
-SG_INLINE void expect_span(lookahead *ahead, const void *start, long bytes, long pitch, long count) {
-    if (ahead->size == MOST_SPANS) return;
+SG_INLINE void expect_span(lookahead *ahead, const void *start, sg_int bytes, sg_int pitch, sg_int count) {
+    if (!SG_PREFETCHES || ahead->size == MOST_SPANS) return;
     if (bytes == pitch) bytes *= count, count = 1;
-    ahead->spans[ahead->size++] = (span){(__UINTPTR_TYPE__)start, bytes, pitch, count};
+    ahead->spans[ahead->size++] = (span){(sg_uint)start, bytes, pitch, count};
     ahead->offset = 0;
 }
 
 /* What `part` will touch for a block. */
 SG_LOCAL void expect_block(lookahead *ahead, const sg_part *part, const sg_block *b) {
-    for (const long *stream = part->streams; stream[0] >= 0; stream += 3) {
-        const long row_bytes = stream[1], bytes = b->columns * stream[2], pitch = b->row_step * row_bytes;
+    for (const sg_int *stream = part->streams; SG_PREFETCHES && stream[0] >= 0; stream += 3) {
+        const sg_int row_bytes = stream[1], bytes = b->columns * stream[2], pitch = b->row_step * row_bytes;
         const char *const start = (const char *)part->args[stream[0]] + b->row * row_bytes + b->column * stream[2];
         if (bytes == pitch) expect_span(ahead, start, bytes * b->rows, b->line_step * row_bytes, b->lines);
         else
-            for (long line = 0; line < b->lines; line++)
+            for (sg_int line = 0; line < b->lines; line++)
                 expect_span(ahead, start + line * b->line_step * row_bytes, bytes, pitch, b->rows);
     }
 }
@@ -38,23 +38,23 @@ SG_LOCAL void expect_block(lookahead *ahead, const sg_part *part, const sg_block
 /* Where to prefetch at each of the next `steps` steps of the inner loop, a line at most: along `runs` runs, for `length`
  * steps each. Short runs are fetched at once instead. */
 typedef struct {
-    __UINTPTR_TYPE__ at;
-    long step, runs, length, jump;
+    sg_uint at;
+    sg_int step, runs, length, jump;
 } trickle;
 
-SG_LOCAL trickle take_ahead(lookahead *ahead, long steps) {
+SG_LOCAL trickle take_ahead(lookahead *ahead, sg_int steps) {
     trickle next = {0};
-    for (long room = steps * SG_LINE_BYTES, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
+    for (sg_int room = steps * SG_LINE_BYTES, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
         span *const s = &ahead->spans[ahead->size - 1];
-        const long bytes = SG_MIN(s->bytes - ahead->offset, SG_MAX(room, SG_LINE_BYTES));
-        const __UINTPTR_TYPE__ start = s->start + ahead->offset;
-        long runs = 1;
+        const sg_int bytes = SG_MIN(s->bytes - ahead->offset, SG_MAX(room, SG_LINE_BYTES));
+        const sg_uint start = s->start + ahead->offset;
+        sg_int runs = 1;
         if (bytes > 4 * SG_LINE_BYTES) {
             if (!ahead->offset) runs = SG_MIN(s->count, (sg_u32)room / (sg_u32)bytes);
-            const long length = (sg_u32)steps / (sg_u32)runs, step = (sg_u32)(bytes + length - 1) / (sg_u32)length;
+            const sg_int length = (sg_u32)steps / (sg_u32)runs, step = (sg_u32)(bytes + length - 1) / (sg_u32)length;
             next = (trickle){start, step, runs, length, s->pitch - step * length}, room = 0;
         } else
-            for (long at = 0; at < bytes; at += SG_LINE_BYTES, burst--) __builtin_prefetch((const void *)(start + at), 0, 2);
+            for (sg_int at = 0; at < bytes; at += SG_LINE_BYTES, burst--) SG_PREFETCH((const void *)(start + at));
         room -= bytes;
         if ((ahead->offset += bytes) < s->bytes) break;
         ahead->offset = 0, s->start += runs * s->pitch;

@@ -8,62 +8,58 @@
 
 #define QUERIES SG_ATTENTION_BLOCK
 #define TILE (SG_ATTENTION_BLOCK * SG_ATTENTION_BLOCK)
-#define LOWEST ((real)(sizeof(real) == 4 ? -__FLT_MAX__ : -__DBL_MAX__))
-#define EXCLUDED (-(real)__builtin_inff())
+#define LOWEST ((real)(sizeof(real) == 4 ? -0x1.FFFFFEp127 : -0x1.FFFFFFFFFFFFFp1023))
+#define EXCLUDED (-(real)SG_INFINITY)
 #define AT(pointer) (*(vec *)(pointer))
-#define EACH_QUERY(w, c) for (long c = 0; c < WHOLE_VECTORS((w)->queries); c += LANES)
+#define EACH_QUERY(w, c) for (sg_int c = 0; c < WHOLE_VECTORS((w)->queries); c += LANES)
 
-typedef sg_u32 words __attribute__((vector_size(SG_VECTOR_BYTES)));
-#define CHOOSE(condition, a, b) blend((words)(condition), a, b)
-
-SG_INLINE vec blend(words mask, vec a, vec b) { return (vec)(((words)a & mask) | ((words)b & ~mask)); }
 SG_INLINE vec repeated(real x) { return x - (vec){0}; }
 
 /* For x <= 0, or NaN. */
 SG_INLINE vec decay(vec x) {
     if (sizeof(real) == 8) {
-        for (long i = 0; i < LANES; i++) x[i] = __builtin_exp(x[i]);
+        for (sg_int i = 0; i < LANES; i++) LANE(x, i) = SG_LIBM(exp)(LANE(x, i));
         return x;
     }
     const vec shifted = x * (real)1.44269504 + (real)0x1.8000FEp23, whole = shifted - (real)0x1.8000FEp23; /* With 127. */
     const vec r = x - whole * (real)0.693359375 + whole * (real)2.12194440e-4;
     vec p = r * (real)0.0013751389 + (real)0.0083689272;
     p = ((p * r + (real)0.041669535) * r + (real)0.16666518) * r + (real)0.49999989;
-    return CHOOSE(x < -87, (vec){0}, ((p * r + 1) * r + 1) * (vec)((words)shifted << 23));
+    return CHOOSE(x < -87, (vec){0}, ((p * r + 1) * r + 1) * into_exponent(shifted));
 }
 
 typedef struct {
     real *data;
-    long down, across;
+    sg_int down, across;
 } matrix;
 
 SG_INLINE matrix turned(matrix m) { return (matrix){m.data, m.across, m.down}; }
-SG_INLINE matrix from_row(matrix m, long row) { return (matrix){m.data + row * m.down, m.down, m.across}; }
+SG_INLINE matrix from_row(matrix m, sg_int row) { return (matrix){m.data + row * m.down, m.down, m.across}; }
 SG_INLINE matrix by_queries(real *data) { return (matrix){data, QUERIES, 1}; }
 
-SG_LOCAL void copy_matrix(matrix to, matrix from, long rows, long columns) {
+SG_LOCAL void copy_matrix(matrix to, matrix from, sg_int rows, sg_int columns) {
     if (to.across != 1 && to.down == 1) {
         copy_matrix(turned(to), turned(from), columns, rows);
     } else if (to.across != 1) {
-        for (long r = 0; r < rows; r++)
-            for (long c = 0; c < columns; c++) to.data[r * to.down + c * to.across] = from.data[r * from.down + c * from.across];
+        for (sg_int r = 0; r < rows; r++)
+            for (sg_int c = 0; c < columns; c++) to.data[r * to.down + c * to.across] = from.data[r * from.down + c * from.across];
     } else {
-        long down[QUERIES], across[QUERIES];
+        sg_int down[QUERIES], across[QUERIES];
         count_by(down, QUERIES, from.down), count_by(across, QUERIES, from.across);
-        for (long r = 0; r < rows; r += QUERIES)
-            for (long c = 0; c < columns; c += QUERIES)
+        for (sg_int r = 0; r < rows; r += QUERIES)
+            for (sg_int c = 0; c < columns; c += QUERIES)
                 gather(to.data + r * to.down + c, 0, to.down, from.data + r * from.down + c * from.across, down,
                        SG_MIN(QUERIES, rows - r), across, SG_MIN(QUERIES, columns - c));
     }
 }
 
 /* c (+)= a b, where the rows of b and c are whole vectors. */
-SG_LOCAL void multiply_matrices(matrix c, matrix a, matrix b, long rows, long depth, long columns, int accumulate) {
+SG_LOCAL void multiply_matrices(matrix c, matrix a, matrix b, sg_int rows, sg_int depth, sg_int columns, int accumulate) {
     lookahead nothing;
     nothing.size = 0;
     product m = {.a = a.data, .a_pitch = a.down, .a_step = a.across, .b_step = b.down, .c_pitch = c.down, .rows = rows,
                  .taps = 1, .depth = depth, .accumulate = accumulate, .ahead = &nothing};
-    for (long n = 0; n < columns; n += PANEL) {
+    for (sg_int n = 0; n < columns; n += PANEL) {
         m.b = b.data + n, m.c = c.data + n;
         multiply(&m, SG_MIN(PANEL, columns - n));
     }
@@ -73,23 +69,23 @@ SG_LOCAL void multiply_matrices(matrix c, matrix a, matrix b, long rows, long de
 typedef struct {
     const sg_kernel *kernel;
     const sg_attention *p;
-    long head, query, queries, key, keys;
+    sg_int head, query, queries, key, keys;
     int hides; /* Some of the tile is not visible. */
     real *free; /* In the scratch. */
     real *q, *scores, *largest, *spare, *visible, *bias, *factor;
 } sweep;
 
-SG_INLINE real *take(sweep *w, long count) { return (w->free += count) - count; }
+SG_INLINE real *take(sweep *w, sg_int count) { return (w->free += count) - count; }
 
 SG_LOCAL matrix operand(const sweep *w, const sg_heads *heads) {
     if (heads->arg < 0) return (matrix){0};
     real *data = w->kernel->parts.entry.args[heads->arg];
-    for (long axis = w->p->axes, rest = w->head; axis-- > 0; rest /= w->p->extent[axis])
+    for (sg_int axis = w->p->axes, rest = w->head; axis-- > 0; rest /= w->p->extent[axis])
         data += rest % w->p->extent[axis] * heads->stride[axis];
     return (matrix){data, heads->down, heads->across};
 }
 
-SG_LOCAL sweep start_sweep(const sg_kernel *k, long head, long thread) {
+SG_LOCAL sweep start_sweep(const sg_kernel *k, sg_int head, sg_int thread) {
     const sg_attention *const p = k->params;
     sweep w = {.kernel = k, .p = p, .head = head, .free = (real *)(k->scratch + thread * k->scratch_pitch)};
     w.q = take(&w, p->width * QUERIES), w.scores = take(&w, TILE), w.largest = take(&w, QUERIES), w.spare = take(&w, TILE);
@@ -100,49 +96,49 @@ SG_LOCAL sweep start_sweep(const sg_kernel *k, long head, long thread) {
 }
 
 /* The block's rows of `from`, as [column][query]. */
-SG_LOCAL void take_queries(const sweep *w, real *to, matrix from, long columns) {
+SG_LOCAL void take_queries(const sweep *w, real *to, matrix from, sg_int columns) {
     if (w->queries % LANES)
-        for (long r = 0; r < columns; r++) AT(to + r * QUERIES + w->queries / LANES * LANES) = (vec){0};
+        for (sg_int r = 0; r < columns; r++) AT(to + r * QUERIES + w->queries / LANES * LANES) = (vec){0};
     copy_matrix(by_queries(to), turned(from_row(from, w->query)), columns, w->queries);
 }
 
-SG_INLINE void scale_all(real *values, long count, real factor) {
-    for (long i = 0; i < count; i += LANES) AT(values + i) *= factor;
+SG_INLINE void scale_all(real *values, sg_int count, real factor) {
+    for (sg_int i = 0; i < count; i += LANES) AT(values + i) *= factor;
 }
 
-SG_LOCAL void start_queries(sweep *w, long block) {
+SG_LOCAL void start_queries(sweep *w, sg_int block) {
     w->query = block * QUERIES, w->queries = SG_MIN(QUERIES, w->p->queries - w->query), w->key = w->keys = 0;
     take_queries(w, w->q, operand(w, &w->p->q), w->p->width);
-    for (long r = 0; r < w->p->width; r++) scale_all(w->q + r * QUERIES, w->queries, *(const real *)w->kernel->parts.entry.args[0]);
+    for (sg_int r = 0; r < w->p->width; r++) scale_all(w->q + r * QUERIES, w->queries, *(const real *)w->kernel->parts.entry.args[0]);
 }
 
 /* Fills the spare tile with a term as [query][key], up to a whole vector with `filler`. */
 SG_LOCAL void load_term(const sweep *w, const sg_part *part, real filler) {
     const sg_block block = {w->spare, 0, QUERIES, w->head * w->p->queries + w->query, 1, 0, w->queries, 1, w->key, w->keys, 0};
     sg_run_block(part, &block);
-    for (long c = w->keys; c < WHOLE_VECTORS(w->keys); c++)
-        for (long r = 0; r < w->queries; r++) w->spare[r * QUERIES + c] = filler;
+    for (sg_int c = w->keys; c < WHOLE_VECTORS(w->keys); c++)
+        for (sg_int r = 0; r < w->queries; r++) w->spare[r * QUERIES + c] = filler;
 }
 
-SG_INLINE long count_visible(const sweep *w) {
+SG_INLINE sg_int count_visible(const sweep *w) {
     vec counts = {0};
     for (const real *line = w->spare; line < w->spare + w->queries * QUERIES; line += QUERIES) {
         vec own = AT(line);
-        for (long c = LANES; c < w->keys; c += LANES) own += AT(line + c);
+        for (sg_int c = LANES; c < w->keys; c += LANES) own += AT(line + c);
         counts += own;
     }
     real count = 0;
-    for (long i = 0; i < LANES; i++) count += counts[i];
-    return (long)count;
+    for (sg_int i = 0; i < LANES; i++) count += LANE(counts, i);
+    return (sg_int)count;
 }
 
 /* Whether the bias in the spare tile puts every score that far below its query's largest. */
 SG_INLINE int is_buried(const sweep *w, real depth) {
-    for (long r = 0; r < w->queries; r++) {
+    for (sg_int r = 0; r < w->queries; r++) {
         words above = {0};
-        for (long c = 0; c < w->keys; c += LANES) above |= ~(words)(AT(w->spare + r * QUERIES + c) + depth < w->largest[r]);
+        for (sg_int c = 0; c < w->keys; c += LANES) above |= ~MASK(AT(w->spare + r * QUERIES + c) + depth < w->largest[r]);
         sg_u32 any = 0;
-        for (long i = 0; i < SG_VECTOR_BYTES / 4; i++) any |= above[i];
+        for (sg_int i = 0; i < WORD_LANES; i++) any |= LANE(above, i);
         if (any) return 0;
     }
     return 1;
@@ -155,7 +151,7 @@ SG_INLINE void turn_term(const sweep *w, real *tile) {
 /* Loads the masks, unless they leave every weight of the tile at zero. */
 SG_LOCAL int load_terms(sweep *w) {
     const sg_attention *const p = w->p;
-    long seen = w->queries * w->keys;
+    sg_int seen = w->queries * w->keys;
     if (w->visible) load_term(w, &p->visible, 0), seen = count_visible(w);
     if (!seen && !w->bias) return 0;
     if ((w->hides = seen < w->queries * w->keys)) turn_term(w, w->visible);
@@ -171,13 +167,13 @@ SG_LOCAL int load_terms(sweep *w) {
 /* Goes on to the next block of keys that matters, and computes its masked scores. */
 SG_LOCAL int next_scores(sweep *w, matrix k) {
     const sg_attention *const p = w->p;
-    const long end = p->causal ? SG_MIN(p->keys, w->query + w->queries) : p->keys;
+    const sg_int end = p->causal ? SG_MIN(p->keys, w->query + w->queries) : p->keys;
     do {
         if ((w->key += w->keys) >= end) return 0;
         w->keys = SG_MIN(QUERIES, end - w->key);
     } while (!load_terms(w));
     multiply_matrices(by_queries(w->scores), from_row(k, w->key), by_queries(w->q), w->keys, p->width, w->queries, 0);
-    for (long at = 0; at < w->keys * QUERIES && (w->hides || w->bias); at += QUERIES) EACH_QUERY(w, c) {
+    for (sg_int at = 0; at < w->keys * QUERIES && (w->hides || w->bias); at += QUERIES) EACH_QUERY(w, c) {
         vec s = AT(w->scores + at + c);
         if (w->hides) s = CHOOSE(AT(w->visible + at + c) != 0, s, repeated(w->bias ? 0 : EXCLUDED));
         if (w->bias) s += AT(w->bias + at + c);
@@ -185,9 +181,9 @@ SG_LOCAL int next_scores(sweep *w, matrix k) {
     }
     if (p->causal && w->key + w->keys > w->query + 1) {
         vec lane;
-        for (long i = 0; i < LANES; i++) lane[i] = i;
-        for (long r = 0; r < w->keys; r++)
-            for (long c = 0, first = w->key + r - w->query; c < first; c += LANES) {
+        for (sg_int i = 0; i < LANES; i++) LANE(lane, i) = i;
+        for (sg_int r = 0; r < w->keys; r++)
+            for (sg_int c = 0, first = w->key + r - w->query; c < first; c += LANES) {
                 real *const s = w->scores + r * QUERIES + c;
                 AT(s) = CHOOSE(lane < (real)(first - c), repeated(EXCLUDED), AT(s));
             }
@@ -197,35 +193,35 @@ SG_LOCAL int next_scores(sweep *w, matrix k) {
 
 /* Turns scores into weights under the largest score so far, and brings the sums and the results so far under it too. */
 SG_LOCAL void fold_scores(const sweep *w, real *totals, real *results) {
-    const long size = w->keys * QUERIES;
+    const sg_int size = w->keys * QUERIES;
     EACH_QUERY(w, c) {
         real *const s = w->scores + c;
         const vec before = AT(w->largest + c);
         vec largest = before, other = before, total = {0};
-        for (long at = 0; at < size; at += QUERIES) { /* Two chains, since each step waits for the last. */
+        for (sg_int at = 0; at < size; at += QUERIES) { /* Two chains, since each step waits for the last. */
             const vec next = CHOOSE(AT(s + at) > other, AT(s + at), other);
             other = largest, largest = next;
         }
         largest = CHOOSE(other > largest, other, largest);
-        for (long at = 0; at < size; at += QUERIES) total += AT(s + at) = decay(AT(s + at) - largest);
-        for (long at = 0; at < size && w->factor; at += QUERIES) AT(s + at) *= AT(w->factor + at + c);
+        for (sg_int at = 0; at < size; at += QUERIES) total += AT(s + at) = decay(AT(s + at) - largest);
+        for (sg_int at = 0; at < size && w->factor; at += QUERIES) AT(s + at) *= AT(w->factor + at + c);
         const vec shrink = decay(before - largest);
         AT(w->largest + c) = largest, AT(totals + c) = AT(totals + c) * shrink + total;
-        for (long r = 0; r < w->p->value_width; r++) AT(results + r * QUERIES + c) *= shrink;
+        for (sg_int r = 0; r < w->p->value_width; r++) AT(results + r * QUERIES + c) *= shrink;
     }
 }
 
-static void attention_task(const sg_kernel *kernel, long task, long thread) {
+static void attention_task(const sg_kernel *kernel, sg_int task, sg_int thread) {
     const sg_attention *const p = kernel->params;
-    const long items = p->heads * p->blocks;
-    for (long item = items * task / p->tasks; item < items * (task + 1) / p->tasks; item++) {
+    const sg_int items = p->heads * p->blocks;
+    for (sg_int item = items * task / p->tasks; item < items * (task + 1) / p->tasks; item++) {
         sweep w = start_sweep(kernel, item / p->blocks, thread);
         real *const totals = take(&w, QUERIES), *const results = take(&w, p->value_width * QUERIES);
         const matrix k = operand(&w, &p->k), v = operand(&w, &p->v), kept = operand(&w, &p->kept);
         start_queries(&w, item % p->blocks);
         EACH_QUERY(&w, c) {
             AT(w.largest + c) = repeated(LOWEST), AT(totals + c) = (vec){0};
-            for (long r = 0; r < p->value_width; r++) AT(results + r * QUERIES + c) = (vec){0};
+            for (sg_int r = 0; r < p->value_width; r++) AT(results + r * QUERIES + c) = (vec){0};
         }
         while (next_scores(&w, k)) {
             fold_scores(&w, totals, results);
@@ -234,13 +230,13 @@ static void attention_task(const sg_kernel *kernel, long task, long thread) {
         EACH_QUERY(&w, c) {
             const vec total = AT(totals + c);
             words zeros = {0};
-            if (p->guard) zeros = p->guard == SG_GUARD_NAN_ROWS ? ~(words)(total > 0) : (words)(total == 0);
+            if (p->guard) zeros = p->guard == SG_GUARD_NAN_ROWS ? ~MASK(total > 0) : MASK(total == 0);
             const vec inverse = AT(totals + c) = CHOOSE(zeros, (vec){0}, 1 / total);
             for (real *y = results + c; y < results + p->value_width * QUERIES; y += QUERIES) AT(y) = CHOOSE(zeros, inverse, AT(y) * inverse);
         }
         const matrix y = operand(&w, &p->y);
         if (y.data) copy_matrix(from_row(y, w.query), turned(by_queries(results)), w.queries, p->value_width);
-        for (long i = 0; i < w.queries && kept.data; i++) {
+        for (sg_int i = 0; i < w.queries && kept.data; i++) {
             real *const pair = from_row(kept, w.query + i).data;
             pair[0] = w.largest[i], pair[kept.across] = totals[i];
         }

@@ -7,29 +7,29 @@
 #include "tile.h"
 
 SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const real *filters, real *results,
-                              long columns, lookahead *ahead) {
-    const long *phase = p->direct.phase_table;
+                              sg_int columns, lookahead *ahead) {
+    const sg_int *phase = p->direct.phase_table;
     product m = {.a = image, .a_rows = p->direct.a_rows, .c_rows = p->direct.c_rows, .rows = p->rows};
     m.a_step = p->lanewise ? p->group_block : 1, m.b_step = WHOLE_VECTORS(columns), m.depth = p->direct.depth;
     m.ahead = ahead;
-    for (long i = 0; i < p->direct.phases; i++, phase += 3) {
+    for (sg_int i = 0; i < p->direct.phases; i++, phase += 3) {
         m.a_taps = p->direct.a_taps + phase[0], m.taps = phase[1];
         m.b = filters + phase[0] * p->direct.depth * m.b_step, m.c = results + phase[2];
         multiply_in_pieces(&m, columns, p->direct.most_depth, p->lanewise);
     }
 }
 
-static void winograd_products(const sg_kernel *k, const sg_convolution *p, char *scratch, long group, long column,
-                              long columns, lookahead *ahead) {
+static void winograd_products(const sg_kernel *k, const sg_convolution *p, char *scratch, sg_int group, sg_int column,
+                              sg_int columns, lookahead *ahead) {
     const sg_filter_layout *f = &p->filters;
     const sg_winograd_convolution *w = &p->winograd;
     const real *const weights = k->parts.entry.args[0], *const in = (real *)(scratch + w->in_points_at);
     real *const out = (real *)(scratch + w->out_points_at), *const local = (real *)(scratch + w->filters_at);
-    const long blocks = (f->columns + p->column_block - 1) / p->column_block;
-    const long pitch = point_pitch_for(w->depth * p->column_block);
+    const sg_int blocks = (f->columns + p->column_block - 1) / p->column_block;
+    const sg_int pitch = point_pitch_for(w->depth * p->column_block);
     product m = {.a_pitch = w->in_tiles.pitch, .c_pitch = w->out_tiles.pitch, .a_step = 1, .rows = p->rows, .taps = 1};
     m.ahead = ahead;
-    for (long first = 0; first < f->depth; first += w->depth, m.accumulate = 1) {
+    for (sg_int first = 0; first < f->depth; first += w->depth, m.accumulate = 1) {
         m.depth = SG_MIN(w->depth, f->depth - first);
         const real *filters = local;
         if (w->transforms_filters) {
@@ -40,9 +40,9 @@ static void winograd_products(const sg_kernel *k, const sg_convolution *p, char 
         } else {
             filters = weights + (group * blocks + column / p->column_block) * f->points * pitch;
         }
-        for (long point = 0; point < f->points; point++)
-            for (long n = 0; n < columns; n += PANEL) {
-                const long width = SG_MIN(PANEL, columns - n);
+        for (sg_int point = 0; point < f->points; point++)
+            for (sg_int n = 0; n < columns; n += PANEL) {
+                const sg_int width = SG_MIN(PANEL, columns - n);
                 m.a = in + point * w->in_tiles.point_pitch + first, m.c = out + point * w->out_tiles.point_pitch + n;
                 m.b = filters + point * pitch + n * m.depth, m.b_step = WHOLE_VECTORS(width);
                 multiply(&m, width);
@@ -51,21 +51,21 @@ static void winograd_products(const sg_kernel *k, const sg_convolution *p, char 
     transform_tiles(&k->parts.out_transform, &w->out_tiles, p->rows, (real *)(scratch + p->results_at), out, columns, 1);
 }
 
-static void convolution_task(const sg_kernel *k, long task, long thread) {
+static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_convolution *p = k->params;
     const sg_filter_layout *f = &p->filters;
     const sg_winograd_convolution *w = &p->winograd;
-    const long part = task % p->column_parts, slot = task / p->column_parts / p->group_blocks;
-    const long group = task / p->column_parts % p->group_blocks * p->group_block;
-    const long groups = SG_MIN(p->group_block, p->groups - group), panel_depth = f->taps * f->depth;
-    const long end = SG_MIN(p->out_channels, (part + 1) * p->part_columns), plane_columns = WHOLE_VECTORS(f->columns);
+    const sg_int part = task % p->column_parts, slot = task / p->column_parts / p->group_blocks;
+    const sg_int group = task / p->column_parts % p->group_blocks * p->group_block;
+    const sg_int groups = SG_MIN(p->group_block, p->groups - group), panel_depth = f->taps * f->depth;
+    const sg_int end = SG_MIN(p->out_channels, (part + 1) * p->part_columns), plane_columns = WHOLE_VECTORS(f->columns);
     char *const scratch = k->scratch + thread * k->scratch_pitch;
     real *const image = (real *)scratch, *const results = (real *)(scratch + p->results_at);
     const real *const weights = k->parts.entry.args[0];
     void *const totals = k->workspace + slot * p->slot_bytes;
     lookahead ahead;
 
-    for (long box = p->boxes * slot / p->slots; box < p->boxes * (slot + 1) / p->slots; box++) {
+    for (sg_int box = p->boxes * slot / p->slots; box < p->boxes * (slot + 1) / p->slots; box++) {
         box_bounds bounds;
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, group * p->in_channels, groups * p->in_channels, 1);
@@ -74,8 +74,8 @@ static void convolution_task(const sg_kernel *k, long task, long thread) {
             expect_box(&ahead, &k->parts.load, &p->input, box + 1, image, group * p->in_channels, groups * p->in_channels);
         if (p->lanewise) {
             expect_box(&ahead, &k->parts.store, &p->output, box, results, group * p->out_channels, groups * p->out_channels);
-            for (long u = 0; u < p->out_channels; u++)
-                for (long g = 0; g < groups; g += LANES)
+            for (sg_int u = 0; u < p->out_channels; u++)
+                for (sg_int g = 0; g < groups; g += LANES)
                     direct_products(p, image + g, weights + (u * plane_columns + group + g) * panel_depth,
                                     results + u * p->group_block + g, LANES, &ahead);
             visit_box(&k->parts.store, &p->output, &bounds, results, group * p->out_channels, groups * p->out_channels, totals, 0, 0);
@@ -84,12 +84,12 @@ static void convolution_task(const sg_kernel *k, long task, long thread) {
         if (f->points)
             transform_tiles(&k->parts.in_transform, &w->in_tiles, p->rows, image, (real *)(scratch + w->in_points_at),
                             p->in_channels, 0);
-        for (long column = part * p->part_columns; column < end; column += p->column_block) {
-            const long columns = SG_MIN(p->column_block, end - column);
+        for (sg_int column = part * p->part_columns; column < end; column += p->column_block) {
+            const sg_int columns = SG_MIN(p->column_block, end - column);
             expect_box(&ahead, &k->parts.store, &p->output, box, results, group * p->out_channels + column, columns);
             if (f->points) winograd_products(k, p, scratch, group, column, columns, &ahead);
             else
-                for (long n = 0; n < columns; n += PANEL)
+                for (sg_int n = 0; n < columns; n += PANEL)
                     direct_products(p, image, weights + (group * plane_columns + column + n) * panel_depth, results + n,
                                     SG_MIN(PANEL, columns - n), &ahead);
             visit_box(&k->parts.store, &p->output, &bounds, results, group * p->out_channels + column, columns, totals, 0, 0);

@@ -6,13 +6,11 @@
 #include "gather.h"
 #include "tile.h"
 
-#define MOST_LINES 256
-
 typedef struct {
-    long group, groups, in_first, in_count, out_first, out_count, columns, planes;
+    sg_int group, groups, in_first, in_count, out_first, out_count, columns, planes;
 } gradient_item;
 
-SG_INLINE gradient_item locate_item(const sg_gradient *p, long item) {
+SG_INLINE gradient_item locate_item(const sg_gradient *p, sg_int item) {
     gradient_item it;
     it.in_first = item % p->in_blocks * p->in_block, item /= p->in_blocks;
     it.out_first = item % p->out_blocks * p->out_block, it.group = item / p->out_blocks * p->group_block;
@@ -26,20 +24,20 @@ SG_INLINE gradient_item locate_item(const sg_gradient *p, long item) {
 /* Only positions that exist take part, so an infinity that no window reads stays out. */
 static void add_direct(const sg_gradient *p, const gradient_item *it, const box_bounds *b, const real *image,
                        const real *gradient, real *sums, lookahead *ahead) {
-    const long x = p->output.axes - 1, rows = it->in_count * p->taps, step = p->lanewise ? LANES : PANEL;
-    const long short_block = it->in_count < p->in_block ? p->in_block * p->taps : 0; /* Its rows follow the others. */
-    long a_lines[MOST_LINES], b_lines[MOST_LINES], index[SG_AXES] = {0};
+    const sg_int x = p->output.axes - 1, rows = it->in_count * p->taps, step = p->lanewise ? LANES : PANEL;
+    const sg_int short_block = it->in_count < p->in_block ? p->in_block * p->taps : 0; /* Its rows follow the others. */
+    sg_int a_lines[SG_LISTED_ROWS], b_lines[SG_LISTED_ROWS], index[SG_AXES] = {0};
     product m = {.a_rows = p->direct.a_rows + short_block, .c_rows = p->direct.c_rows + short_block};
     m.a_taps = a_lines, m.b_taps = b_lines, m.a_step = p->direct.in_steps[x], m.b_step = p->direct.out_steps[x];
     m.rows = rows, m.depth = b->high[x], m.accumulate = 1, m.ahead = ahead;
-    for (long axis = 0; axis >= 0;) {
+    for (sg_int axis = 0; axis >= 0;) {
         a_lines[m.taps] = b_lines[m.taps] = 0;
         for (axis = 0; axis < x; axis++)
             a_lines[m.taps] += index[axis] * p->direct.in_steps[axis], b_lines[m.taps] += index[axis] * p->direct.out_steps[axis];
         for (axis = x - 1; axis >= 0 && ++index[axis] == b->high[axis]; axis--) index[axis] = 0;
-        if (++m.taps < MOST_LINES && axis >= 0) continue;
-        for (long u = 0; u < it->planes; u++)
-            for (long n = 0; n < it->columns; n += step) {
+        if (++m.taps < SG_LISTED_ROWS && axis >= 0) continue;
+        for (sg_int u = 0; u < it->planes; u++)
+            for (sg_int n = 0; n < it->columns; n += step) {
                 m.a = image + (p->lanewise ? n : 0), m.b = gradient + u * p->group_block + n;
                 m.c = sums + u * rows * p->sums_pitch + n;
                 multiply_in_pieces(&m, SG_MIN(step, it->columns - n), p->direct.most_depth, p->lanewise);
@@ -57,8 +55,8 @@ static void add_winograd(const sg_kernel *k, const gradient_item *it, char *scra
                     it->columns, 0);
     product m = {.a_pitch = 1, .a_step = w->in_tiles.pitch, .b_step = w->out_tiles.pitch, .c_pitch = p->sums_pitch};
     m.rows = it->in_count, m.taps = 1, m.depth = w->tiles, m.accumulate = accumulate, m.ahead = ahead;
-    for (long point = 0; point < w->points; point++)
-        for (long n = 0; n < it->columns; n += PANEL) {
+    for (sg_int point = 0; point < w->points; point++)
+        for (sg_int n = 0; n < it->columns; n += PANEL) {
             m.a = in + point * w->in_tiles.point_pitch, m.b = out + point * w->out_tiles.point_pitch + n;
             m.c = (real *)(scratch + w->point_sums_at) + point * w->points_pitch + n;
             multiply(&m, SG_MIN(PANEL, it->columns - n));
@@ -66,38 +64,38 @@ static void add_winograd(const sg_kernel *k, const gradient_item *it, char *scra
 }
 
 /* Turns the sums into rows of the user's layout, in `strip`, and runs the epilogue on them. */
-SG_LOCAL void store_item(const sg_kernel *k, long item, const real *sums, real *strip) {
+SG_LOCAL void store_item(const sg_kernel *k, sg_int item, const real *sums, real *strip) {
     const sg_gradient *p = k->params;
     const gradient_item it = locate_item(p, item);
-    const long width = it.in_count * p->taps, first_row = it.group * p->out_channels + it.out_first;
-    long across[SG_GRADIENT_STRIP], along[MOST_LINES];
-    count_by(across, SG_GRADIENT_STRIP, 1), count_by(along, SG_MIN(width, MOST_LINES), p->sums_pitch);
-    for (long n = 0; n < it.columns; n += SG_GRADIENT_STRIP) {
-        const long count = SG_MIN(SG_GRADIENT_STRIP, it.columns - n);
-        for (long u = 0; u < it.planes; u++)
-            for (long c = 0; c < width; c += MOST_LINES)
+    const sg_int width = it.in_count * p->taps, first_row = it.group * p->out_channels + it.out_first;
+    sg_int across[SG_GRADIENT_STRIP], along[SG_LISTED_ROWS];
+    count_by(across, SG_GRADIENT_STRIP, 1), count_by(along, SG_MIN(width, SG_LISTED_ROWS), p->sums_pitch);
+    for (sg_int n = 0; n < it.columns; n += SG_GRADIENT_STRIP) {
+        const sg_int count = SG_MIN(SG_GRADIENT_STRIP, it.columns - n);
+        for (sg_int u = 0; u < it.planes; u++)
+            for (sg_int c = 0; c < width; c += SG_LISTED_ROWS)
                 gather(strip + u * width + c, 0, it.planes * width, sums + (u * width + c) * p->sums_pitch + n, across,
-                       count, along, SG_MIN(MOST_LINES, width - c));
+                       count, along, SG_MIN(SG_LISTED_ROWS, width - c));
         const sg_block block = {strip, 0, width, first_row + n * it.planes, 1, 0, count * it.planes, 1,
                                 it.in_first * p->taps, width, k->workspace + item / p->in_blocks * p->slot_bytes};
         sg_run_block(&k->parts.store, &block);
     }
 }
 
-static void gradient_task(const sg_kernel *k, long task, long thread) {
+static void gradient_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_gradient *p = k->params;
     const sg_winograd_gradient *w = &p->winograd;
-    const long items = p->group_blocks * p->out_blocks * p->in_blocks, item = task % items, split = task / items;
+    const sg_int items = p->group_blocks * p->out_blocks * p->in_blocks, item = task % items, split = task / items;
     const gradient_item it = locate_item(p, item);
     char *const scratch = k->scratch + thread * k->scratch_pitch;
     real *const image = (real *)scratch, *const gradient = (real *)(scratch + p->gradient_at);
     real *const sums = (real *)(p->splits > 1 ? k->workspace + p->partials + task * p->sums_bytes : scratch + p->sums_at);
     if (!w->points) clear(sums, p->sums_bytes / sizeof(real));
-    const long first = p->boxes * split / p->splits, end = p->boxes * (split + 1) / p->splits;
-    const long in_column = it.group * p->in_channels + it.in_first, in_columns = it.groups * it.in_count;
-    const long out_column = it.group * p->out_channels + it.out_first, out_columns = it.groups * it.out_count;
+    const sg_int first = p->boxes * split / p->splits, end = p->boxes * (split + 1) / p->splits;
+    const sg_int in_column = it.group * p->in_channels + it.in_first, in_columns = it.groups * it.in_count;
+    const sg_int out_column = it.group * p->out_channels + it.out_first, out_columns = it.groups * it.out_count;
     lookahead ahead;
-    for (long box = first; box < end; box++) {
+    for (sg_int box = first; box < end; box++) {
         box_bounds bounds;
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
@@ -113,25 +111,25 @@ static void gradient_task(const sg_kernel *k, long task, long thread) {
         if (w->points) add_winograd(k, &it, scratch, box > first, &ahead);
         else add_direct(p, &it, &bounds, image, gradient, sums, &ahead);
     }
-    for (long c = 0; w->points && c < it.in_count; c++)
+    for (sg_int c = 0; w->points && c < it.in_count; c++)
         ((transform_function *)k->parts.filter_transform.function)((real *)(scratch + w->point_sums_at) + c * p->sums_pitch,
                                                           w->point_strides, sums + c * p->taps * p->sums_pitch,
                                                           w->tap_strides, it.columns);
     if (p->splits == 1) store_item(k, item, sums, image);
 }
 
-static void combine_task(const sg_kernel *k, long item, long thread) {
+static void combine_task(const sg_kernel *k, sg_int item, sg_int thread) {
     const sg_gradient *p = k->params;
-    const long items = p->group_blocks * p->out_blocks * p->in_blocks, count = p->sums_bytes / sizeof(vec);
+    const sg_int items = p->group_blocks * p->out_blocks * p->in_blocks, count = p->sums_bytes / sizeof(vec);
     vec *const sums = (vec *)(k->workspace + p->partials + item * p->sums_bytes);
-    for (long split = 1; split < p->splits; split++)
-        for (long i = 0; i < count; i++) sums[i] += sums[split * items * count + i];
+    for (sg_int split = 1; split < p->splits; split++)
+        for (sg_int i = 0; i < count; i++) sums[i] += sums[split * items * count + i];
     store_item(k, item, (real *)sums, (real *)(k->scratch + thread * k->scratch_pitch));
 }
 
 SG_EXPORT void sg_run_filter_gradient(const sg_kernel *k, const sg_runner *runner) {
     const sg_gradient *p = k->params;
-    const long slots = p->group_blocks * p->out_blocks, items = slots * p->in_blocks;
+    const sg_int slots = p->group_blocks * p->out_blocks, items = slots * p->in_blocks;
     if (p->splits > 1) runner->parallel(k, gradient_task, items * p->splits);
     sg_run_with_totals(k, runner, p->splits > 1 ? combine_task : gradient_task, items, slots);
 }

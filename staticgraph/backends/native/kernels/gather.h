@@ -1,22 +1,15 @@
 /* gather.h: copies a matrix out of any strided tensor, by vectors where its rows or its columns are adjacent. */
 #include "vector.h"
 
-typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real)), may_alias));
-#if defined(__clang__) || __GNUC__ >= 12
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a < b)){__VA_ARGS__})
-#endif
-
-SG_INLINE int adjacent(const long *offsets, long count) {
+SG_INLINE int adjacent(const sg_int *offsets, sg_int count) {
     if (offsets[count - 1] != offsets[0] + count - 1) return 0;
-    long gaps = 0;
-    for (long i = 1; i < count - 1; i++) gaps |= offsets[i] - offsets[0] - i;
+    sg_int gaps = 0;
+    for (sg_int i = 1; i < count - 1; i++) gaps |= offsets[i] - offsets[0] - i;
     return !gaps;
 }
 
-SG_INLINE void count_by(long *offsets, long count, long step) {
-    for (long i = 0; i < count; i++) offsets[i] = i * step;
+SG_INLINE void count_by(sg_int *offsets, sg_int count, sg_int step) {
+    for (sg_int i = 0; i < count; i++) offsets[i] = i * step;
 }
 
 /* Four rows of a few columns, each of which is adjacent in `source`. Two such squares share the work where they can. */
@@ -31,8 +24,10 @@ SG_INLINE void count_by(long *offsets, long count, long step) {
     } while (0)
 #define LIST(...) __VA_ARGS__
 
-SG_INLINE void turn_rows(real *const lines[4], const real *source, const long *columns, long width) {
-    long c = 0;
+SG_INLINE void turn_rows(real *const lines[4], const real *source, const sg_int *columns, sg_int width) {
+    sg_int c = 0;
+#ifndef SG_PORTABLE
+    typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real)), may_alias));
 #if SG_VECTOR_BYTES >= 32 && (defined(__clang__) || __GNUC__ >= 12)
     typedef real octet __attribute__((vector_size(8 * sizeof(real)), aligned(sizeof(real)), may_alias));
     for (; c + 8 <= width; c += 8) {
@@ -50,17 +45,18 @@ SG_INLINE void turn_rows(real *const lines[4], const real *source, const long *c
         UNROLLED for (int j = 0; j < 4; j++) in[j] = *(const quad *)(source + columns[c + j]);
         TURN(quad, in, lines, c, (0, 4, 1, 5), (2, 6, 3, 7), (0, 1, 4, 5), (2, 3, 6, 7));
     }
+#endif
     for (; c < width; c++) UNROLLED for (int i = 0; i < 4; i++) lines[i][c] = source[columns[c] + i];
 }
 
 /* to[place(r) * pitch + c] = from[rows[r] + columns[c]], where place(r) is places[r], or r if that is null. */
-SG_LOCAL void gather(real *restrict to, const long *places, long pitch, const real *restrict from, const long *rows,
-                     long height, const long *columns, long width) {
+SG_LOCAL void gather(real *restrict to, const sg_int *places, sg_int pitch, const real *restrict from, const sg_int *rows,
+                     sg_int height, const sg_int *columns, sg_int width) {
     const int in_line = width >= 4 && adjacent(columns, width);
-    long r = 0;
+    sg_int r = 0;
     if (in_line && width == PANEL && !places) /* The usual cases get loops with no test in them. */
         for (; r < height; r++)
-            UNROLLED for (long c = 0; c < PANEL; c += LANES)
+            UNROLLED for (sg_int c = 0; c < PANEL; c += LANES)
                 *(vec *)(to + r * pitch + c) = *(const vec *)(from + rows[r] + columns[0] + c);
     else if (!in_line && width == PANEL && !places && adjacent(rows, height))
         for (; r + 4 <= height; r += 4) {
@@ -70,7 +66,7 @@ SG_LOCAL void gather(real *restrict to, const long *places, long pitch, const re
     while (r < height) {
         real *const line = to + (places ? places[r] : r) * pitch;
         const real *const source = from + rows[r];
-        long c = 0;
+        sg_int c = 0;
         if (in_line) {
             const real *const start = source + columns[0];
             for (; c + LANES <= width; c += LANES) *(vec *)(line + c) = *(const vec *)(start + c);

@@ -1,52 +1,97 @@
-/* kernel.h: what every kernel is given. The structs that Python fills are in contract.py. */
+/* kernel.h: what every kernel is given. The structs that Python fills are in contract.py.
+ *
+ * What only GCC and Clang understand is spelled here and in vector.h. With SG_PORTABLE there is one lane and one thread,
+ * and kernels are then plain C11 for any other compiler. */
 #include "contract.h"
 
 #ifndef SG_EXPORT /* A standalone program makes this `static`. */
 #define SG_EXPORT
 #endif
-#define SG_INLINE static inline __attribute__((always_inline, unused))
-#define SG_LOCAL static __attribute__((noinline, unused))
-#define SG_UNUSED __attribute__((unused))
 #define SG_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define SG_MAX(a, b) ((a) > (b) ? (a) : (b))
 
+#ifdef SG_GNU_C
+#define SG_INLINE static inline __attribute__((always_inline, unused))
+#define SG_LOCAL static __attribute__((noinline, unused))
+#define SG_UNUSED __attribute__((unused))
+#define SG_LIKELY(condition) __builtin_expect(condition, 1)
+#define UNROLLED _Pragma("GCC unroll 16")
+#define SG_LIBM(name) __builtin_##name
+#define SG_INFINITY __builtin_inff()
+#define SG_NAN __builtin_nanf("")
+#define sg_memcpy __builtin_memcpy
+#define sg_memset __builtin_memset
+#else
+#include <math.h>
+#include <string.h>
+#define SG_INLINE static inline
+#define SG_LOCAL static inline
+#define SG_UNUSED
+#define SG_LIKELY(condition) (condition)
+#define UNROLLED
+#define SG_LIBM(name) name
+#define SG_INFINITY INFINITY
+#define SG_NAN NAN
+#define sg_memcpy memcpy
+#define sg_memset memset
+#endif
+
 /* Before a loop whose iterations are independent. */
-#ifdef __clang__
+#if !defined(SG_GNU_C) || (defined(SG_PORTABLE) && defined(__clang__))
+#define SG_VECTORIZE
+#elif defined(__clang__)
 #pragma clang diagnostic ignored "-Wpass-failed"
 #define SG_VECTORIZE _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
 #else
 #define SG_VECTORIZE _Pragma("GCC ivdep")
 #endif
 
+#ifdef SG_PORTABLE
+#define SG_PREFETCHES 0
+#define SG_PREFETCH(address) ((void)0)
+#define SG_PREFETCH_TO_WRITE(address) ((void)0)
+#define SG_OPAQUE(variable) ((void)0)
+#define SG_SHARED_LOAD(address) (*(address))
+#define SG_SET_IF_ZERO(address, value) (!*(address) && (*(address) = (value)))
+#else
+#define SG_PREFETCHES 1
+#define SG_PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define SG_PREFETCH_TO_WRITE(address) __builtin_prefetch(address, 1)
+#define SG_OPAQUE(variable) __asm__("" : "+r"(variable)) /* The compiler forgets what it knew of the value. */
+#define SG_SHARED_LOAD(address) __atomic_load_n(address, __ATOMIC_RELAXED)
+#define SG_SET_IF_ZERO(address, value) \
+    __atomic_compare_exchange_n(address, &(sg_i64){0}, value, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)
+#endif
+
 typedef struct sg_runner sg_runner;
-typedef void sg_task(const sg_kernel *kernel, long task, long thread);
+typedef void sg_task(const sg_kernel *kernel, sg_int task, sg_int thread);
 
 struct sg_runner {
     /* Runs tasks 0 to count - 1, each on some thread below kernel->threads. */
-    void (*parallel)(const sg_kernel *kernel, sg_task *task, long count);
+    void (*parallel)(const sg_kernel *kernel, sg_task *task, sg_int count);
     /* Runs kernels up to `end`. Returns 0, or the number of an index check that failed; no kernel has run after it. */
-    long (*run)(const sg_kernel *kernel, const sg_kernel *end);
+    sg_int (*run)(const sg_kernel *kernel, const sg_kernel *end);
 };
 
 /* Element [line][r][c] of the tile is row `row + line * line_step + r * row_step`, column `column + c`, of a tensor. */
 typedef struct {
     void *tile;
-    long line_pitch, pitch;
-    long row, lines, line_step, rows, row_step;
-    long column, columns;
+    sg_int line_pitch, pitch;
+    sg_int row, lines, line_step, rows, row_step;
+    sg_int column, columns;
     void *totals; /* This task's running reductions. */
 } sg_block;
 
 typedef void sg_block_function(const sg_part *part, const sg_block *block);
 /* Clears `slots` sets of running reductions, or with `finish` combines them in order and stores the results. */
-typedef void sg_totals_function(const sg_part *part, void *totals, long slots, int finish);
+typedef void sg_totals_function(const sg_part *part, void *totals, sg_int slots, int finish);
 
 SG_INLINE void sg_run_block(const sg_part *part, const sg_block *block) {
     ((sg_block_function *)part->function)(part, block);
 }
 
 /* Runs the tasks of a kernel whose epilogue keeps its reductions at the start of the workspace. */
-SG_INLINE void sg_run_with_totals(const sg_kernel *k, const sg_runner *runner, sg_task *task, long count, long slots) {
+SG_INLINE void sg_run_with_totals(const sg_kernel *k, const sg_runner *runner, sg_task *task, sg_int count, sg_int slots) {
     sg_totals_function *totals = (sg_totals_function *)k->parts.totals.function;
     if (totals) totals(&k->parts.totals, k->workspace, slots, 0);
     runner->parallel(k, task, count);

@@ -11,18 +11,18 @@ SG_INLINE char *sg_window_start(const sg_kernel *k, const sg_window *window) {
     return (char *)k->parts.entry.args[window->arg] + window->offset;
 }
 
-static void sg_lane_task(const sg_kernel *k, long task, long thread SG_UNUSED) {
+static void sg_lane_task(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED) {
     const sg_runner *const runner = ((const sg_loop_job *)k)->runner;
     const sg_loop *const p = k->params;
     const sg_lane *const lane = p->lanes[task];
     for (const sg_window *w = lane->starts; w->bytes; w++)
-        if (w->place != sg_window_start(k, w)) __builtin_memcpy(w->place, sg_window_start(k, w), w->bytes);
-    for (long step = 0, steps; step < (steps = lane->limit ? (long)*lane->limit : p->length); step++) {
-        const long row = p->reverse ? steps - 1 - step : step;
-        for (const sg_window *w = lane->ports; w->bytes; w++) *(char **)w->place = sg_window_start(k, w) + row * w->stride;
+        if (w->place != sg_window_start(k, w)) sg_memcpy(w->place, sg_window_start(k, w), w->bytes);
+    for (sg_int step = 0, steps; step < (steps = lane->limit ? (sg_int)*lane->limit : p->length); step++) {
+        const sg_int row = p->reverse ? steps - 1 - step : step;
+        for (const sg_window *w = lane->ports; w->bytes; w++) *(void **)w->place = sg_window_start(k, w) + row * w->stride;
         if (runner->run(lane->kernels + (step ? lane->setup : 0), lane->kernels + lane->count)) return;
     }
-    for (const sg_window *w = lane->ends; w->bytes; w++) __builtin_memcpy(sg_window_start(k, w), w->place, w->bytes);
+    for (const sg_window *w = lane->ends; w->bytes; w++) sg_memcpy(sg_window_start(k, w), w->place, w->bytes);
 }
 
 SG_EXPORT void sg_run_loop(const sg_kernel *k, const sg_runner *runner) {

@@ -10,11 +10,11 @@ SG_EXPORT void sg_run_put(const sg_kernel *k, const sg_runner *runner SG_UNUSED)
     const sg_i64 *const index = args[1];
     const char *values = args[2];
     char *y = args[3];
-    if (y != args[0]) __builtin_memcpy(y, args[0], p->outer * p->rows * p->row_bytes);
-    for (long outer = 0; outer < p->outer; outer++, y += p->rows * p->row_bytes)
-        for (long entry = 0; entry < p->entries; entry++, values += p->row_bytes) {
-            if (entry + SG_ROWS_AHEAD < p->entries) __builtin_prefetch(y + index[entry + SG_ROWS_AHEAD] * p->row_bytes, 1);
-            __builtin_memcpy(y + index[entry] * p->row_bytes, values, p->row_bytes);
+    if (y != args[0]) sg_memcpy(y, args[0], p->outer * p->rows * p->row_bytes);
+    for (sg_int outer = 0; outer < p->outer; outer++, y += p->rows * p->row_bytes)
+        for (sg_int entry = 0; entry < p->entries; entry++, values += p->row_bytes) {
+            if (entry + SG_ROWS_AHEAD < p->entries) SG_PREFETCH_TO_WRITE(y + index[entry + SG_ROWS_AHEAD] * p->row_bytes);
+            sg_memcpy(y + index[entry] * p->row_bytes, values, p->row_bytes);
         }
 }
 
@@ -25,7 +25,7 @@ SG_EXPORT void sg_run_first_equal(const sg_kernel *k, const sg_runner *runner SG
     sg_i64 *const firsts = k->parts.entry.args[1], *const table = (sg_i64 *)k->workspace;
     const sg_u64 mask = ((sg_u64)1 << p->bits) - 1;
     for (sg_u64 slot = 0; slot <= mask; slot++) table[slot] = -1;
-    for (long entry = 0; entry < p->entries; entry++) {
+    for (sg_int entry = 0; entry < p->entries; entry++) {
         sg_u64 slot = (sg_u64)index[entry] * 0x9E3779B97F4A7C15u >> (64 - p->bits);
         while (table[slot] >= 0 && index[table[slot]] != index[entry]) slot = (slot + 1) & mask;
         if (table[slot] < 0) table[slot] = entry;

@@ -2,10 +2,9 @@
  * They are within a few units in the last place, and right at NaN and infinity. */
 #include "kernel.h"
 
-#define SG_INFINITY __builtin_inff()
-#define sg_is_nan(x) __builtin_isnan(_Generic((x), float: (x), double: (x), default: 0.0f))
+#define sg_is_nan(x) SG_LIBM(isnan)(_Generic((x), float: (x), double: (x), default: 0.0f))
 #if defined(__FMA__) || defined(__aarch64__)
-#define sg_fma __builtin_fmaf
+#define sg_fma SG_LIBM(fmaf)
 #else
 #define sg_fma(a, b, c) ((a) * (b) + (c))
 #endif
@@ -49,13 +48,13 @@ SG_INLINE float sg_round_half(float x) { return sg_from_half(sg_to_half(x)); }
 /* Rounds to odd, so that a second rounding to float16 gives what a single one would. */
 SG_INLINE float sg_narrow_to_odd(double x) {
     const float near = (float)x;
-    const sg_u32 toward_zero = sg_bits(near) - (__builtin_fabs(near) > __builtin_fabs(x));
+    const sg_u32 toward_zero = sg_bits(near) - (SG_LIBM(fabs)(near) > SG_LIBM(fabs)(x));
     return sg_float(toward_zero | (near != x));
 }
 
 /* What does not fit, and NaN, give the least integer. */
-SG_INLINE sg_i32 sg_truncate_i32(double x) { return (sg_i32)(__builtin_fabs(x) < 0x1p31 ? x : -0x1p31); }
-SG_INLINE sg_i64 sg_truncate_i64(double x) { return (sg_i64)(__builtin_fabs(x) < 0x1p63 ? x : -0x1p63); }
+SG_INLINE sg_i32 sg_truncate_i32(double x) { return (sg_i32)(SG_LIBM(fabs)(x) < 0x1p31 ? x : -0x1p31); }
+SG_INLINE sg_i64 sg_truncate_i64(double x) { return (sg_i64)(SG_LIBM(fabs)(x) < 0x1p63 ? x : -0x1p63); }
 
 SG_INLINE sg_i64 sg_floor_divide(sg_i64 a, sg_i64 b) {
     if (b == 0 || b == -1) return b ? (sg_i64)(0 - (sg_u64)a) : 0;
@@ -70,9 +69,8 @@ SG_INLINE sg_i32 sg_scramble(sg_i32 a, sg_i32 b) {
 }
 
 SG_INLINE sg_i64 sg_check_index(sg_i64 index, sg_i64 low, sg_i64 high, sg_i64 *fault, sg_i64 number) {
-    if (__builtin_expect(index >= low && index < high, 1)) return index;
-    sg_i64 none = 0;
-    if (__atomic_compare_exchange_n(fault, &none, number, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) fault[1] = index;
+    if (SG_LIKELY(index >= low && index < high)) return index;
+    if (SG_SET_IF_ZERO(fault, number)) fault[1] = index;
     return 0;
 }
 #define SG_CHECK_INDEX(index, low, high, number) sg_check_index(index, low, high, k->fault, k->checks_before + number)
@@ -98,11 +96,11 @@ SG_INLINE float sg_exp_f32(float x) {
 SG_INLINE float sg_expm1_f32(float x) {
     sg_i32 n;
     const float p = sg_exp_fraction(sg_select(x < -20, -20, sg_select(x > 89, 89, x)), &n), half = sg_two_to(n - 1);
-    return sg_select(__builtin_fabsf(x) < 0x1p-25f, x, 2 * sg_fma(p, half, half - 0.5f));
+    return sg_select(SG_LIBM(fabsf)(x) < 0x1p-25f, x, 2 * sg_fma(p, half, half - 0.5f));
 }
 
 /* Exact for whole numbers below 2^52. The result is at most half the divisor in size. */
-SG_INLINE double sg_reduce(double x, double divisor, double inverse) { return x - __builtin_rint(x * inverse) * divisor; }
+SG_INLINE double sg_reduce(double x, double divisor, double inverse) { return x - SG_LIBM(rint)(x * inverse) * divisor; }
 
 /* With whole m and n, a = m 2^gap and b = n in units of b's last place. 2^gap is reduced modulo n by squaring. */
 SG_INLINE float sg_fmod_f32(float a, float b) {
@@ -116,14 +114,14 @@ SG_INLINE float sg_fmod_f32(float a, float b) {
     const float rest = (float)sg_reduce(power * m, n, inverse);
     const float size = sg_select(rest < 0, rest + (float)n, rest) * 0x1p-23f * sg_two_to(scale_b - 127);
     const int is_undefined = (size_a >= 0x7F800000) | (size_b > 0x7F800000) | (size_b == 0);
-    return sg_select(is_undefined, __builtin_nanf(""), sg_select(size_a < size_b, a, __builtin_copysignf(size, a)));
+    return sg_select(is_undefined, SG_NAN, sg_select(size_a < size_b, a, SG_LIBM(copysignf)(size, a)));
 }
 
 SG_INLINE float sg_tanh_f32(float x) {
     sg_i32 n;
-    const float size = __builtin_fabsf(x), p = sg_exp_fraction(2 * sg_select(size > 10, 10, size), &n);
+    const float size = SG_LIBM(fabsf)(x), p = sg_exp_fraction(2 * sg_select(size > 10, 10, size), &n);
     const float grown = sg_fma(p, sg_two_to(n), sg_two_to(n) - 1);
-    return __builtin_copysignf(grown / (grown + 2), x);
+    return SG_LIBM(copysignf)(grown / (grown + 2), x);
 }
 
 SG_INLINE float sg_log_f32(float x) {
@@ -133,7 +131,7 @@ SG_INLINE float sg_log_f32(float x) {
     const float s = f / (2 + f), z = s * s;
     const float tail = z * sg_fma(z, sg_fma(z, sg_fma(z, 2.0f / 9, 2.0f / 7), 2.0f / 5), 2.0f / 3);
     const float y = sg_fma(exponent, 0.693359375f, sg_fma(exponent, -2.12194440e-4f, sg_fma(s, tail - f, f)));
-    const float special = sg_select(x == 0, -SG_INFINITY, sg_select(x < 0, __builtin_nanf(""), x));
+    const float special = sg_select(x == 0, -SG_INFINITY, sg_select(x < 0, SG_NAN, x));
     return sg_select((x > 0) & (x < SG_INFINITY), y, special);
 }
 
@@ -144,35 +142,34 @@ SG_INLINE float sg_log1p_f32(float x) {
 
 /* Polynomials for erf(x) / x up to 1, and for log(erfc(x)) from there to 4. */
 SG_INLINE float sg_erf_f32(float x) {
-    const float size = __builtin_fabsf(x), z = x * x, t = sg_select(size > 4, 3, size - 1);
+    const float size = SG_LIBM(fabsf)(x), z = x * x, t = sg_select(size > 4, 3, size - 1);
     float near = sg_fma(z, sg_fma(z, sg_fma(z, 7.875875e-05f, -0.00080168643f), 0.0051890872f), -0.026854211f);
     near = sg_fma(z, sg_fma(z, sg_fma(z, near, 0.11283594f), -0.37612626f), 1.1283791f);
     float far = sg_fma(t, sg_fma(t, sg_fma(t, -1.9735742e-05f, 0.00027925326f), -0.001991865f), 0.010027949f);
     far = sg_fma(t, sg_fma(t, sg_fma(t, sg_fma(t, far, -0.041555136f), -0.84310883f), -2.6389673f), -1.8496056f);
-    return sg_select(size < 1, x * near, __builtin_copysignf(1 - sg_exp_f32(far), x));
+    return sg_select(size < 1, x * near, SG_LIBM(copysignf)(1 - sg_exp_f32(far), x));
 }
 
 #if defined(__FMA__) || defined(__aarch64__)
 /* sin(x + shift * pi). 1/pi comes in pieces whose products with x are exact, so whole turns drop out at any size. */
 SG_INLINE float sg_shifted_sine(float x, double shift) {
     double t = shift, product;
-#define SG_ADD(piece) (product = x * piece, t += __builtin_fma(__builtin_rint(product / 2), -2, product))
+#define SG_ADD(piece) (product = x * piece, t += SG_LIBM(fma)(SG_LIBM(rint)(product / 2), -2, product))
     SG_ADD(0x517CC1Bp-28), SG_ADD(0x727220Ap-56), SG_ADD(0x94FE13Ap-84), SG_ADD(0xBE8FA9Ap-112);
     SG_ADD(0x6EE06DBp-140), SG_ADD(0x14ACC9Ep-168), SG_ADD(0x21C820Fp-196);
 #undef SG_ADD
-    const double whole = __builtin_rint(t), r = (t - whole) * 3.141592653589793, z = r * r;
-    double p = __builtin_fma(z, __builtin_fma(z, 1 / 6227020800.0, -1 / 39916800.0), 1 / 362880.0);
-    p = __builtin_fma(z, __builtin_fma(z, __builtin_fma(z, p, -1 / 5040.0), 1 / 120.0), -1 / 6.0);
+    const double whole = SG_LIBM(rint)(t), r = (t - whole) * 3.141592653589793, z = r * r;
+    double p = SG_LIBM(fma)(z, SG_LIBM(fma)(z, 1 / 6227020800.0, -1 / 39916800.0), 1 / 362880.0);
+    p = SG_LIBM(fma)(z, SG_LIBM(fma)(z, SG_LIBM(fma)(z, p, -1 / 5040.0), 1 / 120.0), -1 / 6.0);
     const sg_u32 sign = sg_bits((float)whole + 0x1.8p23f) << 31;
-    return sg_float(sg_bits((float)__builtin_fma(r * z, p, r)) ^ sign);
+    return sg_float(sg_bits((float)SG_LIBM(fma)(r * z, p, r)) ^ sign);
 }
 
 SG_INLINE float sg_sin_f32(float x) { return sg_select(x == 0, x, sg_shifted_sine(x, 0)); }
 SG_INLINE float sg_cos_f32(float x) { return sg_shifted_sine(x, 0.5); }
 #else
-#define sg_sin_f32 __builtin_sinf
-#define sg_cos_f32 __builtin_cosf
+#define sg_sin_f32 SG_LIBM(sinf)
+#define sg_cos_f32 SG_LIBM(cosf)
 #endif
 
-#define SG_LIBM(name) __builtin_##name
 #define SG_VECTORIZED(name) sg_##name##_f32

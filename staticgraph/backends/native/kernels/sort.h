@@ -13,13 +13,13 @@ SG_INLINE int is_before(real a, real b, int descending) {
 }
 
 /* A merge sort from the bottom up, which keeps equal keys in their order. It returns the half that has the result. */
-SG_INLINE item *merge_all(item *from, item *to, long count, int descending) {
-    for (long run = 1; run < count; run *= 2) {
-        for (long start = 0; start < count; start += 2 * run) {
-            const long middle = SG_MIN(start + run, count), end = SG_MIN(start + 2 * run, count);
-            long left = start, right = middle, at = start;
+SG_INLINE item *merge_all(item *from, item *to, sg_int count, int descending) {
+    for (sg_int run = 1; run < count; run *= 2) {
+        for (sg_int start = 0; start < count; start += 2 * run) {
+            const sg_int middle = SG_MIN(start + run, count), end = SG_MIN(start + 2 * run, count);
+            sg_int left = start, right = middle, at = start;
             while (left < middle && right < end) {
-                const long overtakes = is_before(from[right].key, from[left].key, descending);
+                const sg_int overtakes = is_before(from[right].key, from[left].key, descending);
                 to[at++] = from[left + ((right - left) & -overtakes)];
                 right += overtakes, left += 1 - overtakes;
             }
@@ -35,20 +35,20 @@ SG_INLINE item *merge_all(item *from, item *to, long count, int descending) {
 /* Whenever the list is full it is sorted and cut back, and from then on only keys before its last one join it. */
 SG_INLINE void sort_row(const sg_sort *p, const real *keys, sg_i64 *places, item *scratch, int descending) {
     item *list = scratch;
-    for (long at = 0, held = 0; at < p->length; held = p->count) {
+    for (sg_int at = 0, held = 0; at < p->length; held = p->count) {
         const int is_cut = held > 0;
         const real last = is_cut ? list[held - 1].key : 0;
         for (; at < p->length && held < p->capacity; at++)
             if (!is_cut || is_before(keys[at], last, descending)) list[held++] = (item){keys[at], at};
         list = merge_all(list, list == scratch ? scratch + p->capacity : scratch, held, descending);
     }
-    for (long at = 0; at < p->count; at++) places[at] = list[at].place;
+    for (sg_int at = 0; at < p->count; at++) places[at] = list[at].place;
 }
 
-static void sort_task(const sg_kernel *k, long task, long thread) {
+static void sort_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_sort *const p = k->params;
     item *const scratch = (item *)(k->scratch + thread * k->scratch_pitch);
-    for (long row = p->rows * task / p->tasks; row < p->rows * (task + 1) / p->tasks; row++) {
+    for (sg_int row = p->rows * task / p->tasks; row < p->rows * (task + 1) / p->tasks; row++) {
         const real *const keys = (const real *)k->parts.entry.args[0] + row * p->length;
         sg_i64 *const places = (sg_i64 *)k->parts.entry.args[1] + row * p->count;
         if (p->descending) sort_row(p, keys, places, scratch, 1);

@@ -9,18 +9,18 @@
 typedef struct {
     const real *a, *b;
     real *c;
-    const long *a_rows, *c_rows; /* Null for evenly spaced rows. */
-    const long *a_taps, *b_taps; /* Null for one tap, and for taps that follow each other in b. */
-    long a_pitch, c_pitch, a_step, b_step;
-    long rows, taps, depth;
+    const sg_int *a_rows, *c_rows; /* Null for evenly spaced rows. */
+    const sg_int *a_taps, *b_taps; /* Null for one tap, and for taps that follow each other in b. */
+    sg_int a_pitch, c_pitch, a_step, b_step;
+    sg_int rows, taps, depth;
     int accumulate;
     lookahead *ahead;
 } product;
 
-SG_INLINE void add_products(vec sum[8][4], const real *const a[8], long *index, const real *b, const int height, const int vectors,
+SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index, const real *b, const int height, const int vectors,
                     const int lanewise) {
-    __asm__("" : "+r"(*index)); /* Keeps one index for all rows, where GCC would work out each address. */
-    const long at = *index;
+    SG_OPAQUE(*index); /* Keeps one index for all rows, where GCC would work out each address. */
+    const sg_int at = *index;
     vec column[4];
     UNROLLED for (int j = 0; j < vectors; j++) column[j] = ((const vec *)b)[j];
     UNROLLED for (int i = 0; i < height; i++)
@@ -30,27 +30,27 @@ SG_INLINE void add_products(vec sum[8][4], const real *const a[8], long *index, 
 
 /* Rows from `first` on, of which `height` at most; the last is repeated to fill the tile. With `lanewise`, a is a
  * vector too, and each lane is a channel of its own. */
-SG_INLINE void register_tile(const product *p, long first, const int height, const int vectors, const int lanewise) {
-    const int prefetches = height > 4;
+SG_INLINE void register_tile(const product *p, sg_int first, const int height, const int vectors, const int lanewise) {
+    const int prefetches = SG_PREFETCHES && height > 4;
     trickle soon = {0};
     if (prefetches && p->ahead->size) soon = take_ahead(p->ahead, p->taps * p->depth);
     vec sum[8][4];
     const real *a[8];
-    const long last = p->rows - 1, a_step = p->a_step, b_step = p->b_step, depth = p->depth;
+    const sg_int last = p->rows - 1, a_step = p->a_step, b_step = p->b_step, depth = p->depth;
     UNROLLED for (int i = 0; i < height; i++) {
-        const long row = SG_MIN(first + i, last);
+        const sg_int row = SG_MIN(first + i, last);
         a[i] = p->a + (p->a_rows ? p->a_rows[row] : row * p->a_pitch);
         UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = (vec){0};
     }
     const real *b = p->b;
-    for (long t = 0, left = soon.length; t < p->taps; t++) {
-        long at = p->a_taps ? p->a_taps[t] : 0;
+    for (sg_int t = 0, left = soon.length; t < p->taps; t++) {
+        sg_int at = p->a_taps ? p->a_taps[t] : 0;
         if (p->b_taps) b = p->b + p->b_taps[t];
         const real *const end = b + depth * b_step;
-        for (long rest = depth; prefetches && soon.runs && rest;) {
-            const long steps = SG_MIN(rest, left);
+        for (sg_int rest = depth; prefetches && soon.runs && rest;) {
+            const sg_int steps = SG_MIN(rest, left);
             for (const real *const stop = b + steps * b_step; b != stop; at += a_step, b += b_step, soon.at += soon.step) {
-                __builtin_prefetch((const void *)soon.at, 0, 2);
+                SG_PREFETCH((const void *)soon.at);
                 add_products(sum, a, &at, b, height, vectors, lanewise);
             }
             rest -= steps;
@@ -59,7 +59,7 @@ SG_INLINE void register_tile(const product *p, long first, const int height, con
         for (; b != end; at += a_step, b += b_step) add_products(sum, a, &at, b, height, vectors, lanewise);
     }
     real *const c = p->c;
-    const long *const c_rows = p->c_rows, c_pitch = p->c_pitch;
+    const sg_int *const c_rows = p->c_rows, c_pitch = p->c_pitch;
     const int accumulate = p->accumulate;
     /* Adding c last makes a long sum two levels deep, which keeps its error low. */
     UNROLLED for (int i = 0; i < height; i++) {
@@ -72,8 +72,8 @@ SG_INLINE void register_tile(const product *p, long first, const int height, con
 
 /* Full tiles, then tiles of four. Two of those beat a full one and a nearly empty one. */
 SG_INLINE void all_tiles(const product *p, const int height, const int vectors, const int lanewise) {
-    long first = 0;
-    for (long left = p->rows; left > 4 && (left <= height || left > 8); left -= height, first += height)
+    sg_int first = 0;
+    for (sg_int left = p->rows; left > 4 && (left <= height || left > 8); left -= height, first += height)
         register_tile(p, first, height, vectors, lanewise);
     for (; first < p->rows; first += 4) register_tile(p, first, 4, vectors, lanewise);
 }
@@ -89,7 +89,7 @@ SG_LOCAL void multiply_4(const product *p) { all_tiles(p, SG_TILE_ROWS, 4, 0); }
 #endif
 
 /* One panel of at most PANEL columns. */
-SG_INLINE void multiply(const product *p, long columns) {
+SG_INLINE void multiply(const product *p, sg_int columns) {
     if (columns <= LANES) multiply_1(p);
 #if SG_PANEL_VECTORS == 2
     else multiply_2(p);
@@ -101,13 +101,13 @@ SG_INLINE void multiply(const product *p, long columns) {
 }
 
 /* The same in pieces of at most `most` steps, so that each piece of b serves all rows from the nearest cache. */
-SG_INLINE void multiply_in_pieces(const product *whole, long columns, long most, const int lanewise) {
+SG_INLINE void multiply_in_pieces(const product *whole, sg_int columns, sg_int most, const int lanewise) {
     product p = *whole;
-    const long taps = SG_MAX(1, most / whole->depth), pieces = (whole->depth + most - 1) / most;
-    const long depth = (whole->depth + pieces - 1) / pieces;
-    long t = 0;
+    const sg_int taps = SG_MAX(1, most / whole->depth), pieces = (whole->depth + most - 1) / most;
+    const sg_int depth = (whole->depth + pieces - 1) / pieces;
+    sg_int t = 0;
     do { /* At least once: a sum of no taps still clears c. */
-        for (long k = 0; k < whole->depth; k += depth, p.accumulate = 1) {
+        for (sg_int k = 0; k < whole->depth; k += depth, p.accumulate = 1) {
             p.taps = SG_MIN(taps, whole->taps - t), p.depth = SG_MIN(depth, whole->depth - k);
             p.a = whole->a + k * p.a_step, p.a_taps = whole->a_taps + t;
             p.b = whole->b + (k + (whole->b_taps ? 0 : t * whole->depth)) * p.b_step;

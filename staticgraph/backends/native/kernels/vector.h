@@ -1,10 +1,41 @@
 /* vector.h: the vector type. The includer defines `real`, SG_VECTOR_BYTES and SG_PANEL_VECTORS.
- * This header and those that build on it may be compiled with fused multiply-adds. */
+ * This header and those that build on it may be compiled with fused multiply-adds.
+ *
+ * With SG_PORTABLE a vector is one `real`. Drivers serve both if they compare through MASK or CHOOSE, and index by LANE. */
 #include "kernel.h"
 
-#define LANES ((long)(SG_VECTOR_BYTES / sizeof(real)))
 #define PANEL (SG_PANEL_VECTORS * LANES)
 #define WHOLE_VECTORS(count) (((count) + LANES - 1) / LANES * LANES)
-#define UNROLLED _Pragma("GCC unroll 16")
+#define CHOOSE(condition, a, b) blend((words)(condition), a, b)
 
+#ifdef SG_PORTABLE
+#define LANES ((sg_int)1)
+#define WORD_LANES 1
+#define LANE(vector, i) (vector)
+#define MASK(comparison) (0 - (words)(comparison))
+typedef real vec;
+typedef sg_u32 words;
+
+SG_INLINE vec blend(words mask, vec a, vec b) { return mask ? a : b; }
+SG_INLINE vec into_exponent(vec x) {
+    union { float value; sg_u32 bits; } both = {(float)x};
+    both.bits <<= 23;
+    return both.value;
+}
+#else
+#define LANES ((sg_int)(SG_VECTOR_BYTES / sizeof(real)))
+#define WORD_LANES (SG_VECTOR_BYTES / 4)
+#define LANE(vector, i) (vector)[i]
+#define MASK(comparison) ((words)(comparison))
+#if defined(__clang__) || __GNUC__ >= 12
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a < b)){__VA_ARGS__})
+#endif
 typedef real vec __attribute__((vector_size(SG_VECTOR_BYTES), aligned(sizeof(real)), may_alias));
+typedef sg_u32 words __attribute__((vector_size(SG_VECTOR_BYTES)));
+
+SG_INLINE vec blend(words mask, vec a, vec b) { return (vec)(((words)a & mask) | ((words)b & ~mask)); }
+/* Moves the low bits of each float32 to where its exponent lies. */
+SG_INLINE vec into_exponent(vec x) { return (vec)((words)x << 23); }
+#endif

@@ -1,0 +1,134 @@
+/* pool.h: the runtime with a persistent pool of threads.
+ *
+ * The pool serves one job at a time. A caller that finds it busy runs its tasks itself, and gets the same bits.
+ *
+ * Each thread owns a range of a job's tasks, and steals from the others when it is done. The caller waits only for
+ * tasks that were begun, so a worker that has lost its core to another process delays nothing else. */
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <time.h>
+
+#include "runtime.h"
+
+#define SG_SPIN_NANOSECONDS 300000
+
+static struct {
+    /* Next task, end, and the job's number of threads: 24, 24 and 16 bits. Winning a task proves that the job
+     * below is current, so it needs no lock. */
+    struct {
+        sg_u64 word;
+    } __attribute__((aligned(128))) ranges[SG_MOST_THREADS];
+    sg_int generation __attribute__((aligned(128)));
+    const sg_kernel *kernel;
+    sg_task *task;
+    sg_int done __attribute__((aligned(128)));
+    sg_int sleepers __attribute__((aligned(128)));
+    sg_int busy __attribute__((aligned(128)));
+    sg_int workers;
+} sg_pool;
+static pthread_mutex_t sg_mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t sg_wake = PTHREAD_COND_INITIALIZER;
+
+#if defined(__x86_64__)
+#define sg_pause() __builtin_ia32_pause()
+#elif defined(__aarch64__)
+#define sg_pause() __asm__ volatile("yield")
+#else
+#define sg_pause() ((void)0)
+#endif
+
+/* Yielding now and then keeps a waiting thread from starving one that shares its core. */
+static void sg_wait_a_little(sg_int *spins) {
+    if (++*spins % 64) sg_pause();
+    else sched_yield();
+}
+
+static void sg_work(sg_int thread) {
+    sg_int finished = 0, threads = thread + 1;
+    for (sg_int turn = 0; turn < threads; turn++) {
+        sg_u64 *range = &sg_pool.ranges[(thread + turn) % threads].word;
+        sg_u64 word = __atomic_load_n(range, __ATOMIC_ACQUIRE);
+        for (;;) {
+            const sg_int next = word & 0xFFFFFF, end = word >> 24 & 0xFFFFFF, limit = word >> 48;
+            if (turn == 0) threads = limit;
+            if (thread >= limit || next >= end) break;
+            const sg_u64 claimed = turn ? word - (1 << 24) : word + 1;
+            if (!__atomic_compare_exchange_n(range, &word, claimed, 0, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE)) continue;
+            if (thread && !finished) sg_flush_denormals(sg_pool.kernel->flush);
+            sg_pool.task(sg_pool.kernel, turn ? end - 1 : next, thread);
+            finished++;
+            word = __atomic_load_n(range, __ATOMIC_ACQUIRE);
+        }
+    }
+    if (finished) __atomic_add_fetch(&sg_pool.done, finished, __ATOMIC_RELEASE);
+}
+
+static sg_int sg_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000L + now.tv_nsec;
+}
+
+static void *sg_worker(void *thread) {
+    for (;;) {
+        const sg_int seen = __atomic_load_n(&sg_pool.generation, __ATOMIC_ACQUIRE);
+        sg_work((sg_int)thread);
+        const sg_int deadline = sg_nanoseconds() + SG_SPIN_NANOSECONDS;
+        for (sg_int spins = 0; __atomic_load_n(&sg_pool.generation, __ATOMIC_ACQUIRE) == seen;) {
+            sg_wait_a_little(&spins);
+            if (spins % 64 || sg_nanoseconds() < deadline) continue;
+            pthread_mutex_lock(&sg_mutex);
+            __atomic_add_fetch(&sg_pool.sleepers, 1, __ATOMIC_SEQ_CST);
+            while (__atomic_load_n(&sg_pool.generation, __ATOMIC_SEQ_CST) == seen) pthread_cond_wait(&sg_wake, &sg_mutex);
+            __atomic_sub_fetch(&sg_pool.sleepers, 1, __ATOMIC_SEQ_CST);
+            pthread_mutex_unlock(&sg_mutex);
+        }
+    }
+    return 0;
+}
+
+/* Only the forking thread lives on in a child. */
+static void sg_after_fork(void) {
+    sg_pool.workers = sg_pool.sleepers = sg_pool.busy = 0;
+    pthread_mutex_init(&sg_mutex, 0);
+    pthread_cond_init(&sg_wake, 0);
+}
+
+/* If a thread cannot be started, the others take its tasks. */
+static void sg_start_workers(sg_int wanted) {
+    static int watching;
+    if (!watching) watching = !pthread_atfork(0, 0, sg_after_fork);
+    sigset_t all, old; /* Signals such as Ctrl-C belong to the program's own threads. */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+    for (pthread_t id; sg_pool.workers < wanted; sg_pool.workers++) {
+        if (pthread_create(&id, 0, sg_worker, (void *)(sg_pool.workers + 1))) break;
+        pthread_detach(id);
+    }
+    pthread_sigmask(SIG_SETMASK, &old, 0);
+}
+
+static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count) {
+    const sg_int threads = SG_MIN(kernel->threads, count);
+    if (threads <= 1 || __atomic_exchange_n(&sg_pool.busy, 1, __ATOMIC_ACQUIRE)) {
+        for (sg_int index = 0; index < count; index++) task(kernel, index, 0);
+        return;
+    }
+    if (sg_pool.workers < threads - 1) sg_start_workers(threads - 1);
+    sg_pool.kernel = kernel, sg_pool.task = task;
+    __atomic_store_n(&sg_pool.done, 0, __ATOMIC_RELAXED);
+    for (sg_int thread = 0; thread < threads; thread++) {
+        const sg_u64 next = count * thread / threads, end = count * (thread + 1) / threads;
+        __atomic_store_n(&sg_pool.ranges[thread].word, next | end << 24 | (sg_u64)threads << 48, __ATOMIC_RELEASE);
+    }
+    __atomic_add_fetch(&sg_pool.generation, 1, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&sg_pool.sleepers, __ATOMIC_SEQ_CST)) {
+        pthread_mutex_lock(&sg_mutex);
+        pthread_cond_broadcast(&sg_wake);
+        pthread_mutex_unlock(&sg_mutex);
+    }
+    sg_work(0);
+    for (sg_int spins = 0; __atomic_load_n(&sg_pool.done, __ATOMIC_ACQUIRE) < count;) sg_wait_a_little(&spins);
+    __atomic_store_n(&sg_pool.busy, 0, __ATOMIC_RELEASE);
+}

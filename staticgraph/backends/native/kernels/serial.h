@@ -1,0 +1,6 @@
+/* serial.h: the runtime on the caller's thread alone. It needs no operating system. */
+#include "runtime.h"
+
+static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count) {
+    for (sg_int index = 0; index < count; index++) task(kernel, index, 0);
+}
