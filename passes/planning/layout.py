@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.origin import inheriting
@@ -67,6 +69,12 @@ def _strides_behind(view: Tensor, strides: Ints) -> Ints | None:
     return None if restrided is None else restrided[0]
 
 
+def _order_of_repeats(strides: Ints) -> list[int]:
+    """The axes as they lie in memory. One that repeats the elements stays behind the axis before it."""
+    keys = list(itertools.accumulate(map(abs, strides), lambda before, own: own or before, initial=sys.maxsize))
+    return sorted(range(len(strides)), key=lambda axis: -keys[axis + 1])
+
+
 def _wishes(graph: StepGraph) -> dict[Tensor, Ints]:
     """The strides with which a value's axes can be merged as it stands, as when heads are joined again."""
     wishes: dict[Tensor, Ints] = {}
@@ -100,6 +108,7 @@ class _Layout:
         self.claimed: set[Tensor] = set()  # They are written into state or into a concatenation.
         self.parts: Places = {}  # Where in their concatenation.
         self.private: set[Tensor] = set()  # They have one reader.
+        self.for_views: set[Tensor] = set()  # Copies that exist only for a view. Any strides that suit it will do.
         self.copies: dict[Tensor, Tensor] = {}
         self.results: dict[tuple[Op, Tensor], Tensor] = {}
 
@@ -173,7 +182,18 @@ class _Layout:
 
     def place_view(self, view: Tensor) -> Tensor:
         if (place := _viewed(view, self.places)) is None:
-            return self.place_view(view.op(self.copied(view.inputs[0])))
+            (x,) = view.inputs
+            copy = self.copied(x)
+            self.private.add(copy)
+            self.for_views.add(copy)
+            own_order = dense(x.dims, _order_of_repeats(self.places[x].strides))
+            if (
+                self.target.channels_last
+                and 0 in self.places[x].strides
+                and cast(View, view.op).restride(x.dims, own_order)
+            ):
+                self.places[copy] = Place(copy, own_order)  # So an upsampled image keeps its channels last.
+            return self.place_view(view.op(copy))
         self.places[view] = place
         return view
 
@@ -185,7 +205,8 @@ class _Layout:
         writer = part
         if isinstance(part.op, Reshape) and has_strides:
             writer, strides = part.inputs[0], self.places[part.inputs[0]].strides
-        while self.is_free(part) and writer.op.kind is Kind.VIEW and writer.inputs[0] in self.private:
+        is_free = self.is_free(part) or self.places[part].base in self.for_views
+        while is_free and writer.op.kind is Kind.VIEW and writer.inputs[0] in self.private:
             if (behind := _strides_behind(writer, strides)) is None:
                 break
             writer, strides = writer.inputs[0], behind

@@ -13,13 +13,13 @@ from staticgraph.functions.products import weight
 from staticgraph.ir.dtypes import FLOAT64, is_float
 from staticgraph.ir.sizes import Dim, Shape, larger, product
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.broadcast import full, sum_over
+from staticgraph.ops.broadcast import broadcast, full, sum_over
 from staticgraph.ops.cast import StopGradient, cast, expect, widen
 from staticgraph.ops.einsum import einsum
 from staticgraph.ops.elementwise import apply, same_dtype
 from staticgraph.ops.leaves import State
 from staticgraph.ops.normalization import FixedNormalization, Normalization
-from staticgraph.ops.reductions import BatchMean, Variance, extent
+from staticgraph.ops.reductions import BatchMean, Mean, Variance, extent
 from staticgraph.ops.shaping import Ints, reshape, resized
 from staticgraph.ops.slicing import narrow, pad
 from staticgraph.ops.updates import MovingAverage
@@ -161,18 +161,28 @@ def _in_groups(where: str, x: Tensor, groups: Dim) -> Tensor:
 
 
 def _each_group(where: str, x: Tensor, groups: Dim, gamma: Operand | None, beta: Operand | None, eps: float) -> Tensor:
-    grouped = _in_groups(where, x, groups)
-    axes, shape = tuple(range(2, grouped.ndim)), (1, *grouped.shape[1:3], *(1,) * (x.ndim - 2))
+    """The statistics of a group come from those of its channels.
+
+    So x keeps its shape: vectors run across all channels, and a convolution can normalize while it loads.
+    """
+    wide, axes, ones = widen(x), tuple(range(2, x.ndim)), (1,) * (x.ndim - 2)
+    by_group, by_channel = _in_groups(where, x, groups).shape[:3], (*x.shape[:2], *ones)
+    mean, var = (
+        reshape(each, by_group)
+        for each in ((BatchMean(axes)(wide), Variance(axes)(wide)) if axes else (wide, full(x.shape, 0, wide.dtype)))
+    )
+    if by_group[2] != 1:
+        mean, var = BatchMean((2,))(mean), Mean((2,))(var) + Variance((2,))(mean)
     affine = (
-        full(shape, usual, grouped.dtype)
+        full(by_channel, usual, wide.dtype)
         if given is None
-        else reshape(expect(weight(where, given, x), x.shape[1:2], f"{where}: {name}"), shape)
+        else broadcast(
+            reshape(expect(weight(where, given, x), x.shape[1:2], f"{where}: {name}"), (x.shape[1], *ones)), by_channel
+        )
         for name, given, usual in (("gamma", gamma, 1), ("beta", beta, 0))
     )
-    y = Normalization(axes, within(where, "eps", eps, 0))(
-        grouped, *affine, BatchMean(axes)(grouped), Variance(axes)(grouped)
-    )
-    return cast(reshape(y, x.shape), x.dtype)
+    statistics = (reshape(broadcast(each, by_group), by_channel) for each in (mean, var))
+    return cast(FixedNormalization(axes, within(where, "eps", eps, 0))(wide, *affine, *statistics), x.dtype)
 
 
 def group_normalization(

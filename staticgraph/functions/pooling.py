@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import operator
 from typing import Any
 
 import numpy as np
 
 from staticgraph.errors import ArgumentError, ShapeError
-from staticgraph.functions.arrangement import repeat
 from staticgraph.functions.checks import (
     Operand,
     PerAxis,
@@ -242,9 +241,11 @@ def _unpooled(x: Tensor, window: Window) -> Tensor:
         and not any(window.pad)
         and window.size == tuple(map(operator.mul, window.out, window.kernel))
     ):
-        return functools.reduce(
-            lambda y, axis: repeat(y, window.kernel[axis], 2 + axis), reversed(range(window.ndim)), x
+        apart, repeated = (
+            (*x.shape[:2], *itertools.chain(*zip(window.out, times, strict=True)))
+            for times in ((1,) * window.ndim, window.kernel)
         )
+        return reshape(broadcast(reshape(x, apart), repeated), x.shape[:2] + window.size)
     spread = reshape(x, x.shape[:2] + (1,) * window.ndim + window.out)
     return Col2im(window)(broadcast(spread, x.shape[:2] + window.kernel + window.out))
 

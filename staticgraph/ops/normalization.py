@@ -36,6 +36,9 @@ class FixedNormalization(Op):
     ) -> tuple[Tensor | None, ...]:
         inverse, centred = self.inverse_deviation(var), x - mean
         gx = gy * (gamma * inverse)
+        if gamma.shape == beta.shape == mean.shape == var.shape:  # Then two sums serve all four.
+            total, g_gamma = SumTo(var.shape)(gy), SumTo(var.shape)(gy * centred) * inverse
+            return gx, g_gamma, total, -total * (gamma * inverse), g_gamma * gamma * (inverse * inverse * -0.5)
         g_var = SumTo(var.shape)(gx * centred) * (inverse * inverse * -0.5)
         g_gamma = SumTo(gamma.shape)(gy * centred * inverse)
         return gx, g_gamma, SumTo(beta.shape)(gy), -SumTo(mean.shape)(gx), g_var

@@ -106,12 +106,18 @@ KERNELS = [(3, 3), (3, 3), (5, 5), (3, 3, 3), (3,), (7,), (1, 3), (3, 5), (2, 4)
 @settings(max_examples=2 * EXAMPLES)
 @given(st.sampled_from(KERNELS), st.data(), seeds, thread_counts)
 def test_winograd(kernel, data, seed, threads):
-    size = [k + extra for k, extra in zip(kernel, data.draw(tuples(len(kernel), 2, (50, 15, 6)[len(kernel) - 1])))]
+    dilate = data.draw(st.tuples(*[st.sampled_from([1, 1, 2, 3, 7][: 6 - len(kernel)])] * len(kernel)))
+    extra = data.draw(tuples(len(kernel), 2, (50, 15, 6)[len(kernel) - 1]))
+    size = [(k + 1) * d + e - 1 for k, d, e in zip(kernel, dilate, extra)]
     inputs, outputs = data.draw(st.tuples(*[st.sampled_from([4, 9, 16, 35, 72, 140][: 8 - len(kernel)])] * 2))
     pad, groups = data.draw(tuples(len(kernel), 0, 3)), data.draw(st.integers(1, 2))
     shapes = [(data.draw(st.integers(1, 3)), inputs * groups, *size), (outputs * groups, inputs, *kernel)]
     compare_forced(
-        lambda d: d.winograd, lambda x, w: F.convolution_nd(F.relu(x), w, pad=pad, groups=groups), shapes, seed, threads
+        lambda d: d.winograd,
+        lambda x, w: F.convolution_nd(F.relu(x), w, pad=pad, groups=groups, dilate=dilate),
+        shapes,
+        seed,
+        threads,
     )
 
 
@@ -176,3 +182,17 @@ def test_large_images_with_channels_first(inputs, outputs):
         return y + F.mean(y, (0, 2, 3), keepdims=True)
 
     compare(build, [(4, inputs, 32, 32), (outputs, inputs, 3, 3), (4, outputs, 32, 32)], 0, 2)
+
+
+@pytest.mark.parametrize("factor", [(2, 2), (1, 3)])
+def test_an_upsampled_image_is_written_once_into_its_concatenation(factor):
+    def build(x, skip, w):
+        low, high = (F.convolution_2d(image, w, pad=1) for image in (x, skip))
+        joined = F.concat([F.unpooling_2d(low, factor, cover_all=False), high])
+        return F.convolution_2d(F.group_normalization(joined, 4), F.concat([w, w]), pad=1)
+
+    shapes = [(2, 6, 5, 7), (2, 6, 5 * factor[0], 7 * factor[1]), (6, 6, 3, 3)]
+    compare(build, shapes, 0, 2)
+    inputs = [sg.input(f"x{k}", shape) for k, shape in enumerate(shapes)]
+    kernels = sg.compile(inputs, build(*inputs), backend="native").plan().kernels
+    assert sum(kernel.ops == ("copy",) and kernel.shape[0] == 2 for kernel in kernels) <= 2  # With that of the result.

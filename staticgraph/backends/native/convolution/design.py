@@ -153,7 +153,8 @@ def winograd_tiles(problem: Problem) -> list[Ints]:
         or not all(s.is_plain for s in spatial)
     ):
         return []
-    return [(1, *tile) for tile in tile_choices(problem.kernel, tuple(sweep.positions for sweep in spatial))]
+    outputs = tuple(ceil_div(sweep.positions, sweep.dilation) for sweep in spatial)
+    return [(1, *tile) for tile in tile_choices(problem.kernel, outputs)]
 
 
 def group_blocks(problem: Problem) -> list[int]:

@@ -46,8 +46,17 @@ class Sweep:
 
     @property
     def is_plain(self) -> bool:
-        """Adjacent taps, and adjacent outputs from adjacent inputs, as Winograd needs."""
-        return len(self.phases) == 1 and self.stride == 1 and self.reach == self.taps
+        """Evenly spaced taps, and adjacent outputs from adjacent inputs, as Winograd needs."""
+        return len(self.phases) == 1 and self.stride == 1
+
+    @functools.cached_property
+    def dilation(self) -> int:
+        """Of a plain sweep. The pixels of a Winograd tile lie this far apart, so that many tiles are interleaved."""
+        return (self.reach - 1) // (self.taps - 1) if self.taps > 1 else 1
+
+    def period(self, tile: int) -> int:
+        """The fewest positions that whole tiles cover."""
+        return tile * self.dilation if tile > 1 else 1
 
     def extent_in(self, positions: int) -> int:
         return (positions - 1) * self.stride + self.reach
@@ -134,11 +143,15 @@ class Box:
     def tiling(self, extent: Ints, pixel_pitch: int, pitch: int, point_pitch: int) -> Tiling:
         """For the pixels of the input or of the result."""
         pixels = dense_strides(extent, pixel_pitch)
+        firsts = [
+            [at for at in range(q) if at % sweep.period(m) < sweep.dilation]
+            for sweep, q, m in zip(self.sweeps, self.positions, self.tile, strict=True)
+        ]
         return Tiling(
             pitch=pitch,
             point_pitch=point_pitch,
-            offsets=grid([range(0, q, m) for q, m in zip(self.positions, self.tile, strict=True)], pixels),
-            pixel_strides=pixels[1:],
+            offsets=grid(firsts, pixels),
+            pixel_strides=[step * sweep.dilation for step, sweep in zip(pixels, self.sweeps, strict=True)][1:],
             point_strides=dense_strides(spans(self.sweeps, self.tile), point_pitch),
         )
 
@@ -154,10 +167,11 @@ def spans(sweeps: Sequence[Sweep], tile: Ints) -> Ints:
 
 def shrinking_boxes(sweeps: Sequence[Sweep], tile: Ints) -> Iterator[Box]:
     """From large to small: fewer images first, then towards a cube that is twice as long along its rows."""
-    totals = [ceil_div(sweep.positions, m) for sweep, m in zip(sweeps, tile, strict=True)]
+    periods = [sweep.period(m) for sweep, m in zip(sweeps, tile, strict=True)]
+    totals = [ceil_div(sweep.positions, m) for sweep, m in zip(sweeps, periods, strict=True)]
     tiles = list(totals)
     while True:
-        positions = tuple(count * m for count, m in zip(tiles, tile, strict=True))
+        positions = tuple(count * m for count, m in zip(tiles, periods, strict=True))
         if math.prod(positions) <= MOST_BOX_PIXELS:
             yield Box(sweeps, positions, tile)
         if max(tiles) == 1:
