@@ -17,6 +17,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph.backends import thread_count
 from staticgraph.backends.native.toolchain import find_toolchain
+from staticgraph.backends.storage import aligned_empty
 
 CHAINS = 12  # Independent sums: more than the latency of a multiply-add times the units that do them.
 BARE_LOOP = """
@@ -55,9 +56,14 @@ def bare_loop(threads):
 def product(rows, depth, columns, transa, transb, threads):
     rng = np.random.default_rng(0)
     shapes = (depth, rows) if transa else (rows, depth), (columns, depth) if transb else (depth, columns)
-    arrays = [rng.standard_normal(shape, "float32") for shape in shapes]
+    arrays = [
+        rng.standard_normal(dtype="float32", out=aligned_empty(shape, np.dtype("float32"), "an operand"))
+        for shape in shapes
+    ]
     a, b = sg.input("a", shapes[0]), sg.input("b", shapes[1])
-    function = sg.compile([a, b], F.matmul(a, b, transa=transa, transb=transb), backend="native", threads=threads)
+    result = sg.state(np.zeros((rows, columns), "float32"))  # As within a step, it needs no fresh pages.
+    updates = {result: F.matmul(a, b, transa=transa, transb=transb)}
+    function = sg.compile([a, b], [], updates=updates, backend="native", threads=threads)
     function(*arrays)
     return lambda: function(*arrays)
 

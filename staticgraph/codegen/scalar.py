@@ -23,10 +23,11 @@ class Formula(NamedTuple):
     exact: bool = False  # Of float16 values it gives a float16 value, with no rounding.
 
 
-def _libm(name: str, operands: str = "{0}", vectorized: bool = False, exact: bool = False) -> Formula:
-    """A function of C's library. If it is ``vectorized``, scalar.h has a float32 form without branches."""
+def _libm(name: str, operands: str = "{0}", vectorized: int = 0, exact: bool = False) -> Formula:
+    """A function of C's library. For floats of up to ``vectorized`` bits, the headers have a form without branches."""
     float32 = f"SG_VECTORIZED({name})" if vectorized else f"SG_LIBM({name}f)"
-    return Formula(f"SG_LIBM({name})({operands})", f"{float32}({operands})", exact=exact)
+    float64 = f"SG_VECTORIZED_F64({name})" if vectorized == 64 else f"SG_LIBM({name})"
+    return Formula(f"{float64}({operands})", f"{float32}({operands})", exact=exact)
 
 
 FUNCTIONS = {
@@ -35,10 +36,10 @@ FUNCTIONS = {
     "multiply": Formula("{0} * {1}", signed="({u}){0} * ({u}){1}"),
     "divide": Formula("{0} / {1}"),
     "floor_divide": Formula("sg_floor_divide({0}, {1})"),
-    "power": _libm("pow", "{0}, {1}"),
+    "power": _libm("pow", "{0}, {1}", vectorized=32),
     "maximum": Formula("sg_choose(({0} > {1}) | sg_is_nan({0}), {0}, {1})", exact=True),
     "minimum": Formula("sg_choose(({0} < {1}) | sg_is_nan({0}), {0}, {1})", exact=True),
-    "fmod": _libm("fmod", "{0}, {1}", vectorized=True, exact=True),
+    "fmod": _libm("fmod", "{0}, {1}", vectorized=32, exact=True),
     "copysign": _libm("copysign", "{0}, {1}", exact=True),
     "where": Formula("{0} ? {1} : {2}", exact=True),
     "negative": Formula("-{0}", signed="0 - ({u}){0}", exact=True),
@@ -47,16 +48,16 @@ FUNCTIONS = {
     "sign": Formula("{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", exact=True),
     "floor": _libm("floor", exact=True),
     "rint": _libm("rint", exact=True),
-    "exp": _libm("exp", vectorized=True),
-    "expm1": _libm("expm1", vectorized=True),
-    "log": _libm("log", vectorized=True),
-    "log1p": _libm("log1p", vectorized=True),
+    "exp": _libm("exp", vectorized=64),
+    "expm1": _libm("expm1", vectorized=64),
+    "log": _libm("log", vectorized=64),
+    "log1p": _libm("log1p", vectorized=64),
     "sqrt": _libm("sqrt"),
-    "sin": _libm("sin", vectorized=True),
-    "cos": _libm("cos", vectorized=True),
-    "tanh": _libm("tanh", vectorized=True),
-    "sigmoid": Formula("1 / (1 + SG_LIBM(exp)(-{0}))", "1 / (1 + SG_VECTORIZED(exp)(-{0}))"),
-    "erf": _libm("erf", vectorized=True),
+    "sin": _libm("sin", vectorized=32),
+    "cos": _libm("cos", vectorized=32),
+    "tanh": _libm("tanh", vectorized=64),
+    "sigmoid": Formula("1 / (1 + SG_VECTORIZED_F64(exp)(-{0}))", "SG_VECTORIZED(sigmoid)({0})"),
+    "erf": _libm("erf", vectorized=32),
     "less": Formula("{0} < {1}"),
     "less_equal": Formula("{0} <= {1}"),
     "equal": Formula("{0} == {1}"),

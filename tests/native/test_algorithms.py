@@ -4,6 +4,7 @@ The cost models would send small shapes to one algorithm, so these tests choose 
 STATICGRAPH_TEST_EXAMPLES sets the number of shapes for a longer run.
 """
 
+import math
 import os
 import random
 
@@ -194,5 +195,5 @@ def test_an_upsampled_image_is_written_once_into_its_concatenation(factor):
     shapes = [(2, 6, 5, 7), (2, 6, 5 * factor[0], 7 * factor[1]), (6, 6, 3, 3)]
     compare(build, shapes, 0, 2)
     inputs = [sg.input(f"x{k}", shape) for k, shape in enumerate(shapes)]
-    kernels = sg.compile(inputs, build(*inputs), backend="native").plan().kernels
-    assert sum(kernel.ops == ("copy",) and kernel.shape[0] == 2 for kernel in kernels) <= 2  # With that of the result.
+    kernels = sg.compile(inputs, F.sum(build(*inputs)), backend="native").plan().kernels
+    assert sum(kernel.ops == ("copy",) and math.prod(kernel.shape) == math.prod(shapes[1]) for kernel in kernels) == 1

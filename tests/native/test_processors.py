@@ -55,7 +55,8 @@ def test_every_driver_is_c11_when_portable(dialect):
     templates = ("matmul.h", "convolution.h", "filter_gradient.h", "attention_gradient.h", "scatter.h", "sort.h")
     units = [Unit("", name, real=real) for name in templates for real in ("float", "double")]
     text = compose(
-        [SERIAL_RUNTIME, *(Unit("", name) for name in ("scalar.h", "loop.h", "put.h")), *units], PROCESSORS["portable"]
+        [SERIAL_RUNTIME, *(Unit("", name) for name in ("scalar_wide.h", "loop.h", "put.h")), *units],
+        PROCESSORS["portable"],
     )
 
     def compiler(*flags):

@@ -28,6 +28,7 @@ SPECIAL = [
 ]
 EXACT = {
     F.exp: np.exp,
+    F.expm1: np.expm1,
     F.log: np.log,
     F.tanh: np.tanh,
     F.sin: np.sin,
@@ -56,6 +57,44 @@ def test_within_a_few_ulp(function):
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(got[:2]), np.signbit(rounded[:2]))
     assert error.max() <= 4
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh"])
+def test_float64_is_within_a_few_ulp_of_numpy(name):
+    rng = np.random.default_rng(0)
+    anything = rng.integers(0, 2**64, 50_000, np.uint64).view("f8")
+    edges = [5e-324, 1e-310, 709.78, 709.79, -745.1, -745.2, 1.7e308]
+    values = np.concatenate([SPECIAL, edges, anything, rng.normal(0, 2, 50_000), rng.uniform(-750, 750, 20_000)])
+    x = sg.input("x", values.shape, "f8")
+    got = sg.compile([x], getattr(F, name)(x), backend="native")(values)
+    with np.errstate(all="ignore"):
+        want = getattr(np, name)(values)
+        finite = np.isfinite(want)
+        error = np.abs(got - want)[finite] / np.spacing(np.abs(want[finite]).clip(0, 1e308))
+    np.testing.assert_array_equal(got[~finite], want[~finite])
+    np.testing.assert_array_equal(np.signbit(got[:2]), np.signbit(want[:2]))
+    assert error.max() <= 4
+
+
+def test_powers_follow_c():
+    rng = np.random.default_rng(0)
+    edges = np.array([*SPECIAL, 0.5, -0.5, 2, -2, 3, -3, 2**24 - 1, 2**24, 1 + 2**-23, 1 - 2**-24], "f4")
+    a, b = (grid.ravel() for grid in np.meshgrid(edges, edges))
+    a = np.concatenate([a, np.exp(rng.normal(0, 4, 20_000)), rng.normal(0, 4, 20_000)], dtype="f4")
+    b = np.concatenate([b, rng.normal(0, 8, 20_000), rng.integers(-40, 40, 20_000)], dtype="f4")
+    x, y = sg.input("x", a.shape), sg.input("y", b.shape)
+    got = sg.compile([x, y], x**y, backend="native")(a, b)
+    with np.errstate(all="ignore"):
+        want = np.power(a.astype("f8"), b.astype("f8")).astype("f4")
+    np.testing.assert_allclose(got, want, rtol=1.2e-7, atol=1.5e-45)
+    np.testing.assert_array_equal(np.signbit(got[~np.isnan(want)]), np.signbit(want[~np.isnan(want)]))
+
+
+def test_saturating_functions_reach_their_bounds_and_stay_within():
+    values = np.append(np.linspace(2, 30, 400_000), np.inf).astype("f4")
+    x = sg.input("x", values.shape)
+    for y in sg.compile([x], [F.tanh(x), F.erf(x), F.sigmoid(x), -F.tanh(-x)], backend="native")(values):
+        assert y.max() == 1 and (y[values > 18] == 1).all()
 
 
 def test_exact_points():

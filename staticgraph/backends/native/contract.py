@@ -122,11 +122,22 @@ class Matmul(Record):
     column_block: int
     row_blocks: int
     column_blocks: int
+    pieces: int  # Blocks of the depth.
     packed_b: bool  # It is [panel][depth][PANEL] already.
+    holds_b: bool
     pack_a: bool
+    a_by_depth: bool  # The rows of a, or the columns of b, are adjacent in memory.
+    b_by_depth: bool
+    expects_a: bool  # It is a plain matrix that is large enough to prefetch.
+    expects_b: bool
     a_pitch: int
     tile_pitch: int
-    expects_b: bool  # It is large enough to prefetch.
+    panel_pitch: int  # 0 if each panel takes the place of the last one, like the next.
+    piece_pitch: int
+    panels_at: int  # Where in the scratch.
+    a_at: int
+    result_at: int
+    earlier_at: int
     slots: int  # Sets of running reductions, in the workspace.
     slot_bytes: int
 

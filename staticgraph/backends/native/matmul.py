@@ -1,9 +1,7 @@
-"""Blocking for matmul.h."""
+"""The launch of matmul.h, and weights that are packed for it once."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -19,9 +17,9 @@ from staticgraph.backends.native.cpu import (
     Machine,
     Scratch,
     ceil_div,
-    even_block,
 )
 from staticgraph.backends.native.image import Launch
+from staticgraph.backends.native.matmul_design import PACK_CYCLES, Product, best_block
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.nest import Loop, merge_axes
 from staticgraph.codegen.scalar import value_type
@@ -33,12 +31,9 @@ from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.shaping import Ints, reshape, transpose
 from staticgraph.ops.slicing import pad
 
-ROWS_SHARE = 3 / 4  # Of the longest side of a block.
-CUTS = (1, 2, 3, 4, 6, 8, 16)  # Of the largest block, to give the candidates.
-LATE = 0.2  # The share of a task by which the last thread finishes after the others.
+HELD_BYTES = 128  # At the start of the scratch, for the note of what a thread has packed.
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
 LARGE_WEIGHT_BYTES = 16 << 20  # A second copy of more has to save more.
-PACK_CYCLES = 0.7  # For each element.
 
 
 def _vector_side(node: Tensor) -> tuple[int, Ints]:
@@ -125,7 +120,9 @@ class MatmulKernel:
         )
         self.depth = group(sorted(op.roles.depth, key=lambda label: 0 if self.packed else -abs(a_strides[label])))
         self.threads = machine.threads_for(self.batch.count * self._cycles())
+        self.scratch = Scratch(HELD_BYTES)
         self.params = self._params()
+        self.workspace_bytes, self.scratch_bytes = self.params.slots * self.params.slot_bytes, self.scratch.nbytes
 
     def _cycles(self) -> float:
         """Of one matrix."""
@@ -133,67 +130,71 @@ class MatmulKernel:
         epilogue = rows * columns * (1 + len(self.kernel.body)) / 8
         return self.machine.product_cycles(rows, columns, depth) + PACK_CYCLES * depth * columns + epilogue
 
+    def _packs_a(self, by_depth: bool) -> bool:
+        """Strides that meet few sets of the cache, or many pages, make a copy pay if several panels read it."""
+        if self.depth.axes > 1 or self.machine.cpu.portable:
+            return self.depth.axes > 1
+        item, along = self.machine.itemsize, self.depth.a_stride[0]
+        across = self.rows.a_stride[-1]
+        is_awkward = (
+            along * item % 256 == 0 or along * item > 1024 if by_depth else along != 1 or across * item % 2048 == 0
+        )
+        is_large = self.rows.count * self.depth.count * item > 2 * PANEL_BYTES
+        return is_awkward and is_large and self.columns.count > 2 * self.machine.panel
+
     def _params(self) -> contract.Matmul:
         machine, item = self.machine, self.machine.itemsize
         batch, rows, depth, columns = self.batch.count, self.rows.count, self.depth.count, self.columns.count
-        depth_block = even_block(depth, min(machine.cpu.limits.most_side, machine.most_depth(columns)), 4)
-        height, width = _best_block(machine, self.threads, batch, rows, depth, columns, depth_block, self.packed)
-        row_blocks = ceil_div(rows, height)
-        plain_b = self.depth.axes == self.columns.axes == 1 and not self.packed
+        a_by_depth = self.rows.a_stride[-1] == 1 and self.depth.a_stride[-1] != 1
+        b_by_depth = self.columns.axes == self.columns.b_stride[0] == 1 and not machine.cpu.portable
+        pack_a = self._packs_a(a_by_depth)
+        streams = sum(
+            access.buffer.nbytes > STREAMED_BYTES
+            for x, access in (self.kernel.reads | self.kernel.writes).items()
+            if x not in self.node.inputs
+        )
+        block = best_block(
+            Product(machine, self.threads, batch, rows, depth, columns, self.packed, pack_a, b_by_depth, streams)
+        )
+        row_blocks, pieces = ceil_div(rows, block.rows), ceil_div(depth, block.depth)
+        panel = machine.odd_lines(block.depth * machine.panel)
+        panels = ceil_div(block.columns, machine.panel) if block.holds_b or b_by_depth else 1
+        a_lines, a_width = (block.depth, block.rows) if a_by_depth else (block.rows, block.depth)
+        tile_pitch = machine.pitch(min(block.columns, columns))
         return contract.Matmul(
             batch=self.batch,
             rows=self.rows,
             depth=self.depth,
             columns=self.columns,
-            row_block=height,
-            depth_block=depth_block,
-            column_block=width,
+            row_block=block.rows,
+            depth_block=block.depth,
+            column_block=block.columns,
             row_blocks=row_blocks,
-            column_blocks=ceil_div(columns, width),
+            column_blocks=ceil_div(columns, block.columns),
+            pieces=pieces,
             packed_b=self.packed,
-            # Packing pays once a is read for several panels, and is too large for the nearest cache.
-            pack_a=self.depth.axes > 1 or (columns > 2 * machine.panel and rows * depth * item > 2 * PANEL_BYTES),
-            a_pitch=machine.odd_lines(depth_block),
-            tile_pitch=machine.pitch(min(width, columns)),
-            expects_b=plain_b and columns * depth * item > STREAMED_BYTES,
+            holds_b=block.holds_b,
+            pack_a=pack_a,
+            a_by_depth=a_by_depth,
+            b_by_depth=b_by_depth,
+            expects_a=self.depth.axes == self.rows.axes == 1 and rows * depth * item > STREAMED_BYTES,
+            expects_b=self.depth.axes == self.columns.axes == 1
+            and not self.packed
+            and columns * depth * item > STREAMED_BYTES,
+            a_pitch=machine.odd_lines(a_width),
+            tile_pitch=tile_pitch,
+            panel_pitch=panel * (panels > 1),
+            piece_pitch=panel * panels * block.holds_b,
+            panels_at=self.scratch.take(panel * panels * (pieces if block.holds_b else 1) * item),
+            a_at=self.scratch.take(pack_a * a_lines * machine.odd_lines(a_width) * item),
+            result_at=self.scratch.take(block.rows * tile_pitch * item),
+            earlier_at=self.scratch.take((pieces > PIECES_PER_SUM) * block.rows * tile_pitch * item),
             slots=min(batch * row_blocks, self.threads * TASKS_PER_THREAD * 2 if self.threads > 1 else 1),
             slot_bytes=totals_bytes(self.kernel),
         )
-
-    @property
-    def workspace_bytes(self) -> int:
-        return self.params.slots * self.params.slot_bytes
-
-    @property
-    def scratch_bytes(self) -> int:
-        p = self.params
-        tiles = 2 if p.depth.count > PIECES_PER_SUM * p.depth_block else 1
-        elements = p.depth_block * self.machine.panel + p.row_block * (tiles * p.tile_pitch + p.pack_a * p.a_pitch)
-        return Scratch(elements * self.machine.itemsize).nbytes
 
     def launch(self, literal: bool) -> Launch:
         widths = block_widths(self.columns.count, self.params.column_block) if literal else ()
         epilogue = Epilogue(self.kernel, Tile(self.row_axes, self.column_axes, widths), literal)
         entry = Part(function=driver("matmul.h", "sg_run_matmul", value_type(self.node.dtype)), args=self.operands)
         return Launch(Parts(entry=entry, store=epilogue.store(), totals=epilogue.totals()), self.params, self.threads)
-
-
-@functools.lru_cache(maxsize=4096)
-def _best_block(
-    machine: Machine, threads: int, batch: int, rows: int, depth: int, columns: int, depth_block: int, packed: bool
-) -> tuple[int, int]:
-    """The height and the width of a task's block of the result."""
-
-    def cost(block: tuple[int, int]) -> float:
-        height, width = block
-        tasks = batch * ceil_div(rows, height) * ceil_div(columns, width)
-        held = (height * width + depth_block * (height + width)) * machine.itemsize
-        each = machine.product_cycles(height, width, depth) + depth * PACK_CYCLES * (width + height) + 300
-        spilled = 1 + 0.05 * max(0, held / machine.cpu.cache_bytes - 0.8)
-        return (ceil_div(tasks, threads) + LATE * (threads > 1)) * each * spilled
-
-    most_side = machine.cpu.limits.most_side
-    heights = {min(rows, even_block(rows, int(ROWS_SHARE * most_side) // cut, machine.cpu.tile_rows)) for cut in CUTS}
-    units = (machine.panel,) if packed else (machine.panel, machine.lanes)  # Finer cuts share out evenly.
-    widths = {even_block(columns, most_side // cut, unit) for cut in CUTS for unit in units}
-    return min(itertools.product(sorted(heights), sorted(widths)), key=cost)

@@ -20,7 +20,7 @@ class Unit:
     real: str | None = None
 
 
-def generated(stem: str, text: str, header: str = "scalar.h", real: str | None = None) -> Unit:
+def generated(stem: str, text: str, header: str = "scalar_wide.h", real: str | None = None) -> Unit:
     """``text`` calls its function ``@``. Equal code gets the same name, so equal layers share it."""
     symbol = f"{stem}_{digest(text, real or '')[:12]}"
     return Unit(symbol, header, text.replace("@", symbol), real)

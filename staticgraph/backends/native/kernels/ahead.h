@@ -13,8 +13,11 @@ typedef struct {
 /* A stack: what was added last is needed first. */
 typedef struct {
     sg_int size, offset;
+    sg_int pace; /* Bytes for each step of the inner loop. */
     span spans[MOST_SPANS];
 } lookahead;
+
+SG_INLINE void expect_nothing(lookahead *ahead) { ahead->size = 0, ahead->pace = SG_LINE_BYTES; }
 
 SG_INLINE void expect_span(lookahead *ahead, const void *start, sg_int bytes, sg_int pitch, sg_int count) {
     if (!SG_PREFETCHES || ahead->size == MOST_SPANS) return;
@@ -35,6 +38,12 @@ SG_LOCAL void expect_block(lookahead *ahead, const sg_part *part, const sg_block
     }
 }
 
+/* Spreads what is expected, and so many bytes `to_come`, over most of `steps`. Faster than memory, prefetches stall. */
+SG_LOCAL void set_pace(lookahead *ahead, sg_int to_come, sg_int steps) {
+    for (sg_int i = 0; i < ahead->size; i++) to_come += ahead->spans[i].bytes * ahead->spans[i].count;
+    if (to_come) ahead->pace = SG_MIN(SG_LINE_BYTES, 4 + (to_come + to_come / 2) / SG_MAX(steps, 1));
+}
+
 /* Where to prefetch at each of the next `steps` steps of the inner loop, a line at most: along `runs` runs, for `length`
  * steps each. Short runs are fetched at once instead. */
 typedef struct {
@@ -44,13 +53,14 @@ typedef struct {
 
 SG_LOCAL trickle take_ahead(lookahead *ahead, sg_int steps) {
     trickle next = {0};
-    for (sg_int room = steps * SG_LINE_BYTES, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
+    for (sg_int room = steps * ahead->pace, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
         span *const s = &ahead->spans[ahead->size - 1];
-        const sg_int bytes = SG_MIN(s->bytes - ahead->offset, SG_MAX(room, SG_LINE_BYTES));
+        const sg_int most = SG_MAX(SG_LINE_BYTES, SG_MIN(2 * room, steps * SG_LINE_BYTES)); /* Better a whole run than a scrap. */
+        const sg_int bytes = SG_MIN(s->bytes - ahead->offset, most);
         const sg_uint start = s->start + ahead->offset;
         sg_int runs = 1;
         if (bytes > 4 * SG_LINE_BYTES) {
-            if (!ahead->offset) runs = SG_MIN(s->count, (sg_u32)room / (sg_u32)bytes);
+            if (!ahead->offset) runs = SG_MIN(s->count, (sg_u32)SG_MIN(room + bytes - 1, most) / (sg_u32)bytes);
             const sg_int length = (sg_u32)steps / (sg_u32)runs, step = (sg_u32)(bytes + length - 1) / (sg_u32)length;
             next = (trickle){start, step, runs, length, s->pitch - step * length}, room = 0;
         } else

@@ -69,7 +69,7 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
         box_bounds bounds;
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, group * p->in_channels, groups * p->in_channels, 1);
-        ahead.size = 0;
+        expect_nothing(&ahead);
         if (box + 1 < p->boxes)
             expect_box(&ahead, &k->parts.load, &p->input, box + 1, image, group * p->in_channels, groups * p->in_channels);
         if (p->lanewise) {

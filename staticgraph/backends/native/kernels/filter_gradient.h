@@ -100,7 +100,7 @@ static void gradient_task(const sg_kernel *k, sg_int task, sg_int thread) {
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
         load_box(&k->parts.second_load, &p->output, box, gradient, out_column, out_columns, w->points != 0);
-        ahead.size = 0;
+        expect_nothing(&ahead);
         if (box + 1 < end) {
             expect_box(&ahead, &k->parts.second_load, &p->output, box + 1, gradient, out_column, out_columns);
             expect_box(&ahead, &k->parts.load, &p->input, box + 1, image, in_column, in_columns);

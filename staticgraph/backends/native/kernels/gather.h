@@ -70,6 +70,7 @@ SG_LOCAL void gather(real *restrict to, const sg_int *places, sg_int pitch, cons
         if (in_line) {
             const real *const start = source + columns[0];
             for (; c + LANES <= width; c += LANES) *(vec *)(line + c) = *(const vec *)(start + c);
+            if (c && c < width) *(vec *)(line + width - LANES) = *(const vec *)(start + width - LANES), c = width;
         } else if (r + 4 <= height && adjacent(rows + r, 4)) {
             real *lines[4];
             UNROLLED for (int i = 0; i < 4; i++) lines[i] = to + (places ? places[r + i] : r + i) * pitch;

@@ -75,28 +75,38 @@ SG_INLINE sg_i64 sg_check_index(sg_i64 index, sg_i64 low, sg_i64 high, sg_i64 *f
 }
 #define SG_CHECK_INDEX(index, low, high, number) sg_check_index(index, low, high, k->fault, k->checks_before + number)
 
-/* With x = n ln 2 + r, gives e^r - 1 and sets n. */
-SG_INLINE float sg_exp_fraction(float x, sg_i32 *n) {
-    const float shifted = sg_fma(x, 1.44269504f, 0x1.8p23f), whole = shifted - 0x1.8p23f;
-    const float r = sg_fma(whole, 2.12194440e-4f, sg_fma(whole, -0.693359375f, x));
-    *n = (sg_i32)(sg_bits(shifted) - 0x4B400000);
-    float p = sg_fma(r, 1.0f / 5040, 1.0f / 720);
-    p = sg_fma(r, sg_fma(r, sg_fma(r, sg_fma(r, p, 1.0f / 120), 1.0f / 24), 1.0f / 6), 0.5f);
-    return sg_fma(r * r, p, r);
+/* The polynomials below are minimax fits. Their terms are added as a tree, since a long chain leaves the units idle. */
+
+/* With x = n ln 2 + r, gives e^r - 1, and leaves n + bias in the low bits of `n`. */
+SG_INLINE float sg_exp_fraction(float x, float bias, sg_u32 *n) {
+    const float shifted = sg_fma(x, 1.44269504f, 0x1.8p23f + bias), whole = shifted - (0x1.8p23f + bias);
+    const float r = sg_fma(whole, 2.12194440e-4f, sg_fma(whole, -0.693359375f, x)), z = r * r;
+    const float high = sg_fma(z, 0.001387139f, sg_fma(r, 0.008366273f, 0.041667428f));
+    *n = sg_bits(shifted);
+    return sg_fma(z, sg_fma(z, high, sg_fma(r, 0.16666546f, 0.49999997f)), r);
 }
 
 SG_INLINE float sg_two_to(sg_i32 n) { return sg_float(((sg_u32)n + 127) << 23); }
+/* A NaN stays. Both comparisons are of x, so that neither waits for the other. */
+SG_INLINE float sg_clamp(float x, float low, float high) { return sg_select(x < low, low, sg_select(x > high, high, x)); }
 
 SG_INLINE float sg_exp_f32(float x) {
-    sg_i32 n;
-    const float p = 1 + sg_exp_fraction(sg_select(x < -104, -104, sg_select(x > 89, 89, x)), &n);
-    return p * sg_two_to(n >> 1) * sg_two_to(n - (n >> 1)); /* In two steps, to reach denormals and infinity. */
+    sg_u32 n;
+    const float p = sg_exp_fraction(sg_clamp(x, -104, 89), 254, &n);
+    const sg_u32 half = n >> 1 << 23; /* In two steps, to reach denormals and infinity. */
+    return sg_fma(p, sg_float(half), sg_float(half)) * sg_float((n << 23) - half);
 }
 
 SG_INLINE float sg_expm1_f32(float x) {
-    sg_i32 n;
-    const float p = sg_exp_fraction(sg_select(x < -20, -20, sg_select(x > 89, 89, x)), &n), half = sg_two_to(n - 1);
+    sg_u32 n;
+    const float p = sg_exp_fraction(sg_clamp(x, -20, 89), 126, &n), half = sg_float(n << 23);
     return sg_select(SG_LIBM(fabsf)(x) < 0x1p-25f, x, 2 * sg_fma(p, half, half - 0.5f));
+}
+
+SG_INLINE float sg_sigmoid_f32(float x) {
+    sg_u32 n;
+    const float p = sg_exp_fraction(-sg_clamp(x, -89, 20), 127, &n);
+    return 1 / sg_fma(p + 1, sg_float(n << 23), 1);
 }
 
 /* Exact for whole numbers below 2^52. The result is at most half the divisor in size. */
@@ -117,11 +127,13 @@ SG_INLINE float sg_fmod_f32(float a, float b) {
     return sg_select(is_undefined, SG_NAN, sg_select(size_a < size_b, a, SG_LIBM(copysignf)(size, a)));
 }
 
+/* With |x| = n ln 2 / 2 + r, the rule for the tanh of a sum joins tanh r and (2^n - 1) / (2^n + 1). */
 SG_INLINE float sg_tanh_f32(float x) {
-    sg_i32 n;
-    const float size = SG_LIBM(fabsf)(x), p = sg_exp_fraction(2 * sg_select(size > 10, 10, size), &n);
-    const float grown = sg_fma(p, sg_two_to(n), sg_two_to(n) - 1);
-    return SG_LIBM(copysignf)(grown / (grown + 2), x);
+    const float size = sg_select(SG_LIBM(fabsf)(x) > 10, 10, SG_LIBM(fabsf)(x));
+    const float shifted = sg_fma(size, 2.88539008f, 0x1.8000FEp23f), r = sg_fma(shifted - 0x1.8000FEp23f, -0.34657359f, size);
+    const float z = r * r, t = sg_fma(r * z, sg_fma(z, sg_fma(z, -0.05271585f, 0.13331144f), -0.33333322f), r);
+    const float power = sg_float(sg_bits(shifted) << 23), less = power - 1, more = power + 1;
+    return SG_LIBM(copysignf)(sg_fma(t, more, less) / sg_fma(t, less, more), x);
 }
 
 SG_INLINE float sg_log_f32(float x) {
@@ -140,14 +152,14 @@ SG_INLINE float sg_log1p_f32(float x) {
     return sg_select((u == 1) | (x == SG_INFINITY), x, sg_log_f32(u) * (x / (u - 1)));
 }
 
-/* Polynomials for erf(x) / x up to 1, and for log(erfc(x)) from there to 4. */
+/* 1 - e^u, where the polynomial u follows log(erfc(|x|)). */
 SG_INLINE float sg_erf_f32(float x) {
-    const float size = SG_LIBM(fabsf)(x), z = x * x, t = sg_select(size > 4, 3, size - 1);
-    float near = sg_fma(z, sg_fma(z, sg_fma(z, 7.875875e-05f, -0.00080168643f), 0.0051890872f), -0.026854211f);
-    near = sg_fma(z, sg_fma(z, sg_fma(z, near, 0.11283594f), -0.37612626f), 1.1283791f);
-    float far = sg_fma(t, sg_fma(t, sg_fma(t, -1.9735742e-05f, 0.00027925326f), -0.001991865f), 0.010027949f);
-    far = sg_fma(t, sg_fma(t, sg_fma(t, sg_fma(t, far, -0.041555136f), -0.84310883f), -2.6389673f), -1.8496056f);
-    return sg_select(size < 1, x * near, SG_LIBM(copysignf)(1 - sg_exp_f32(far), x));
+    const float s = sg_select(SG_LIBM(fabsf)(x) > 4.5f, 4.5f, SG_LIBM(fabsf)(x)), z = s * s;
+    const float high = sg_fma(z, sg_fma(s, -4.06431e-05f, 0.00038050316f), sg_fma(s, -0.0012502832f, -0.0002078209f));
+    const float p = sg_fma(z, sg_fma(z, high, sg_fma(s, 0.019323274f, -0.10281498f)), sg_fma(s, -0.6366164f, -0.12837921f));
+    sg_u32 n;
+    const float fraction = sg_exp_fraction(sg_fma(s, p, -s), 127, &n), power = sg_float(n << 23);
+    return SG_LIBM(copysignf)(sg_fma(fraction, power, power - 1), x);
 }
 
 #if defined(__FMA__) || defined(__aarch64__)

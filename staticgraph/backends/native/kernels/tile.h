@@ -70,33 +70,91 @@ SG_INLINE void register_tile(const product *p, sg_int first, const int height, c
     }
 }
 
-/* Full tiles, then tiles of four. Two of those beat a full one and a nearly empty one. */
-SG_INLINE void all_tiles(const product *p, const int height, const int vectors, const int lanewise) {
-    sg_int first = 0;
-    for (sg_int left = p->rows; left > 4 && (left <= height || left > 8); left -= height, first += height)
-        register_tile(p, first, height, vectors, lanewise);
-    for (; first < p->rows; first += 4) register_tile(p, first, 4, vectors, lanewise);
+/* Three evenly spaced rows share a pointer, which x86 can address them from. So nothing has to leave its register. */
+SG_INLINE void add_plain_products(vec sum[8][4], const real *a[3], sg_int pitch, sg_int step, const real *b, const int height,
+                                  const int vectors) {
+    vec column[4];
+    UNROLLED for (int j = 0; j < vectors; j++) column[j] = ((const vec *)b)[j];
+    UNROLLED for (int i = 0; i < height; i++) {
+        if (i % 3 == 0) SG_OPAQUE(a[i / 3]);
+        const real x = *(const real *)((const char *)a[i / 3] + i % 3 * pitch);
+        UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] += x * column[j];
+    }
+    UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] += step;
 }
 
-SG_LOCAL void multiply_lanes(const product *p) { all_tiles(p, 8, 1, 1); }
-SG_LOCAL void multiply_1(const product *p) { all_tiles(p, 8, 1, 0); }
+/* Whole tiles of a plain matrix. Short sums would feel the cost of the tables and of the edge. */
+SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int height, const int vectors) {
+    const sg_int pitch = p->a_pitch * (sg_int)sizeof(real), a_step = p->a_step, b_step = p->b_step;
+    for (; first < end; first += height) {
+        trickle soon = {0};
+        if (SG_PREFETCHES && p->ahead->size) soon = take_ahead(p->ahead, p->depth);
+        vec sum[8][4];
+        const real *a[3], *b = p->b;
+        UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] = p->a + (first + i) * p->a_pitch;
+        UNROLLED for (int i = 0; i < height; i++) UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = (vec){0};
+        for (; soon.runs; soon.runs--, soon.at += soon.jump)
+            for (const real *const stop = b + soon.length * b_step; b != stop; b += b_step, soon.at += soon.step) {
+                SG_PREFETCH((const void *)soon.at);
+                add_plain_products(sum, a, pitch, a_step, b, height, vectors);
+            }
+        for (const real *const stop = p->b + p->depth * b_step; b != stop; b += b_step)
+            add_plain_products(sum, a, pitch, a_step, b, height, vectors);
+        const sg_int c_pitch = p->c_pitch;
+        real *c = p->c + first * c_pitch;
+        if (p->accumulate)
+            UNROLLED for (int i = 0; i < height; i++)
+                UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] += ((vec *)(c + i * c_pitch))[j];
+        UNROLLED for (int i = 0; i < height; i++, c += c_pitch)
+            UNROLLED for (int j = 0; j < vectors; j++) ((vec *)c)[j] = sum[i][j];
+    }
+}
+
+/* Full tiles, then tiles of four. Two of those beat a full one and a nearly empty one. Each kind is a function of its
+ * own, since together they leave GCC short of registers. */
+#define TILES(name, height, vectors, lanewise)                                                                 \
+    SG_LOCAL void name(plain)(const product *p, sg_int end) { plain_tiles(p, 0, end, height, vectors); }       \
+    SG_LOCAL void name(full)(const product *p, sg_int first, sg_int end) {                                     \
+        for (; first < end; first += height) register_tile(p, first, height, vectors, lanewise);               \
+    }                                                                                                          \
+    SG_LOCAL void name(short)(const product *p, sg_int first) {                                                \
+        for (; first < p->rows; first += 4) register_tile(p, first, 4, vectors, lanewise);                     \
+    }                                                                                                          \
+    SG_INLINE void name(all)(const product *p) {                                                               \
+        const sg_int rest = (sg_u32)p->rows % height, whole = p->rows - rest;                                  \
+        const sg_int end = rest > 4 ? p->rows : rest && whole && rest + height <= 8 ? whole - height : whole;  \
+        const sg_int done = lanewise || p->a_rows || p->c_rows || p->a_taps ? 0 : SG_MIN(whole, end);          \
+        if (done) name(plain)(p, done);                                                                        \
+        if (done < end) name(full)(p, done, end);                                                              \
+        if (end < p->rows) name(short)(p, end);                                                                \
+    }
+#define JOINED(a, b, c) a##_##b##_##c
+#define NAMED(a, b, c) JOINED(a, b, c)
+#define ACROSS(kind) NAMED(kind, across, real)
+#define ONE(kind) NAMED(kind, one, real)
+#define TWO(kind) NAMED(kind, two, real)
+#define THREE(kind) NAMED(kind, three, real)
+#define FOUR(kind) NAMED(kind, four, real)
+
+TILES(ACROSS, 8, 1, 1)
+TILES(ONE, 8, 1, 0)
 #if SG_PANEL_VECTORS == 2
-SG_LOCAL void multiply_2(const product *p) { all_tiles(p, SG_TILE_ROWS, 2, 0); }
+TILES(TWO, SG_TILE_ROWS, 2, 0)
 #else
-SG_LOCAL void multiply_2(const product *p) { all_tiles(p, 8, 2, 0); }
-SG_LOCAL void multiply_3(const product *p) { all_tiles(p, 8, 3, 0); }
-SG_LOCAL void multiply_4(const product *p) { all_tiles(p, SG_TILE_ROWS, 4, 0); }
+TILES(TWO, 8, 2, 0)
+TILES(THREE, 8, 3, 0)
+TILES(FOUR, SG_TILE_ROWS, 4, 0)
 #endif
 
 /* One panel of at most PANEL columns. */
 SG_INLINE void multiply(const product *p, sg_int columns) {
-    if (columns <= LANES) multiply_1(p);
+    if (columns <= LANES) ONE(all)(p);
 #if SG_PANEL_VECTORS == 2
-    else multiply_2(p);
+    else TWO(all)(p);
 #else
-    else if (columns <= 2 * LANES) multiply_2(p);
-    else if (columns <= 3 * LANES) multiply_3(p);
-    else multiply_4(p);
+    else if (columns <= 2 * LANES) TWO(all)(p);
+    else if (columns <= 3 * LANES) THREE(all)(p);
+    else FOUR(all)(p);
 #endif
 }
 
@@ -112,7 +170,7 @@ SG_INLINE void multiply_in_pieces(const product *whole, sg_int columns, sg_int m
             p.a = whole->a + k * p.a_step, p.a_taps = whole->a_taps + t;
             p.b = whole->b + (k + (whole->b_taps ? 0 : t * whole->depth)) * p.b_step;
             if (whole->b_taps) p.b_taps = whole->b_taps + t;
-            if (lanewise) multiply_lanes(&p);
+            if (lanewise) ACROSS(all)(&p);
             else multiply(&p, columns);
         }
     } while ((t += taps) < whole->taps);
