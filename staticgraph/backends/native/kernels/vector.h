@@ -23,6 +23,7 @@ SG_INLINE vec into_exponent(vec x) {
     return both.value;
 }
 #else
+#pragma GCC diagnostic ignored "-Wpsabi" /* No vector is passed out of the file. */
 #define LANES ((sg_int)(SG_VECTOR_BYTES / sizeof(real)))
 #define WORD_LANES (SG_VECTOR_BYTES / 4)
 #define LANE(vector, i) (vector)[i]
