@@ -89,6 +89,15 @@ def test_heat_equation(example):
     assert figures("largest error", example("heat_equation.py", "--steps", 300))[0] < 0.01
 
 
+def test_table(example, tmp_path):
+    """The label needs both a number and a category."""
+    rng = np.random.default_rng(0)
+    rows = [(rng.normal(500, 100), rng.choice(["red", "blue"]), rng.choice(["", "7"])) for _ in range(400)]
+    lines = [f"{'yes' if (size > 500) == (hue == 'red') else 'no'},{size},{hue},{gap}" for size, hue, gap in rows]
+    (tmp_path / "t.csv").write_text("\n".join(["sold,size,hue,gap", *lines, ",,,"]), "utf-8-sig")
+    assert figures("test accuracy", example("table.py", tmp_path / "t.csv", "--label", "sold"))[0] > 0.93
+
+
 def test_every_example_is_listed():
     listing = (EXAMPLES / "README.md").read_text("utf-8")
     assert [path.name for path in EXAMPLES.glob("*.py") if path.name not in listing] == []

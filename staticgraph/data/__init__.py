@@ -1,4 +1,4 @@
-"""Labelled images from IDX and ``.npz`` files, and shuffled batches."""
+"""Labelled images from folders of pictures, IDX and ``.npz`` files, and shuffled batches."""
 
 from staticgraph.data.batching import batches
 from staticgraph.data.dataset import Dataset, load

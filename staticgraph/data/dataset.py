@@ -1,16 +1,19 @@
-"""From arrays as people save them to images of ``(n, channels, height, width)`` and labels of ``(n,)``."""
+"""From data as people save it to images of ``(n, channels, height, width)`` and labels of ``(n,)``."""
 
 from __future__ import annotations
 
 import math
 import os
+import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph.data.formats import Stored, read_idx_folder, read_npz, reading
+from staticgraph.data.formats import FOR_TABLES, Stored, idx_files, read_idx_files, read_npz
+from staticgraph.data.holdout import TEST_SHARE, held_out
 from staticgraph.data.labels import class_numbers
+from staticgraph.data.request import LARGEST_SIDE, Request
 from staticgraph.data.scales import check_scaled_alike
 from staticgraph.errors import ArgumentError, FormatError
 from staticgraph.ir.dtypes import Array
@@ -33,9 +36,16 @@ class Dataset(_Arrays):
     """
 
     class_names: tuple[str, ...] | None = None
+    x_val: Array | None = None
+    y_val: Array | None = None
+    # Only from a folder of pictures: the file of each image under "train", "val" and "test", and the other files.
+    files: dict[str, tuple[str, ...]] | None = None
+    passed_over: tuple[str, ...] = ()
 
     @property
     def classes(self) -> int:
+        if self.class_names is not None:
+            return len(self.class_names)
         return int(max(self.y_train.max(), self.y_test.max())) + 1
 
 
@@ -63,7 +73,9 @@ def _images(stored: Stored, channels: str | None, keep_bytes: bool) -> Array:
     if x.ndim == 2:
         side = math.isqrt(x.shape[1])
         if side * side != x.shape[1]:
-            raise FormatError(f"{source}: the shape {x.shape} is ambiguous; reshape the rows to a height and a width")
+            raise FormatError(
+                f"{source}: the shape {x.shape} is ambiguous; reshape the rows to a height and a width, or {FOR_TABLES}"
+            )
         x = x.reshape(-1, side, side)
     if x.ndim == 3:
         x = x[:, None]
@@ -77,27 +89,10 @@ def _images(stored: Stored, channels: str | None, keep_bytes: bool) -> Array:
     return x
 
 
-def load(
-    path: str | os.PathLike[str] | None = None, *, channels: str | None = None, keep_bytes: bool = False
-) -> Dataset:
-    """Read labelled images, or raise a ``FormatError`` that names the file and the cause.
-
-    Args:
-        path: A folder of IDX files under MNIST's names, or an ``.npz`` file with ``x_train``, ``y_train``,
-            ``x_test`` and ``y_test``. By default the bundled 8x8 digits of E. Alpaydin and C. Kaynak (CC BY 4.0).
-        channels: ``"first"`` or ``"last"``, for images of four axes. By default the shape decides.
-        keep_bytes: Leave uint8 images as they are, in a quarter of the memory. Otherwise images are float32.
-    """
-    if channels not in (None, "first", "last"):
-        raise ArgumentError(f"load: got channels={channels!r}, expected 'first', 'last' or None")
-    if not isinstance(path, str | os.PathLike | None):
-        raise ArgumentError(f"load: got {type(path).__name__}, expected the path of a folder or an .npz file")
-    location = DIGITS if path is None else Path(os.path.expanduser(path))
-    with reading(location):
-        is_folder = location.is_dir()
-    stored = read_idx_folder(location) if is_folder else read_npz(location)
+def _from_arrays(location: Path, stored: dict[str, Stored], request: Request) -> Dataset:
     train, test = (
-        Stored(stored[part].source, _images(stored[part], channels, keep_bytes)) for part in ("x_train", "x_test")
+        Stored(stored[part].source, _images(stored[part], request.channels, request.keep_bytes))
+        for part in ("x_train", "x_test")
     )
     if train.array.shape[1:] != test.array.shape[1:]:
         raise FormatError(
@@ -105,6 +100,105 @@ def load(
         )
     check_scaled_alike(train, test)
     (y_train, y_test), names = class_numbers([stored["y_train"], stored["y_test"]], [train, test])
-    dataset = Dataset(train.array, y_train, test.array, y_test)
+    x_train, x_test = train.array, test.array
+    if request.image_size is not None and request.image_size != x_train.shape[2:]:
+        from staticgraph.data.pictures import resized
+
+        x_train, x_test = resized(x_train, request.image_size), resized(x_test, request.image_size)
+    if request.validation is None:
+        dataset = Dataset(x_train, y_train, x_test, y_test)
+    else:
+        aside = held_out(y_train, request.validation, request.seed, "validation", location)
+        dataset = Dataset(x_train[~aside], y_train[~aside], x_test, y_test)
+        dataset.x_val, dataset.y_val = x_train[aside], y_train[aside]
     dataset.class_names = names
     return dataset
+
+
+def _from_pictures(location: Path, request: Request) -> Dataset:
+    # Imported here, so that a program which reads no pictures does not load Pillow.
+    from staticgraph.data.decoding import decode
+    from staticgraph.data.folders import find_layout
+
+    layout = find_layout(location)
+    numbers = {name: number for number, name in enumerate(layout.class_names)}
+    files, labels = {}, {}
+    for split, classes in layout.splits.items():
+        files[split] = np.array([path for paths in classes.values() for path in paths], object)
+        labels[split] = np.array([numbers[name] for name, paths in classes.items() for _ in paths], np.int32)
+    if "val" in files and request.validation is not None:
+        layout.remarks.append(f"{location}: has a validation folder, which is used in place of a share")
+    for split, purpose, share in (("test", "test", TEST_SHARE), ("val", "validation", request.validation)):
+        if split not in files and share is not None:
+            aside = held_out(labels["train"], share, request.seed, purpose, location)
+            files[split], files["train"] = files["train"][aside], files["train"][~aside]
+            labels[split], labels["train"] = labels["train"][aside], labels["train"][~aside]
+    # One split after the other, so that each is a view of the map and nothing is copied into memory.
+    everything = decode(location, [path for paths in files.values() for path in paths], request)
+    images = dict(zip(files, np.split(everything, np.cumsum([len(paths) for paths in files.values()])), strict=False))
+    dataset = Dataset(images["train"], labels["train"], images["test"], labels["test"])
+    dataset.x_val, dataset.y_val = images.get("val"), labels.get("val")
+    dataset.class_names, dataset.passed_over = tuple(layout.class_names), tuple(layout.passed_over)
+    dataset.files = {split: tuple(paths) for split, paths in files.items()}
+    for remark in layout.remarks:
+        warnings.warn(remark, RuntimeWarning, stacklevel=4)
+    return dataset
+
+
+def holds_pictures(path: str | os.PathLike[str] | None) -> bool:
+    """Whether it would be read as a folder of pictures."""
+    return path is not None and os.path.isdir(path) and not idx_files(Path(path))
+
+
+def read(path: str | os.PathLike[str] | None, request: Request) -> Dataset:
+    location = DIGITS if path is None else Path(os.path.expanduser(path))
+    if not os.path.isdir(location):
+        return _from_arrays(location, read_npz(location), request)
+    if files := idx_files(location):
+        return _from_arrays(location, read_idx_files(location, files), request)
+    return _from_pictures(location, request)
+
+
+def _checked_size(image_size: Any) -> tuple[int, int]:
+    sides = tuple(image_size) if isinstance(image_size, tuple | list) else (image_size, image_size)
+    if len(sides) != 2 or not all(isinstance(side, int | np.integer) and 1 <= side <= LARGEST_SIDE for side in sides):
+        raise ArgumentError(f"load: got image_size={image_size!r}, expected one or two ints from 1 to {LARGEST_SIDE}")
+    return int(sides[0]), int(sides[1])
+
+
+def load(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    channels: str | None = None,
+    keep_bytes: bool = False,
+    image_size: int | tuple[int, int] | None = None,
+    colour: bool | None = None,
+    validation: float | None = None,
+    seed: int = 0,
+) -> Dataset:
+    """Read labelled images, or raise a ``FormatError`` that names the file and the cause.
+
+    Args:
+        path: A folder with a subfolder of pictures for each class, with or without ``train``, ``val`` and ``test``
+            above them; a folder of IDX files under MNIST's names; or an ``.npz`` file with ``x_train``, ``y_train``,
+            ``x_test`` and ``y_test``. By default the bundled 8x8 digits of E. Alpaydin and C. Kaynak (CC BY 4.0).
+        channels: ``"first"`` or ``"last"``, for arrays of four axes. By default the shape decides.
+        keep_bytes: Leave uint8 images as they are, in a quarter of the memory. Otherwise images are float32.
+        image_size: A side, or ``(height, width)``, to stretch the images to. By default arrays keep their size, and
+            pictures get their median size, shrunk to at most 64.
+        colour: Whether pictures become RGB or grey. By default grey only if every file is.
+        validation: The share of each class's training images that goes to ``x_val`` and ``y_val``.
+        seed: Chooses the images that are held out.
+    """
+    if channels not in (None, "first", "last"):
+        raise ArgumentError(f"load: got channels={channels!r}, expected 'first', 'last' or None")
+    if not isinstance(path, str | os.PathLike | None):
+        raise ArgumentError(f"load: got {type(path).__name__}, expected the path of a folder or an .npz file")
+    if not isinstance(colour, bool | None):
+        raise ArgumentError(f"load: got colour={colour!r}, expected True, False or None")
+    if validation is not None and not (isinstance(validation, float | np.floating) and 0 < validation < 1):
+        raise ArgumentError(f"load: got validation={validation!r}, expected a share between 0 and 1, such as 0.1")
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ArgumentError(f"load: got seed={seed!r}, expected an int of at least 0")
+    size = None if image_size is None else _checked_size(image_size)
+    return read(path, Request(channels, keep_bytes, size, colour, validation, seed))

@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import math
+import os
 import re
 import struct
 import tokenize
@@ -32,6 +33,9 @@ KEY_WORDS = {"images": "x|images?|imgs?|data", "labels": "y|labels?|targets?"}
 IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 IDX_NAME = re.compile(r"(.*[-_.])?(train|test|t10k)[-_.](image|label)s?(?:[-_.]idx\d?)?(?:[-_.]ubyte)?(?:\.gz)?")
 CHUNK_BYTES = 1 << 22
+WHAT_IS_READ = "labelled images: a folder with a subfolder of pictures for each class, IDX files, or an .npz file"
+FOR_TABLES = "for a table, start from examples/table.py"
+TABLE_NAME = re.compile(r".*\.(csv|tsv|tab|xls[xmb]?|ods|numbers|parquet|feather|arrow|arff|jsonl)(\.(gz|bz2|xz|zip))?")
 # What gzip, zipfile and NumPy's header parser raise for a damaged file.
 DAMAGE = (
     ValueError,
@@ -64,6 +68,11 @@ def reading(source: object) -> Iterator[None]:
         raise FormatError(f"{source}: the file is damaged ({error})") from None
     except OSError as error:
         raise FormatError(f"{source}: cannot be read ({error.strerror or error})") from None
+
+
+def refuse_table(path: str | Path) -> None:
+    if TABLE_NAME.fullmatch(os.path.basename(path).lower()):
+        raise FormatError(f"{path}: got a table, but this reads {WHAT_IS_READ}; {FOR_TABLES}")
 
 
 def _read_values(
@@ -106,12 +115,18 @@ def _find_idx(folder: Path, files: list[Path], split: str, content: str) -> Path
     return next(iter(found.values()))
 
 
-def read_idx_folder(folder: Path) -> dict[str, Stored]:
+def idx_files(folder: Path) -> list[Path]:
+    """Those in the folder, or else one level down, since archives unpack into subfolders."""
     with reading(folder):
-        entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-        files = [path for path in entries if path.is_file()]
-        if not any(IDX_NAME.fullmatch(path.name.lower()) for path in files):  # Archives unpack into subfolders.
-            files = [path for entry in entries for path in sorted(entry.glob("[!.]*")) if path.is_file()]
+        for pattern in ("[!.]*", "[!.]*/[!.]*"):
+            if files := [
+                path for path in folder.glob(pattern) if IDX_NAME.fullmatch(path.name.lower()) and path.is_file()
+            ]:
+                return sorted(files)
+    return []
+
+
+def read_idx_files(folder: Path, files: list[Path]) -> dict[str, Stored]:
     paths = {part: _find_idx(folder, files, *PARTS[part]) for part in PARTS}
     return {part: _read_idx(path) for part, path in paths.items()}
 
@@ -146,10 +161,14 @@ def _find_key(path: Path, keys: list[str], part: str) -> str:
 def read_npz(path: Path) -> dict[str, Stored]:
     with reading(path), path.open("rb") as file:
         if file.read(2) != b"PK":
-            raise FormatError(f"{path}: not an .npz file; expected one, or a folder that holds four IDX files")
+            refuse_table(path)
+            raise FormatError(f"{path}: not an .npz file; expected {WHAT_IS_READ}; {FOR_TABLES}")
         if not zipfile.is_zipfile(file):
             raise FormatError(f"{path}: the file is truncated or damaged; it has no index at its end")
         with zipfile.ZipFile(file) as archive:
+            if not any(name.endswith(".npy") or name in PARTS for name in archive.namelist()):
+                refuse_table(path)
+                raise FormatError(f"{path}: got an archive without arrays; unpack it, and give the folder")
             members = {name.removesuffix(".npy"): name for name in archive.namelist()}
             stored = {}
             for part, (_, content) in PARTS.items():

@@ -60,4 +60,4 @@ def check_scaled_alike(train_images: Stored, test_images: Stored) -> None:
     if rescaled or (apart and train.standardized != test.standardized):
         raise FormatError(f"{found}; scale both alike")
     if apart:
-        warnings.warn(f"{found}; check that both are scaled alike", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"{found}; check that both are scaled alike", RuntimeWarning, stacklevel=5)

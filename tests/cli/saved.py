@@ -2,8 +2,10 @@
 
 import gzip
 import struct
+from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 IDX_NAMES = {
     "x_train": "train-images-idx3-ubyte",
@@ -43,3 +45,36 @@ def save_idx(folder, arrays, rename=str, pack=False):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(gzip.compress(idx_bytes(array)) if pack else idx_bytes(array))
     return folder
+
+
+def save_picture(path, picture, **options):
+    """``picture`` is an array of ``(height, width)`` or ``(height, width, channels)``, or an image."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(path, **options)
+    return path
+
+
+def save_shades(root, counts, size=(4, 5)):
+    """So many flat grey pictures in each subfolder. Returns the subfolder of each shade, of which no two are alike."""
+    folders = [folder for folder, count in counts.items() for _ in range(count)]
+    for shade, folder in enumerate(folders):
+        save_picture(root / folder / f"{shade:03}.png", np.full(size, shade, np.uint8))
+    return folders
+
+
+def save_pictures(root, arrays, names):
+    """The arrays of ``patterns``, without loss, under ``train`` and ``test``."""
+    for split in ("train", "test"):
+        for row, (image, label) in enumerate(zip(arrays[f"x_{split}"], arrays[f"y_{split}"])):
+            file = root / split / names[label] / f"{row:03}.{('png', 'BMP', 'tif')[row // 3 % 3]}"
+            save_picture(file, image.transpose(1, 2, 0).squeeze())
+    return root
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_same_run(first, second):
+    for name in ("state.safetensors", "model.onnx"):
+        assert contents(first)[name] == contents(second)[name]
