@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
 
+from staticgraph.cli.messages import say_on_stderr
 from staticgraph.cli.options import make_parser
 from staticgraph.errors import Error
-from staticgraph.reports.text import printable
 
 __all__ = ["main"]
-
-
-def _say(kind: str, message: object) -> None:
-    line = printable(" ".join(map(str.strip, str(message).splitlines())))
-    sys.stderr.write(f"staticgraph: {kind}: {line}\n")  # One write, so that the lines of several ranks do not mix.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,8 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help()
         return 2
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A console's encoding may lack the letters of a class.
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: _say("warning", message)
+        warnings.showwarning = lambda message, *_: say_on_stderr("warning", message)
         try:
             status: int = args.run(args)
             sys.stdout.flush()
@@ -36,12 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # As under `| head`. Python flushes again at exit, so that needs somewhere to go.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except Error as error:
-            _say("error", error)
+            say_on_stderr("error", error)
         except OSError as error:
-            _say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+            say_on_stderr("error", f"{error.filename}: {error.strerror}" if error.filename else error)
         except MemoryError as error:
-            _say("error", f"out of memory: {error}")
+            say_on_stderr("error", f"out of memory: {error}")
         except KeyboardInterrupt:
-            _say("interrupted", "no file was left half written")
+            say_on_stderr("interrupted", "no file was left half written")
             return 128 + signal.SIGINT
     return 1

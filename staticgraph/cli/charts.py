@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from staticgraph.ir.dtypes import Array
-from staticgraph.reports.text import FAINT, svg_box, svg_document, svg_text
+from staticgraph.reports.text import FAINT, printable, shortened, svg_box, svg_document, svg_text
 
 WIDTH, HEIGHT = 540, 320
 LEFT, RIGHT, TOP, BOTTOM = 58, 525, 40, 275
 TRAIN_COLOUR, TEST_COLOUR = "#2f6fb3", "#d9730d"
 GREY = f"fill:{FAINT}"
-MOST_CLASSES_SHOWN = 26
+MOST_CLASSES_SHOWN, LONGEST_NAME = 26, 28
 
 Points = Sequence[tuple[float, float]]
 
@@ -25,8 +26,8 @@ def _round_step(span: float) -> float:
     return next(power * k for k in (1, 2, 5, 10, 20) if span / (power * k) <= 6)
 
 
-def curves(title: str, train: Points, test: Points, *, percent: bool) -> str:
-    """A measure against the epoch. The test set's has one point for each."""
+def curves(title: str, train: Points, test: Points, held_out: str, best: int | None, *, percent: bool) -> str:
+    """A measure against the epoch. That of the set named ``held_out`` has one point for each."""
     train, test = ([(x, y * 100 if percent else y) for x, y in line if math.isfinite(y)] for line in (train, test))
     epochs, values = max(x for x, _ in train + test), [y for _, y in train + test]
     least = min(*values, 99) if percent else 0
@@ -46,7 +47,9 @@ def curves(title: str, train: Points, test: Points, *, percent: bool) -> str:
         for epoch in range(0, int(epochs) + 1, max(1, round(_round_step(epochs)))):
             yield svg_text(place(epoch, 0)[0], BOTTOM + 18, str(epoch), 11, "middle", GREY)
         yield svg_text((LEFT + RIGHT) / 2, BOTTOM + 38, "epoch", 12, "middle", GREY)
-        for name, line, colour, at in (("training", train, TRAIN_COLOUR, 385), ("test", test, TEST_COLOUR, 475)):
+        if best is not None:
+            yield f'<path d="M{place(best, 0)[0]:.1f} {TOP}V{BOTTOM}" stroke="{FAINT}" stroke-dasharray="3 4"/>'
+        for name, line, colour, at in (("training", train, TRAIN_COLOUR, 350), (held_out, test, TEST_COLOUR, 440)):
             spots = [place(*point) for point in line]
             path = " ".join(f"{x:.1f},{y:.1f}" for x, y in spots)
             yield f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8"/>'
@@ -57,35 +60,49 @@ def curves(title: str, train: Points, test: Points, *, percent: bool) -> str:
     return svg_document(WIDTH, HEIGHT, f"{title} against the epoch", list(parts()))
 
 
-def confusion(labels: Array, guesses: Array) -> str:
+def _width(text: str) -> int:
+    """About how many pixels it takes at size 12."""
+    return sum(12 if unicodedata.east_asian_width(letter) in "WF" else 8 for letter in printable(text))
+
+
+def confusion(labels: Array, guesses: Array, names: Sequence[str] | None = None) -> str:
     """Rows are true classes, and columns guesses. Of many classes it shows those that take part in most mistakes."""
     present, totals = np.union1d(labels, guesses), np.bincount(labels, minlength=guesses.max() + 1)
     wrong = labels != guesses
     mistakes = np.bincount(np.concatenate([labels[wrong], guesses[wrong]]), minlength=len(totals))
     shown = np.sort(present[np.argsort(-mistakes[present], kind="stable")[:MOST_CLASSES_SHOWN]])
-    cell, edge = 40, 76
-    end = edge + cell * len(shown)
+    full = {label: str(label) if names is None else names[label] for label in shown.tolist()}
+    short = {label: shortened(name, LONGEST_NAME) for label, name in full.items()}
+    cell, longest = 40, max(map(_width, short.values()))
+    slanted = longest > cell - 4
+    left, top = 52 + longest, 76 + (round(0.71 * longest) if slanted else 0)
+    right, bottom = left + cell * len(shown), top + cell * len(shown)
     turned = svg_text(0, 0, "true class", 12, "middle", GREY)
     parts = [
-        svg_text((edge + end) / 2, 44, "predicted class", 12, "middle", GREY),
-        f'<g transform="translate(16 {(edge + end) / 2}) rotate(-90)">{turned}</g>',
-        svg_text(end + 50, edge - 8, "right", 12, "end", GREY),
+        svg_text((left + right) / 2, 44, "predicted class", 12, "middle", GREY),
+        f'<g transform="translate(16 {(top + bottom) / 2}) rotate(-90)">{turned}</g>',
+        svg_text(right + 50, bottom + 14, "right", 12, "end", GREY),
     ]
     if len(shown) < len(present):
-        parts.append(svg_text(edge, 18, f"The {len(shown)} of {len(present)} classes with most mistakes", 13))
-    for row, true in enumerate(shown):
-        counts, y = np.bincount(guesses[labels == true], minlength=len(totals)), edge + row * cell
-        parts.append(svg_text(edge + (row + 0.5) * cell, edge - 8, str(true), 12, "middle"))
-        parts.append(svg_text(edge - 8, y + cell / 2 + 4, str(true), 12, "end"))
+        parts.append(svg_text(left, 18, f"The {len(shown)} of {len(present)} classes with most mistakes", 13))
+    for row, true in enumerate(shown.tolist()):
+        counts, y = np.bincount(guesses[labels == true], minlength=len(totals)), top + row * cell
+        heading = svg_text(0, 0, short[true], 12, "start" if slanted else "middle")
+        parts.append(
+            f'<g transform="translate({left + (row + 0.5) * cell} {top - 8}) rotate({-45 * slanted})">{heading}</g>'
+        )
+        parts.append(svg_text(left - 8, y + cell / 2 + 4, short[true], 12, "end"))
         if totals[true]:
-            parts.append(svg_text(end + 50, y + cell / 2 + 4, f"{counts[true] / totals[true]:.0%}", 12, "end", GREY))
-        for column, guess in enumerate(shown):
+            parts.append(svg_text(right + 50, y + cell / 2 + 4, f"{counts[true] / totals[true]:.0%}", 12, "end", GREY))
+        for column, guess in enumerate(shown.tolist()):
             # The root keeps rare mistakes visible beside the diagonal.
-            x, strength = edge + column * cell, math.sqrt(counts[guess] / max(1, totals[true]))
+            x, strength = left + column * cell, math.sqrt(counts[guess] / max(1, totals[true]))
             colour = f"{TRAIN_COLOUR if true == guess else TEST_COLOUR}{round(255 * strength):02x}"
-            tip = [f"true {true}, predicted {guess}: {counts[guess]}"]
+            tip = [f"true {full[true]}, predicted {full[guess]}: {counts[guess]}"]
             parts.append(svg_box(x, y, cell, cell, colour if counts[guess] else "#f5f7fa", tip))
             if counts[guess]:
                 style = "pointer-events:none" + ";fill:#fff" * (strength > 0.7)
                 parts.append(svg_text(x + cell / 2, y + cell / 2 + 4, str(counts[guess]), 12, "middle", style))
-    return svg_document(end + 60, end + 8, "The confusion matrix of the test set", parts)
+    return svg_document(
+        right + max(60, round(0.71 * longest)), bottom + 22, "The confusion matrix of the test set", parts
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import onnx
 
 from staticgraph.cli.record import Record, encode_record
 from staticgraph.errors import FormatError
-from staticgraph.runtime.function import Function
+from staticgraph.runtime.state import Variable, save_variables
 
 MODEL, STATE, REPORT, PREVIOUS = "model.onnx", "state.safetensors", "report.html", "previous"
 INITIAL = f"{MODEL}.initial"  # A folder, since a model names its external data by a relative path.
@@ -89,6 +89,6 @@ class RunFolder:
             for name in earlier:
                 os.replace(self.path / name, self.path / PREVIOUS / name)
 
-    def save(self, step: Function, record: Record) -> None:
+    def save(self, state: Mapping[str, Variable], record: Record) -> None:
         with self.writing() as staging:
-            step.save_state(staging / STATE, encode_record(record))
+            save_variables(staging / STATE, state, encode_record(record))

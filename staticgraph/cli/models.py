@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +12,19 @@ import numpy as np
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn
+from staticgraph.cli.description import value_range
+from staticgraph.cli.imported import Imported, are_probabilities, naming
+from staticgraph.cli.last_layer import Features, WithNewLayer, find_last_layer, probe_error
 from staticgraph.cli.record import SCALINGS, Settings
 from staticgraph.data import Dataset
-from staticgraph.errors import ArgumentError, BackendError, Error, FormatError, ShapeError
-from staticgraph.ir.dtypes import Array, is_float
+from staticgraph.errors import ArgumentError, NumericsError, ShapeError
+from staticgraph.ir.dtypes import Array
 from staticgraph.ir.tensor import Tensor
+from staticgraph.runtime.state import Variable
 
+SAMPLE_IMAGES = 256  # On which an imported model is tried.
+GENTLE_STEP, SMALLEST_SIZE = 0.005, 0.01  # A step of a trained array, as a share of its root mean square.
+CLEARLY_BETTER = 0.8  # An unusual scaling must bring the error down to this share.
 SMALLEST_SIDE = 4  # Pooling stops here.
 SAMPLE_VALUES = 1 << 22  # Enough for the mean and deviation of the images.
 
@@ -68,49 +73,6 @@ def _mlp(shape: tuple[int, ...], decay: float) -> Layers:
 BUILT_IN = {"cnn": _cnn, "resnet": _resnet, "mlp": _mlp}
 
 
-@contextmanager
-def naming(path: object) -> Iterator[None]:
-    """Put the model's file at the head of a refusal."""
-    try:
-        yield
-    except Error as error:
-        if isinstance(error, BackendError) or str(path) in str(error):
-            raise
-        raise FormatError(f"{path}: {error}") from None
-
-
-def import_model(path: Path) -> Any:
-    with naming(path):
-        return sg.import_onnx(path)
-
-
-class _Imported(nn.Module):
-    """Hands ``(n, c, h, w)`` to an ONNX model in the form that it declares, and takes class scores from it."""
-
-    def __init__(self, path: Path) -> None:
-        self.onnx = import_model(path)
-        if len(self.onnx.inputs) != 1 or not is_float(self.onnx.inputs[0].dtype):
-            raise FormatError(f"{path}: got the inputs {list(self.onnx.inputs)}, expected one, of float images")
-
-    def members(self) -> Any:
-        return self.onnx.members()
-
-    def forward(self, x: Tensor) -> Tensor:
-        wanted = self.onnx.inputs[0]
-        forms = [x, F.transpose(x, (0, 2, 3, 1)), F.reshape(x, (x.shape[0], math.prod(x.dims[1:])))]
-        for form in [*forms, x[:, 0]] if x.shape[1] == 1 else forms:
-            sizes = zip(wanted.shape[1:], form.shape[1:], strict=False)
-            if form.ndim == wanted.ndim and all(not isinstance(size, int) or size == given for size, given in sizes):
-                break
-        else:
-            raise ShapeError(f"the model takes {wanted.shape}, but the data has images of {x.shape[1:]}")
-        y = self.onnx(F.cast(form, wanted.dtype))
-        y = y[0] if isinstance(y, tuple) else y
-        if not is_float(y.dtype) or y.ndim < 2 or any(size != 1 for size in y.shape[2:]):
-            raise ShapeError(f"the model returns {y.dtype}{y.shape}, expected float scores of (batch, classes)")
-        return F.cast(F.reshape(y, y.shape[:2]), "float32")
-
-
 @dataclass(frozen=True)
 class Classifier:
     network: nn.Module
@@ -128,6 +90,15 @@ class Classifier:
         y = self.scores(x, train)
         return F.log(y + 1e-30) if self.gives_probabilities else y
 
+    def rate_limits(self) -> dict[Variable, float]:
+        """The highest rate of each older array before a new last layer. Adam's steps are about as large as the rate."""
+        if not isinstance(self.network, WithNewLayer):
+            return {}
+        sizes = {
+            old: math.sqrt(np.mean(np.square(old.value, dtype=np.float64))) for old in self.network.body.parameters()
+        }
+        return {old: GENTLE_STEP * max(size, SMALLEST_SIZE) for old, size in sizes.items()}
+
 
 def _scalings(images: Array) -> dict[str, tuple[Array, Array]]:
     """For each scaling, what is subtracted from each channel, and what it is then divided by."""
@@ -140,45 +111,106 @@ def _scalings(images: Array) -> dict[str, tuple[Array, Array]]:
     return {name: (np.asarray(a, np.float32), np.asarray(b, np.float32)) for name, (a, b) in pairs.items()}
 
 
-def _try_imported(network: nn.Module, data: Dataset, settings: Settings, backend: str | None) -> Classifier:
-    """An ONNX file says neither how its inputs were scaled nor whether it ends in a softmax, so try it on a sample."""
-    x, size = sg.input("x", ("batch", *data.x_train.shape[1:])), settings.batch_size
-    y = network(x)
-    if not network.parameters():
-        raise ArgumentError("the model has no float weights to train")
-    predict = sg.compile([x], y, backend=backend)
-    try:
-        predict.plan(batch=size)
-    except ShapeError as error:
-        raise ShapeError(f"it cannot take batches of {size}, so export it with a free batch size: {error}") from None
-    rows = np.resize(np.random.default_rng(0).permutation(len(data.x_train)), (math.ceil(256 / size), size))
-    scalings, losses, probabilities = _scalings(data.x_train), {}, []
-    for name in [settings.scaling] if settings.scaling else SCALINGS:
-        shift, spread = scalings[name]
-        scores = np.concatenate([on_host(predict((data.x_train[batch] - shift) / spread)) for batch in rows])
-        if len(scores) != rows.size or scores.shape[1] < data.classes:
-            raise ShapeError(f"the model returns {y.shape}, but the data has {data.classes} classes")
-        probabilities.append(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-2))
-        with np.errstate(all="ignore"):
-            logits = np.log(scores + 1e-30) if probabilities[-1] else scores
-            each = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(rows.size), data.y_train[rows.ravel()]]
-        losses[name] = np.nan_to_num(each.mean(), nan=np.inf)
-    best = min(losses, key=losses.__getitem__)
-    if settings.scaling is None and losses[best] > 0.9 * math.log(scores.shape[1]):
-        best = "standard"  # It does no better than a guess with any of them, so it has not learnt this data.
-    return Classifier(network, best, *scalings[best], gives_probabilities=all(probabilities))
-
-
 def on_host(result: Any) -> Array:
     """A function's result as a NumPy array, whichever backend made it."""
     return np.asarray(result.get() if hasattr(result, "get") else result)
 
 
-def make_classifier(data: Dataset, settings: Settings, backend: str | None) -> Classifier:
+def in_batches(rows: Array, size: int) -> Array:
+    """The last batch is filled with repeats, so that all have one size."""
+    return np.resize(rows, (math.ceil(len(rows) / size), size))
+
+
+class _Trial:
+    """An ONNX file says neither how its inputs were scaled nor whether it ends in a softmax, so try it on a sample."""
+
+    def __init__(self, data: Dataset, settings: Settings, backend: str | None) -> None:
+        self.data, self.settings, self.backend = data, settings, backend
+        self.x, self.scalings = sg.input("x", ("batch", *data.x_train.shape[1:])), _scalings(data.x_train)
+        self.rows = np.random.default_rng(0).permutation(len(data.x_train))[:SAMPLE_IMAGES]
+
+    def outputs(self, network: nn.Module) -> dict[str, Array]:
+        """On the sample, under each scaling that is in question."""
+        size, y = self.settings.batch_size, network(self.x)
+        function, found = sg.compile([self.x], y, backend=self.backend), {}
+        try:
+            function.plan(batch=size)
+        except ShapeError as error:
+            raise ShapeError(
+                f"it cannot take batches of {size}, so export it with a free batch size: {error}"
+            ) from None
+        for name in [self.settings.scaling] if self.settings.scaling else SCALINGS:
+            shift, spread = self.scalings[name]
+            results = [
+                on_host(function((self.data.x_train[rows] - shift) / spread)) for rows in in_batches(self.rows, size)
+            ]
+            if len(results[0]) != size:
+                raise ShapeError(f"the model returns {y.shape}, expected a row for each of {size} images")
+            found[name] = np.concatenate(results)[: len(self.rows)]
+        return found
+
+    def as_it_is(self, network: Imported) -> Classifier:
+        outputs, labels, losses = self.outputs(network), self.data.y_train[self.rows], {}
+        gives_probabilities = all(map(are_probabilities, outputs.values()))
+        for name, scores in outputs.items():
+            with np.errstate(all="ignore"):
+                logits = np.log(scores + 1e-30) if gives_probabilities else scores
+                each = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]
+            losses[name] = np.nan_to_num(each.mean(), nan=np.inf)
+        best = min(losses, key=losses.__getitem__)
+        if self.settings.scaling is None and losses[best] > 0.9 * math.log(scores.shape[1]):
+            best = _usual_scaling(network, self.data)  # It does no better than a guess, so it has not learnt this data.
+        return Classifier(network, best, *self.scalings[best], gives_probabilities)
+
+    def with_new_layer(self, network: Imported) -> Classifier:
+        body = Features(network, self.x)
+        features, usual = self.outputs(body), _usual_scaling(network, self.data)
+        errors = {name: probe_error(rows, self.data.y_train[self.rows]) for name, rows in features.items()}
+        best = min(errors, key=lambda name: errors[name] * (CLEARLY_BETTER if name == usual else 1))
+        if math.isinf(errors[best]):
+            raise NumericsError("the model's features of these images are not finite; try another --scaling")
+        return Classifier(WithNewLayer(body, features[best], self.data.classes), best, *self.scalings[best])
+
+
+def _usual_scaling(network: Imported, data: Dataset) -> str:
+    """A model that this command wrote scales its input itself."""
+    known = network.description
+    return "none" if known is not None and (known.black, known.white) == value_range(data) else "standard"
+
+
+def _has_other_classes(network: Imported, scores: Tensor, data: Dataset) -> bool:
+    names = None if network.description is None else network.description.class_names
+    return scores.shape[1] != data.classes or (None not in (names, data.class_names) and names != data.class_names)
+
+
+def _fine_tuned(
+    network: Imported, data: Dataset, settings: Settings, backend: str | None, new_layer: bool | None
+) -> Classifier:
+    trial = _Trial(data, settings, backend)
+    scores = network(trial.x)
+    if _has_other_classes(network, scores, data) if new_layer is None else new_layer:
+        classifier = trial.with_new_layer(network)
+    elif scores.dims[1] < data.classes:
+        raise ShapeError(f"the model returns {scores.shape}, but the data has {data.classes} classes")
+    else:
+        classifier = trial.as_it_is(network)
+    if settings.freeze:
+        last = find_last_layer(trial.x, classifier.network(trial.x)).variables
+        for _, variable in classifier.network.named_variables():
+            variable.frozen = variable not in last
+    if not classifier.network.parameters():
+        raise ArgumentError("the model has no float weights to train")
+    return classifier
+
+
+def make_classifier(
+    imported: Imported | None, data: Dataset, settings: Settings, backend: str | None, new_layer: bool | None
+) -> Classifier:
+    """A resumed run says with ``new_layer`` whether its imported model got one. Otherwise the classes decide."""
     sg.seed(settings.seed)
-    if settings.model not in BUILT_IN:
+    if imported is not None:
         with naming(settings.model):
-            return _try_imported(_Imported(Path(settings.model)), data, settings, backend)
+            return _fine_tuned(imported, data, settings, backend, new_layer)
     # Running statistics must catch up with the weights within an epoch, however few steps that has.
     decay = min(0.9, max(0.0, 1 - 4 * settings.batch_size / len(data.x_train)))
     body = BUILT_IN[settings.model](data.x_train.shape[1:], decay)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 from pathlib import Path
 
 import staticgraph as sg
 from staticgraph.backends import CLASSES
-from staticgraph.cli import info, plan, train
+from staticgraph.cli import info, plan, predict, train
 from staticgraph.cli.models import BUILT_IN
-from staticgraph.cli.record import CHANNELS, SCALINGS, Settings
+from staticgraph.cli.record import AUGMENTATIONS, CHANNELS, SCALINGS, Settings
+from staticgraph.data.request import LARGEST_SIDE
 
 
 def _whole(text: str, least: int = 0) -> int:
@@ -34,6 +36,20 @@ def _rate(text: str) -> float:
     return rate
 
 
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (share := float(text)) < 1:
+            return share
+    raise argparse.ArgumentTypeError(f"got {text!r}, expected a share between 0 and 1, such as 0.1")
+
+
+def _image_size(text: str) -> tuple[int, int]:
+    sides = text.lower().split("x")
+    if len(sides) > 2 or not all(side.isdecimal() and 1 <= int(side) <= LARGEST_SIDE for side in sides):
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected N or HEIGHTxWIDTH, from 1 to {LARGEST_SIDE}")
+    return int(sides[0]), int(sides[-1])
+
+
 def _size(text: str) -> tuple[str, int]:
     name, _, value = text.rpartition("=")
     if not name:
@@ -41,21 +57,35 @@ def _size(text: str) -> tuple[str, int]:
     return name, _count(value)
 
 
-def _path(text: str) -> Path:
+def _text_path(text: str) -> str:
     if not text:  # An unset shell variable must not stand for the current folder.
         raise argparse.ArgumentTypeError("got an empty path")
-    return Path(os.path.expanduser(text))  # A shell leaves the tilde of --out=~/x alone.
+    return os.path.expanduser(text)  # A shell leaves the tilde of --out=~/x alone.
+
+
+def _path(text: str) -> Path:
+    return Path(_text_path(text))
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
     # Settings default to None, so that a resumed run can tell which of them were given.
     usual, add = Settings(), parser.add_argument
-    add("--data", type=_path, metavar="PATH", help="a folder of IDX files, or an .npz file (default: bundled digits)")
+    add("--data", type=_path, metavar="PATH", help="a folder of pictures or IDX files, or an .npz (default: digits)")
+    add(
+        "--image-size",
+        type=_image_size,
+        metavar="N|HxW",
+        help="what the images are stretched to (default: by the data)",
+    )
     add("--model", metavar="NAME_OR_ONNX", help=f"{', '.join(BUILT_IN)} or an ONNX file (default: {usual.model})")
     add("--epochs", type=_count, metavar="N", help=f"passes over the data, in all (default: {usual.epochs})")
     add("--batch-size", type=_count, metavar="N", help=f"images in a step, on all ranks (default: {usual.batch_size})")
     add("--lr", type=_rate, metavar="RATE", help=f"Adam's highest learning rate (default: {usual.lr})")
-    add("--seed", type=_whole, metavar="N", help=f"fixes weights, dropout and data order (default: {usual.seed})")
+    add("--seed", type=_whole, metavar="N", help=f"fixes all that is random (default: {usual.seed})")
+    add("--validation", type=_share, metavar="SHARE", help="hold out this share, and export the best epoch on it")
+    add("--patience", type=_count, metavar="N", help="stop after N epochs without a better validation score")
+    add("--augment", nargs="?", const="both", choices=AUGMENTATIONS, help="flip and shift the images at random")
+    add("--freeze", action="store_true", default=None, help="train only the last layer of an ONNX model")
     add("--channels", choices=CHANNELS, help="where the data's channel axis is (default: by its shape)")
     add("--scaling", choices=SCALINGS, help="of the raw values (default: standard, or what suits an ONNX model)")
     add("--backend", choices=CLASSES, help="default: STATICGRAPH_BACKEND, else native")
@@ -63,6 +93,16 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="continue the run in --out, with its settings")
     add("--json", action="store_true", help="end with the results as one line of JSON")
     parser.set_defaults(run=train.run)
+
+
+def _add_predict(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=_path, metavar="MODEL.onnx")
+    add("files", type=_text_path, nargs="+", metavar="FILE", help="pictures, or folders of them")
+    add("--json", action="store_true", help="a line of JSON for each picture, with file, label and probability")
+    add("--image-size", type=_image_size, metavar="N|HxW", help="for a model that takes any size")
+    add("--backend", choices=CLASSES, help="default: STATICGRAPH_BACKEND, else native")
+    parser.set_defaults(run=predict.run)
 
 
 def _add_plan(parser: argparse.ArgumentParser) -> None:
@@ -84,6 +124,7 @@ def make_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=job, description=job)
 
     _add_train(command("train", "train an image classifier; write model.onnx, state.safetensors and report.html"))
+    _add_predict(command("predict", "print the class of each picture, and its probability"))
     _add_plan(command("plan", "show an ONNX model's kernels, FLOPs and peak memory, without running it"))
     command("info", "show the backends, the compiler, the threads and the cache").set_defaults(run=info.run)
     return parser

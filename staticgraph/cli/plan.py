@@ -8,7 +8,7 @@ import functools
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import optim
-from staticgraph.cli.models import import_model, naming
+from staticgraph.cli.imported import import_model, naming
 from staticgraph.cli.report import page
 from staticgraph.errors import ArgumentError
 from staticgraph.ir.dtypes import is_float

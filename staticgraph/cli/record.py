@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json
 import reprlib
@@ -12,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from staticgraph import checkpoint
+from staticgraph.data.request import LARGEST_SIDE
 from staticgraph.errors import FormatError
 
-RECORD_KEY, RECORD_VERSION = "train", 1
+RECORD_KEY, RECORD_VERSION = "train", 2
 SCALINGS, CHANNELS = ("standard", "unit", "none"), ("first", "last")
+AUGMENTATIONS = ("both", "flips", "shifts")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Settings:
     batch_size: int = 64
     lr: float = 0.005
     seed: int = 0
+    image_size: tuple[int, int] | None = None
+    validation: float | None = None
+    patience: int | None = None
+    augment: str | None = None
+    freeze: bool = False
 
 
 @dataclass
@@ -42,8 +50,25 @@ class Record:
     step: int = 0
     # Rows of [last step, steps, summed loss, summed accuracy], a few for each epoch.
     training: list[list[float]] = field(default_factory=list)
-    # A row of [loss, accuracy] after each epoch.
+    # A row of [loss, accuracy] after each epoch: on the validation set if there is one, and else on the test set.
     testing: list[list[float]] = field(default_factory=list)
+    validating: list[list[float]] = field(default_factory=list)
+    new_last_layer: bool = False
+
+    @property
+    def epochs_done(self) -> int:
+        return len(self.testing) + len(self.validating)
+
+    @property
+    def best_epoch(self) -> int | None:
+        """From 1: that of the highest accuracy on the validation set, and of those the first with the lowest loss."""
+        ranked = [(-accuracy, loss, epoch) for epoch, (loss, accuracy) in enumerate(self.validating, 1)]
+        return min(ranked)[2] if ranked else None
+
+    @property
+    def out_of_patience(self) -> bool:
+        best, patience = self.best_epoch, self.settings.patience
+        return best is not None and patience is not None and self.epochs_done - best >= patience
 
 
 def encode_record(record: Record) -> dict[str, str]:
@@ -62,6 +87,10 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str) and value != "" and "\0" not in value
 
 
+def _is_size(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(_is_whole(n, 1) and n <= LARGEST_SIDE for n in value)
+
+
 def _is_table(rows: Any, width: int) -> bool:
     return isinstance(rows, list) and all(
         isinstance(row, list) and len(row) == width and all(map(_is_finite, row)) for row in rows
@@ -78,6 +107,11 @@ SETTING_RULES: Rules = {
     "batch_size": lambda value: _is_whole(value, 1),
     "lr": lambda value: _is_finite(value) and value > 0,
     "seed": _is_whole,
+    "image_size": lambda value: value is None or _is_size(value),
+    "validation": lambda value: value is None or (_is_finite(value) and 0 < value < 1),
+    "patience": lambda value: value is None or _is_whole(value, 1),
+    "augment": lambda value: value in (None, *AUGMENTATIONS),
+    "freeze": lambda value: isinstance(value, bool),
 }
 RECORD_RULES: Rules = {
     "settings": lambda value: isinstance(value, dict),
@@ -86,7 +120,12 @@ RECORD_RULES: Rules = {
     "step": lambda value: _is_whole(value, 1) and _is_finite(value),
     "training": lambda rows: _is_table(rows, 4) and all(row[1] >= 1 for row in rows),
     "testing": lambda rows: _is_table(rows, 2),
+    "validating": lambda rows: _is_table(rows, 2),
+    "new_last_layer": lambda value: isinstance(value, bool),
 }
+# What version 1 lacks, as its runs had it.
+SETTINGS_OF_1 = {"image_size": None, "validation": None, "patience": None, "augment": None, "freeze": False}
+FIELDS_OF_1: dict[str, Any] = {"validating": [], "new_last_layer": False}
 
 
 def damaged(path: Path, cause: str) -> FormatError:
@@ -115,10 +154,15 @@ def read_record(path: Path) -> Record:
         raise damaged(path, "it is not JSON") from None
     if not isinstance(fields, dict) or "version" not in fields:
         raise damaged(path, "version is missing")
-    if (version := fields.pop("version")) != RECORD_VERSION:
-        raise FormatError(f"{path}: got a run of version {version!r}, expected {RECORD_VERSION}; upgrade staticgraph")
+    if (version := fields.pop("version")) not in (1, RECORD_VERSION):
+        raise FormatError(
+            f"{path}: got a run of version {version!r}, expected 1 or {RECORD_VERSION}; upgrade staticgraph"
+        )
+    fields = (copy.deepcopy(FIELDS_OF_1) if version == 1 else {}) | fields
     _check(path, fields, RECORD_RULES)
-    _check(path, fields["settings"], SETTING_RULES)
+    settings = (SETTINGS_OF_1 if version == 1 else {}) | fields.pop("settings")
+    _check(path, settings, SETTING_RULES)
     if (counted := sum(row[1] for row in fields["training"])) != fields["step"]:
         raise damaged(path, f"step is {fields['step']}, but its curves hold {counted} steps")
-    return Record(Settings(**fields.pop("settings")), **fields)
+    settings["image_size"] = settings["image_size"] and tuple(settings["image_size"])
+    return Record(Settings(**settings), **fields)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from staticgraph.cli import mistakes
 from staticgraph.cli.charts import confusion, curves
 from staticgraph.cli.record import Record
-from staticgraph.ir.dtypes import Array
+from staticgraph.data import Dataset
 from staticgraph.reports.memory_picture import memory_svg
 from staticgraph.reports.profile import Profile
 from staticgraph.reports.text import FAINT, FONT, INK, escaped, format_shape, html_table, shortened
@@ -16,13 +17,13 @@ STYLE = f"""
 body {{ font: 15px/1.45 {FONT}; color: {INK}; background: #fff; max-width: 1100px; margin: 28px auto; padding: 0 16px }}
 h1 {{ font-size: 24px; overflow-wrap: anywhere }}
 h2 {{ font-size: 18px; margin: 32px 0 8px; padding-top: 14px; border-top: 1px solid #e4e7eb }}
-p, dt {{ color: {FAINT}; font-size: 13px }}
+p, dt, .faint {{ color: {FAINT}; font-size: 13px; overflow-wrap: anywhere }}
+figure .faint {{ font-size: 11px }}
 dl {{ display: flex; flex-wrap: wrap; gap: 10px }}
 dl div {{ background: #f5f7fa; border-radius: 6px; padding: 10px 16px }}
 dd {{ margin: 0; font-size: 22px; font-weight: 600 }}
 section {{ overflow-x: auto }}
-tr:nth-child(even) {{ background: #f5f7fa }}
-"""
+tr:nth-child(even) {{ background: #f5f7fa }}{mistakes.STYLE}"""
 
 
 def page(title: str, body: str) -> str:
@@ -35,12 +36,13 @@ def page(title: str, body: str) -> str:
 
 
 def _learning(record: Record) -> str:
-    steps = record.step / len(record.testing)
+    steps = record.step / record.epochs_done
+    name, scored = ("validation", record.validating) if record.validating else ("test", record.testing)
     pictures = []
     for column, title in enumerate(("Loss", "Accuracy")):
         train = [((last - count / 2) / steps, sums[column] / count) for last, count, *sums in record.training]
-        test = [(epoch + 1.0, row[column]) for epoch, row in enumerate(record.testing)]
-        pictures.append(curves(title, train, test, percent=title == "Accuracy"))
+        test = [(epoch + 1.0, row[column]) for epoch, row in enumerate(scored)]
+        pictures.append(curves(title, train, test, name, record.best_epoch, percent=title == "Accuracy"))
     return "\n".join(pictures)
 
 
@@ -54,13 +56,31 @@ def _slowest(profile: Profile) -> str:
 
 
 def report(
-    title: str, note: str, figures: Mapping[str, str], record: Record, labels: Array, guesses: Array, profile: Profile
+    title: str,
+    note: str,
+    figures: Mapping[str, str],
+    record: Record,
+    data: Dataset,
+    verdict: mistakes.Verdict,
+    profile: Profile,
 ) -> str:
     cards = "".join(f"<div><dt>{escaped(name)}</dt><dd>{escaped(text)}</dd></div>" for name, text in figures.items())
     timed = f"One step has {len(profile.kernels)} kernels. Timed singly they take {profile.total_seconds * 1e3:.2f} ms."
+    labels, guesses = data.y_test, verdict.guesses
+    names = list(data.class_names or ())
+    names += map(str, range(len(names), max(data.classes, guesses.max() + 1)))
+    when = (
+        "the last epoch" if record.best_epoch is None else f"epoch {record.best_epoch}, the best on the validation set"
+    )
     sections = [
         ("Loss and accuracy", "The learning rate rises and falls in each epoch.", _learning(record)),
-        ("Confusion matrix", f"The {len(labels):,} test images, after the last epoch.", confusion(labels, guesses)),
+        ("Confusion matrix", f"The {len(labels):,} test images, after {when}.", confusion(labels, guesses, names)),
+        ("Accuracy of each class", "On the test set, worst first.", mistakes.by_class(labels, guesses, names)),
+        (
+            "Most confident mistakes",
+            "As the model saw them. Wrong labels often show here.",
+            mistakes.most_confident(data, verdict, names),
+        ),
         ("Memory plan", "Of one training step, as fixed before the first one ran.", memory_svg(profile.plan)),
         ("Slowest kernels", timed, _slowest(profile)),
     ]

@@ -9,21 +9,29 @@ import os
 import signal
 import time
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import staticgraph as sg
 from staticgraph import distributed
+from staticgraph.cli.description import Description, describe, value_range
 from staticgraph.cli.folder import MODEL, REPORT, STATE, RunFolder, is_among, models_in
+from staticgraph.cli.imported import Imported
+from staticgraph.cli.last_layer import WithNewLayer
 from staticgraph.cli.models import BUILT_IN, make_classifier
 from staticgraph.cli.record import Record, Settings, damaged, read_record
 from staticgraph.cli.report import report
 from staticgraph.cli.trainer import Trainer, deferred_signals
-from staticgraph.data import Dataset, load
+from staticgraph.data import Dataset
+from staticgraph.data.dataset import holds_pictures, read
+from staticgraph.data.request import Request
 from staticgraph.errors import ArgumentError, FormatError
 from staticgraph.reports.text import format_bytes, format_shape, printable
 
 DIGITS_TITLE = "handwritten digits (Alpaydin and Kaynak, CC BY 4.0)"
 MOST_NAMES_SHOWN = 50
+PRETRAINED_SIDE = 224  # The most that pictures get by default, for an imported model that takes any size.
+FIXED_SETTINGS = ("seed", "scaling", "image_size", "validation", "augment", "freeze")
 
 
 def _say(text: str) -> None:
@@ -61,16 +69,46 @@ def _find_model(args: argparse.Namespace, named: str, earlier: Record | None) ->
     raise FormatError(f"{args.model}: no such file; --model takes an ONNX file, or {', '.join(BUILT_IN)}")
 
 
+def _load(settings: Settings, imported: Imported | None) -> Dataset:
+    """Pictures are decoded as an imported model wants them."""
+    request = Request(settings.channels, True, settings.image_size, None, settings.validation, settings.seed)
+    if imported is not None and holds_pictures(settings.data):
+        colour, size = imported.wanted_pictures()
+        size = settings.image_size or size
+        request = dataclasses.replace(request, colour=colour, image_size=size, longest_side=PRETRAINED_SIDE)
+    data = read(settings.data, request)
+    if settings.patience is not None and data.x_val is None:
+        raise ArgumentError("--patience needs a validation set to go by; add --validation 0.1, or a val folder")
+    return data
+
+
 def _new_record(settings: Settings, data: Dataset, model: str) -> Record:
     if data.y_train.min() == data.y_train.max():
-        raise FormatError(f"{settings.data}: every training label is {data.y_train[0]}, expected two classes or more")
+        only = data.y_train[0] if data.class_names is None else data.class_names[data.y_train[0]]
+        raise FormatError(f"{settings.data}: every training label is {only}, expected two classes or more")
     settings = dataclasses.replace(settings, batch_size=min(settings.batch_size, len(data.x_train)))
     if settings.batch_size < distributed.size():
         raise ArgumentError(f"got batches of {settings.batch_size} for {distributed.size()} ranks; raise --batch-size")
-    checksum = zlib.crc32(repr([array.shape for array in data]).encode())
-    for array in data:
+    arrays = [array for array in (*data, data.x_val, data.y_val) if array is not None]
+    checksum = zlib.crc32(repr([array.shape for array in arrays]).encode())
+    for array in arrays:
         checksum = zlib.crc32(array.data, checksum)
     return Record(settings, checksum, _model_checksum(model))
+
+
+def _option(name: str, value: object) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    if value is None or value is False:
+        return f"no {flag}"
+    return flag if value is True else f"{flag} {format_shape(value) if isinstance(value, tuple) else value}"
+
+
+def _check_unchanged(old: Settings, new: Settings, names: Sequence[str], path: Path) -> None:
+    for name in names:
+        if (was := getattr(old, name)) != (now := getattr(new, name)):
+            raise ArgumentError(
+                f"{path}: this run has {_option(name, was)}, so it cannot go on with {_option(name, now)}"
+            )
 
 
 def _continued(old: Record, new: Record, path: Path) -> Record:
@@ -80,28 +118,92 @@ def _continued(old: Record, new: Record, path: Path) -> Record:
     if old.model_checksum != new.model_checksum:
         changed = "has changed since" if old.settings.model == new.settings.model else f"is not {new.settings.model}"
         raise FormatError(f"{path}: this run trains the model {old.settings.model}, which {changed}")
-    for name in ("batch_size", "seed", "scaling"):
-        if (was := getattr(old.settings, name)) != (now := getattr(new.settings, name)):
-            raise ArgumentError(f"{path}: this run has --{name.replace('_', '-')} {was}, so it cannot go on with {now}")
+    _check_unchanged(old.settings, new.settings, ["batch_size"], path)
     return dataclasses.replace(old, settings=new.settings)
 
 
+def _prepare(args: argparse.Namespace, earlier: Record | None, settings: Settings, model: str) -> Trainer:
+    """A trainer at the run's last step. All that can be refused is refused here, before any file is written."""
+    checkpoint = args.out / STATE
+    if earlier is not None:
+        _check_unchanged(earlier.settings, settings, FIXED_SETTINGS, checkpoint)
+    if settings.freeze and model in BUILT_IN:
+        raise ArgumentError(f"--freeze keeps trained weights, and {model} has none; give an ONNX file with --model")
+    imported = None if model in BUILT_IN else Imported(Path(model), any_size=settings.image_size is not None)
+    data = _load(settings, imported)
+    record = _new_record(settings, data, model)
+    if earlier is not None:
+        record = _continued(earlier, record, checkpoint)
+    new_layer = None if earlier is None else earlier.new_last_layer
+    classifier = make_classifier(
+        imported, data, dataclasses.replace(record.settings, model=model), args.backend, new_layer
+    )
+    record.settings = settings = dataclasses.replace(record.settings, scaling=classifier.scaling)
+    record.new_last_layer = isinstance(classifier.network, WithNewLayer)
+    trainer = Trainer(classifier, data, record, args.backend)
+    scored = record.testing if data.x_val is None else record.validating
+    if not len(scored) == record.epochs_done == record.step // trainer.steps_in_epoch:
+        raise damaged(checkpoint, f"{record.step} steps in batches of {settings.batch_size} do not match its epochs")
+    if record.step > settings.epochs * trainer.steps_in_epoch:
+        done = record.step / trainer.steps_in_epoch
+        raise ArgumentError(f"{checkpoint}: this run has done {done:.4g} epochs; --epochs counts them in all")
+    if earlier is not None:
+        trainer.load(checkpoint)
+    return trainer
+
+
+def _note(trainer: Trainer) -> str:
+    data, settings = trainer.data, trainer.settings
+    validation = "" if data.x_val is None else f", {len(data.x_val):,} validation"
+    weights = sum(parameter.count for parameter in trainer.optimizer.params)
+    facts = [
+        f"{len(data.x_train):,} training{validation} and {len(data.x_test):,} test images of "
+        + format_shape(data.x_train.shape[1:]),
+        f"{data.classes} classes",
+        *(["a new last layer"] if trainer.record.new_last_layer else []),
+        f"{weights:,} weights{' that are not frozen' * settings.freeze}",
+        f"scaling {settings.scaling}",
+        *([f"random {settings.augment.replace('both', 'flips and shifts')}"] if settings.augment else []),
+        f"batches of {settings.batch_size}",
+    ]
+    note = ", ".join(facts)
+    if data.class_names is not None:
+        listed = ", ".join(f"{label} {name}" for label, name in enumerate(data.class_names[:MOST_NAMES_SHOWN]))
+        note += f"; classes in sorted order: {listed}{', ...' if data.classes > MOST_NAMES_SHOWN else ''}"
+    return note
+
+
+def _export(trainer: Trainer, path: Path) -> None:
+    data, classifier = trainer.data, trainer.classifier
+    model = sg.export_onnx(trainer.model, path)
+    description = Description(data.class_names, *value_range(data), classifier.gives_probabilities)
+    describe(model, description, data.x_train.shape[1:], classifier.scaling)
+    path.write_bytes(model.SerializeToString())
+
+
 def _finish(trainer: Trainer, folder: RunFolder, profile: sg.Profile, title: str, note: str) -> dict[str, float]:
-    loss, accuracy, guesses = trainer.test()
+    record, verdict = trainer.record, trainer.conclude()
     speed = trainer.images_seen / trainer.busy_seconds if trainer.images_seen else 0.0
-    figures = {
-        "test accuracy": f"{accuracy:.2%}",
-        "test loss": f"{loss:.4f}",
-        "epochs": str(trainer.settings.epochs),
+    results = {"test_accuracy": verdict.accuracy, "test_loss": verdict.loss, "images_per_second": round(speed, 1)}
+    figures = {"test accuracy": f"{verdict.accuracy:.2%}", "test loss": f"{verdict.loss:.4f}"}
+    if record.best_epoch is not None:
+        loss, accuracy = record.validating[record.best_epoch - 1]
+        results |= {"best_epoch": record.best_epoch, "validation_accuracy": accuracy, "validation_loss": loss}
+        figures |= {"validation accuracy": f"{accuracy:.2%}", "best epoch": str(record.best_epoch)}
+        if record.epochs_done < trainer.settings.epochs:
+            _say(f"stopped early: {record.epochs_done - record.best_epoch} epochs brought no better validation score")
+        _say(f"keeping epoch {record.best_epoch}, with validation accuracy {accuracy:.4f}")
+    figures |= {
+        "epochs": str(record.epochs_done),
         **({"images a second": f"{speed:,.0f}"} if speed else {}),
         "peak memory of a step": format_bytes(profile.plan.peak_bytes),
         "backend": trainer.step.backend,
     }
     with folder.writing() as staging:
-        sg.export_onnx(trainer.model, staging / MODEL)
-        text = report(title, note, figures, trainer.record, trainer.data.y_test, guesses, profile)
+        _export(trainer, staging / MODEL)
+        text = report(title, note, figures, record, trainer.data, verdict, profile)
         (staging / REPORT).write_text(text, encoding="utf-8")
-    return {"test_accuracy": accuracy, "test_loss": loss, "images_per_second": round(speed, 1)}
+    return results
 
 
 def run(args: argparse.Namespace) -> int:
@@ -109,34 +211,18 @@ def run(args: argparse.Namespace) -> int:
     earlier = read_record(checkpoint) if args.resume else None
     settings = _settings(args, Settings() if earlier is None else earlier.settings)
     model = _find_model(args, settings.model, earlier)
-    data = load(settings.data, channels=settings.channels, keep_bytes=True)
-    record = _new_record(settings, data, model)
-    classifier = make_classifier(data, dataclasses.replace(record.settings, model=model), args.backend)
-    record.settings = settings = dataclasses.replace(record.settings, scaling=classifier.scaling)
-    if earlier is not None:
-        record = _continued(earlier, record, checkpoint)
-    trainer = Trainer(classifier, data, record, args.backend)
-    if len(record.testing) != record.step // trainer.steps_in_epoch:
-        raise damaged(checkpoint, f"{record.step} steps in batches of {settings.batch_size} do not match its epochs")
-    if record.step > settings.epochs * trainer.steps_in_epoch:
-        done = record.step / trainer.steps_in_epoch
-        raise ArgumentError(f"{checkpoint}: this run has done {done:.4g} epochs; --epochs counts them in all")
-    if earlier is not None:
-        trainer.step.load_state(checkpoint)
+    trainer = _prepare(args, earlier, settings, model)
     folder = RunFolder(args.out, earlier is not None, None if model in BUILT_IN else Path(model)) if leads else None
 
-    weights = sum(parameter.count for parameter in trainer.optimizer.params)
     title = f"{Path(settings.model).name} on {DIGITS_TITLE if settings.data is None else Path(settings.data).name}"
-    note = (
-        f"{len(data.x_train):,} training and {len(data.x_test):,} test images of "
-        f"{format_shape(data.x_train.shape[1:])}, {data.classes} classes, {weights:,} weights, "
-        f"scaling {settings.scaling}, batches of {settings.batch_size}"
-    )
-    if data.class_names is not None:
-        listed = ", ".join(f"{label} {name}" for label, name in enumerate(data.class_names[:MOST_NAMES_SHOWN]))
-        note += f"; classes in sorted order: {listed}{', ...' if data.classes > MOST_NAMES_SHOWN else ''}"
+    record, note = trainer.record, _note(trainer)
     _say(title)
     _say(note)
+    if others := trainer.data.passed_over:
+        _say(
+            f"passed over files that are not pictures: {os.path.basename(others[0])}"
+            + f" and {len(others) - 1:,} more" * (len(others) > 1)
+        )
     profile = trainer.warm_up()
     ranks = f", {distributed.size()} ranks" if distributed.size() > 1 else ""
     peak = format_bytes(profile.plan.peak_bytes)
@@ -156,5 +242,5 @@ def run(args: argparse.Namespace) -> int:
     _say(f"wrote {MODEL}, {STATE} and {REPORT} to {args.out}")
     if args.json:
         facts = {"backend": trainer.step.backend, "seconds": round(seconds, 3), "peak_bytes": profile.plan.peak_bytes}
-        _say(json.dumps(results | facts | {"epochs": settings.epochs, "ranks": distributed.size()}))
+        _say(json.dumps(results | facts | {"epochs": record.epochs_done, "ranks": distributed.size()}))
     return 0

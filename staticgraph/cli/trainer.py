@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
@@ -17,15 +18,20 @@ from tqdm import tqdm
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import distributed, optim
+from staticgraph import checkpoint, distributed, optim
+from staticgraph.cli.augment import augmented
 from staticgraph.cli.folder import RunFolder
-from staticgraph.cli.models import Classifier, on_host
+from staticgraph.cli.mistakes import Verdict
+from staticgraph.cli.models import Classifier, in_batches, on_host
 from staticgraph.cli.record import Record
 from staticgraph.data import Dataset, batches
 from staticgraph.errors import NumericsError
 from staticgraph.ir.dtypes import Array
 from staticgraph.optim.schedules import one_cycle
+from staticgraph.runtime.shared_slots import arrays_for
+from staticgraph.runtime.state import Variable, load_variables, write_variables
 
+BEST = "best_epoch/"  # Before the names of its copies in the checkpoint.
 SECONDS_BETWEEN_SAVES = 60
 POINTS_IN_AN_EPOCH = 10  # Of the training curves.
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -55,25 +61,41 @@ class Trainer:
     """Every batch has one size, in training and in testing, so each function is compiled once."""
 
     def __init__(self, classifier: Classifier, data: Dataset, record: Record, backend: str | None) -> None:
-        self.data, self.record, self.settings = data, record, record.settings
+        self.classifier, self.data, self.record, self.settings = classifier, data, record, record.settings
         self.steps_in_epoch = len(data.x_train) // self.settings.batch_size
         self.rows = distributed.shard(self.settings.batch_size)
         self.images_seen, self.busy_seconds = 0, 0.0
+        self.latest: Verdict | None = None  # On the test set, if the last epoch has scored it.
 
         x, t = sg.input("x", ("batch", *data.x_train.shape[1:])), sg.input("t", ("batch",), "int32")
         stop = sg.input("stop", ())  # It is summed over the ranks, so that all stop after the same step.
-        logits = classifier.logits(x, train=True)
+        logits = classifier.logits(augmented(x, self.settings.augment) if self.settings.augment else x, train=True)
         # Each rank gives its share of the whole batch's mean, so that uneven shards weigh what they should.
         loss = F.sum(F.softmax_cross_entropy(logits, t, reduce="no")) / self.settings.batch_size
         accuracy = F.sum(F.cast(F.equal(F.argmax(logits, 1), t), "float32")) / self.settings.batch_size
         params = classifier.network.parameters()
-        self.optimizer = optim.Adam(params)
+        self.limits = classifier.rate_limits()
+        self.optimizer = optim.Adam([{"params": [each]} for each in params] if self.limits else params)
         *grads, news = distributed.all_reduce([*sg.grad(loss, params), F.stack([loss, accuracy, stop])], op="sum")
         self.step = sg.compile([x, t, stop], news, updates=self.optimizer.apply(grads), backend=backend)
         self.model = sg.compile([x], {"scores": classifier.scores(x)}, backend=backend)
         logits = classifier.logits(x)
-        outputs = F.softmax_cross_entropy(logits, t, reduce="no"), F.argmax(logits, 1)
+        outputs = F.softmax_cross_entropy(logits, t, reduce="no"), F.argmax(logits, 1), F.max(F.softmax(logits), 1)
         self.judge = sg.compile([x, t], outputs, backend=backend)
+        self.best = {} if data.x_val is None else self._copies()
+        self.state = dict(self.step.state) | {
+            f"{BEST}{name}": self.best[v] for name, v in self.step.state.items() if v in self.best
+        }
+
+    def _copies(self) -> dict[Variable, Variable]:
+        """Room for what training changes in the model, to keep its values of the best epoch."""
+        copies = {v: Variable(v.value) for v in self.model.state.values() if v in self.step.step.updates}
+        for copy in copies.values():
+            copy.role = "best"  # So that a module which loads the checkpoint skips it.
+        return copies
+
+    def load(self, path: Path) -> None:
+        load_variables(self.state, arrays_for(self.state, checkpoint.read(path), str(path)), str(path), exact=True)
 
     def _arguments(self, rows: Array, stop: bool = False) -> tuple[Array, Array, Array]:
         own = rows[self.rows]
@@ -86,15 +108,24 @@ class Trainer:
         self.judge(self.data.x_train[rows].astype(np.float32), self.data.y_train[rows])
         return self.step.profile(*self._arguments(rows))
 
-    def test(self) -> tuple[float, float, Array]:
-        """The loss, the accuracy and the guesses on the test set. The last batch is filled with repeats."""
-        images, labels, size = self.data.x_test, self.data.y_test, self.settings.batch_size
-        rows = np.resize(np.arange(len(labels)), (math.ceil(len(labels) / size), size))
-        results = [self.judge(images[batch].astype(np.float32, copy=False), labels[batch]) for batch in rows]
-        losses, guesses = (
+    def _score(self, images: Array, labels: Array) -> Verdict:
+        batched = in_batches(np.arange(len(labels)), self.settings.batch_size)
+        results = [self.judge(images[rows].astype(np.float32, copy=False), labels[rows]) for rows in batched]
+        losses, guesses, confidences = (
             np.concatenate(list(map(on_host, part)))[: len(labels)] for part in zip(*results, strict=True)
         )
-        return float(losses.mean()), float(np.mean(guesses == labels)), guesses
+        return Verdict(float(losses.mean()), float(np.mean(guesses == labels)), guesses, confidences)
+
+    def conclude(self) -> Verdict:
+        """Go back to the best epoch, if there is a validation set, and score the test set. No step may follow."""
+        write_variables({variable: copy.value for variable, copy in self.best.items()})
+        return self.latest or self._score(self.data.x_test, self.data.y_test)
+
+    def _set_rate(self, rate: float) -> None:
+        self.optimizer.lr = rate
+        if self.limits:
+            rates = {group.rate: self.limits.get(group["params"][0], math.inf) for group in self.optimizer.param_groups}
+            write_variables({state: rate * min(1, limit / self.settings.lr) for state, limit in rates.items()})
 
     def _remaining(self) -> Iterator[tuple[Array, float]]:
         """The rows and the rate of each step. Neither depends on the number of epochs, so a run can be extended."""
@@ -121,15 +152,30 @@ class Trainer:
     def _show(self, bar: tqdm[NoReturn]) -> None:
         _, steps, loss, accuracy = self.record.training[-1]
         speed = self.images_seen / self.busy_seconds
-        bar.set_description_str(f"epoch {len(self.record.testing) + 1}/{self.settings.epochs}", refresh=False)
+        bar.set_description_str(f"epoch {self.record.epochs_done + 1}/{self.settings.epochs}", refresh=False)
         bar.set_postfix_str(f"loss {loss / steps:.3f}, accuracy {accuracy / steps:.3f}, {speed:,.0f} images/s", False)
         bar.update()
 
     def _end_epoch(self, bar: tqdm[NoReturn]) -> None:
-        loss, accuracy, _ = self.test()
+        data, record = self.data, self.record
+        if data.x_val is None or data.y_val is None:
+            self.latest = self._score(data.x_test, data.y_test)
+            name, rows, (loss, accuracy) = "test", record.testing, self.latest[:2]
+        else:
+            name, rows, (loss, accuracy) = "validation", record.validating, self._score(data.x_val, data.y_val)[:2]
         self._check_finite(loss)
-        self.record.testing.append([loss, accuracy])
-        bar.write(f"epoch {len(self.record.testing)}: test loss {loss:.4f}, test accuracy {accuracy:.4f}")
+        rows.append([loss, accuracy])
+        if record.best_epoch == record.epochs_done:
+            write_variables({copy: variable.value for variable, copy in self.best.items()})
+        bar.write(f"epoch {record.epochs_done}: {name} loss {loss:.4f}, {name} accuracy {accuracy:.4f}")
+
+    def _gives_up(self) -> bool:
+        """Rank 0 decides, since only it knows the scores."""
+        if self.settings.patience is None:
+            return False
+        answer = sg.state(np.array(self.record.out_of_patience, np.int32))
+        distributed.broadcast(answer)
+        return bool(answer.value)
 
     def train(self, folder: RunFolder | None, signals: list[int]) -> bool:
         """Take the remaining steps, or stop at a signal and return False. Either way the last step is saved.
@@ -137,21 +183,26 @@ class Trainer:
         Only rank 0 has a folder. It alone tests, saves and shows the bar.
         """
         total, saved = self.settings.epochs * self.steps_in_epoch, time.monotonic()
-        with _bar(self.record.step, total, hidden=folder is None or self.record.step == total) as bar:
+        if self.record.step == total or (self.record.step % self.steps_in_epoch == 0 and self.record.out_of_patience):
+            return True
+        with _bar(self.record.step, total, hidden=folder is None) as bar:
             for rows, rate in self._remaining():
                 started = time.monotonic()
-                self.optimizer.lr = rate
+                self._set_rate(rate)
                 loss, accuracy, stop = on_host(self.step(*self._arguments(rows, bool(signals)))).tolist()
                 self.images_seen += len(rows)
                 self.busy_seconds += time.monotonic() - started
                 self._note(loss, accuracy)
+                ended = self.record.step % self.steps_in_epoch == 0
                 if folder is not None:
                     self._show(bar)
-                    if ended := self.record.step % self.steps_in_epoch == 0:
+                    if ended:
                         self._end_epoch(bar)
                     if ended or stop or time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
-                        folder.save(self.step, self.record)
+                        folder.save(self.state, self.record)
                         saved = time.monotonic()
+                if ended and self._gives_up():
+                    return True
                 if stop:
                     break
         return self.record.step == total

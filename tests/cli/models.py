@@ -25,7 +25,23 @@ def save_linear(path, shape, weights, bias=None, softmax=False):
     return path
 
 
-def runtime_accuracy(path, images, labels):
+def save_graph(path, nodes, shape, classes, arrays):
+    """From ``image`` to ``y``. A node is its operator, its inputs and its outputs as words, and its attributes."""
+    graph = helper.make_graph(
+        [helper.make_node(kind, inputs.split(), outputs.split(), **more) for kind, inputs, outputs, more in nodes],
+        "classifier",
+        [helper.make_tensor_value_info("image", TensorProto.FLOAT, shape)],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, [shape[0], classes])],
+        [numpy_helper.from_array(array, name) for name, array in arrays.items()],
+    )
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+    return path
+
+
+def runtime_scores(path, images):
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    (scores,) = session.run(None, {session.get_inputs()[0].name: np.float32(images)})
-    return np.mean(scores.argmax(axis=1) == labels)
+    return session.run(None, {session.get_inputs()[0].name: np.float32(images)})[0]
+
+
+def runtime_accuracy(path, images, labels):
+    return np.mean(runtime_scores(path, images).argmax(axis=1) == labels)

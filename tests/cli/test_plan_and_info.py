@@ -32,7 +32,20 @@ def test_plan_refuses_in_one_line(command):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["plan m.onnx --size 3", "plan m.onnx --size n=-1", "train --epochs 0", "train --lr nan", "fly"]
+    "arguments",
+    [
+        "plan m.onnx --size 3",
+        "plan m.onnx --size n=-1",
+        "train --epochs 0",
+        "train --lr nan",
+        "fly",
+        "train --validation 1",
+        "train --validation 10%",
+        "train --image-size 0",
+        "train --image-size 3x4x5",
+        "train --image-size 5000",
+        "predict m.onnx",
+    ],
 )
 def test_bad_options_show_the_usage(command, arguments):
     with pytest.raises(SystemExit, match="2"):

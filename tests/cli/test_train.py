@@ -17,7 +17,7 @@ import safetensors.numpy
 from staticgraph import data
 from staticgraph.cli import charts, trainer
 from tests.cli.models import runtime_accuracy, save_linear
-from tests.cli.saved import changed, patterns, save_idx, save_npz
+from tests.cli.saved import assert_same_run, changed, contents, patterns, save_idx, save_npz
 from tests.distributed.jobs import launch, needs_launcher
 
 FILES = ["model.onnx", "report.html", "state.safetensors"]
@@ -31,24 +31,10 @@ def small_data(tmp_path):
     save_npz(tmp_path, patterns())
 
 
-def results(done):
-    assert done.status == 0, done.err
-    return json.loads(done.out.splitlines()[-1])
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def assert_same_run(first, second):
-    for name in ("state.safetensors", "model.onnx"):
-        assert contents(first)[name] == contents(second)[name]
-
-
 def test_the_default_learns_the_digits(command, monkeypatch):
     monkeypatch.delenv("STATICGRAPH_BACKEND", raising=False)
     done = command("train", "--json")
-    found, digits, out = results(done), data.load(), Path("runs/latest")
+    found, digits, out = done.results(), data.load(), Path("runs/latest")
     assert found["backend"] == "native" and found["test_accuracy"] >= 0.97
     assert found["seconds"] > 0 and found["peak_bytes"] > 0
     assert re.search(r"100%.*loss [\d.]+, accuracy [\d.]+, [\d,]+ images/s", done.err)
@@ -63,18 +49,18 @@ def test_the_default_learns_the_digits(command, monkeypatch):
 def test_any_image_shape_is_learnt_and_exported(command, tmp_path, shape, model):
     arrays = patterns(shape)
     save_npz(tmp_path, changed(arrays, "x", lambda x: x.transpose(0, 2, 3, 1)))
-    found = results(command("train", *QUICK, "--model", model, "--epochs", 4, "--out", "run", "--json"))
+    found = command("train", *QUICK, "--model", model, "--epochs", 4, "--out", "run", "--json").results()
     assert runtime_accuracy("run/model.onnx", arrays["x_test"], arrays["y_test"]) == found["test_accuracy"] > 0.9
 
 
 def test_the_test_set_is_not_trained_on(command, tmp_path):
     save_npz(tmp_path, changed(patterns(), "y_test", lambda y: (y + 1) % 3))
-    assert results(command("train", *QUICK, "--epochs", 3, "--json"))["test_accuracy"] == 0
+    assert command("train", *QUICK, "--epochs", 3, "--json").results()["test_accuracy"] == 0
 
 
 def test_fewer_images_than_a_batch_from_idx_files(command, tmp_path):
     done = command("train", "--data", save_idx(tmp_path / "idx", patterns()), "--backend", "numpy", "--json")
-    assert results(done)["test_accuracy"] > 0.9
+    assert done.results()["test_accuracy"] > 0.9
 
 
 def test_an_extended_run_equals_an_unbroken_one(command):
@@ -110,10 +96,10 @@ def test_a_signal_saves_within_an_epoch_and_a_new_process_goes_on(command, monke
 def test_ranks_train_as_one_process_does_and_show_one_bar(command):
     """Three ranks share batches of 8 unevenly. The model has no dropout or statistics, which would differ."""
     options = (*QUICK, "--model", save_linear("linear.onnx", ["n", 30], np.zeros((3, 30))), "--json")
-    alone = results(command("train", *options, "--epochs", 3, "--out", "alone"))
+    alone = command("train", *options, "--epochs", 3, "--out", "alone").results()
     status, output = launch(3, "-m", "staticgraph", "train", *options, "--epochs", 2, "--out", "ranks")
     assert status == 0 and output.count(" 0%|") == output.count("test_accuracy") == 1, output
-    resumed = results(command("train", *options, "--epochs", 3, "--out", "ranks", "--resume"))
+    resumed = command("train", *options, "--epochs", 3, "--out", "ranks", "--resume").results()
     assert resumed["test_loss"] == pytest.approx(alone["test_loss"], rel=1e-4)
 
 
@@ -121,7 +107,7 @@ def test_a_stored_run_of_version_1_resumes(command):
     shutil.copy(Path(__file__).with_name("run_v1.safetensors"), "state.safetensors")
     save_linear("linear.onnx", ["n", 1, 6, 5], np.zeros((3, 30)))
     done = command("train", *QUICK, "--model", "linear.onnx", "--resume", "--epochs", 2, "--out", ".", "--json")
-    assert results(done)["test_accuracy"] == 1 and "resuming after step 6" in done.out
+    assert done.results()["test_accuracy"] == 1 and "resuming after step 6" in done.out
 
 
 def test_a_failed_start_leaves_an_earlier_run_alone(command, tmp_path):
@@ -138,7 +124,11 @@ def test_a_failed_start_leaves_an_earlier_run_alone(command, tmp_path):
         (("--model", "vgg"), "vgg: .*cnn, resnet, mlp"),
         (("--model", "junk.onnx"), "junk.onnx"),
         (("--model", save_linear("wide.onnx", ["n", 64], np.zeros((3, 64)))), r"wide.onnx: .*64.*\(1, 6, 5\)"),
-        (("--model", save_linear("two.onnx", ["n", 30], np.zeros((2, 30)))), "two.onnx: .*3 classes"),
+        (("--freeze",), "--freeze .*cnn has none"),
+        (("--patience", 2), "--patience needs a validation set"),
+        (("--resume", "--augment"), "state.safetensors: .*no --augment, .*--augment both"),
+        (("--resume", "--validation", 0.2), "state.safetensors: .*no --validation"),
+        (("--resume", "--image-size", "4x3"), "state.safetensors: .*--image-size 4x3"),
         (("--resume", "--data", "other.npz"), "state.safetensors: .*other data"),
         (("--resume", "--model", "mlp"), "state.safetensors: .*cnn"),
         (("--resume", "--batch-size", 4), "state.safetensors: .*--batch-size 8"),
@@ -189,7 +179,7 @@ def test_fine_tuning_keeps_the_external_data_of_its_model(command):
     command("train", *QUICK, "--model", "model.onnx", "--epochs", 1, "--out", ".")
     shutil.rmtree("previous")
     done = command("train", *QUICK, "--resume", "--epochs", 2, "--out", ".", "--json")
-    assert results(done)["test_accuracy"] == 1
+    assert done.results()["test_accuracy"] == 1
 
 
 def test_a_stored_run_finds_its_model_in_previous(command):
@@ -247,7 +237,7 @@ def test_a_tilde_is_the_home_folder_in_every_path(command, tmp_path, monkeypatch
 def test_the_numbers_of_named_classes_are_shown(command, tmp_path):
     save_npz(tmp_path, changed(patterns(), "y", lambda y: np.array(["owl", "<b>", "cat"])[y]))
     done = command("train", *QUICK, "--model", "mlp", "--epochs", 2, "--out", "run", "--json")
-    assert results(done)["test_accuracy"] == 1 and "0 <b>, 1 cat, 2 owl" in done.out
+    assert done.results()["test_accuracy"] == 1 and "0 <b>, 1 cat, 2 owl" in done.out
     assert "0 &lt;b&gt;, 1 cat, 2 owl" in Path("run/report.html").read_text()
 
 
@@ -266,16 +256,16 @@ def test_an_onnx_model_is_trained_whatever_form_it_takes_images_in(command, tmp_
     arrays = patterns((3, 6, 5))
     save_npz(tmp_path, arrays)
     model = save_linear("linear.onnx", shape, np.zeros((3, 90)), softmax=softmax)
-    found = results(command("train", *QUICK, "--model", model, "--out", "run", "--json"))
+    found = command("train", *QUICK, "--model", model, "--out", "run", "--json").results()
     assert runtime_accuracy("run/model.onnx", arrays["x_test"], arrays["y_test"]) == found["test_accuracy"] == 1
     assert found["test_loss"] < 0.1  # A softmax of probabilities could not fall below 0.55.
 
 
 def test_a_trained_model_keeps_the_scaling_that_it_learnt(command):
-    first = results(command("train", *QUICK, "--epochs", 3, "--out", "first", "--json"))
+    first = command("train", *QUICK, "--epochs", 3, "--out", "first", "--json").results()
     done = command("train", *QUICK, "--model", "first/model.onnx", "--epochs", 1, "--lr", 1e-9, "--json")
     assert "scaling none" in done.out
-    assert results(done)["test_accuracy"] == first["test_accuracy"] == 1
+    assert done.results()["test_accuracy"] == first["test_accuracy"] == 1
 
 
 def test_the_report_is_one_offline_file_and_names_stay_text(command):
@@ -283,8 +273,15 @@ def test_the_report_is_one_offline_file_and_names_stay_text(command):
     os.rename("data.npz", name)
     command("train", *QUICK, "--data", name, "--epochs", 1, "--out", "run")
     text = Path("run/report.html").read_text()
-    assert "&lt;script&gt;&amp;.npz" in text and not re.search(r"<script|<link|src=|href=|url\(", text)
-    assert re.findall("<h2>(.*?)<", text) == ["Loss and accuracy", "Confusion matrix", "Memory plan", "Slowest kernels"]
+    assert "&lt;script&gt;&amp;.npz" in text and not re.search(r'<script|<link|src=(?!"data:)|href=|url\(', text)
+    assert re.findall("<h2>(.*?)<", text) == [
+        "Loss and accuracy",
+        "Confusion matrix",
+        "Accuracy of each class",
+        "Most confident mistakes",
+        "Memory plan",
+        "Slowest kernels",
+    ]
     assert len([ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", text, re.DOTALL)]) == 4
 
 

@@ -1,0 +1,71 @@
+"""What ``model.onnx`` says of itself in its metadata: its classes, and how a picture becomes its input."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from staticgraph.data import Dataset
+from staticgraph.errors import FormatError
+
+CLASSES_KEY, PREPROCESSING_KEY, VERSION = "staticgraph.classes", "staticgraph.preprocessing", 1
+STEPS = "turn upright by EXIF; lay over white; convert to grey or RGB; stretch, bilinear; map 0..255 onto black..white"
+
+
+@dataclass(frozen=True)
+class Description:
+    class_names: tuple[str, ...] | None
+    black: float  # The input values of the darkest and the brightest pixel.
+    white: float
+    gives_probabilities: bool
+
+
+def value_range(data: Dataset) -> tuple[float, float]:
+    """Black and white. Arrays do not say, so it is the usual range that they nearly fill, or else their own."""
+    if data.files is not None:
+        return 0, 255
+    low, high = float(data.x_train.min()), float(data.x_train.max())
+    for white in (1, 255, 65535):
+        if low >= 0 and white / 2 < high <= white:
+            return 0, white
+    return low, high if high > low else low + 1
+
+
+def describe(model: onnx.ModelProto, description: Description, shape: tuple[int, ...], scaling: str) -> None:
+    if description.class_names is not None:
+        model.metadata_props.add(key=CLASSES_KEY, value=json.dumps(description.class_names, ensure_ascii=False))
+    preprocessing = {
+        "version": VERSION,
+        **dict(zip(("channels", "height", "width"), shape, strict=True)),
+        "steps": STEPS,
+        "black": description.black,
+        "white": description.white,
+        "scaling_in_graph": scaling,
+        "scores": "probabilities" if description.gives_probabilities else "logits",
+    }
+    model.metadata_props.add(key=PREPROCESSING_KEY, value=json.dumps(preprocessing))
+
+
+def read_description(model: onnx.ModelProto, path: Path) -> Description | None:
+    """None for a file that ``staticgraph train`` did not write, or wrote before it had these entries."""
+    entries = {entry.key: entry.value for entry in model.metadata_props}
+    if PREPROCESSING_KEY not in entries:
+        return None
+    try:
+        stored, names = json.loads(entries[PREPROCESSING_KEY]), json.loads(entries.get(CLASSES_KEY, "null"))
+        if (version := stored["version"]) == VERSION:
+            black, white, scores = float(stored["black"]), float(stored["white"]), stored["scores"]
+            if not math.isfinite(white - black) or scores not in ("logits", "probabilities"):
+                raise ValueError(f"{PREPROCESSING_KEY} makes no sense")
+            if names is not None and not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+                raise ValueError(f"{CLASSES_KEY} is no list of names")
+            return Description(None if names is None else tuple(names), black, white, scores == "probabilities")
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise FormatError(f"{path}: its metadata is damaged ({type(error).__name__}: {error})") from None
+    raise FormatError(
+        f"{path}: got {PREPROCESSING_KEY} of version {version!r}, expected {VERSION}; upgrade staticgraph"
+    )

@@ -1,0 +1,106 @@
+"""An ONNX classifier as a function from ``(n, channels, height, width)`` to class scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph import nn
+from staticgraph.cli.description import read_description
+from staticgraph.errors import BackendError, Error, FormatError, ShapeError
+from staticgraph.importers.onnx.files import blaming, read_model
+from staticgraph.ir.dtypes import Array, is_float
+from staticgraph.ir.tensor import Tensor
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Put the model's file at the head of a refusal."""
+    try:
+        yield
+    except Error as error:
+        if isinstance(error, BackendError) or str(path) in str(error):
+            raise
+        raise FormatError(f"{path}: {error}") from None
+
+
+def import_model(path: Path) -> Any:
+    with naming(path):
+        return sg.import_onnx(path)
+
+
+def are_probabilities(scores: Array) -> bool:
+    return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-2))
+
+
+def _leave_training_mode(model: onnx.ModelProto) -> bool:
+    """A batch normalization saved in training mode would make a picture's scores depend on the others in its batch."""
+    stuck = [node for node in model.graph.node if node.op_type == "BatchNormalization" and len(node.output) > 1]
+    for node in stuck:
+        del node.output[1:]
+        for attribute in node.attribute:
+            if attribute.name == "training_mode":
+                attribute.i = 0
+    return bool(stuck)
+
+
+class Imported(nn.Module):
+    """Hands the images to the model in the form that it declares."""
+
+    def __init__(self, path: Path, any_size: bool = False) -> None:
+        """With ``any_size``, the height and the width may differ from those in the file, if its operators allow."""
+        with naming(path), blaming(str(path)):
+            proto, _ = read_model(path)
+            if changed := _leave_training_mode(proto):
+                onnx.load_external_data_for_model(proto, str(path.parent))
+        with naming(path):
+            self.onnx = sg.import_onnx(proto if changed else path)
+        self.description, self.any_size = read_description(proto, path), any_size
+        if len(self.onnx.inputs) != 1 or not is_float(self.onnx.inputs[0].dtype):
+            raise FormatError(f"{path}: got the inputs {list(self.onnx.inputs)}, expected one, of float images")
+
+    def members(self) -> Any:
+        return self.onnx.members()
+
+    def wanted_pictures(self) -> tuple[bool | None, tuple[int, int] | None]:
+        """Whether it takes colour, and its height and width. Each is None where the file leaves it open."""
+        match self.onnx.inputs[0].shape[1:]:
+            case (1 | 3 as channels, height, width) | (height, width, 1 | 3 as channels):
+                pass
+            case (height, width):
+                channels = 1
+            case (int(count),) if any(count == c * math.isqrt(count // c) ** 2 for c in (1, 3)):
+                channels = 1 if math.isqrt(count) ** 2 == count else 3
+                height = width = math.isqrt(count // channels)
+            case _:
+                return None, None
+        return channels == 3, (height, width) if isinstance(height, int) and isinstance(width, int) else None
+
+    def _fitted(self, x: Tensor) -> Tensor:
+        wanted, is_grey = self.onnx.inputs[0].shape, x.shape[1] == 1
+        images = [x, F.broadcast_to(x, (x.shape[0], 3, *x.shape[2:]))] if is_grey else [x]
+        layouts = [(form, axis) for y in images for form, axis in ((y, 1), (F.transpose(y, (0, 2, 3, 1)), 3))]
+        flat = F.reshape(x, (x.shape[0], math.prod(x.dims[1:])))
+        for form in (*(form for form, _ in layouts), flat, *([x[:, 0]] if is_grey else [])):
+            sizes = zip(wanted[1:], form.shape[1:], strict=False)
+            if form.ndim == len(wanted) and all(not isinstance(size, int) or size == given for size, given in sizes):
+                return form
+        for form, axis in layouts if self.any_size and len(wanted) == 4 else ():
+            if form.shape[axis] == wanted[axis]:
+                return form
+        raise ShapeError(f"the model takes {wanted}, but the data has images of {x.shape[1:]}")
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.onnx(F.cast(self._fitted(x), self.onnx.inputs[0].dtype))
+        y = y[0] if isinstance(y, tuple) else y
+        if not is_float(y.dtype) or y.ndim < 2 or any(size != 1 for size in y.shape[2:]):
+            raise ShapeError(f"the model returns {y.dtype}{y.shape}, expected float scores of (batch, classes)")
+        return F.cast(F.reshape(y, y.shape[:2]), "float32")
