@@ -1,59 +1,84 @@
-"""The planned step as C that needs only libc, libm and pthreads."""
+"""The planned step as standalone C, for this processor or another."""
 
 from __future__ import annotations
 
+import math
+import numbers
 import re
-import tempfile
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
-from staticgraph.backends.native.backend import NativeBackend
 from staticgraph.checkpoint.files import PathLike, accessing, replace_file
-from staticgraph.errors import ArgumentError, DTypeError, MemoryLimitError
+from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.exporters.c_export.interface import Interface
+from staticgraph.exporters.c_export.planning import plan_export
+from staticgraph.exporters.c_export.processors import PROCESSORS
 from staticgraph.exporters.c_export.step import step_source
-from staticgraph.ir.tensor import Kind
-from staticgraph.ops.planned_loop import all_kernels, loop_of
+from staticgraph.runtime.arguments import check_sizes
 from staticgraph.runtime.function import Function
-
-MOST_STATIC_BYTES = 2**31 - 2**26  # What a linker can address in the usual code model, less room for the code.
 
 __all__ = ["export_c"]
 
 
-def export_c(function: Function, directory: PathLike, *, name: str = "model", **sizes: int) -> None:
-    """Write ``name.h``, ``name.c``, the state as ``name.safetensors``, and a small ``main.c`` that runs the step.
+def export_c(
+    function: Function | None = None,
+    directory: PathLike | None = None,
+    /,
+    *,
+    name: str | int = "model",
+    sizes: Mapping[str, int] | int | None = None,
+    processor: str | int = "host",
+    memory_limit: int | None = None,
+    **named: Any,
+) -> None:
+    """Write ``name.h``, ``name.c``, a ``main.c`` that runs the step, and ``name.safetensors`` unless it is portable.
 
-    The kernels are those of the native backend, for this processor and the function's number of threads.
-    Every named size needs a value. See docs/c-export.md.
+    The kernels are those of the native backend. No compiler is needed. See docs/c-export.md.
+
+    Args:
+        function: From ``sg.compile``, on any backend.
+        directory: It is made if need be.
+        name: Of the files, and the start of each name in C.
+        sizes: A value for each named size. They may also come as keywords: a whole number binds the size of that name,
+            even if an option has the same one.
+        processor: ``"host"``, ``"x86-64-v3"``, ``"aarch64"``, ``"wasm32"`` or ``"portable"``.
+        memory_limit: In place of the function's own. For portable C it bounds the RAM.
     """
+    function = named.pop("function", None) if function is None else function
+    directory = named.pop("directory", None) if directory is None else directory
     if not isinstance(function, Function):
         raise DTypeError(f"export_c: got {type(function).__name__}, expected a function from sg.compile")
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name.lower() in ("main", "sg"):
-        raise ArgumentError(f"export_c: got name={name!r}, expected a C identifier other than 'main' and 'sg'")
-    if function.step.trains and 0 in sizes.values():
-        raise ArgumentError(f"export_c: got {sizes} for a training step, expected at least one sample")
-    backend = function.another_backend("native")
-    assert isinstance(backend, NativeBackend)
-    program = function.program_for(backend, sizes)
-    nodes = (node for kernel in all_kernels(program) if loop_of(kernel) is None for node in kernel.nodes)
-    if in_python := sorted({f"{node.op.name} ({node.origin})" for node in nodes if node.op.kind is Kind.HOST}):
-        raise ArgumentError(f"export_c: these operators run in Python, so they have no C: {', '.join(in_python)}")
-    needed = program.arena_bytes + sum(variable.nbytes for variable in function.step.state.values())
-    if needed > MOST_STATIC_BYTES:
-        advice = f"expected at most {MOST_STATIC_BYTES}; use smaller sizes, or set memory_limit"
-        raise MemoryLimitError(f"export_c: got {needed} bytes of static memory, {advice}", needed)
+    if directory is None:
+        raise ArgumentError("export_c: got no directory, expected one for the files")
+    named |= sizes if isinstance(sizes, Mapping) else {}
 
-    with tempfile.TemporaryDirectory() as scratch:
-        function.save_state(Path(scratch, "state"))
-        weights = Path(scratch, "state").read_bytes()
-    interface = Interface(name, function.step, program, sizes)
-    files = {
-        f"{name}.h": interface.header().encode(),
-        f"{name}.c": step_source(interface, program, backend, weights).encode(),
-        f"{name}.safetensors": weights,
-        "main.c": interface.main().encode(),
-    }
+    def option(key: str, value: Any, usual: Any) -> Any:
+        if key in function.step.size_names and key not in named and isinstance(value, numbers.Integral):
+            named[key] = value
+            return usual
+        return value
+
+    if not isinstance(option("sizes", sizes, None), Mapping | None):
+        raise ArgumentError(f"export_c: got sizes={sizes!r}, expected a dict of names to numbers")
+    name, processor = option("name", name, "model"), option("processor", processor, "host")
+    limit = option("memory_limit", memory_limit, None)
+    if not isinstance(name, str) or not re.fullmatch(r"(?!(main|sg)$)[a-z]\w*", name, re.ASCII | re.IGNORECASE):
+        raise ArgumentError(f"export_c: got name={name!r}, expected a C identifier other than 'main' and 'sg'")
+    if not isinstance(processor, str) or processor not in PROCESSORS:
+        raise ArgumentError(f"export_c: got processor={processor!r}, expected one of {', '.join(PROCESSORS)}")
+    if limit is not None and not (isinstance(limit, numbers.Real) and 0 <= float(limit) < math.inf):
+        raise ArgumentError(f"export_c: got memory_limit={limit!r}, expected a number of bytes")
+    limit = function.memory_limit if limit is None else int(float(limit))
+    bound = check_sizes(function.step.size_names, named)
+    if function.step.trains and 0 in bound.values():
+        raise ArgumentError(f"export_c: got {bound} for a training step, expected at least one sample")
+
+    export = plan_export(function, PROCESSORS[processor], bound, limit)
+    interface = Interface(name, function.step, export, bound)
+    texts = {f"{name}.h": interface.header(), f"{name}.c": step_source(interface, export), "main.c": interface.main()}
     with accessing(directory, "write") as folder:
         folder.mkdir(parents=True, exist_ok=True)
-    for filename, content in files.items():
-        replace_file(folder / filename, content)
+    for filename, text in texts.items():
+        replace_file(folder / filename, text.encode())
+    if not export.processor.is_portable:
+        replace_file(folder / f"{name}.safetensors", *export.saved.pieces)

@@ -5,21 +5,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from importlib import resources
-from string import Template
 from typing import NamedTuple
 
+from staticgraph.exporters.c_export.planning import Export
+from staticgraph.exporters.c_export.text import fill
 from staticgraph.ir.dtypes import FLOAT16, DType, is_float
-from staticgraph.ir.program import Program
 from staticgraph.ir.sizes import evaluate
 from staticgraph.runtime.step import Step
 
 FLOAT_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
-
-
-def fill(template: str, **values: object) -> str:
-    text = (resources.files("staticgraph.exporters.c_export") / template).read_text(encoding="utf-8")
-    return Template(text).substitute(values)
 
 
 class Argument(NamedTuple):
@@ -40,16 +34,20 @@ def _identifier(role: str, place: int, label: str | None) -> str:
     return "_".join([f"{role}{place}", *re.findall(r"[A-Za-z0-9]+", label or "")])[:48]
 
 
+def _listed(parts: Mapping[str, int]) -> str:
+    return "\n".join(f" * {nbytes:10}  {part}" for part, nbytes in parts.items())
+
+
 class Interface:
-    def __init__(self, name: str, step: Step, program: Program, sizes: Mapping[str, int]) -> None:
-        self.name, self.step = name, step
+    def __init__(self, name: str, step: Step, export: Export, sizes: Mapping[str, int]) -> None:
+        self.name, self.step, self.export = name, step, export
         self.inputs = [
             Argument(_identifier("in", place, x.name), x.dtype, tuple(evaluate(size, sizes) for size in x.shape))
             for place, x in enumerate(step.inputs)
         ]
         self.outputs = [
             Argument(_identifier("out", place, label), node.dtype, node.dims)
-            for place, (label, (node, _)) in enumerate(zip(step.output_names, program.outputs, strict=True))
+            for place, (label, (node, _)) in enumerate(zip(step.output_names, export.program.outputs, strict=True))
         ]
 
     @property
@@ -65,7 +63,28 @@ class Interface:
             f"#define {self._count(a)} {a.elements} /* {a.dtype} {a.shape} */" for a in self.inputs + self.outputs
         )
         return fill(
-            "header.h.in", name=self.name, NAME=self.name.upper(), counts="\n".join(counts), step=self.signature
+            "header.h.in",
+            self.name,
+            processor=self.export.processor.name,
+            counts="\n".join(counts),
+            saved_bytes=self.export.saved.nbytes,
+            step=self.signature,
+            own=self._own_declarations(),
+        )
+
+    def _own_declarations(self) -> str:
+        if (footprint := self.export.footprint) is None:
+            return fill("hosted.h.in", self.name)
+        ram, flash = footprint.ram, footprint.flash(4)
+        return fill(
+            "portable.h.in",
+            self.name,
+            ram=sum(ram.values()),
+            ram_parts=_listed(ram),
+            stack=footprint.stack,
+            flash=sum(flash.values()),
+            flash_parts=_listed(flash),
+            wide_flash=sum(footprint.flash(8).values()),
         )
 
     def main(self) -> str:
@@ -77,11 +96,21 @@ class Interface:
             lines.append(f"if (argc > 1 && {read} != {self._count(a)}) break;")
             if is_float(a.dtype) and a.dtype != FLOAT16:
                 noise = f"{a.name}[i] = rand() / (RAND_MAX + 1.0);"
-                lines.append(f"for (long i = 0; argc == 1 && i < {self._count(a)}; i++) {noise}")
+                lines.append(f"for (long i = 0; argc <= 1 && i < {self._count(a)}; i++) {noise}")
         call = f"{self.name}_step({', '.join(a.name for a in every)})"
         lines += [f'if ({call}) return fail("an index or a label is out of range", "");', 'printf("step %ld", step);']
         for a in self.outputs:
             lines.append(f'printf("  {a.name}{" (bits)" * (a.dtype == FLOAT16)}");')
             lines.append(f'for (long i = 0; i < {min(a.elements, 10)}; i++) printf(" %.9g", (double){a.name}[i]);')
         body = "\n".join(f"        {line}" for line in lines)
-        return fill("main.c.in", name=self.name, inputs=len(self.inputs), arrays="\n".join(arrays), body=body)
+        loads = not self.export.processor.is_portable
+        return fill(
+            "main.c.in",
+            self.name,
+            build=f"{self.export.processor.compiler} *.c -lm{' -pthread' * (self.export.image.threads > 1)}",
+            inputs=len(self.inputs),
+            arrays="\n".join(arrays),
+            start=fill("main_load.c.in", self.name) if loads else "",
+            load='    if (load(argc ? argv[0] : "")) return 1;' if loads else "",
+            body=body,
+        )

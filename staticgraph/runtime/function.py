@@ -16,6 +16,7 @@ from staticgraph.backends.protocol import Backend, Executable
 from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
 from staticgraph.backends.storage import Clock
 from staticgraph.checkpoint.files import PathLike
+from staticgraph.checkpoint.frozen import FROZEN_KEY, with_frozen
 from staticgraph.errors import ArgumentError, ShapeError
 from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Kind, Op, Tensor
@@ -27,7 +28,7 @@ from staticgraph.runtime.arguments import bind_sizes, check_sizes, convert, in_o
 from staticgraph.runtime.diagnosis import CheckedExecutable, time_kernels
 from staticgraph.runtime.plans import Entry, Plans
 from staticgraph.runtime.shared_slots import arrays_for
-from staticgraph.runtime.state import Variable, last_write, load_variables, overwrite, save_variables
+from staticgraph.runtime.state import Variable, last_write, load_variables, overwrite, read_variables, save_variables
 from staticgraph.runtime.step import Step, make_step
 
 COMPILATIONS_BEFORE_WARNING = 24
@@ -238,6 +239,8 @@ class Function:
     def load_state(self, path: PathLike) -> dict[str, str]:
         """Read what ``save_state`` wrote, and return its metadata. A load that fails changes nothing."""
         stored = checkpoint.read(path)
+        if FROZEN_KEY in stored.metadata:
+            stored = with_frozen(stored, read_variables(self.step.frozen), str(path))
         load_variables(self.step.state, arrays_for(self.step.state, stored, str(path)), str(path), exact=True)
         return stored.metadata
 

@@ -46,6 +46,11 @@ class Step:
     def updates(self) -> dict[Variable, Tensor]:
         return self.graph.updates
 
+    @property
+    def frozen(self) -> dict[str, Variable]:
+        """The weights that it only reads. An optimizer's rate is not updated either, but is no weight."""
+        return {name: x for name, x in self.state.items() if x not in self.updates and x.role is None}
+
 
 def make_step(inputs: Iterable[Tensor] | Tensor, outputs: Any, updates: Any) -> Step:
     placeholders = dict.fromkeys(_check_inputs(inputs))

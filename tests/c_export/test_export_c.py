@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -121,6 +122,19 @@ def test_reads_each_version_and_writes_the_bytes_that_python_would(copier, file)
     assert (copier / "copy").read_bytes() == (copier / "expected").read_bytes()
 
 
+@pytest.mark.parametrize("file", [VERSION_1, VERSION_2], ids=["1", "2"])
+def test_reads_json_in_any_order_and_spacing(copier, file):
+    whole = file.read_bytes()
+    end = 8 + int.from_bytes(whole[:8], "little")
+    text = json.dumps(json.loads(whole[8:end], object_pairs_hook=lambda pairs: dict(pairs[::-1])), indent=1).encode()
+    (copier / "reordered").write_bytes(len(text).to_bytes(8, "little") + text + whole[end:])
+    assert run(copier, "reordered").stdout.split() == ["0"]
+    step, _, _ = training("numpy")
+    step.load_state(copier / "reordered")
+    step.save_state(copier / "expected")
+    assert (copier / "copy").read_bytes() == (copier / "expected").read_bytes()
+
+
 def test_damaged_checkpoint_changes_nothing(copier):
     whole = VERSION_2.read_bytes()
     damaged = [whole.replace(b'version":"2"', b'version":"1"'), whole + b"x"]
@@ -158,7 +172,15 @@ def test_two_element_types_and_constants(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"name": "my-model", "n": 1}, "identifier"), ({}, r"\['n'\]"), ({"n": 1}, "twice.*test_export_c")],
+    [
+        ({"name": "my-model", "n": 1}, "identifier"),
+        ({}, r"\['n'\]"),
+        ({"n": 1}, "twice.*test_export_c"),
+        ({"n": 1, "processor": "portable", "memory_limit": 10**6}, "twice.*test_export_c"),
+        ({"n": 1, "processor": "arm"}, "aarch64"),
+        ({"n": 1, "memory_limit": "1k"}, "number of bytes"),
+        ({"sizes": [1]}, "dict"),
+    ],
 )
 def test_refusals_write_nothing(tmp_path, options, message):
     x = sg.input("x", ("n",))
@@ -166,6 +188,23 @@ def test_refusals_write_nothing(tmp_path, options, message):
     with pytest.raises(sg.Error, match=message):
         sg.export_c(function, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_inputs_count_against_the_two_gigabytes(tmp_path):
+    """The step holds 1.2 GB, and main.c as much again."""
+    x = sg.input("x", ("n",))
+    with pytest.raises(sg.MemoryLimitError, match="static memory"):
+        sg.export_c(sg.compile([x], F.sum(x), backend="numpy"), tmp_path, n=300_000_000)
+
+
+@pytest.mark.parametrize("size", ["name", "directory", "function", "sizes", "processor", "memory_limit"])
+def test_a_size_may_have_the_name_of_an_argument(size, tmp_path):
+    x = sg.input("x", (size, 2))
+    function = sg.compile([x], x + 1, backend="numpy")
+    sg.export_c(function, tmp_path, **{size: 7})
+    sg.export_c(function=function, directory=tmp_path, name="net", sizes={size: 9})
+    assert "MODEL_IN0_X_COUNT 14" in (tmp_path / "model.h").read_text()
+    assert "NET_IN0_X_COUNT 18" in (tmp_path / "net.h").read_text()
 
 
 def test_example(tmp_path):

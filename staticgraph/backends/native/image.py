@@ -59,6 +59,8 @@ class Image:
     relocations: dict[Symbol, list[int]] = field(default_factory=lambda: defaultdict(list))  # Those words hold offsets.
     checks: list[CheckIndex] = field(default_factory=list)  # By the number that a fault reports, less one.
     lent: Mapping[Buffer, int] = field(default_factory=dict)  # Each is a symbol of its own, since its address varies.
+    starts: list[int] = field(default_factory=list)  # Of each table and record.
+    rewritten: list[int] = field(default_factory=list)  # The words that loops change as they run.
 
     @property
     def units(self) -> list[Unit]:
@@ -109,6 +111,7 @@ class Writer:
 
     def append(self, values: Sequence[Any]) -> int:
         words, start = self.image.words, len(self.image.words)
+        self.image.starts.append(start)
         words += values
         for place, value in enumerate(values, start):
             if type(value) is int:

@@ -71,12 +71,11 @@ class StepsKernel:
                 for word in window(slots[port], w, port.nbytes)
             ]
 
-        ports = [
-            word
-            for port, source in (memory.operands | memory.results).items()
-            for at in outer.image.relocations.pop(port, ())
-            for word in window(Address(Memory.IMAGE, at), source, 1, outer.image.words[at])
-        ]
+        ports = []
+        for port, source in (memory.operands | memory.results).items():
+            for at in outer.image.relocations.pop(port, ()):
+                ports += window(Address(Memory.IMAGE, at), source, 1, outer.image.words[at])
+                outer.image.rewritten.append(at)
         end = [0] * contract.Window.word_count()
         return contract.Lane(
             kernels=kernels,

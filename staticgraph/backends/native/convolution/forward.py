@@ -30,7 +30,7 @@ from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.program import Access, Kernel
+from staticgraph.ir.program import Access, Buffer, Kernel
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution
 from staticgraph.ops.shaping import Ints
@@ -122,6 +122,16 @@ def _filter_layout(op: Planned, weights: Access | None) -> contract.FilterLayout
         kernel=problem.kernel,
         spans=span,
     )
+
+
+def packed_filters(op: PackFilters, w: Array) -> Array:
+    """What filters.h makes of the weights, with one lane and without Winograd. Portable C keeps that in flash."""
+    assert op.problem.machine.lanes == 1 and not op.design.winograd
+    f = _filter_layout(op, Access(Buffer(w.nbytes), w.dtype, w.shape, dense_strides(w.shape, 1)))
+    taps = np.asarray(f.tap_offsets)[np.argsort(f.tap_places)].tolist()
+    panels = (range(first, min(first + f.panel, f.columns)) for first in range(0, f.columns, f.panel))
+    plane = np.concatenate([grid([taps, range(f.depth), c], (1, f.depth_stride, f.column_stride)) for c in panels])
+    return w.reshape(-1)[grid([range(f.planes), plane.tolist()], (f.plane_stride, 1))]
 
 
 class PackKernel:

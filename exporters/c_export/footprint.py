@@ -1,0 +1,101 @@
+"""Upper bounds on the memory of portable C, found with no compiler.
+
+Arrays are counted exactly. The stack and the code are estimated from the text, with rates that leave room above what
+GCC and Clang make of it. The tests hold them against the linker and against the stack that a run has touched.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+from staticgraph.backends.native.backend import NativeBackend
+from staticgraph.backends.native.cpu import round_up
+from staticgraph.backends.native.source import header_text, with_includes
+from staticgraph.backends.native.unit import Unit
+from staticgraph.exporters.c_export.memory import MOVING, PORTABLE_ALIGNMENT, word_counts
+from staticgraph.exporters.c_export.saved import SavedState
+from staticgraph.ir.program import Program
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.leaves import Constant
+from staticgraph.ops.planned_loop import all_kernels, loop_of
+
+WIDEST_WORD = 8
+LIBRARY_RAM = 1200  # For errno, which newlib's libm keeps in a struct of 1064 bytes.
+DRIVER_STACK = 3072  # The deepest driver with the kernel list above it and libm below, or reading a checkpoint.
+LOOP_STACK = 768  # For each level of nested loops.
+STACK_PER_LINE = 8  # Of a generated function, for the values that find no register.
+LIBRARY_CODE = 32 << 10  # Checkpoints, libm, mem* and arithmetic that the processor lacks.
+TILE_CODE = 24 << 10  # The microkernel, whose loops are unrolled.
+CODE_PER_DRIVER_CHARACTER = 1.0
+CODE_PER_LINE = 24  # Of a generated function.
+CODE_PER_CALL = 160  # Of scalar.h, which is inlined.
+
+_ARRAY = re.compile(r"^ *(\w+) \w+\[(\d+)\]", re.MULTILINE)
+_CALL = re.compile(r"\b(?:sg_\w+|SG_VECTORIZED|SG_CHECK_INDEX)\(")
+
+
+def constants_of(program: Program) -> set[Tensor]:
+    accesses = (access for _, access in program.outputs)
+    buffers = [
+        *(buffer for kernel in all_kernels(program) for buffer in kernel.buffers()),
+        *(x.buffer for x in accesses),
+    ]
+    return {buffer.home for buffer in buffers if buffer.home is not None and isinstance(buffer.home.op, Constant)}
+
+
+def _aligned(nbytes: int) -> int:
+    return round_up(max(1, nbytes), PORTABLE_ALIGNMENT)
+
+
+def _frame_bytes(unit: Unit) -> int:
+    arrays = sum(int(count) * (4 if kind in ("float", "sg_i32") else 8) for kind, count in _ARRAY.findall(unit.text))
+    return arrays + STACK_PER_LINE * unit.text.count("\n")
+
+
+def _depth(program: Program) -> int:
+    loops = filter(None, map(loop_of, program.kernels))
+    return max((1 + _depth(body) for loop in loops for body in loop.programs), default=0)
+
+
+class Footprint:
+    def __init__(self, program: Program, backend: NativeBackend, saved: SavedState, argument_bytes: int) -> None:
+        """Only ``ram`` depends on where the program's buffers lie, so it need not be placed yet."""
+        self.program, self.saved = program, saved
+        image = backend.image(replace(program, offsets=defaultdict(int)))
+        self.units, self.words = image.units, word_counts(image)
+        stack = DRIVER_STACK + LOOP_STACK * _depth(program) + max(map(_frame_bytes, self.units), default=0)
+        self.stack = round_up(stack, 16)
+        self.beside_arena = {
+            "state": sum(_aligned(variable.nbytes) for variable in saved.variables.values()),
+            "scratch": _aligned(image.scratch_pitch),
+            "stack": self.stack,
+            "the caller's inputs and outputs": argument_bytes,
+            "pointers, flags, padding and errno": WIDEST_WORD * self.words[MOVING] + LIBRARY_RAM,
+        }
+
+    @property
+    def ram(self) -> dict[str, int]:
+        return {"arena": self.program.arena_bytes} | self.beside_arena
+
+    def _code_bytes(self) -> int:
+        total = LIBRARY_CODE
+        for real in {unit.real for unit in self.units}:
+            headers = with_includes(unit.header for unit in self.units if unit.real == real and not unit.text)
+            own = [name for name in headers if name not in with_includes(["vector.h"])]
+            total += int(CODE_PER_DRIVER_CHARACTER * sum(len(header_text(name)) for name in own))
+            total += TILE_CODE * ("tile.h" in headers)
+        for unit in self.units:
+            total += CODE_PER_LINE * unit.text.count("\n") + CODE_PER_CALL * len(_CALL.findall(unit.text))
+        return total
+
+    def flash(self, word_bytes: int) -> dict[str, int]:
+        saved, arrays = self.saved, len(self.saved.variables) + 1
+        texts = _aligned(len(saved.pieces[0]) + 1) + _aligned(len(saved.frozen_json) + 1)
+        return {
+            "frozen weights and constants": sum(_aligned(node.nbytes) for node in constants_of(self.program)),
+            "the first state": saved.embedded_bytes + PORTABLE_ALIGNMENT * arrays,
+            "tables": word_bytes * (sum(self.words.values()) + 5 * arrays) + texts,
+            "code, at most": self._code_bytes(),
+        }

@@ -1,0 +1,64 @@
+"""Weights that a step never changes, as constants for read-only memory, in the form in which kernels read them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from staticgraph.backends.native.backend import NativeBackend
+from staticgraph.backends.native.convolution.forward import PackFilters, packed_filters
+from staticgraph.ir.dtypes import Array
+from staticgraph.ir.graph import StepGraph
+from staticgraph.ir.tensor import Kind, Op, Several, Tensor
+from staticgraph.ops.leaves import Constant, constant
+from staticgraph.passes.rewrites.steady import steady_nodes
+from staticgraph.runtime.state import Variable
+
+# A result may take the flash of float32 weights in place of int8 ones, but not that of an outer product.
+MOST_GROWTH, SMALL_BYTES = 4, 1024
+
+
+def with_constants(graph: StepGraph, values: Mapping[Variable, Array]) -> StepGraph:
+    return graph.rewrite(lambda node: constant(values[node]) if isinstance(node, Variable) and node in values else node)
+
+
+def _folded(graph: StepGraph) -> StepGraph:
+    """Does the work on constants now, however large they are. Views stay, since they take no memory."""
+    values: dict[Tensor, Array] = {}
+    held: dict[Tensor, int] = {}  # The bytes behind each value.
+
+    def compute(node: Tensor) -> Array | None:
+        op, operands = node.op, [values[x] for x in node.inputs]
+        if isinstance(op, PackFilters):
+            return packed_filters(op, *operands)
+        if op.kind is Kind.HOST or op.may_refuse or isinstance(op, Several) or type(op).reference is Op.reference:
+            return None
+        if op.kind is not Kind.VIEW and node.nbytes > SMALL_BYTES + MOST_GROWTH * sum(held[x] for x in node.inputs):
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                return np.asarray(op.reference(*operands))
+        except NotImplementedError:  # The backend's own form of an operator.
+            return None
+
+    def fold(node: Tensor) -> Tensor:
+        if not isinstance(node.op, Constant):
+            if not node.inputs or not all(x in values for x in node.inputs) or (value := compute(node)) is None:
+                return node
+            if node.op.kind is Kind.VIEW:
+                values[node], held[node] = value, min(node.nbytes, held[node.inputs[0]])
+                return node
+            node = constant(value)
+        values[node], held[node] = node.op.reference(), node.nbytes
+        return node
+
+    return graph.rewrite(fold)
+
+
+class FlashBackend(NativeBackend):
+    """What the native backend would compute once from the weights and keep in its arena, this one makes a constant."""
+
+    def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
+        graph = _folded(graph)
+        return _folded(super().lower(graph, steady_nodes(graph) if steady else ()))

@@ -1,0 +1,125 @@
+"""Builds an exported step for a machine, real or emulated, and runs it there on given arrays."""
+
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+HERE = Path(__file__).parent
+ZIG = (sys.executable, "-m", "ziglang", "cc")
+WARNINGS = ("-Wall", "-Werror")
+STRICT = ("-std=c11", "-pedantic", *WARNINGS)
+M4 = ("arm-none-eabi-gcc", "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16")
+M4_START = ("--specs=rdimon.specs", "-Wl,--section-start=.vectors=0", HERE / "cortex_m4.c")
+BOARD = ("qemu-system-arm", "-M", "mps2-an386", "-nographic", "-nic", "none", "-semihosting", "-kernel")
+WASMTIME = """
+import sys, wasmtime
+store, wasi = wasmtime.Store(), wasmtime.WasiConfig()
+wasi.argv = sys.argv[1:]
+wasi.inherit_stdout(), wasi.inherit_stderr(), wasi.preopen_dir(".", ".")
+store.set_wasi(wasi)
+linker = wasmtime.Linker(store.engine)
+linker.define_wasi()
+linker.instantiate(store, wasmtime.Module.from_file(store.engine, sys.argv[1])).exports(store)["_start"](store)
+"""
+
+
+def call(folder, *command):
+    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, f"{command[0]} ended with {done.returncode}: {done.stdout[-500:]}{done.stderr[:3000]}"
+    return done.stdout
+
+
+def needs(*programs):
+    for program in programs:
+        if shutil.which(program) is None:
+            pytest.skip(f"needs {program}, which ./dev cross installs")
+
+
+@dataclass(frozen=True)
+class Machine:
+    processor: str
+    compiler: Sequence[str]
+    flags: Sequence[str]
+    launcher: Sequence[str] = ()
+    linked: Sequence[str | Path] = ()
+
+    def compile(self, folder):
+        needs(self.compiler[0], *self.launcher[:1])
+        call(folder, *self.compiler, *self.flags, "-c", "model.c", "-o", "model.o")
+
+    def run(self, folder, source, *arguments):
+        call(folder, *self.compiler, "-O2", *WARNINGS, source, "model.o", *self.linked, "-lm", "-o", "program")
+        return call(folder, *self.launcher, "./program", *arguments)
+
+
+def _under_wasmtime(processor, flags):
+    return Machine(processor, (*ZIG, "-target", "wasm32-wasi"), flags, (sys.executable, "-c", WASMTIME))
+
+
+MACHINES = {
+    "portable": Machine("portable", ("cc",), ("-O2", *STRICT), linked=("-Wl,-z,now",) * (sys.platform == "linux")),
+    "cortex-m4": Machine("portable", M4, ("-O2", *STRICT), BOARD, M4_START),
+    "wasm32": _under_wasmtime("wasm32", ("-O2", *WARNINGS)),
+    "portable-wasm32": _under_wasmtime("portable", ("-O2", *STRICT)),
+    "aarch64": Machine("aarch64", ("aarch64-linux-gnu-gcc",), ("-O2", *WARNINGS), ("qemu-aarch64",), ("-static",)),
+    "x86-64-v3": Machine("x86-64-v3", ZIG, ("-mcpu=baseline", "-O2", *WARNINGS)),
+}
+
+
+@dataclass
+class Trace:
+    outputs: list[list[np.ndarray]]  # Of each step.
+    checkpoint: Path  # After the last.
+    stack_bytes: int  # The most that a call has touched.
+
+
+def defined(folder, macro):
+    """The first value that the header gives it, which is the one for 32 bits."""
+    return int(re.search(rf"#define MODEL_{macro} (\d+)", (folder / "model.h").read_text())[1])
+
+
+def arguments(folder):
+    found = re.findall(r"#define MODEL_(IN|OUT)\w+ \d+ /\* (\w+) \((.*)\) \*/", (folder / "model.h").read_text())
+    return [(role, np.zeros([*map(int, re.findall(r"\d+", shape))], dtype)) for role, dtype, shape in found]
+
+
+def trace(machine, folder, batches):
+    """Runs the step that has been exported to ``folder`` on each batch."""
+    every = arguments(folder)
+    inputs, outputs = ([array for role, array in every if role == wanted] for wanted in ("IN", "OUT"))
+    (folder / "arguments.h").write_text(
+        f"enum {{ STEPS = {len(batches)}, INPUTS = {len(inputs)}, ARGUMENTS = {len(every)} }};\n"
+        f"static const size_t sizes[] = {{{', '.join(str(array.nbytes) for _, array in every)}, 0}};\n"
+        f"#define STEP(a) model_step({', '.join(f'a[{place}]' for place in range(len(every)))})\n"
+    )
+    shutil.copy(HERE / "driver.c", folder)
+    fed = (np.asarray(value, x.dtype).tobytes() for batch in batches for value, x in zip(batch, inputs, strict=True))
+    (folder / "inputs").write_bytes(b"".join(fed))
+    machine.compile(folder)
+    stack_bytes = int(machine.run(folder, "driver.c"))
+    with (folder / "outputs").open("rb") as file:
+        steps = [[np.frombuffer(file.read(y.nbytes), y.dtype).reshape(y.shape) for y in outputs] for _ in batches]
+    return Trace(steps, folder / "checkpoint", stack_bytes)
+
+
+def linked_sizes(folder):
+    """The flash and the static RAM of the Cortex-M4 object, with all that it takes from the libraries."""
+    call(folder, *M4, "-nostartfiles", "-Wl,--entry=model_step", "model.o", "-lm", "-o", "alone")
+    text, data, bss = map(int, call(folder, "arm-none-eabi-size", "alone").splitlines()[1].split()[:3])
+    return text + data, data + bss
+
+
+def check_footprint(folder, stack_bytes):
+    """The header's figures against the linker's, and against the stack that a run on the Cortex-M4 has touched."""
+    flash, static = linked_sizes(folder)
+    stack, callers = defined(folder, "STACK_BYTES"), sum(array.nbytes for _, array in arguments(folder))
+    assert 0 < stack_bytes <= stack
+    assert static + stack + callers <= defined(folder, "RAM_BYTES") <= static + stack + callers + 2048
+    assert flash <= defined(folder, "FLASH_BYTES")

@@ -1,0 +1,98 @@
+"""A CNN, an LSTM and a transformer train to Python's losses and weights on each processor."""
+
+import ctypes
+import ctypes.util
+import platform
+import re
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph.backends.native import backend as native
+from tests.c_export.machines import MACHINES, ZIG, call, check_footprint, defined, needs, trace
+from tests.c_export.models import BATCH, MODELS, training
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+
+
+def check_training(machine, name, folder, trained=slice(None), **options):
+    step, batches = training(name, trained, threads=2)
+    sg.export_c(step, folder, processor=MACHINES[machine].processor, batch=BATCH, **options)
+    got = trace(MACHINES[machine], folder, batches)
+    oracle, _ = training(name, trained, optimize=False)
+    np.testing.assert_allclose(np.ravel(got.outputs), [oracle(*batch) for batch in batches], rtol=1e-5)
+    step.load_state(got.checkpoint)
+    for key, variable in oracle.state.items():
+        np.testing.assert_allclose(step.state[key].value, variable.value, rtol=1e-4, atol=1e-5, err_msg=key)
+    return got
+
+
+def check_symbols(folder, nm):
+    libm = ctypes.CDLL(ctypes.util.find_library("m"))
+    libc = ctypes.CDLL(ctypes.util.find_library("c"))
+    for symbol in call(folder, nm, "--undefined-only", "--just-symbols", "model.o").split():
+        is_helper = re.fullmatch(r"mem(cpy|move|set|cmp)|__aeabi_\w+|__stack_chk_\w+|_GLOBAL_OFFSET_TABLE_", symbol)
+        assert is_helper or (hasattr(libm, symbol) and not hasattr(libc, symbol)), symbol
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_on_a_cortex_m4(name, tmp_path):
+    check_footprint(tmp_path, check_training("cortex-m4", name, tmp_path).stack_bytes)
+    check_symbols(tmp_path, "arm-none-eabi-nm")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_portable_c_on_this_machine(name, tmp_path):
+    """With the first half of the weights frozen."""
+    got = check_training("portable", name, tmp_path, slice(4, None))
+    assert 0 < got.stack_bytes <= defined(tmp_path, "STACK_BYTES")
+    check_symbols(tmp_path, "nm")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_as_webassembly(name, tmp_path):
+    check_training("wasm32", name, tmp_path)
+
+
+def test_portable_c_through_clang(tmp_path):
+    check_training("portable-wasm32", "lstm", tmp_path)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_on_aarch64(name, tmp_path):
+    needs("qemu-aarch64")
+    check_training("aarch64", name, tmp_path)
+
+
+@on_x86
+def test_built_by_zig_it_knows_the_processor(tmp_path):
+    check_training("x86-64-v3", "lstm", tmp_path)
+
+
+@on_x86
+def test_an_old_processor_is_told_so(tmp_path):
+    needs("qemu-x86_64")
+    sg.export_c(training("lstm")[0], tmp_path, processor="x86-64-v3", batch=BATCH)
+    call(tmp_path, "cc", "-O2", "main.c", "model.c", "-lm", "-pthread")
+    assert call(tmp_path, "qemu-x86_64", "-cpu", "Haswell", "./a.out").count("step") == 3
+    for old in "Nehalem", "IvyBridge":
+        with pytest.raises(AssertionError, match="too old"):
+            call(tmp_path, "qemu-x86_64", "-cpu", old, "./a.out")
+
+
+def test_clang_vectorizes_square_roots(tmp_path):
+    x = sg.input("x", (1000,))
+    sg.export_c(sg.compile([x], F.sqrt(x) + 1, backend="numpy", threads=1), tmp_path, processor="x86-64-v3")
+    call(tmp_path, *ZIG, "-target", "x86_64-linux-gnu", "-O2", "-fmath-errno", "-S", "model.c", "-o", "model.s")
+    assert re.search(r"vsqrtps.*ymm", (tmp_path / "model.s").read_text())
+
+
+@pytest.mark.parametrize("processor", ["x86-64-v3", "aarch64", "wasm32", "portable"])
+def test_the_exporting_machine_does_not_matter(processor, tmp_path, monkeypatch):
+    sg.export_c(training("cnn", threads=2)[0], tmp_path / "here", processor=processor, batch=BATCH)
+    monkeypatch.setattr(native, "find_toolchain", lambda: pytest.fail("it asked the compiler"))
+    monkeypatch.setattr("staticgraph.backends.native.cpu._cache_bytes", lambda: 256 << 10)
+    sg.export_c(training("cnn", threads=2)[0], tmp_path / "there", processor=processor, batch=BATCH)
+    assert (tmp_path / "here/model.c").read_bytes() == (tmp_path / "there/model.c").read_bytes()

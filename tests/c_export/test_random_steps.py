@@ -1,0 +1,50 @@
+"""Random graphs and loops as portable C on a Cortex-M4: their values, and the bounds in their headers.
+
+STATICGRAPH_TEST_EXAMPLES sets the number of seeds for a longer run.
+"""
+
+import os
+
+import pytest
+
+import staticgraph as sg
+from staticgraph.ir.tensor import Kind
+from tests.c_export.machines import MACHINES, check_footprint, defined, trace
+from tests.loops.bodies import InGraph, RandomLoop, assert_agree, expected
+from tests.passes.graph_builder import Case
+from tests.random_graphs import _compare, _noisy_results
+
+SEEDS = int(os.environ.get("STATICGRAPH_TEST_EXAMPLES", "2"))
+BOARD_BYTES = 3 << 20  # It has 4 MB for code and data together.
+
+
+def run(function, arrays, folder):
+    sg.export_c(function, folder, processor="portable")
+    on_board = defined(folder, "RAM_BYTES") + defined(folder, "FLASH_BYTES") + defined(folder, "SAVED_BYTES")
+    got = trace(MACHINES["cortex-m4" if on_board < BOARD_BYTES else "portable"], folder, [arrays])
+    if on_board < BOARD_BYTES:
+        check_footprint(folder, got.stack_bytes)
+    assert got.stack_bytes <= defined(folder, "STACK_BYTES")
+    function.load_state(got.checkpoint)
+    return got.outputs[0]
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_graph(seed, tmp_path):
+    case, twin = Case(seed), Case(seed)
+    function = sg.compile(case.inputs, case.outputs, updates=case.updates, backend="numpy")
+    oracle = sg.compile(twin.inputs, twin.outputs, updates=twin.updates, backend="numpy", optimize=False)
+    arrays, before = case.feed(), {variable: variable.value for variable in oracle.state.values()}
+    try:
+        got = [*run(function, arrays, tmp_path), *(variable.value for variable in function.step.updates)]
+    except sg.ArgumentError:
+        assert any(node.op.kind is Kind.HOST for node in function.step.graph.nodes)
+        return
+    wanted = [*oracle(*arrays), *(variable.value for variable in oracle.step.updates)]
+    _compare(got, wanted, case.dtype, lambda turn: _noisy_results(oracle, before, arrays, case.dtype, turn))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 2))
+def test_loop(seed, tmp_path):
+    case = RandomLoop(seed, InGraph)
+    assert_agree(run(sg.compile(case.inputs, case.outputs, backend="numpy"), case.arrays, tmp_path), expected(seed))
