@@ -110,16 +110,16 @@ def trace(machine, folder, batches):
 
 
 def linked_sizes(folder):
-    """The flash and the static RAM of the Cortex-M4 object, with all that it takes from the libraries."""
+    """The text, data and bss of the Cortex-M4 object, with all that it takes from the libraries."""
     call(folder, *M4, "-nostartfiles", "-Wl,--entry=model_step", "model.o", "-lm", "-o", "alone")
-    text, data, bss = map(int, call(folder, "arm-none-eabi-size", "alone").splitlines()[1].split()[:3])
-    return text + data, data + bss
+    return [*map(int, call(folder, "arm-none-eabi-size", "alone").splitlines()[1].split()[:3])]
 
 
 def check_footprint(folder, stack_bytes):
     """The header's figures against the linker's, and against the stack that a run on the Cortex-M4 has touched."""
-    flash, static = linked_sizes(folder)
+    text, data, bss = linked_sizes(folder)
     stack, callers = defined(folder, "STACK_BYTES"), sum(array.nbytes for _, array in arguments(folder))
     assert 0 < stack_bytes <= stack
-    assert static + stack + callers <= defined(folder, "RAM_BYTES") <= static + stack + callers + 2048
-    assert flash <= defined(folder, "FLASH_BYTES")
+    spare = defined(folder, "RAM_BYTES") - (data + bss + stack + callers)
+    assert 0 <= spare <= data + 2048  # The data are pointers, which the header counts with 64 bits.
+    assert text + data <= defined(folder, "FLASH_BYTES")
