@@ -60,7 +60,7 @@ def test_the_function_reference_follows_the_docstrings():
     assert script["PAGE"].read_text("utf-8") == script["text"](), "run python docs/reference.py"
 
 
-@pytest.mark.parametrize("name", ["train", "predict", "plan"])
+@pytest.mark.parametrize("name", ["train", "predict", "plan", "export"])
 def test_the_manual_has_every_option(name, capsys):
     with pytest.raises(SystemExit):
         main([name, "--help"])

@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from staticgraph.checkpoint.files import PathLike, accessing, replace_file
 from staticgraph.errors import ArgumentError, DTypeError
@@ -17,7 +17,14 @@ from staticgraph.exporters.c_export.step import step_source
 from staticgraph.runtime.arguments import check_sizes
 from staticgraph.runtime.function import Function
 
-__all__ = ["export_c"]
+__all__ = ["Exported", "export_c"]
+
+
+class Exported(NamedTuple):
+    files: tuple[str, ...]
+    command: str  # Builds them, in their folder.
+    ram_bytes: int | None  # The upper bounds of portable C, with 32-bit pointers.
+    flash_bytes: int | None
 
 
 def export_c(
@@ -30,7 +37,7 @@ def export_c(
     processor: str | int = "host",
     memory_limit: int | None = None,
     **named: Any,
-) -> None:
+) -> Exported:
     """Write ``name.h``, ``name.c``, a ``main.c`` that runs the step, and ``name.safetensors`` unless it is portable.
 
     The kernels are those of the native backend. No compiler is needed. See docs/c-export.md.
@@ -76,9 +83,13 @@ def export_c(
     export = plan_export(function, PROCESSORS[processor], bound, limit)
     interface = Interface(name, function.step, export, bound)
     texts = {f"{name}.h": interface.header(), f"{name}.c": step_source(interface, export), "main.c": interface.main()}
+    files: dict[str, list[bytes | memoryview]] = {filename: [text.encode()] for filename, text in texts.items()}
+    if not export.processor.is_portable:
+        files[f"{name}.safetensors"] = export.saved.pieces
     with accessing(directory, "write") as folder:
         folder.mkdir(parents=True, exist_ok=True)
-    for filename, text in texts.items():
-        replace_file(folder / filename, text.encode())
-    if not export.processor.is_portable:
-        replace_file(folder / f"{name}.safetensors", *export.saved.pieces)
+    for filename, pieces in files.items():
+        replace_file(folder / filename, *pieces)
+    if (footprint := export.footprint) is None:
+        return Exported(tuple(files), interface.command, None, None)
+    return Exported(tuple(files), interface.command, sum(footprint.ram.values()), sum(footprint.flash(4).values()))

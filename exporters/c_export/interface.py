@@ -55,6 +55,11 @@ class Interface:
         parameters = [f"const {a.kind} *{a.name}" for a in self.inputs] + [f"{a.kind} *{a.name}" for a in self.outputs]
         return f"int {self.name}_step({', '.join(parameters) or 'void'})"
 
+    @property
+    def command(self) -> str:
+        libraries = "-lm -pthread" if self.export.image.threads > 1 else "-lm"
+        return f"{self.export.processor.compiler} main.c {self.name}.c {libraries}"
+
     def _count(self, argument: Argument) -> str:
         return f"{self.name}_{argument.name}_count".upper()
 
@@ -107,7 +112,7 @@ class Interface:
         return fill(
             "main.c.in",
             self.name,
-            build=f"{self.export.processor.compiler} *.c -lm{' -pthread' * (self.export.image.threads > 1)}",
+            build=self.command,
             inputs=len(self.inputs),
             arrays="\n".join(arrays),
             start=fill("main_load.c.in", self.name) if loads else "",

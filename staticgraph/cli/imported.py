@@ -15,10 +15,11 @@ import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn
 from staticgraph.cli.description import read_description
-from staticgraph.errors import BackendError, Error, FormatError, ShapeError
+from staticgraph.errors import ArgumentError, BackendError, Error, FormatError, ShapeError
 from staticgraph.importers.onnx.files import blaming, read_model
 from staticgraph.ir.dtypes import Array, is_float
 from staticgraph.ir.tensor import Tensor
+from staticgraph.reports.text import printable
 
 
 @contextmanager
@@ -35,6 +36,17 @@ def naming(path: object) -> Iterator[None]:
 def import_model(path: Path) -> Any:
     with naming(path):
         return sg.import_onnx(path)
+
+
+def bound_sizes(function: sg.Function, given: list[tuple[str, int]]) -> dict[str, int]:
+    """Those of ``--size``, and 1 for the others."""
+    names, sizes = function.step.size_names, dict(given)
+    if unknown := [name for name in sizes if name not in names]:
+        raise ArgumentError(f"it has no size named {unknown[0]!r}; its named sizes are {list(names)}")
+    for name in names:
+        if name not in sizes:
+            print(printable(f"taking {name}=1; choose with --size {name}=N"))
+    return dict.fromkeys(names, 1) | sizes
 
 
 def are_probabilities(scores: Array) -> bool:

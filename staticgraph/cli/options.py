@@ -10,10 +10,11 @@ from pathlib import Path
 
 import staticgraph as sg
 from staticgraph.backends import CLASSES
-from staticgraph.cli import info, plan, predict, train
+from staticgraph.cli import export, info, plan, predict, train
 from staticgraph.cli.models import BUILT_IN
 from staticgraph.cli.record import AUGMENTATIONS, CHANNELS, SCALINGS, Settings
 from staticgraph.data.request import LARGEST_SIDE
+from staticgraph.exporters.c_export.processors import PROCESSORS
 
 
 def _whole(text: str, least: int = 0) -> int:
@@ -115,6 +116,21 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=plan.run)
 
 
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=_path, metavar="MODEL.onnx")
+    add("--processor", choices=PROCESSORS, default="host", help="what to plan for (default: %(default)s)")
+    add("--out", type=_path, default="exported", metavar="DIR", help="where the files go (default: %(default)s)")
+    add("--name", default="model", help="of the files, and the start of each name in C (default: %(default)s)")
+    add("--size", type=_size, action="append", default=[], metavar="NAME=N", help="binds a named size (default: 1)")
+    add("--memory-limit", type=_count, metavar="BYTES", help="for portable C, the most RAM")
+    add("--threads", type=_count, metavar="N", help="default: this machine's for the host, else 1")
+    add("--train", action="store_true", help="export a classifier's training step, with SGD")
+    add("--freeze", action="store_true", help="train only the last layer")
+    add("--lr", type=_rate, metavar="RATE", help=f"the learning rate (default: {export.USUAL_RATE})")
+    parser.set_defaults(run=export.run)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="staticgraph", description=sg.__doc__)
     parser.add_argument("--version", action="version", version=f"staticgraph {sg.__version__}")
@@ -126,5 +142,6 @@ def make_parser() -> argparse.ArgumentParser:
     _add_train(command("train", "train an image classifier; write model.onnx, state.safetensors and report.html"))
     _add_predict(command("predict", "print the class of each picture, and its probability"))
     _add_plan(command("plan", "show an ONNX model's kernels, FLOPs and peak memory, without running it"))
+    _add_export(command("export", "write an ONNX model as C, for this processor, another or a microcontroller"))
     command("info", "show the backends, the compiler, the threads and the cache").set_defaults(run=info.run)
     return parser

@@ -8,11 +8,11 @@ import functools
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import optim
-from staticgraph.cli.imported import import_model, naming
+from staticgraph.cli.imported import bound_sizes, import_model, naming
 from staticgraph.cli.report import page
 from staticgraph.errors import ArgumentError
 from staticgraph.ir.dtypes import is_float
-from staticgraph.reports.text import printable, write_text
+from staticgraph.reports.text import write_text
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,13 +29,7 @@ def run(args: argparse.Namespace) -> int:
             function = sg.compile(model.inputs, loss, updates=updates, backend=args.backend)
         else:
             function = sg.compile(model.inputs, outputs, backend=args.backend)
-        names, sizes = function.step.size_names, dict(args.size)
-        if unknown := [name for name in sizes if name not in names]:
-            raise ArgumentError(f"it has no size named {unknown[0]!r}; its named sizes are {list(names)}")
-        for name in names:
-            if name not in sizes:
-                print(printable(f"taking {name}=1; choose with --size {name}=N"))
-        plan = function.plan(**dict.fromkeys(names, 1) | sizes)
+        plan = function.plan(**bound_sizes(function, args.size))
     if args.html is not None:
         write_text(args.html, page(f"Plan of {args.model.name}", plan.to_html()), "plan")
     print(plan)

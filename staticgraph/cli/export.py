@@ -1,0 +1,75 @@
+"""``staticgraph export``."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph import optim
+from staticgraph.cli.imported import are_probabilities, bound_sizes, import_model, naming
+from staticgraph.cli.last_layer import find_last_layer
+from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.exporters.c_export.processors import PROCESSORS
+from staticgraph.ir.dtypes import is_float
+from staticgraph.ir.sizes import evaluate
+from staticgraph.ir.tensor import Tensor
+from staticgraph.reports.text import printable
+
+USUAL_RATE = 0.01
+
+
+def _gives_probabilities(inputs: list[Tensor], scores: Tensor, sizes: Mapping[str, int]) -> bool:
+    """An ONNX file does not say whether it ends in a softmax, so try it on noise."""
+    rng = np.random.default_rng(0)
+    noise = [rng.random([evaluate(size, sizes) for size in x.shape]).astype(x.dtype) for x in inputs]
+    return are_probabilities(sg.compile(inputs, scores, backend="numpy")(*noise))
+
+
+def _training_step(model: Any, scores: Tensor, sizes: Mapping[str, int], args: argparse.Namespace) -> sg.Function:
+    """Its layers act as in inference, so that a batch of one sample trains too."""
+    if not is_float(scores.dtype) or scores.ndim != 2 or not isinstance(scores.shape[1], int) or scores.shape[1] < 2:
+        raise ShapeError(f"the model returns {scores.dtype}{scores.shape}, expected float scores of (batch, classes)")
+    inputs, trained, name = list(model.inputs), model.parameters(), "labels"
+    if args.freeze:
+        last = find_last_layer(inputs[0], scores).variables
+        trained = [variable for variable in trained if variable in last]
+    if not trained:
+        raise ArgumentError("the model has no float weights to train")
+    while any(x.name == name for x in inputs):
+        name += "_"
+    labels, logits = sg.input(name, scores.shape[:1], "int32"), F.cast(scores, "float32")
+    if _gives_probabilities(inputs, scores, sizes):
+        logits = F.log(logits + 1e-30)
+    loss = F.softmax_cross_entropy(logits, labels)
+    updates = optim.SGD(trained, args.lr or USUAL_RATE).minimize(loss)
+    outputs = {"loss": loss, "scores": scores}
+    return sg.compile([*inputs, labels], outputs, updates=updates, backend="numpy", threads=args.threads)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.train and (args.freeze or args.lr):
+        raise ArgumentError("--freeze and --lr describe a training step, so they need --train")
+    if args.threads is None and args.processor != "host":
+        args.threads = 1
+    if (args.threads or 1) > 1 and not PROCESSORS[args.processor].has_threads:
+        raise ArgumentError(f"got --threads {args.threads}, but --processor {args.processor} has one")
+    model = import_model(args.model)
+    with naming(args.model):
+        outputs = model(*model.inputs)
+        function = sg.compile(model.inputs, outputs, backend="numpy", threads=args.threads)
+        sizes = bound_sizes(function, args.size)
+        if args.train:
+            function = _training_step(model, outputs[0] if isinstance(outputs, tuple) else outputs, sizes, args)
+        exported = sg.export_c(
+            function, args.out, name=args.name, sizes=sizes, processor=args.processor, memory_limit=args.memory_limit
+        )
+    print(printable(f"wrote {', '.join(exported.files)} in {args.out}"))
+    if exported.ram_bytes is not None:
+        print(f"it needs at most {exported.ram_bytes} bytes of RAM and {exported.flash_bytes} of flash")
+    print(f"build it there with: {exported.command}")
+    return 0
