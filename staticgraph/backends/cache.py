@@ -78,24 +78,33 @@ class DiskCache:
             self._whole[blob] = (data := _read(path)) is not None and digest(data) == blob
         for used in (path, self.folder / f"{key}.key"):
             with contextlib.suppress(OSError):
-                os.utime(used, follow_symlinks=False)
+                os.utime(used, follow_symlinks=os.utime not in os.supports_follow_symlinks)
         return path if self._whole[blob] else None
 
-    def store(self, keys: Iterable[str], data: bytes) -> None:
-        blob = digest(data)
-        with contextlib.suppress(OSError):
-            self._write(f"{blob}.bin", data)
-            for key in keys:
-                self._write(f"{key}.key", blob.encode())
+    def read(self, key: str) -> bytes | None:
+        return None if (path := self.find(key)) is None else _read(path)
 
-    def _write(self, name: str, data: bytes) -> None:
+    def store(self, keys: Iterable[str], data: bytes) -> Path | None:
+        """The blob's file, if it could be written."""
         if self.folder is None:
-            return
+            return None
+        path = self.folder / f"{digest(data)}.bin"
+        with contextlib.suppress(OSError):
+            if _read(path) == data:  # Windows cannot replace a library that some process has loaded.
+                os.utime(path)
+            else:
+                self._write(path, data)
+            for key in keys:
+                self._write(self.folder / f"{key}.key", path.stem.encode())
+            return path
+        return None
+
+    def _write(self, path: Path, data: bytes) -> None:
         handle, partial = tempfile.mkstemp(".tmp", "partial-", self.folder)
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(data)
-            os.replace(partial, self.folder / name)
+            os.replace(partial, path)
         except OSError:
             os.unlink(partial)
             raise

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import _ctypes
 import collections
+import contextlib
 import ctypes
 import functools
 import os
@@ -17,7 +17,9 @@ from pathlib import Path
 
 from staticgraph.backends import usable_cores
 from staticgraph.backends.cache import DiskCache, digest
-from staticgraph.backends.native.source import compose, header_digest
+from staticgraph.backends.native import host
+from staticgraph.backends.native.cpu import Cpu
+from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import Toolchain
 from staticgraph.backends.native.unit import Unit
 from staticgraph.errors import BackendError
@@ -33,8 +35,9 @@ class Library:
     """Unloaded once nothing refers to it, since a process can map only so many files."""
 
     def __init__(self, path: Path) -> None:
+        self.data = path.read_bytes()  # For a function that is saved when the file has gone.
         self._handle = ctypes.CDLL(str(path))
-        weakref.finalize(self, _ctypes.dlclose, self._handle._handle).atexit = False
+        weakref.finalize(self, host.unload, self._handle).atexit = False
 
     def address(self, symbol: str) -> int:
         return ctypes.addressof(ctypes.c_char.in_dll(self._handle, symbol))
@@ -45,9 +48,40 @@ _recent: collections.deque[Library] = collections.deque(maxlen=KEPT_LIBRARIES)
 _compiles = 0
 
 
+@functools.cache
+def _surroundings(header: str, real: str | None, cpu: Cpu) -> str:
+    return digest(compose([Unit("", header, real=real)], cpu))
+
+
+@functools.lru_cache(maxsize=4096)
+def source_key(unit: Unit, cpu: Cpu) -> str:
+    """Of all the text that a compiler reads for this function. Code with an equal key means the same in any release."""
+    return digest(_surroundings(unit.header, unit.real, cpu), unit.symbol, unit.text)
+
+
 @functools.lru_cache(maxsize=4096)
 def _key(unit: Unit, toolchain: Toolchain) -> str:
-    return digest(toolchain.fingerprint, header_digest(unit.header), unit.symbol, unit.text)
+    return digest(toolchain.fingerprint, source_key(unit, toolchain.cpu))
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="staticgraph-", ignore_cleanup_errors=True)
+
+
+def from_bytes(data: bytes) -> Library:
+    """By way of a temporary file, unless that could not be removed or its folder forbids running code."""
+    if host.LOCKS_LOADED_FILES and (stored := DiskCache().store((), data)) is not None:
+        with contextlib.suppress(OSError):
+            return Library(stored)
+    try:
+        with _temporary_folder() as folder:
+            # The loader knows a library by its path, so the name must change with the code.
+            (path := Path(folder, digest(data) + host.LIBRARY_SUFFIX)).write_bytes(data)
+            return Library(path)
+    except OSError:
+        if (stored := DiskCache().store((), data)) is None:
+            raise
+        return Library(stored)
 
 
 def _bundles(units: Sequence[Unit]) -> list[list[Unit]]:
@@ -62,19 +96,13 @@ def _bundles(units: Sequence[Unit]) -> list[list[Unit]]:
 
 def _build(bundle: Sequence[Unit], toolchain: Toolchain, folder: Path, cache: DiskCache) -> Library:
     text = compose(bundle, toolchain.cpu)
-    # The loader knows a library by its path, so the name must change with the code.
-    source = folder / f"{digest(text)}.c"
+    source = folder / f"{digest(text)[:12]}.c"
     source.write_text(text, encoding="utf-8")
-    built = source.with_suffix(".so")
+    built = source.with_suffix(host.LIBRARY_SUFFIX)
     toolchain.build(source, built, contract=bundle[0].real is not None)
-    cache.store((_key(unit, toolchain) for unit in bundle), built.read_bytes())
-    try:
-        return Library(built)
-    except OSError:  # The temporary folder may forbid running code.
-        stored = DiskCache().find(_key(bundle[0], toolchain))
-        if stored is None:
-            raise
-        return Library(stored)
+    data = built.read_bytes()
+    cache.store((_key(unit, toolchain) for unit in bundle), data)
+    return from_bytes(data)
 
 
 def _compile(units: Sequence[Unit], toolchain: Toolchain, cache: DiskCache) -> dict[Unit, Library]:
@@ -85,7 +113,7 @@ def _compile(units: Sequence[Unit], toolchain: Toolchain, cache: DiskCache) -> d
     if sys.stderr is not None and sys.stderr.isatty():
         notice.start()
     try:
-        with tempfile.TemporaryDirectory(prefix="staticgraph-") as folder, ThreadPoolExecutor(usable_cores()) as pool:
+        with _temporary_folder() as folder, ThreadPoolExecutor(usable_cores()) as pool:
             libraries = list(pool.map(lambda bundle: _build(bundle, toolchain, Path(folder), cache), bundles))
     except OSError as error:
         raise BackendError(f"compiled code cannot be written or loaded: {error}") from None

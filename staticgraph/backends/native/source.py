@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Sequence
 from importlib import resources
 
-from staticgraph.backends.cache import digest
 from staticgraph.backends.native.contract import contract_header
 from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.unit import Unit
@@ -66,8 +65,3 @@ def compose(units: Iterable[Unit], cpu: Cpu, pragmas: bool = False) -> str:
         parts += [_vector_section(real, [unit for unit in units if unit.real == real]) for real in reals]
         parts.append(_CONTRACT.format("off") if fuses else "")
     return "\n".join(parts)
-
-
-@functools.cache
-def header_digest(name: str) -> str:
-    return digest(*map(header_text, with_includes([name])))

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
-import platform
-import shlex
 import shutil
 import subprocess
 import sys
@@ -15,15 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from staticgraph.backends.cache import digest
+from staticgraph.backends.native import host
 from staticgraph.backends.native.cpu import Cpu, from_macros
+from staticgraph.backends.native.host import ADVICE
 from staticgraph.errors import BackendError
 
-ADVICE = (
-    "install a C compiler (Debian and Ubuntu: apt install gcc; macOS: xcode-select --install; "
-    "or on either: pip install ziglang), or name one in CC"
-)
 # No -ffast-math: these only drop errno and traps, which keep loops from vectorizing.
-FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-pipe")
+FLAGS = ("-std=gnu11", "-O2", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-pipe")
 GCC_FLAGS = (
     *("-ftree-vectorize", "-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns"),
     *("-fno-thread-jumps", "-fno-tree-pre"),  # They turn selections into branches, which do not vectorize.
@@ -32,11 +28,12 @@ GCC_FLAGS = (
 
 @dataclass(frozen=True)
 class Toolchain:
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # Empty for one that is gone, and that only the cache remembers.
     flags: tuple[str, ...]
     version: str
     cpu: Cpu
     fingerprint: str  # Of the compiler, its flags and the processor that it builds for.
+    needs: tuple[str, ...] = ()  # What a machine must have to run its code.
 
     @property
     def vector_bytes(self) -> int:
@@ -45,8 +42,14 @@ class Toolchain:
     def build(self, source: Path, library: Path, contract: bool) -> None:
         """``contract`` allows fused multiply-adds. In elementwise code they would break ``a*b - max(a*b)``."""
         contraction = f"-ffp-contract={'fast' if contract else 'off'}"
-        link = ("-shared", source.name, "-o", library.name, "-lm", "-pthread")
-        _run([*self.command, *self.flags, contraction, *link], source.parent)
+        for call in host.build_calls(
+            self.command, _is_zig(self.command), [*self.flags, contraction], source.name, library.name
+        ):
+            _run(call, source.parent)
+
+
+def _is_zig(command: Sequence[str]) -> bool:
+    return "cc" in command and ("ziglang" in command or Path(command[0]).stem in ("zig", "python-zig"))
 
 
 def _run(command: Sequence[str], folder: Path | None = None) -> str:
@@ -74,38 +77,39 @@ def _run(command: Sequence[str], folder: Path | None = None) -> str:
 
 def _commands(named: str, path: str) -> list[tuple[str, ...]]:
     if named:
-        program, *options = shlex.split(named)
-        return [
-            (os.path.abspath(shutil.which(program, path=path) or program) if os.sep in program else program, *options)
-        ]
-    found = [(place,) for name in ("cc", "gcc", "clang") if (place := shutil.which(name, path=path))]
-    return found + [(sys.executable, "-m", "ziglang", "cc")] * (importlib.util.find_spec("ziglang") is not None)
+        program, *options = [named] if os.path.isfile(named) else host.split_words(named)
+        if os.path.dirname(program):  # It will run in another folder.
+            program = os.path.abspath(shutil.which(program, path=path) or program)
+        return [(program, *options)]
+    found: list[tuple[str, ...]] = [(p,) for name in ("cc", "gcc", "clang") if (p := shutil.which(name, path=path))]
+    zig: list[tuple[str, ...]] = [(sys.executable, "-m", "ziglang", "cc")] * bool(importlib.util.find_spec("ziglang"))
+    return zig + found if host.PREFERS_ZIG else found + zig
 
 
 def _probe(command: tuple[str, ...], extra: tuple[str, ...]) -> Toolchain:
-    x86 = platform.machine().lower() in ("x86_64", "amd64")
-    chosen = any(flag.startswith(("-march=", "-mcpu=", "-target", "--target")) for flag in command + extra)
-    native = ("-march=native",) if x86 and not chosen else ()
-    listing = _run([*command, *native, *extra, "-dM", "-E", "-x", "c", os.devnull])
+    is_zig = _is_zig(command)
+    processor = host.processor_flags(command + extra, is_zig)
+    listing = _run([*host.compiler_call(command, is_zig), *processor, *extra, "-dM", "-E", "-x", "c", os.devnull])
     macros = {words[1]: words[-1] for line in listing.splitlines() if len(words := line.split(maxsplit=2)) > 1}
-    if "__GNUC__" not in macros or macros.get("__SIZEOF_LONG__") != "8":
-        raise BackendError(f"{command[0]!r} is not GCC or Clang for a 64-bit Unix; {ADVICE}")
-    flags = FLAGS + native + (() if "__clang__" in macros else GCC_FLAGS)
-    if "ziglang" in command:
+    if not macros.keys() & {"__GNUC__", "__clang__"} or not host.is_target_of(macros):
+        raise BackendError(f"{command[0]!r} is not GCC or Clang for 64-bit {host.SYSTEM}; {ADVICE}")
+    flags = FLAGS + host.FLAGS + processor + (() if "__clang__" in macros else GCC_FLAGS + host.GCC_FLAGS)
+    if is_zig:
         flags += ("-fno-sanitize=undefined", "-g0")  # Zig turns both on by default.
     if "__AVX512F__" in macros:
         flags += ("-mprefer-vector-width=512",)  # Else compilers split these vectors in two.
     version = macros.get("__VERSION__", "").strip('"')
     label = version if "__clang__" in macros else f"GCC {version}"
     fingerprint = digest(*command, *flags, *extra, *sorted(listing.splitlines()))
-    return Toolchain(command, flags + extra, label, from_macros(macros), fingerprint)
+    needs = host.needs_of(macros, command + extra)
+    return Toolchain(command, flags + extra, label, from_macros(macros), fingerprint, needs)
 
 
 @functools.cache
 def _find(named: str, extra: str, path: str) -> Toolchain | str:
     reason = f"no C compiler was found; {ADVICE}"
     try:
-        commands, flags = _commands(named, path), tuple(shlex.split(extra))
+        commands, flags = _commands(named, path), tuple(host.split_words(extra))
     except ValueError as error:
         return f"CC or STATICGRAPH_CFLAGS cannot be split into words: {error}"
     for command in commands:

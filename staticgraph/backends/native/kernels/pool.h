@@ -4,12 +4,8 @@
  *
  * Each thread owns a range of a job's tasks, and steals from the others when it is done. The caller waits only for
  * tasks that were begun, so a worker that has lost its core to another process delays nothing else. */
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <time.h>
-
 #include "runtime.h"
+#include "threads.h"
 
 #define SG_SPIN_NANOSECONDS 300000
 
@@ -27,21 +23,11 @@ static struct {
     sg_int busy __attribute__((aligned(128)));
     sg_int workers;
 } sg_pool;
-static pthread_mutex_t sg_mutex = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t sg_wake = PTHREAD_COND_INITIALIZER;
-
-#if defined(__x86_64__)
-#define sg_pause() __builtin_ia32_pause()
-#elif defined(__aarch64__)
-#define sg_pause() __asm__ volatile("yield")
-#else
-#define sg_pause() ((void)0)
-#endif
 
 /* Yielding now and then keeps a waiting thread from starving one that shares its core. */
 static void sg_wait_a_little(sg_int *spins) {
     if (++*spins % 64) sg_pause();
-    else sched_yield();
+    else sg_yield();
 }
 
 static void sg_work(sg_int thread) {
@@ -64,49 +50,28 @@ static void sg_work(sg_int thread) {
     if (finished) __atomic_add_fetch(&sg_pool.done, finished, __ATOMIC_RELEASE);
 }
 
-static sg_int sg_nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000L + now.tv_nsec;
-}
-
-static void *sg_worker(void *thread) {
+static void sg_worker(sg_int thread) {
     for (;;) {
         const sg_int seen = __atomic_load_n(&sg_pool.generation, __ATOMIC_ACQUIRE);
-        sg_work((sg_int)thread);
-        const sg_int deadline = sg_nanoseconds() + SG_SPIN_NANOSECONDS;
+        sg_work(thread);
+        const sg_i64 deadline = sg_nanoseconds() + SG_SPIN_NANOSECONDS;
         for (sg_int spins = 0; __atomic_load_n(&sg_pool.generation, __ATOMIC_ACQUIRE) == seen;) {
             sg_wait_a_little(&spins);
             if (spins % 64 || sg_nanoseconds() < deadline) continue;
-            pthread_mutex_lock(&sg_mutex);
+            sg_lock();
             __atomic_add_fetch(&sg_pool.sleepers, 1, __ATOMIC_SEQ_CST);
-            while (__atomic_load_n(&sg_pool.generation, __ATOMIC_SEQ_CST) == seen) pthread_cond_wait(&sg_wake, &sg_mutex);
+            while (__atomic_load_n(&sg_pool.generation, __ATOMIC_SEQ_CST) == seen) sg_sleep();
             __atomic_sub_fetch(&sg_pool.sleepers, 1, __ATOMIC_SEQ_CST);
-            pthread_mutex_unlock(&sg_mutex);
+            sg_unlock();
         }
     }
-    return 0;
 }
 
-/* Only the forking thread lives on in a child. */
-static void sg_after_fork(void) {
-    sg_pool.workers = sg_pool.sleepers = sg_pool.busy = 0;
-    pthread_mutex_init(&sg_mutex, 0);
-    pthread_cond_init(&sg_wake, 0);
-}
+static void sg_forget_workers(void) { sg_pool.workers = sg_pool.sleepers = sg_pool.busy = 0; }
 
 /* If a thread cannot be started, the others take its tasks. */
 static void sg_start_workers(sg_int wanted) {
-    static int watching;
-    if (!watching) watching = !pthread_atfork(0, 0, sg_after_fork);
-    sigset_t all, old; /* Signals such as Ctrl-C belong to the program's own threads. */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &old);
-    for (pthread_t id; sg_pool.workers < wanted; sg_pool.workers++) {
-        if (pthread_create(&id, 0, sg_worker, (void *)(sg_pool.workers + 1))) break;
-        pthread_detach(id);
-    }
-    pthread_sigmask(SIG_SETMASK, &old, 0);
+    while (sg_pool.workers < wanted && sg_start_worker(sg_pool.workers + 1)) sg_pool.workers++;
 }
 
 static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count) {
@@ -115,7 +80,7 @@ static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count) {
         for (sg_int index = 0; index < count; index++) task(kernel, index, 0);
         return;
     }
-    if (sg_pool.workers < threads - 1) sg_start_workers(threads - 1);
+    sg_start_workers(threads - 1);
     sg_pool.kernel = kernel, sg_pool.task = task;
     __atomic_store_n(&sg_pool.done, 0, __ATOMIC_RELAXED);
     for (sg_int thread = 0; thread < threads; thread++) {
@@ -124,9 +89,9 @@ static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count) {
     }
     __atomic_add_fetch(&sg_pool.generation, 1, __ATOMIC_SEQ_CST);
     if (__atomic_load_n(&sg_pool.sleepers, __ATOMIC_SEQ_CST)) {
-        pthread_mutex_lock(&sg_mutex);
-        pthread_cond_broadcast(&sg_wake);
-        pthread_mutex_unlock(&sg_mutex);
+        sg_lock();
+        sg_wake_all();
+        sg_unlock();
     }
     sg_work(0);
     for (sg_int spins = 0; __atomic_load_n(&sg_pool.done, __ATOMIC_ACQUIRE) < count;) sg_wait_a_little(&spins);
