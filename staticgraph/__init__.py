@@ -34,6 +34,7 @@ from staticgraph.passes.transforms.vmap import vmap
 from staticgraph.reports.plan import Plan
 from staticgraph.reports.profile import Profile
 from staticgraph.runtime.function import Function, compile
+from staticgraph.runtime.loading import load
 from staticgraph.runtime.placeholders import constant, input, parameter, state
 from staticgraph.runtime.state import Variable
 
@@ -99,6 +100,7 @@ __all__ = [
     "input",
     "jacobian",
     "jvp",
+    "load",
     "nn",
     "optim",
     "parameter",

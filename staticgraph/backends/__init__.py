@@ -8,10 +8,13 @@ import importlib
 import math
 import os
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from staticgraph.backends.protocol import Backend
 from staticgraph.errors import ArgumentError, BackendError
+from staticgraph.ir.origin import current_origin
 from staticgraph.ranks import place
 
 CLASSES = {"native": "NativeBackend", "numpy": "NumpyBackend", "cupy": "CupyBackend"}
@@ -61,20 +64,37 @@ def make_backend(name: str, threads: int) -> Backend:
     return backend
 
 
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"staticgraph runs on the slower numpy backend: {reason}", RuntimeWarning, stacklevel=5)
+def warn_of_numpy(reason: str) -> None:
+    message, user = f"staticgraph runs on the slower numpy backend: {reason}", current_origin()
+    warnings.warn_explicit(message, RuntimeWarning, user.file, user.line)
 
 
-def choose_backend(name: str | None, threads: int) -> Backend:
-    """A backend that was asked for works or raises. Only the default gives way to NumPy."""
-    name = os.environ.get("STATICGRAPH_BACKEND") or None if name is None else name
-    backend = make_backend("native" if name is None else name, threads)
-    try:
+_warn_once = functools.cache(warn_of_numpy)
+
+
+def choose_backend(
+    name: str | None,
+    threads: int,
+    *,
+    preferred: str | None = None,
+    saved_code: Sequence[dict[str, Any]] = (),
+    warn: Callable[[str], None] = _warn_once,
+) -> Backend:
+    """A backend that was asked for works or raises. Only the default, or a ``preferred`` one, gives way."""
+    asked = os.environ.get("STATICGRAPH_BACKEND") or None if name is None else name
+    first = name if name is not None else preferred or asked or "native"
+
+    def checked(candidate: str) -> Backend:
+        backend = make_backend(candidate, threads)
+        backend.requested, backend.saved_code = name or preferred, list(saved_code)
+        backend.warn = None if candidate == asked else warn
         backend.check()
+        return backend
+
+    try:
+        return checked(first)
     except BackendError as error:
-        if name is not None:
+        if first == asked:
             raise
-        _warn_once(str(error))
-        return make_backend("numpy", threads)
-    return backend
+        warn(str(error))
+        return checked("numpy")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -16,6 +16,10 @@ from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Tensor
 
 Code = TypeVar("Code")
+
+
+class MissingCodeError(BackendError):
+    """Some code is neither saved nor cached, and there is no compiler."""
 
 
 class Executable:
@@ -58,11 +62,20 @@ class Backend(Target):
     runs_alone = False  # Its calls overlap with no other.
 
     def __init__(self, threads: int) -> None:
-        self.threads = threads
+        self.threads = threads  # Plans are made for so many, and so are the bits of their results.
+        self.workers = threads  # Fewer may do the work.
+        self.requested: str | None = None  # The backend that its function was compiled for by name.
+        self.warn: Callable[[str], None] | None = None  # Before it gives way to NumPy. With None, it never does.
+        self.saved_code: list[dict[str, Any]] = []  # From the file that its function was loaded from.
         self.winograd: bool | None = None  # Whether it may be used; None leaves that to the environment.
         self.compilations = 0  # How often it has needed a compiler.
         self.sizes_vary = False  # Its code now takes extents and strides as arguments.
         self._has_code = False
+
+    @property
+    def uses_winograd(self) -> bool | None:
+        """With the environment's say, on a backend that has the algorithm."""
+        return self.winograd
 
     def check(self) -> None:
         """Raise ``BackendError`` if this backend cannot run here."""
@@ -88,6 +101,13 @@ class Backend(Target):
         ``settled`` sizes are worth code of their own, even if the function has had others.
         """
         raise NotImplementedError
+
+    def compile_ahead(self, programs: Iterable[tuple[Program, bool]]) -> None:
+        """Add to ``code`` for these programs, each for any sizes, and for just its own too if it is marked True."""
+
+    def code(self) -> list[dict[str, Any]]:
+        """What a saved function needs to run without a compiler, as plain values and bytes."""
+        return self.saved_code
 
     def choose_code(self, printed: Callable[[bool], Code], is_compiled: Callable[[Code], bool], settled: bool) -> Code:
         """The first sizes get literal code. Once others would need the compiler, all new ones share general code."""

@@ -1,7 +1,8 @@
-"""The files that hold state."""
+"""The files that hold state, and whole functions."""
 
+from staticgraph.checkpoint.container import read_function, write_function
 from staticgraph.checkpoint.files import replace_file
 from staticgraph.checkpoint.matching import check_match
 from staticgraph.checkpoint.storage import Checkpoint, Service, encode, read
 
-__all__ = ["Checkpoint", "Service", "check_match", "encode", "read", "replace_file"]
+__all__ = ["Checkpoint", "Service", "check_match", "encode", "read", "read_function", "replace_file", "write_function"]

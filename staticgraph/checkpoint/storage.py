@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import safetensors
 import safetensors.numpy
 
+from staticgraph.checkpoint.container import SIGNATURE
 from staticgraph.checkpoint.files import PathLike, accessing
 from staticgraph.errors import DTypeError, FormatError
 from staticgraph.ir.dtypes import Array
@@ -100,6 +101,8 @@ def read(path: PathLike) -> Checkpoint:
     """A safetensors file from another program has no version, and is read as plain arrays."""
     with accessing(path, "read") as file:
         data = file.read_bytes()  # Not mapped, since a file that shrinks meanwhile would kill the process.
+    if data.startswith(SIGNATURE):
+        raise FormatError(f"{file} holds a whole function, not only state; read it with sg.load")
     try:
         arrays = {_unescaped(name): array for name, array in safetensors.numpy.load(data).items()}
         header, values = split(data)

@@ -23,6 +23,7 @@ from staticgraph.ops.cast import Identity
 from staticgraph.reports.plan import Plan
 from staticgraph.runtime.admission import Claim
 from staticgraph.runtime.function import Collective, Function
+from staticgraph.runtime.plans import Entry
 from staticgraph.runtime.step import Step
 
 _numbers = itertools.count(1)  # Of functions, by their first call, which all ranks make together.
@@ -70,10 +71,10 @@ class RankFunction(Function):
     def _check_batch(self, plan: Plan) -> None:
         """Whether an empty batch is refused depends on the other ranks, so each call asks them."""
 
-    def _loader(self, plan: Plan, as_planned: bool, settled: bool) -> Callable[[], Executable]:
-        load = super()._loader(plan, as_planned, settled)
+    def _loader(self, entry: Entry, as_planned: bool, settled: bool) -> Callable[[], Executable]:
+        load = super()._loader(entry, as_planned, settled)
         Claim(alone=True).run(self._lockstep.introduce)
-        return lambda: _InLockstep(self._lockstep, load(), plan.program, self._is_empty(plan))
+        return lambda: _InLockstep(self._lockstep, load(), entry.plan.program, self._is_empty(entry.plan))
 
 
 class Lockstep:

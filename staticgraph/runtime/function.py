@@ -12,12 +12,12 @@ import numpy as np
 from staticgraph import checkpoint
 from staticgraph.backends import choose_backend, make_backend, thread_count
 from staticgraph.backends.numpy.interpreter import Interpreter
-from staticgraph.backends.protocol import Backend, Executable
+from staticgraph.backends.protocol import Backend, Executable, MissingCodeError
 from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
 from staticgraph.backends.storage import Clock
 from staticgraph.checkpoint.files import PathLike
 from staticgraph.checkpoint.frozen import FROZEN_KEY, with_frozen
-from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.errors import ArgumentError, BackendError, ShapeError
 from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Kind, Op, Tensor
 from staticgraph.passes.rewrites.specialize import expand, specialize
@@ -27,6 +27,8 @@ from staticgraph.runtime.admission import Claim
 from staticgraph.runtime.arguments import bind_sizes, check_sizes, convert, in_order
 from staticgraph.runtime.diagnosis import CheckedExecutable, time_kernels
 from staticgraph.runtime.plans import Entry, Plans
+from staticgraph.runtime.saved.coverage import Coverage
+from staticgraph.runtime.saved.encoding import encode_step
 from staticgraph.runtime.shared_slots import arrays_for
 from staticgraph.runtime.state import Variable, last_write, load_variables, overwrite, read_variables, save_variables
 from staticgraph.runtime.step import Step, make_step
@@ -42,7 +44,7 @@ class Function:
         self, step: Step, backend: Backend, memory_limit: int | None, optimize: bool, check_numerics: bool
     ) -> None:
         self.step, self.memory_limit, self.optimize, self.check_numerics = step, memory_limit, optimize, check_numerics
-        self._backend = backend
+        self._backend = self._latest_backend = backend
         self._plans = Plans(step, backend, memory_limit, optimize, check_numerics)
         self._variables = list(step.state.values())
         # The backend stands for the arena, so calls of one function take turns.
@@ -56,10 +58,12 @@ class Function:
         self._seen_write: object = None
         self._compilations = 0
         self._streak: tuple[Entry | None, int] = (None, 0)  # The latest plan, and its calls in a row.
+        self._coverage = Coverage(self._plans)
 
     @property
     def backend(self) -> str:
-        return self._backend.name
+        """Without a compiler, sizes that have no code yet run on NumPy. This tells of the latest call."""
+        return self._latest_backend.name
 
     @property
     def threads(self) -> int:
@@ -113,7 +117,8 @@ class Function:
     def _catch_up(self, entry: Entry, executable: Executable) -> bool:
         """See what others wrote. True if the hoisted values are out of date."""
         held, self._hoisted, mark = self._hoisted, None, last_write.mark
-        self._backend.acquire(self._variables)
+        self._latest_backend = entry.backend
+        entry.backend.acquire(self._variables)
         versions = [variable.version for variable in entry.watched]
         stale = executable is not held or versions != self._hoisted_from
         self._hoisted_from, self._seen_write = versions, mark
@@ -121,7 +126,7 @@ class Function:
 
     def _load(self, entry: Entry) -> Executable:
         assert entry.load is not None
-        self._make_room(entry.plan.program)  # The arena is gone if a larger one was refused.
+        self._make_room(entry)  # The arena is gone if a larger one was refused.
         entry.executable = executable = entry.load()
         return executable
 
@@ -134,52 +139,63 @@ class Function:
         key = tuple((array.shape, array.dtype) for array in arrays)
         entry = self._plans.by_arguments.get(key)
         if entry is None:
-            entry = self._plans.entry(bind_sizes(inputs, arrays))
-            if entry.load is None:
-                self._compile(entry)
+            sizes = bind_sizes(inputs, arrays)
+            try:
+                entry = self._compiled(self._plans.entry(sizes))
+            except MissingCodeError as error:
+                if self._backend.warn is None:
+                    raise BackendError(str(error)) from None
+                self._backend.warn(str(error))
+                entry = self._compiled(self._plans.on_numpy.entry(sizes))
             self._plans.by_arguments[key] = entry
         return entry, arrays
 
+    def _compiled(self, entry: Entry) -> Entry:
+        if entry.load is None:
+            self._compile(entry)
+        return entry
+
     def _compile(self, entry: Entry, settled: bool = False) -> None:
-        plan, program = entry.plan, entry.plan.program
+        plan, program, backend = entry.plan, entry.plan.program, entry.backend
         self._check_batch(plan)
-        if not self._backend.has_room(program):
-            Claim(writes=[self._backend], alone=self._claim.alone).run(self._make_room, program)
-        if not self._interprets:
+        if not backend.has_room(program):
+            Claim(writes=[self._backend], alone=self._claim.alone).run(self._make_room, entry)
+        if not self._interprets(backend):
             places = {x.name: place for place, x in enumerate(self.step.inputs)}
             used = [places[x.name] for x in program.inputs]
             entry.used = None if used == list(places.values()) else used
         homes = (buffer.home for kernel in program.kernels[: program.setup] for buffer in kernel.buffers())
         entry.watched = [home for home in homes if isinstance(home, Variable)]
-        before = self._backend.compilations
-        entry.load = self._loader(plan, as_planned=False, settled=settled)
-        entry.general, entry.executable = self._backend.sizes_vary and not settled, None
-        self._compilations += self._backend.compilations > before
-        if self._backend.compilations > before and self._compilations == COMPILATIONS_BEFORE_WARNING:
+        before = backend.compilations
+        entry.load = self._loader(entry, as_planned=False, settled=settled)
+        entry.general, entry.executable = backend.sizes_vary and not settled, None
+        self._compilations += backend.compilations > before
+        if backend.compilations > before and self._compilations == COMPILATIONS_BEFORE_WARNING:
             warnings.warn(
                 f"this function has compiled {COMPILATIONS_BEFORE_WARNING} times for new sizes "
                 f"(the latest: {plan.sizes}); pad the inputs to a few fixed sizes to save that time",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
-    def _make_room(self, program: Program) -> None:
-        if not self._backend.has_room(program):
+    def _make_room(self, entry: Entry) -> None:
+        if not entry.backend.has_room(entry.plan.program):
             self._hoisted = None
             self._plans.unload()  # First, so that the old arena is free before the new one is taken.
-            self._backend.reserve(program)
+            entry.backend.reserve(entry.plan.program)
 
-    def _loader(self, plan: Plan, as_planned: bool, settled: bool) -> Callable[[], Executable]:
+    def _loader(self, entry: Entry, as_planned: bool, settled: bool) -> Callable[[], Executable]:
         """Compile a plan. ``as_planned`` asks for its plain kernels, whatever the options of the function."""
-        if self._interprets and not as_planned:
+        plan, backend = entry.plan, entry.backend
+        if self._interprets(backend) and not as_planned:
             graph = expand(specialize(self._plans.pipeline.as_written, plan.sizes))
             return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
         if self.check_numerics and not as_planned:
-            load = compile_stepper(self._backend, plan.program, settled)
+            load = compile_stepper(backend, plan.program, settled)
             return lambda: CheckedExecutable(load())
         if has_stepped_loops(plan.program):
-            return compile_stepper(self._backend, plan.program, settled)
-        return self._backend.compile(plan.program, settled)
+            return compile_stepper(backend, plan.program, settled)
+        return backend.compile(plan.program, settled)
 
     def _check_batch(self, plan: Plan) -> None:
         if self.step.trains and self._is_empty(plan):
@@ -188,9 +204,8 @@ class Function:
     def _is_empty(self, plan: Plan) -> bool:
         return 0 in plan.sizes.values() or any(x.shape[:1] == (0,) for x in self.step.inputs)
 
-    @property
-    def _interprets(self) -> bool:
-        return self.backend == "numpy" and not self.optimize and not self.check_numerics
+    def _interprets(self, backend: Backend) -> bool:
+        return backend.name == "numpy" and not self.optimize and not self.check_numerics
 
     def program_for(self, backend: Backend, sizes: Mapping[str, Any]) -> Program:
         """This function's program for any backend, such as the one that exported C is planned for."""
@@ -217,12 +232,12 @@ class Function:
         """Time each kernel on these arguments. The state is left as it was."""
         entry, arrays = self._prepare(args, kwargs)
         by_name = {x.name: array for x, array in zip(self.step.inputs, arrays, strict=True)}
-        program, load = entry.plan.program, self._loader(entry.plan, as_planned=True, settled=not entry.general)
+        program, load = entry.plan.program, self._loader(entry, as_planned=True, settled=not entry.general)
 
         def measure() -> list[float]:
             before = {variable: variable.host().copy() for variable in self.step.updates}
-            self._make_room(program)
-            self._backend.acquire(self._variables)
+            self._make_room(entry)
+            entry.backend.acquire(self._variables)
             self._hoisted = None
             try:
                 return time_kernels(load(), program, [by_name[x.name] for x in program.inputs], repeats=5)
@@ -231,6 +246,25 @@ class Function:
                 overwrite(before)
 
         return Profile(entry.plan, self._claim.run(measure))
+
+    def save(self, path: PathLike, *, sizes: Iterable[Mapping[str, int]] | None = None) -> None:
+        """Write the graph, the state, the options and the native code to one file, replaced atomically.
+
+        ``sg.load`` reads it. The first save also compiles code that serves other sizes than those run so far.
+        ``sizes``, such as ``[{"batch": 1}]``, compiles for exactly those instead.
+        """
+        step, backend = encode_step(self.step), self._backend
+        self._coverage.extend(sizes)
+        options = {
+            "backend": backend.requested,
+            "threads": self.threads,
+            "memory_limit": self.memory_limit,
+            "optimize": self.optimize,
+            "check_numerics": self.check_numerics,
+            "winograd": backend.uses_winograd,
+        }
+        values = list(read_variables(self.step.state).values())
+        checkpoint.write_function(path, {"step": step, "values": values, "options": options, "code": backend.code()})
 
     def save_state(self, path: PathLike, metadata: Mapping[str, str] | None = None) -> None:
         """Write all of ``state``, and notes such as the epoch, to one safetensors file, replaced atomically."""
@@ -297,5 +331,5 @@ def compile(
     step, limit = make_step(inputs, outputs, updates), None if memory_limit is None else int(memory_limit)
     kind = next((node.op.function_type() for node in step.graph.nodes if isinstance(node.op, Collective)), Function)
     chosen = choose_backend(backend, thread_count(threads))
-    chosen.winograd = winograd
+    chosen.winograd = None if winograd is None else bool(winograd)
     return kind(step, chosen, limit, bool(optimize), bool(check_numerics))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from staticgraph.backends import make_backend
 from staticgraph.backends.protocol import Backend, Executable
 from staticgraph.ir.program import Program
 from staticgraph.ir.sizes import Binding, product
@@ -43,6 +44,7 @@ class Entry:
     """A plan, and what a call needs once it has been compiled."""
 
     plan: Plan
+    backend: Backend
     load: Callable[[], Executable] | None = None
     executable: Executable | None = None  # It is loaded again when the arena has moved.
     general: bool = False  # Its code serves other sizes too, and is a little slower for it.
@@ -65,6 +67,12 @@ class Plans:
         self.by_sizes: dict[tuple[int, ...], Entry] = {}  # The one asked for longest ago comes first.
         self.by_arguments: dict[Hashable, Entry] = {}  # The compiled ones, by the shapes and dtypes of a call.
 
+    @functools.cached_property
+    def on_numpy(self) -> Plans:
+        """For the sizes that have no code, when there is no compiler."""
+        numpy, options = make_backend("numpy", self.backend.threads), self.options
+        return Plans(self.step, numpy, self.memory_limit, optimize=options.reuse, checked=options.stepped)
+
     def program(self, target: Target, sizes: Mapping[str, int]) -> Program:
         outside = functools.partial(memory_outside, self.step, sizes, target)
         limit = None if self.memory_limit is None else Limit(self.memory_limit, lambda p: sum(outside(p).values()))
@@ -78,7 +86,8 @@ class Plans:
         if (entry := self.by_sizes.pop(key, None)) is not None:
             return self.by_sizes.setdefault(key, entry)
         program = self.program(self.backend, sizes)
-        entry = Entry(Plan(program, sizes, self.backend.name, memory_outside(self.step, sizes, self.backend, program)))
+        plan = Plan(program, sizes, self.backend.name, memory_outside(self.step, sizes, self.backend, program))
+        entry = Entry(plan, self.backend)
         self._make_room(entry.nbytes)
         return self.by_sizes.setdefault(key, entry)
 
@@ -95,3 +104,5 @@ class Plans:
     def unload(self) -> None:
         for entry in [*self.by_sizes.values(), *self.by_arguments.values()]:
             entry.executable = None
+        if "on_numpy" in vars(self):
+            self.on_numpy.unload()

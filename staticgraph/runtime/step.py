@@ -73,7 +73,7 @@ def make_step(inputs: Iterable[Tensor] | Tensor, outputs: Any, updates: Any) -> 
     state = _name_state([node for node in written.nodes if isinstance(node, Variable)] + streams, written)
     sizes = dict.fromkeys(name for x in placeholders for size in x.shape if (name := plain_name(size)) is not None)
     names = tuple(name for name, _ in named_outputs)
-    return Step(tuple(placeholders), graph, names, state, tuple(sizes), _arranger(outputs), trains, statistics)
+    return Step(tuple(placeholders), graph, names, state, tuple(sizes), arranger(outputs), trains, statistics)
 
 
 def _check_inputs(inputs: Iterable[Tensor] | Tensor) -> tuple[Tensor, ...]:
@@ -97,11 +97,9 @@ def _output_name(outputs: Any, path: Path) -> str | None:
     return None
 
 
-def _arranger(outputs: Any) -> Callable[[list[Any]], Any]:
-    if isinstance(outputs, Tensor):
-        return list.pop
+def arranger(outputs: Any) -> Callable[[list[Any]], Any]:
     template = filled(outputs, itertools.repeat(0))  # The caller may change its own list later.
-    return lambda results: filled(template, iter(results))
+    return list.pop if template == 0 else lambda results: filled(template, iter(results))
 
 
 def _check_updates(updates: Any) -> dict[Variable, Tensor]:

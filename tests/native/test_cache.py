@@ -54,6 +54,23 @@ def test_processes_fill_one_cache_together(start, tmp_path):
     assert builds(tmp_path, start(SCRIPT.replace("(4, 3)", "(7, 3)"))) == 0, "another batch size needs no compiler"
 
 
+def test_a_warm_cache_needs_no_compiler(start, tmp_path):
+    builds(tmp_path, start())
+    assert builds(tmp_path, start(CC="/no/such/cc"), start(CC="/no/such/cc", STATICGRAPH_BACKEND="native")) == 0
+    new = SCRIPT.replace("F.relu(x) * 2", "abs(x) * 2")
+    out, errors = start(new, CC="/no/such/cc").communicate()
+    assert out == "numpy\n" and errors.count("RuntimeWarning") == 1 and "install a C compiler" in errors
+    assert "BackendError" in start(new, CC="/no/such/cc", STATICGRAPH_BACKEND="native").communicate()[1]
+
+
+def test_a_cache_that_a_better_processor_filled_is_not_used(start, tmp_path):
+    builds(tmp_path, start())
+    other = "from staticgraph.backends.native import host; host.SYSTEM += ' of another kind'"
+    plain = "from staticgraph.backends.native import host; host.features = frozenset"
+    for change in (other, plain) if find_toolchain().needs[1:] else (other,):
+        assert start(change + SCRIPT, CC="/no/such/cc").communicate()[0] == "numpy\n"
+
+
 def test_damaged_and_foreign_files_are_not_loaded(start, tmp_path):
     cold, cache = builds(tmp_path, start()), tmp_path / "cache"
 

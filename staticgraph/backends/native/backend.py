@@ -5,19 +5,20 @@ from __future__ import annotations
 import functools
 import os
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 import numpy as np
 
-from staticgraph.backends.native import library
 from staticgraph.backends.native.cpu import Cpu, Machine
-from staticgraph.backends.native.executable import NativeExecutable, runner
+from staticgraph.backends.native.executable import NativeExecutable
 from staticgraph.backends.native.image import Image, make_image
 from staticgraph.backends.native.lending import lendable, with_inputs_apart
 from staticgraph.backends.native.lowerings import HEAVY, Lowering, builder_of, machine_for
 from staticgraph.backends.native.source import compose
+from staticgraph.backends.native.supply import Supply, runner
 from staticgraph.backends.native.toolchain import find_toolchain
-from staticgraph.backends.native.unit import RUNTIME
+from staticgraph.backends.native.unit import RUNTIME, Unit
 from staticgraph.backends.protocol import Executable, HostBackend
 from staticgraph.backends.stepper import flattened
 from staticgraph.backends.storage import aligned_empty
@@ -49,12 +50,8 @@ class NativeBackend(HostBackend):
         self._chosen_cpu = cpu
         self._scratch = np.empty(0, UINT8)
         self._pitches: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
-        self._usual_winograd = os.environ.get("STATICGRAPH_WINOGRAD", "1").strip().lower() not in (
-            "0",
-            "false",
-            "no",
-            "off",
-        )
+        setting = os.environ.get("STATICGRAPH_WINOGRAD", "1").strip().lower()
+        self._usual_winograd = setting not in ("0", "false", "no", "off")
 
     @functools.cached_property
     def cpu(self) -> Cpu:
@@ -64,12 +61,16 @@ class NativeBackend(HostBackend):
             return Cpu()
 
     def check(self) -> None:
-        self.toolchain = find_toolchain()
-        runner(self.toolchain)
+        self._supply = Supply(self.saved_code, find_toolchain)
+        self.cpu = self._chosen_cpu or self._supply.cpu
+
+    @property
+    def uses_winograd(self) -> bool:
+        return self._usual_winograd if self.winograd is None else bool(self.winograd)
 
     @property
     def _machine(self) -> Machine:
-        return Machine(self.cpu, 4, self.threads, self._usual_winograd if self.winograd is None else self.winograd)
+        return Machine(self.cpu, 4, self.threads, self.uses_winograd)
 
     def lanes(self, rows: int, shared_bytes: int, flops: int) -> int:
         """Weights that do not fit a core's cache are better shared out by columns, unless each lane has many rows."""
@@ -128,7 +129,7 @@ class NativeBackend(HostBackend):
     def image(self, program: Program, literal: bool = True, lends: bool = False) -> Image:
         pitch, program = self._scratch_pitch(program), with_inputs_apart(program) if lends else program
         launches = [None if k.on_host else builder_of(k, self._machine).launch(literal) for k in program.kernels]
-        return make_image(program, launches, pitch, lendable(program) if lends else {})
+        return make_image(program, launches, pitch, lendable(program) if lends else {}, self.workers)
 
     def has_room(self, program: Program) -> bool:
         return super().has_room(program) and self.scratch_bytes(program) <= self._scratch.nbytes
@@ -139,12 +140,35 @@ class NativeBackend(HostBackend):
             self._scratch = aligned_empty((nbytes,), UINT8, "scratch")
 
     def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:
-        def is_compiled(image: Image) -> bool:
-            return len(library.find(image.units, self.toolchain)) == len(image.units)
+        supply, printed = self._supply, functools.cache(functools.partial(self.image, program, lends=True))
+        image = self._at_hand(printed, settled) or self.choose_code(printed, lambda x: supply.has(x.units), settled)
+        libraries = supply.load(image.units)
+        run = runner(libraries[RUNTIME])
+        return lambda: NativeExecutable(program, image, libraries, self.arena, self._scratch, run)
 
-        image = self.choose_code(functools.partial(self.image, program, lends=True), is_compiled, settled)
-        libraries = library.load(image.units, self.toolchain)
-        return lambda: NativeExecutable(program, image, libraries, self.arena, self._scratch, self.toolchain)
+    def _at_hand(self, printed: Callable[[bool], Image], settled: bool) -> Image | None:
+        """Either form of the code, if it was saved or nothing can be compiled. They give the same bits."""
+        supply = self._supply
+
+        def either(saved_only: bool) -> Image | None:
+            for literal in (True, False):
+                if supply.has(printed(literal).units, saved_only):
+                    self.sizes_vary |= not literal
+                    return printed(literal)
+            return None
+
+        saved = either(saved_only=True) if supply.has_saved_code and not settled else None
+        return saved or (None if supply.can_compile else either(saved_only=False))
+
+    def compile_ahead(self, programs: Iterable[tuple[Program, bool]]) -> None:
+        units: dict[Unit, None] = {}
+        for program, literal in programs:
+            for form in {False, literal}:
+                units |= dict.fromkeys(self.image(program, form, lends=True).units)
+        self._supply.load(list(units))
+
+    def code(self) -> list[dict[str, Any]]:
+        return self._supply.rows()
 
     def source(self, program: Program) -> str:
         program = flattened(program)

@@ -13,8 +13,7 @@ import numpy as np
 from staticgraph.backends.native import library
 from staticgraph.backends.native.contract import Memory
 from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES, Image, Symbol
-from staticgraph.backends.native.toolchain import Toolchain
-from staticgraph.backends.native.unit import RUNTIME, Unit
+from staticgraph.backends.native.unit import Unit
 from staticgraph.backends.protocol import HostExecutable, home_bytes
 from staticgraph.backends.storage import on_a_line
 from staticgraph.errors import BoundsError
@@ -25,20 +24,6 @@ from staticgraph.ir.tensor import Tensor
 KERNEL_BYTES = KERNEL_WORDS * WORD_BYTES
 
 
-@functools.cache
-def _runtime(toolchain: Toolchain) -> list[library.Library]:
-    """It is kept for good, since the pool's threads live in it."""
-    return []
-
-
-def runner(toolchain: Toolchain) -> Callable[..., int]:
-    """``sg_run``. If two threads load it at once, both use the first copy, and so one pool."""
-    loaded = _runtime(toolchain)
-    if not loaded:
-        loaded.append(library.load([RUNTIME], toolchain)[RUNTIME])
-    return ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_void_p, ctypes.c_void_p)(loaded[0].address(RUNTIME.symbol))
-
-
 class NativeExecutable(HostExecutable):
     def __init__(
         self,
@@ -47,10 +32,10 @@ class NativeExecutable(HostExecutable):
         libraries: Mapping[Unit, library.Library],
         arena: Array,
         scratch: Array,
-        toolchain: Toolchain,
+        run: Callable[..., int],
     ) -> None:
         super().__init__(program, arena)
-        self._run, self._checks, self._libraries = runner(toolchain), image.checks, libraries
+        self._run, self._checks, self._libraries = run, image.checks, libraries
         self._words, self._fault = np.array(image.words, np.int64), np.zeros(2, np.int64)
         self._memory: dict[Symbol, Array] = {
             Memory.IMAGE: self._words,

@@ -54,6 +54,7 @@ class Image:
     """It starts with an ``sg_kernel`` for each kernel of the program. One that runs in Python is left blank."""
 
     scratch_pitch: int
+    workers: int  # The most threads that a kernel gets, whatever it was planned for.
     threads: int = 1
     words: list[int] = field(default_factory=list)
     relocations: dict[Symbol, list[int]] = field(default_factory=lambda: defaultdict(list))  # Those words hold offsets.
@@ -135,7 +136,7 @@ class Writer:
             scratch_pitch=image.scratch_pitch,
             fault=Memory.FAULT,
             checks_before=checks_before,
-            threads=launch.threads,
+            threads=min(launch.threads, image.workers),
             flush=self.flush or kernel.anchor is not None,
         )
 
@@ -147,9 +148,9 @@ class Writer:
 
 
 def make_image(
-    program: Program, launches: Sequence[Launch | None], scratch_pitch: int, lent: Mapping[Buffer, int]
+    program: Program, launches: Sequence[Launch | None], scratch_pitch: int, lent: Mapping[Buffer, int], workers: int
 ) -> Image:
-    image = Image(scratch_pitch, lent=lent)
+    image = Image(scratch_pitch, workers, lent=lent)
     Writer(image, program, Address(Memory.ARENA), {}, Address(Memory.SCRATCH), _flushes_denormals(program)).kernels(
         launches
     )

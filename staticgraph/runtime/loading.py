@@ -1,0 +1,41 @@
+"""``sg.load``."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from staticgraph import checkpoint
+from staticgraph.backends import CLASSES, choose_backend, thread_count, warn_of_numpy
+from staticgraph.checkpoint.files import PathLike
+from staticgraph.errors import FormatError
+from staticgraph.runtime.function import Function
+from staticgraph.runtime.saved.decoding import MALFORMED, decode_step
+
+
+def load(
+    path: PathLike, native_code: bool = True, *, backend: str | None = None, threads: int | None = None
+) -> Function:
+    """Read what ``function.save`` wrote. The function has its own state, and needs neither a compiler nor the model.
+
+    Args:
+        path: Trust this file as you would a program, since it holds machine code.
+        native_code: False uses only the graph and the state.
+        backend: One that is named works or raises. By default the function's own, else NumPy after a warning.
+        threads: By default it is planned for as many as when it was saved, which keeps its bits. It then runs on no
+            more than ``STATICGRAPH_THREADS``, or the cores that the process may use.
+    """
+    document = checkpoint.read_function(path)
+    try:
+        step, options = decode_step(document["step"], document["values"]), document["options"]
+        code = [{**row, "data": bytes(row["data"])} for row in document["code"]] if native_code else []
+        preferred = options["backend"] if options["backend"] in CLASSES else None
+        saved_threads, winograd = thread_count(options["threads"]), options["winograd"]
+        settings = options["memory_limit"], options["optimize"], options["check_numerics"]
+    except MALFORMED as error:
+        raise FormatError(f"{os.fspath(path)} is malformed, or needs a newer staticgraph: {error}") from None
+    workers = thread_count(threads)
+    planned = saved_threads if threads is None else workers
+    chosen = choose_backend(backend, planned, preferred=preferred, saved_code=code, warn=functools.cache(warn_of_numpy))
+    chosen.winograd, chosen.workers = winograd, workers
+    return Function(step, chosen, *settings)

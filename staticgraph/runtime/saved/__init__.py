@@ -1,0 +1,1 @@
+"""A step as plain data, and the code that a saved function takes along."""
