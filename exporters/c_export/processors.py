@@ -25,7 +25,7 @@ def _cpu(*macros: str) -> Cpu:
     return replace(from_macros(macros), cache_bytes=USUAL_CACHE_BYTES)
 
 
-_WASI = "python -m ziglang cc -target wasm32-wasi -O2 -o model.wasm"
+_WASI = "python -m ziglang cc -target wasm32-wasi -O2 -s -o model.wasm"
 PROCESSORS = {
     processor.name: processor
     for processor in (

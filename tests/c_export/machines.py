@@ -49,6 +49,7 @@ class Machine:
     flags: Sequence[str]
     launcher: Sequence[str] = ()
     linked: Sequence[str | Path] = ()
+    byte_order: str = "<"
 
     def compile(self, folder):
         needs(self.compiler[0], *self.launcher[:1])
@@ -60,7 +61,7 @@ class Machine:
 
 
 def _under_wasmtime(processor, flags):
-    return Machine(processor, (*ZIG, "-target", "wasm32-wasi"), flags, (sys.executable, "-c", WASMTIME))
+    return Machine(processor, (*ZIG, "-target", "wasm32-wasi", "-s"), flags, (sys.executable, "-c", WASMTIME))
 
 
 MACHINES = {
@@ -69,7 +70,8 @@ MACHINES = {
     "wasm32": _under_wasmtime("wasm32", ("-O2", *WARNINGS)),
     "portable-wasm32": _under_wasmtime("portable", ("-O2", *STRICT)),
     "aarch64": Machine("aarch64", ("aarch64-linux-gnu-gcc",), ("-O2", *WARNINGS), ("qemu-aarch64",), ("-static",)),
-    "x86-64-v3": Machine("x86-64-v3", ZIG, ("-mcpu=baseline", "-O2", *WARNINGS)),
+    "powerpc": Machine("portable", ("powerpc-linux-gnu-gcc",), ("-O2", *STRICT), ("qemu-ppc",), ("-static",), ">"),
+    "x86-64-v3": Machine("x86-64-v3", ("cc",), ("-O2", *WARNINGS)),
 }
 
 
@@ -92,7 +94,7 @@ def arguments(folder):
 
 def trace(machine, folder, batches):
     """Runs the step that has been exported to ``folder`` on each batch."""
-    every = arguments(folder)
+    every = [(role, x.astype(x.dtype.newbyteorder(machine.byte_order))) for role, x in arguments(folder)]
     inputs, outputs = ([array for role, array in every if role == wanted] for wanted in ("IN", "OUT"))
     (folder / "arguments.h").write_text(
         f"enum {{ STEPS = {len(batches)}, INPUTS = {len(inputs)}, ARGUMENTS = {len(every)} }};\n"

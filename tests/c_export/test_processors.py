@@ -17,9 +17,9 @@ from tests.c_export.models import BATCH, MODELS, training
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 
 
-def check_training(machine, name, folder, trained=slice(None), **options):
+def check_training(machine, name, folder, trained=slice(None)):
     step, batches = training(name, trained, threads=2)
-    sg.export_c(step, folder, processor=MACHINES[machine].processor, batch=BATCH, **options)
+    sg.export_c(step, folder, processor=MACHINES[machine].processor, batch=BATCH)
     got = trace(MACHINES[machine], folder, batches)
     oracle, _ = training(name, trained, optimize=False)
     np.testing.assert_allclose(np.ravel(got.outputs), [oracle(*batch) for batch in batches], rtol=1e-5)
@@ -62,20 +62,26 @@ def test_portable_c_through_clang(tmp_path):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_on_aarch64(name, tmp_path):
-    needs("qemu-aarch64")
     check_training("aarch64", name, tmp_path)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_on_a_big_endian_processor(name, tmp_path):
+    check_training("powerpc", name, tmp_path, slice(4, None))
+
+
 @on_x86
-def test_built_by_zig_it_knows_the_processor(tmp_path):
+def test_on_x86_64_v3(tmp_path):
     check_training("x86-64-v3", "lstm", tmp_path)
+    assert "__cpu_" not in call(tmp_path, "nm", "model.o")  # Zig links a table of features that nothing fills.
 
 
 @on_x86
-def test_an_old_processor_is_told_so(tmp_path):
+@pytest.mark.parametrize("compiler", [["cc"], [*ZIG, "-mcpu=baseline"]], ids=["cc", "zig"])
+def test_only_an_old_processor_is_called_old(compiler, tmp_path):
     needs("qemu-x86_64")
     sg.export_c(training("lstm")[0], tmp_path, processor="x86-64-v3", batch=BATCH)
-    call(tmp_path, "cc", "-O2", "main.c", "model.c", "-lm", "-pthread")
+    call(tmp_path, *compiler, "-O2", "main.c", "model.c", "-lm", "-pthread", "-o", "a.out")
     assert call(tmp_path, "qemu-x86_64", "-cpu", "Haswell", "./a.out").count("step") == 3
     for old in "Nehalem", "IvyBridge":
         with pytest.raises(AssertionError, match="too old"):

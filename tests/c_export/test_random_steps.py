@@ -1,4 +1,4 @@
-"""Random graphs and loops as portable C on a Cortex-M4: their values, and the bounds in their headers.
+"""Random graphs, loops and the wider library as portable C on a Cortex-M4: values, and the header's bounds.
 
 STATICGRAPH_TEST_EXAMPLES sets the number of seeds for a longer run.
 """
@@ -10,11 +10,14 @@ import pytest
 import staticgraph as sg
 from staticgraph.ir.tensor import Kind
 from tests.c_export.machines import MACHINES, check_footprint, defined, trace
+from tests.library.cases import CASES
+from tests.library.test_functions import assert_alike, with_derivatives
 from tests.loops.bodies import InGraph, RandomLoop, assert_agree, expected
 from tests.passes.graph_builder import Case
 from tests.random_graphs import _compare, _noisy_results
 
 SEEDS = int(os.environ.get("STATICGRAPH_TEST_EXAMPLES", "2"))
+PARTS = 18
 BOARD_BYTES = 3 << 20  # It has 4 MB for code and data together.
 
 
@@ -48,3 +51,14 @@ def test_graph(seed, tmp_path):
 def test_loop(seed, tmp_path):
     case = RandomLoop(seed, InGraph)
     assert_agree(run(sg.compile(case.inputs, case.outputs, backend="numpy"), case.arrays, tmp_path), expected(seed))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 2))
+def test_functions(seed, tmp_path):
+    """Three rounds of ``PARTS`` seeds meet every function in each dtype."""
+    inputs, arrays, outputs = [], [], []
+    for label in list(CASES)[seed % PARTS :: PARTS]:
+        more = with_derivatives(label, ("float32", "float64", "float16")[(seed + seed // PARTS) % 3], label)
+        inputs, arrays, outputs = inputs + more[0], arrays + more[1], outputs + more[2]
+    function, oracle = (sg.compile(inputs, outputs, backend="numpy", optimize=flag) for flag in (True, False))
+    assert_alike(run(function, arrays, tmp_path), oracle(*arrays))
