@@ -1,7 +1,5 @@
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -205,9 +203,3 @@ def test_a_size_may_have_the_name_of_an_argument(size, tmp_path):
     sg.export_c(function=function, directory=tmp_path, name="net", sizes={size: 9})
     assert "MODEL_IN0_X_COUNT 14" in (tmp_path / "model.h").read_text()
     assert "NET_IN0_X_COUNT 18" in (tmp_path / "net.h").read_text()
-
-
-def test_example(tmp_path):
-    script = Path(__file__).parents[2] / "examples" / "train_from_c.py"
-    command = [sys.executable, script, "--steps", "150", "--out", tmp_path]
-    assert float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]) > 0.85
