@@ -10,9 +10,6 @@ from staticgraph.exporters.c_export.planning import Export
 from staticgraph.exporters.c_export.processors import compiler_options, needed_features, with_instructions
 from staticgraph.exporters.c_export.text import fill
 
-FILE_HEADERS = ("stdio", "unistd")
-THREAD_HEADERS = ("pthread", "sched", "signal", "time")  # First, so that no pragma for the kernels applies to them.
-
 
 def _calls(interface: Interface, export: Export, statics: Statics) -> str:
     program = export.program
@@ -45,8 +42,7 @@ def step_source(interface: Interface, export: Export) -> str:
     if cpu.portable:
         system, own = [], [fill("portable.c.in", name)]
     else:
-        headers = FILE_HEADERS + THREAD_HEADERS * (image.threads > 1)
-        system = ["#define _DEFAULT_SOURCE", *(f"#include <{header}.h>" for header in headers)]
+        system = [fill("system.c.in", name, has_threads=int(image.threads > 1))]
         start = f"sg_start_workers({image.threads - 1});" if image.threads > 1 else "/* It has one thread. */"
         own = [*needed_features(cpu), fill("hosted.c.in", name, start_threads=start)]
     kernels = compose([RUNTIME if image.threads > 1 else SERIAL_RUNTIME, *image.units], cpu, pragmas=True)
