@@ -50,6 +50,9 @@ int main(void) {
         CHECKED(model_load_buffer(saved + 1, MODEL_SAVED_BYTES));
     }
     fwrite(saved + 1, 1, MODEL_SAVED_BYTES, checkpoint);
+#ifndef MODEL_RAM_BYTES
+    CHECKED(model_save("model.safetensors"));
+#endif
     printf("%lu\n", (unsigned long)deepest);
     return fclose(outputs) || fclose(checkpoint);
 }

@@ -36,10 +36,9 @@ def call(folder, *command):
     return done.stdout
 
 
-def needs(*programs):
-    for program in programs:
-        if shutil.which(program) is None:
-            pytest.skip(f"needs {program}, which ./dev cross installs")
+on_the_board = pytest.mark.skipif(
+    not (shutil.which(M4[0]) and shutil.which(BOARD[0])), reason="needs the tools of ./dev board"
+)
 
 
 @dataclass(frozen=True)
@@ -52,12 +51,11 @@ class Machine:
     byte_order: str = "<"
 
     def compile(self, folder):
-        needs(self.compiler[0], *self.launcher[:1])
         call(folder, *self.compiler, *self.flags, "-c", "model.c", "-o", "model.o")
 
-    def run(self, folder, source, *arguments):
-        call(folder, *self.compiler, "-O2", *WARNINGS, source, "model.o", *self.linked, "-lm", "-o", "program")
-        return call(folder, *self.launcher, "./program", *arguments)
+    def run(self, folder, source):
+        call(folder, *self.compiler, "-O2", *WARNINGS, source, "model.o", *self.linked, "-lm", "-o", "program.exe")
+        return call(folder, *self.launcher, "./program.exe")
 
 
 def _under_wasmtime(processor, flags):
@@ -71,6 +69,7 @@ MACHINES = {
     "portable-wasm32": _under_wasmtime("portable", ("-O2", *STRICT)),
     "aarch64": Machine("aarch64", ("aarch64-linux-gnu-gcc",), ("-O2", *WARNINGS), ("qemu-aarch64",), ("-static",)),
     "powerpc": Machine("portable", ("powerpc-linux-gnu-gcc",), ("-O2", *STRICT), ("qemu-ppc",), ("-static",), ">"),
+    "windows": Machine("x86-64-v3", (*ZIG, "-target", "x86_64-windows-gnu", "-s"), ("-O2", *WARNINGS), ("wine",)),
     "x86-64-v3": Machine("x86-64-v3", ("cc",), ("-O2", *WARNINGS)),
 }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import wasmtime
 
-from tests.c_export.machines import call, needs
+from tests.c_export.machines import call, on_the_board
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -23,8 +23,8 @@ def test_train_from_c(tmp_path):
     assert float(example("train_from_c.py", tmp_path, "--steps", "150").split()[-1]) > 0.85
 
 
+@on_the_board
 def test_sensor_adapts_within_the_memory_of_its_header(tmp_path):
-    needs("arm-none-eabi-gcc", "qemu-system-arm")
     before, _, after, in_python = map(int, re.findall(r"(\d+) of 200", example("sensor_on_cortex_m4.py", tmp_path)))
     assert before < 120 and after > 170 and abs(after - in_python) <= 1
     text, data, bss = map(int, call(tmp_path, "arm-none-eabi-size", "firmware.elf").splitlines()[1].split()[:3])
@@ -47,8 +47,8 @@ def test_the_page_holds_all_that_it_needs(page):
     assert set(re.findall(r'call\("(\w+)"', text)) < {export.name for export in module.exports}
 
 
+@pytest.mark.cross
 def test_the_page_trains_in_chromium(page):
-    needs("chromium")
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={page.parent / 'profile'}"]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)

@@ -11,7 +11,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph.backends.native import backend as native
-from tests.c_export.machines import MACHINES, ZIG, call, check_footprint, defined, needs, trace
+from tests.c_export.machines import MACHINES, ZIG, call, check_footprint, defined, on_the_board, trace
 from tests.c_export.models import BATCH, MODELS, training
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
@@ -24,6 +24,8 @@ def check_training(machine, name, folder, trained=slice(None)):
     oracle, _ = training(name, trained, optimize=False)
     np.testing.assert_allclose(np.ravel(got.outputs), [oracle(*batch) for batch in batches], rtol=1e-5)
     step.load_state(got.checkpoint)
+    if MACHINES[machine].processor != "portable":
+        assert (folder / "model.safetensors").read_bytes() == got.checkpoint.read_bytes()
     for key, variable in oracle.state.items():
         np.testing.assert_allclose(step.state[key].value, variable.value, rtol=1e-4, atol=1e-5, err_msg=key)
     return got
@@ -38,6 +40,7 @@ def check_symbols(folder, nm):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@on_the_board
 def test_on_a_cortex_m4(name, tmp_path):
     check_footprint(tmp_path, check_training("cortex-m4", name, tmp_path).stack_bytes)
     check_symbols(tmp_path, "arm-none-eabi-nm")
@@ -61,11 +64,13 @@ def test_portable_c_through_clang(tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.cross
 def test_on_aarch64(name, tmp_path):
     check_training("aarch64", name, tmp_path)
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.cross
 def test_on_a_big_endian_processor(name, tmp_path):
     check_training("powerpc", name, tmp_path, slice(4, None))
 
@@ -78,14 +83,22 @@ def test_on_x86_64_v3(tmp_path):
 
 @on_x86
 @pytest.mark.parametrize("compiler", [["cc"], [*ZIG, "-mcpu=baseline"]], ids=["cc", "zig"])
+@pytest.mark.cross
 def test_only_an_old_processor_is_called_old(compiler, tmp_path):
-    needs("qemu-x86_64")
     sg.export_c(training("lstm")[0], tmp_path, processor="x86-64-v3", batch=BATCH)
     call(tmp_path, *compiler, "-O2", "main.c", "model.c", "-lm", "-pthread", "-o", "a.out")
     assert call(tmp_path, "qemu-x86_64", "-cpu", "Haswell", "./a.out").count("step") == 3
     for old in "Nehalem", "IvyBridge":
         with pytest.raises(AssertionError, match="too old"):
             call(tmp_path, "qemu-x86_64", "-cpu", old, "./a.out")
+
+
+@on_x86
+@pytest.mark.cross
+def test_on_windows(tmp_path, monkeypatch):
+    for name, value in {"PREFIX": tmp_path / "wine", "DEBUG": "-all", "DLLOVERRIDES": "mscoree,mshtml="}.items():
+        monkeypatch.setenv(f"WINE{name}", str(value))
+    check_training("windows", "cnn", tmp_path)
 
 
 def test_clang_vectorizes_square_roots(tmp_path):

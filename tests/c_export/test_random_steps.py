@@ -9,7 +9,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.ir.tensor import Kind
-from tests.c_export.machines import MACHINES, check_footprint, defined, trace
+from tests.c_export.machines import MACHINES, check_footprint, defined, on_the_board, trace
 from tests.library.cases import CASES
 from tests.library.test_functions import assert_alike, with_derivatives
 from tests.loops.bodies import InGraph, RandomLoop, assert_agree, expected
@@ -19,6 +19,8 @@ from tests.random_graphs import _compare, _noisy_results
 SEEDS = int(os.environ.get("STATICGRAPH_TEST_EXAMPLES", "2"))
 PARTS = 18
 BOARD_BYTES = 3 << 20  # It has 4 MB for code and data together.
+
+pytestmark = on_the_board
 
 
 def run(function, arrays, folder):
