@@ -21,6 +21,8 @@ from staticgraph.ir.dtypes import Array, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.reports.text import printable
 
+PROBE_BATCH = 3
+
 
 @contextmanager
 def naming(path: object) -> Iterator[None]:
@@ -82,6 +84,16 @@ class Imported(nn.Module):
     def members(self) -> Any:
         return self.onnx.members()
 
+    @property
+    def declared_batch(self) -> int | None:
+        """None if it is free."""
+        return next((size for size in self.onnx.inputs[0].shape[:1] if isinstance(size, int)), None)
+
+    def keep_statistics(self) -> None:
+        """Batch normalization uses its stored statistics in training too."""
+        for _, variable in self.named_variables():
+            variable.frozen |= not variable.trainable
+
     def wanted_pictures(self) -> tuple[bool | None, tuple[int, int] | None]:
         """Whether it takes colour, and its height and width. Each is None where the file leaves it open."""
         match self.onnx.inputs[0].shape[1:]:
@@ -110,9 +122,26 @@ class Imported(nn.Module):
                 return form
         raise ShapeError(f"the model takes {wanted}, but the data has images of {x.shape[1:]}")
 
+    def _first_output(self, x: Tensor) -> Tensor:
+        outputs = self.onnx(x)
+        first: Tensor = outputs[0] if isinstance(outputs, tuple) else outputs
+        return first
+
+    def _takes_batches(self, x: Tensor) -> bool:
+        """An exporter that was shown one image may have written that 1 into a reshape."""
+        try:
+            return self._first_output(sg.input("x", (PROBE_BATCH, *x.shape[1:]), x.dtype)).shape[:1] == (PROBE_BATCH,)
+        except ShapeError:
+            return False
+
     def forward(self, x: Tensor) -> Tensor:
-        y = self.onnx(F.cast(self._fitted(x), self.onnx.inputs[0].dtype))
-        y = y[0] if isinstance(y, tuple) else y
+        x = F.cast(self._fitted(x), self.onnx.inputs[0].dtype)
+        if self.declared_batch == 1 and not self._takes_batches(x):
+            self.keep_statistics()  # Those of a single image are no use.
+            y = sg.vmap(lambda image: self._first_output(image[None]))(x)
+            y = y[:, 0] if y.shape[1:2] == (1,) else y
+        else:
+            y = self._first_output(x)
         if not is_float(y.dtype) or y.ndim < 2 or any(size != 1 for size in y.shape[2:]):
             raise ShapeError(f"the model returns {y.dtype}{y.shape}, expected float scores of (batch, classes)")
         return F.cast(F.reshape(y, y.shape[:2]), "float32")

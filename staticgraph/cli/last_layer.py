@@ -37,6 +37,8 @@ def _as_rows(product: Tensor, operand: Tensor, classes: int) -> Tensor:
 
 def find_last_layer(x: Tensor, scores: Tensor) -> LastLayer:
     """The last matrix product or convolution of the images' features with weights. No name or file layout matters."""
+    if isinstance(fixed := scores.shape[0], int):
+        raise ShapeError(f"its batch size is fixed at {fixed}; export it with a free batch size, or with 1")
     graph = Graph([scores])
     varying = graph.descendants([x])
     for node in reversed(graph.nodes):

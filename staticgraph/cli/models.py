@@ -163,6 +163,7 @@ class _Trial:
         return Classifier(network, best, *self.scalings[best], gives_probabilities)
 
     def with_new_layer(self, network: Imported) -> Classifier:
+        network.keep_statistics()  # New ones would shift the features under the new layer faster than it learns.
         body = Features(network, self.x)
         features, usual = self.outputs(body), _usual_scaling(network, self.data)
         errors = {name: probe_error(rows, self.data.y_train[self.rows]) for name, rows in features.items()}

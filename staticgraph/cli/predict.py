@@ -87,7 +87,8 @@ def _line(file: str, label: str | int, probability: float, as_json: bool) -> str
 def run(args: argparse.Namespace) -> int:
     """A file that cannot be read is named and makes the status 1. The others still get their line."""
     model, files, status = Imported(args.model, args.image_size is not None), _files(args.files), 0
-    shape, size = _shape(model, args.model, args.image_size), min(len(files), LARGEST_BATCH)
+    shape, declared = _shape(model, args.model, args.image_size), model.declared_batch or 1
+    size = declared if declared > 1 else min(len(files), LARGEST_BATCH)
     with naming(args.model):
         predict = _Predictor(model, shape, size, args.backend)
     if model.description is None:

@@ -1,20 +1,23 @@
 """An ONNX classifier on data with other classes."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from scipy.special import softmax
 
 from tests.cli.models import runtime_accuracy, runtime_scores, save_graph
-from tests.cli.saved import assert_same_run, changed, patterns, save_npz, save_pictures
+from tests.cli.saved import assert_same_run, changed, patterns, save_npz, save_picture, save_pictures
 
 QUICK = ("--batch-size", 8, "--backend", "numpy")
 POOL = [("GlobalAveragePool", "h", "pooled", {}), ("Flatten", "pooled", "f", {})]
 # From the 16 maps ``h`` to the scores, as exporters write it.
 ENDS = {
     "gemm": [*POOL, ("Gemm", "f W b", "y", {"transB": 1})],
+    "reshape": [POOL[0], ("Reshape", "pooled rows", "f", {}), ("Gemm", "f W b", "y", {"transB": 1})],
     "matmul and softmax": [
         *POOL,
         ("Transpose", "W", "Wt", {}),
@@ -47,6 +50,7 @@ def save_classifier(end="gemm", classes=7, shape=("n", 3, 6, 5), training=False,
     arrays |= {"scale": np.full(16, 1.1), "shift": np.full(16, -0.2), "mean": np.full(16, 0.1), "var": np.full(16, 0.9)}
     arrays = {name: np.float32(array) for name, array in arrays.items()}
     arrays |= {"filters": np.array([classes, 16, 1, 1]), "tokens": np.array([0, 16, -1])}
+    arrays["rows"] = np.array([shape[0] if isinstance(shape[0], int) else -1, 16])
     body = [
         ("Conv", "image conv", "c", {}),
         (
@@ -85,7 +89,27 @@ def test_other_classes_get_a_new_last_layer(command, arrays, end, classes):
     assert (
         done.results()["test_accuracy"] == runtime_accuracy("run/model.onnx", arrays["x_test"], arrays["y_test"]) == 1
     )
-    assert moved("run/model.onnx") == {"conv", "scale", "shift", "mean", "var"} and "W" not in weights("run/model.onnx")
+    assert moved("run/model.onnx") == {"conv", "scale", "shift"} and "W" not in weights("run/model.onnx")
+
+
+@pytest.mark.parametrize("classes", [3, 7])
+def test_a_model_exported_for_one_image_trains_as_one_with_a_free_batch(command, arrays, classes):
+    scores, options = [], ("--data", "data.npz", *QUICK, "--epochs", 2, *["--freeze"] * (classes == 3))
+    for batch in (1, "n"):
+        assert command("train", *options, "--model", save_classifier("reshape", classes, (batch, 3, 6, 5))).status == 0
+        scores.append(runtime_scores("runs/latest/model.onnx", arrays["x_test"]))
+    np.testing.assert_allclose(*scores, atol=1e-4)
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_model_with_a_fixed_batch_predicts(command, arrays, batch):
+    model, images = save_classifier("reshape", shape=(batch, 3, 6, 5), gain=0.01), arrays["x_test"][:5]
+    files = [save_picture(Path(f"{row}.png"), image.transpose(1, 2, 0)) for row, image in enumerate(images)]
+    found = [line["probability"] for line in command("predict", model, *files, "--json", "--backend", "numpy").lines()]
+    expected = [softmax(runtime_scores(model, [image] * batch)[0]).max() for image in images]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    if batch > 1:
+        assert "batch size is fixed at 4" in command("train", "--data", "data.npz", "--model", model).refusal()
 
 
 @pytest.mark.parametrize(("classes", "trained"), [(7, set()), (3, {"W", "b"})])
