@@ -23,6 +23,7 @@ READ_SUFFIXES = "jpg jpeg jpe jfif mpo png apng webp bmp gif tif tiff avif jp2 j
 PLUGIN_SUFFIXES = "heic heif hif jxl".split()  # Pictures all the same, so they must not be passed over.
 GREY_MODES, DEEP_MODES = ("1", "L", "LA", "La"), ("I", "I;16", "I;16L", "I;16B", "I;16N", "F")
 DRAFT_MARGIN = 4  # A large JPEG is decoded at a fraction of its size, but at least so many times the wanted one.
+END_MARKS, TAIL_BYTES = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}, 1024
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -117,11 +118,21 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
+def _lacks_its_end(path: str, image: Image.Image) -> bool:
+    """Only a suspicion: a phone may put a video behind the end."""
+    with open(path, "rb") as file:
+        file.seek(max(0, os.path.getsize(path) - TAIL_BYTES))
+        return END_MARKS.get(image.format or "", b"") not in file.read()
+
+
 def read_header(path: str) -> Header:
-    """Without decoding the pixels, which a PNG would do to look for EXIF behind them."""
+    """The pixels are decoded only if the file seems cut short. ``getexif`` alone would decode every PNG."""
     with _opened(path) as image:
         on_its_side = "exif" in image.info and _orientation(image) in (5, 6, 7, 8)
         height, width = image.size if on_its_side else image.size[::-1]
+        if _lacks_its_end(path, image):
+            image.draft(None, (1, 1))
+            image.load()
         return Header(height, width, image.mode not in GREY_MODES + DEEP_MODES, image.mode in DEEP_MODES)
 
 

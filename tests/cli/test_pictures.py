@@ -170,12 +170,20 @@ def test_a_bad_file_gets_one_line_before_anything_is_decoded(command, tmp_path, 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "bmp", "gif", "tif", "ppm"])
 @pytest.mark.parametrize("share", [0.01, 0.5, 0.9])
-def test_a_cut_file_is_named(command, tmp_path, suffix, share):
+def test_a_cut_file_is_named(command, tmp_path, decoded, suffix, share):
     save_shades(tmp_path / "data", {"cat": 2, "owl": 2})
     file = save_picture(tmp_path / f"data/owl/x.{suffix}", np.random.default_rng(0).integers(0, 256, (40, 40, 3), "u1"))
     file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
     line = command("train", "--data", "data").refusal()
     assert f"x.{suffix}: " in line and "cut short" in line
+    assert not (decoded and suffix in ("png", "jpg", "webp"))
+
+
+def test_what_follows_the_end_of_a_picture_is_ignored(tmp_path):
+    for name in ("a/1.jpg", "a/2.jpg", "b/1.png", "b/2.png"):
+        file = save_picture(tmp_path / name, GREY, quality=98)
+        file.write_bytes(file.read_bytes() + b"a video " * 1000)
+    np.testing.assert_allclose(data.load(tmp_path).x_test[:, 0], [GREY, GREY], atol=1)
 
 
 def test_all_unreadable_files_are_counted(tmp_path):

@@ -50,6 +50,13 @@ def test_the_best_epoch_is_exported_and_patience_ends_the_run(command, tmp_path,
     assert_same_run("unbroken", "run")
 
 
+def test_the_best_epoch_keeps_its_batch_statistics(command, tmp_path, own_cache):
+    options = (*misleading(tmp_path / "data"), "--model", "cnn", "--json")
+    best = command("train", *options, "--epochs", 3, "--out", "long").results()["best_epoch"]
+    command("train", *options, "--epochs", best, "--out", "short")
+    assert best < 3 and Path("long/model.onnx").read_bytes() == Path("short/model.onnx").read_bytes()
+
+
 @needs_launcher
 def test_ranks_lose_patience_together(command, tmp_path, own_cache):
     options = misleading(tmp_path / "data")
