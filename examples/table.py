@@ -27,12 +27,20 @@ def read_columns(path, delimiter):
     return {name: np.array(cells) for name, *cells in zip(*rows, strict=True)}
 
 
+def number(cell):
+    try:
+        return float(cell)
+    except ValueError:
+        return np.nan
+
+
 def encoded(name, cells, train):
     """The features that stand for one column. Only the rows in ``train`` shape them."""
     missing = np.isin(np.char.lower(cells), MISSING)
-    try:
-        values = np.where(missing, "0", cells).astype(float)
-    except ValueError:
+    values = np.array([number(cell) for cell in np.where(missing, "0", cells)])
+    if len(words := cells[~np.isfinite(values)]):
+        if 2 * len(words) < np.sum(~missing):
+            sys.exit(f"{name}: has mostly numbers, but also {str(words[0])!r}; correct that cell, or empty it")
         categories, counts = np.unique(cells[train], return_counts=True)
         print(f"{name}: {len(categories)} categories, such as {str(categories[counts.argmax()])!r}")
         return cells[:, None] == categories[np.argsort(-counts, kind="stable")[:MOST_CATEGORIES]]
@@ -52,6 +60,8 @@ def main():
     if (label := args.label or [*columns][-1]) not in columns:
         sys.exit(f"{args.table}: has no column {label!r}, only {[*columns]}")
     classes, labels = np.unique(columns.pop(label), return_inverse=True)
+    if not 2 <= len(classes) <= len(labels) / 2:
+        sys.exit(f"{args.table}: {label!r} has {len(classes)} values in {len(labels)} rows; choose another --label")
     print(f"predicting {label}: {len(classes)} classes")
     test, train = np.split(np.random.default_rng(0).permutation(len(labels)), [len(labels) // 5])
     features = np.concatenate([encoded(name, cells, train) for name, cells in columns.items()], axis=1, dtype="float32")
