@@ -145,7 +145,7 @@ class MatmulKernel:
     def _params(self) -> contract.Matmul:
         machine, item = self.machine, self.machine.itemsize
         batch, rows, depth, columns = self.batch.count, self.rows.count, self.depth.count, self.columns.count
-        a_by_depth = self.rows.a_stride[-1] == 1 and self.depth.a_stride[-1] != 1
+        a_by_depth = self.rows.axes == self.rows.a_stride[0] == 1 and self.depth.a_stride[-1] != 1
         b_by_depth = self.columns.axes == self.columns.b_stride[0] == 1 and not machine.cpu.portable
         pack_a = self._packs_a(a_by_depth)
         streams = sum(
@@ -153,13 +153,13 @@ class MatmulKernel:
             for x, access in (self.kernel.reads | self.kernel.writes).items()
             if x not in self.node.inputs
         )
-        block = best_block(
-            Product(machine, self.threads, batch, rows, depth, columns, self.packed, pack_a, b_by_depth, streams)
-        )
+        forms = self.packed, pack_a, a_by_depth, b_by_depth
+        block = best_block(Product(machine, self.threads, batch, rows, depth, columns, *forms, streams))
         row_blocks, pieces = ceil_div(rows, block.rows), ceil_div(depth, block.depth)
         panel = machine.odd_lines(block.depth * machine.panel)
         panels = ceil_div(block.columns, machine.panel) if block.holds_b or b_by_depth else 1
-        a_lines, a_width = (block.depth, block.rows) if a_by_depth else (block.rows, block.depth)
+        height = machine.cpu.tile_rows
+        a_lines, a_width = (ceil_div(block.rows, height), block.depth * height + 8) if a_by_depth else block[:2]
         tile_pitch = machine.pitch(min(block.columns, columns))
         return contract.Matmul(
             batch=self.batch,

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from staticgraph.backends.native.cpu import Machine, ceil_div, even_block
 
 CUTS = (1, 1.5, 2, 3, 4, 6, 8, 12, 16)  # Of the largest block, to give the candidates.
-LATE = 0.3  # The share of a task by which the last thread finishes after the others.
+LATE = 0.08  # The share of a task by which the last thread finishes after the others.
 PACK_CYCLES = 0.7  # For each element of b.
-COPY_CYCLES, READ_CYCLES = 0.55, 0.25  # For each element of a, with a copy and without.
+COPY_CYCLES, READ_CYCLES = 0.7, 0.3  # For each element of a, with a copy and without.
 REREAD_CYCLES = 0.2  # For each element of a b that is packed already.
 PIECE_CYCLES = 400
 MOST_HELD = 1.25  # Packed b, as a share of the core's cache.
@@ -27,6 +27,7 @@ class Product(NamedTuple):
     columns: int
     packed_b: bool
     pack_a: bool
+    a_by_depth: bool
     b_by_depth: bool
     streams: int  # Large arrays that the epilogue reads or writes.
 
@@ -48,16 +49,17 @@ def _cycles(product: Product, block: Block) -> float:
     b_cycles = depth * block.columns * (PACK_CYCLES * packings + REREAD_CYCLES * max(0, rounds - packings))
     # What the core's cache holds at once. The next piece's operands and the epilogue's arrays are prefetched into it.
     b_copies = 2 if product.b_by_depth and not block.holds_b else 1 if block.holds_b or product.packed_b else 0
-    held = block.rows * (block.columns * (1 + product.streams) + block.depth * (2 + product.pack_a))
+    held = block.rows * (block.columns * (1 + product.streams / pieces) + block.depth * (2 + product.pack_a))
     held += b_copies * block.depth * block.columns
-    spilled = 1 + 0.04 * max(0, held * machine.itemsize / machine.cpu.cache_bytes - 0.7)
+    spilled = 1 + 0.03 * max(0, held * machine.itemsize / machine.cpu.cache_bytes - 0.7)
     return ((rounds + LATE * (threads > 1)) * each + b_cycles) * spilled
 
 
 def _candidates(product: Product) -> Iterator[Block]:
     machine, rows, depth, columns = product.machine, product.rows, product.depth, product.columns
     most = machine.cpu.limits.most_side
-    most_depth = min(most, machine.most_depth(columns))
+    # Read in place down its columns, a takes a line of the nearest cache for each step, as b does.
+    most_depth = min(most, machine.most_depth(columns) // (2 if product.a_by_depth and not product.pack_a else 1))
     heights = {min(rows, even_block(rows, int(0.75 * most / cut), machine.cpu.tile_rows)) for cut in CUTS}
     depths = {even_block(depth, most_depth // cut, 4) for cut in (1, 2)}
     units = (machine.panel,) if product.packed_b else (machine.panel, machine.lanes)  # Finer cuts share out evenly.

@@ -12,6 +12,11 @@ SG_INLINE void count_by(sg_int *offsets, sg_int count, sg_int step) {
     for (sg_int i = 0; i < count; i++) offsets[i] = i * step;
 }
 
+SG_INLINE void copy_eight(real *to, const real *from) {
+    if (LANES == 8) *(vec *)to = *(const vec *)from; /* GCC would split it. */
+    else sg_memcpy(to, from, 8 * sizeof(real));
+}
+
 /* Four rows of a few columns, each of which is adjacent in `source`. Two such squares share the work where they can. */
 #define TURN(type, in, out, at, low, high, front, back)                                                 \
     do {                                                                                                \

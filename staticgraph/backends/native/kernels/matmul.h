@@ -52,7 +52,24 @@ SG_INLINE void expect_b(lookahead *ahead, const sg_matmul *p, const piece *w, sg
     if (p->expects_b) expect_matrix(ahead, w->b + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
 }
 
-/* Points the product at the piece's a: where it lies, or at a copy that keeps its order. */
+/* Copies an a whose rows are adjacent as [tile][step][row], so that a tile reads no lines that are mostly others'. */
+SG_LOCAL void cut_tiles(real *tiles, sg_int pitch, const real *a, const sg_int *steps, sg_int depth, sg_int rows) {
+    enum { STEPS = 4, HEIGHT = SG_TILE_ROWS, WIDE = 8 }; /* A wide copy spills into the next step, which comes later. */
+    sg_int k = 0, done = 0;
+    for (; k + STEPS <= depth; k += STEPS) {
+        const real *from[STEPS];
+        UNROLLED for (int j = 0; j < STEPS; j++) from[j] = a + steps[k + j];
+        real *to = tiles + k * HEIGHT;
+        for (done = 0; done + WIDE <= rows; done += HEIGHT, to += pitch)
+            UNROLLED for (int j = 0; j < STEPS; j++) copy_eight(to + j * HEIGHT, from[j] + done);
+        for (sg_int r = done; r < rows; r++)
+            UNROLLED for (int j = 0; j < STEPS; j++) tiles[r / HEIGHT * pitch + (k + j) * HEIGHT + r % HEIGHT] = from[j][r];
+    }
+    for (; k < depth; k++)
+        for (sg_int r = 0; r < rows; r++) tiles[r / HEIGHT * pitch + k * HEIGHT + r % HEIGHT] = a[steps[k] + r];
+}
+
+/* Points the product at the piece's a: where it lies, or at a copy. */
 SG_LOCAL void find_a(product *m, const sg_matmul *p, const piece *w, real *copy, sg_int *rows) {
     sg_int depth[SG_MOST_SIDE];
     const int has_table = p->pack_a || p->rows.axes > 1;
@@ -62,8 +79,9 @@ SG_LOCAL void find_a(product *m, const sg_matmul *p, const piece *w, real *copy,
         m->a = w->a + depth[0] + (has_table ? 0 : rows[0]), m->a_rows = has_table ? rows : 0;
         m->a_pitch = p->rows.a_stride[0], m->a_step = p->depth.a_stride[0];
     } else if (p->a_by_depth) {
-        gather(copy, 0, p->a_pitch, w->a, depth, w->depth, rows, w->rows);
-        m->a = copy, m->a_pitch = 1, m->a_step = p->a_pitch;
+        cut_tiles(copy, p->a_pitch, w->a + rows[0], depth, w->depth, w->rows);
+        for (sg_int r = 0; r < w->rows; r++) rows[r] = r / SG_TILE_ROWS * p->a_pitch + r % SG_TILE_ROWS;
+        m->a = copy, m->a_rows = rows, m->in_tiles = 1, m->a_pitch = 1, m->a_step = SG_TILE_ROWS;
     } else {
         gather(copy, 0, p->a_pitch, w->a, rows, w->rows, depth, w->depth);
         m->a = copy, m->a_pitch = p->a_pitch, m->a_step = 1;

@@ -14,6 +14,7 @@ typedef struct {
     sg_int a_pitch, c_pitch, a_step, b_step;
     sg_int rows, taps, depth;
     int accumulate;
+    int in_tiles; /* In spite of a_rows, the rows within each SG_TILE_ROWS are evenly spaced. */
     lookahead *ahead;
 } product;
 
@@ -91,7 +92,7 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
         if (SG_PREFETCHES && p->ahead->size) soon = take_ahead(p->ahead, p->depth);
         vec sum[8][4];
         const real *a[3], *b = p->b;
-        UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] = p->a + (first + i) * p->a_pitch;
+        UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] = p->a + (p->a_rows ? p->a_rows[first + i] : (first + i) * p->a_pitch);
         UNROLLED for (int i = 0; i < height; i++) UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = (vec){0};
         for (; soon.runs; soon.runs--, soon.at += soon.jump)
             for (const real *const stop = b + soon.length * b_step; b != stop; b += b_step, soon.at += soon.step) {
@@ -123,7 +124,8 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
     SG_INLINE void name(all)(const product *p) {                                                               \
         const sg_int rest = (sg_u32)p->rows % height, whole = p->rows - rest;                                  \
         const sg_int end = rest > 4 ? p->rows : rest && whole && rest + height <= 8 ? whole - height : whole;  \
-        const sg_int done = lanewise || p->a_rows || p->c_rows || p->a_taps ? 0 : SG_MIN(whole, end);          \
+        const int uneven = p->a_rows && !(p->in_tiles && height == SG_TILE_ROWS);                              \
+        const sg_int done = lanewise || uneven || p->c_rows || p->a_taps ? 0 : SG_MIN(whole, end);             \
         if (done) name(plain)(p, done);                                                                        \
         if (done < end) name(full)(p, done, end);                                                              \
         if (end < p->rows) name(short)(p, end);                                                                \
