@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.backends.native import cpu
+from staticgraph.backends.native import cpu, matmul, matmul_design
 from staticgraph.backends.native.convolution import design, forward, gradient, gradient_design
 
 EXAMPLES = int(os.environ.get("STATICGRAPH_TEST_EXAMPLES", "8"))
@@ -133,6 +133,22 @@ def test_matmul(rows, depth, columns, stack, transa, transb, seed, threads):
         (*stack[-1:], *(depth, columns)[:: -1 if transb else 1]),
     ]
     compare(lambda a, b: F.matmul(a, b, transa, transb), shapes, seed, threads)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@settings(max_examples=EXAMPLES)
+@given(sides, st.sampled_from([3, 300, 530, 1400]), sides, st.booleans(), st.booleans(), st.booleans(), seeds)
+def test_any_blocks_of_a_matmul(shared, rows, depth, columns, transa, transb, copied, seed):
+    def pick(product):
+        blocks = list(matmul_design._candidates(product._replace(threads=8)))
+        blocks = [block for block in blocks if block.shares == 1 or product.threads > 1]
+        return random.Random(seed).choice([block for block in blocks if (block.shares > 1) == shared] or blocks)
+
+    shapes = [(rows, depth)[:: -1 if transa else 1], (depth, columns)[:: -1 if transb else 1]]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matmul, "best_block", pick)
+        patch.setattr(matmul.MatmulKernel, "_packs_a", lambda *_: copied)
+        compare(lambda a, b: F.matmul(a, b, transa, transb), shapes, seed, 8)
 
 
 def test_long_products_do_not_drift():

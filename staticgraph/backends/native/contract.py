@@ -15,6 +15,16 @@ from staticgraph.ir.program import Access, Buffer
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.attention import Guard
 
+
+class BForm(enum.IntEnum):
+    """How a matmul gets the panels of b."""
+
+    PACKED = 0  # It is [panel][depth][PANEL] already.
+    IN_PLACE = 1  # Its columns are adjacent, and too few rows read it to pay for a copy.
+    BY_DEPTH = 2  # Its columns are adjacent, so all panels are cut at once.
+    GATHERED = 3  # Each panel is filled as its turn comes.
+
+
 PIECES_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
 GRADIENT_STRIP = 16  # Columns of a weight gradient that are turned into the user's layout at once.
 LIMITS = {
@@ -24,6 +34,7 @@ LIMITS = {
     "PIECES_PER_SUM": PIECES_PER_SUM,
     "GRADIENT_STRIP": GRADIENT_STRIP,
     "GUARD_NAN_ROWS": int(Guard.NAN_ROWS),
+    **{f"B_{form.name}": int(form) for form in BForm},
 }
 
 
@@ -123,11 +134,11 @@ class Matmul(Record):
     row_blocks: int
     column_blocks: int
     pieces: int  # Blocks of the depth.
-    packed_b: bool  # It is [panel][depth][PANEL] already.
+    shares: int  # Tasks that divide the pieces of one block.
+    b_form: int
     holds_b: bool
     pack_a: bool
-    a_by_depth: bool  # The rows of a, or the columns of b, are adjacent in memory.
-    b_by_depth: bool
+    a_by_depth: bool  # Its rows are adjacent in memory.
     expects_a: bool  # It is a plain matrix that is large enough to prefetch.
     expects_b: bool
     a_pitch: int
@@ -138,6 +149,7 @@ class Matmul(Record):
     a_at: int
     result_at: int
     earlier_at: int
+    partials_at: int  # Where in the workspace the shares leave their sums.
     slots: int  # Sets of running reductions, in the workspace.
     slot_bytes: int
 

@@ -9,7 +9,7 @@ from typing import cast
 
 from staticgraph.backends.native import contract
 from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, totals_bytes
-from staticgraph.backends.native.contract import PIECES_PER_SUM, AxisGroup, Part, Parts
+from staticgraph.backends.native.contract import PIECES_PER_SUM, AxisGroup, BForm, Part, Parts
 from staticgraph.backends.native.cpu import (
     PANEL_BYTES,
     STREAMED_BYTES,
@@ -33,7 +33,18 @@ from staticgraph.ops.slicing import pad
 
 HELD_BYTES = 128  # At the start of the scratch, for the note of what a thread has packed.
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
+SMALL_WEIGHT_BYTES = 4 << 10  # It may be narrower, since the padding of its panel costs little.
+MOST_ROWS_IN_PLACE = 12
+MOST_TURNED_COLUMNS, LEAST_TURNED_DEPTH = 12, 256
 LARGE_WEIGHT_BYTES = 16 << 20  # A second copy of more has to save more.
+
+
+def _is_better_turned(node: Tensor, rows: int, side: int, columns: int) -> bool:
+    """As the gradient of a layer with few inputs: its long side fills the vectors, and lies along them."""
+    op = cast(Einsum, node.op)
+    depth = math.prod(node.inputs[0].dims[op.a.index(label)] for label in op.roles.depth)
+    is_narrow = node.dims[columns] <= min(MOST_TURNED_COLUMNS, node.dims[rows] // 4)
+    return is_narrow and depth >= LEAST_TURNED_DEPTH and (op.b if side else op.a)[-1] == op.out[rows]
 
 
 def _vector_side(node: Tensor) -> tuple[int, Ints]:
@@ -41,6 +52,8 @@ def _vector_side(node: Tensor) -> tuple[int, Ints]:
     op = cast(Einsum, node.op)
     own = [(axis, int(label in op.b)) for axis, label in enumerate(op.out) if (label in op.a) != (label in op.b)]
     own = [(axis, side) for axis, side in own if node.shape[axis] != 1]
+    if len(own) == 2 and own[0][1] != own[1][1] and _is_better_turned(node, *own[0], own[1][0]):
+        return own[0][1], (own[0][0],)
     axes: list[int] = []
     for axis, side in reversed(own):
         if side != own[-1][1] or (axes and math.prod(node.dims[axis + 1 : axes[0]]) != 1):
@@ -72,7 +85,8 @@ def _is_worth_packing(node: Tensor, op: Einsum) -> bool:
     columns = math.prod(node.dims[axis] for axis in axes)
     plain = side == 1 and columns == math.prod(node.dims[op.out.index(label)] for label in op.roles.columns)
     most_rows = MOST_PACKED_ROWS // (4 if node.inputs[1].nbytes > LARGE_WEIGHT_BYTES else 1)
-    return plain and columns >= LEAST_PACKED_COLUMNS and node.count // columns <= most_rows
+    is_wide = columns >= LEAST_PACKED_COLUMNS or node.inputs[1].nbytes <= SMALL_WEIGHT_BYTES
+    return plain and is_wide and node.count // columns <= most_rows
 
 
 def pack_steady_weights(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
@@ -120,9 +134,9 @@ class MatmulKernel:
         )
         self.depth = group(sorted(op.roles.depth, key=lambda label: 0 if self.packed else -abs(a_strides[label])))
         self.threads = machine.threads_for(self.batch.count * self._cycles())
-        self.scratch = Scratch(HELD_BYTES)
+        self.scratch, self.workspace = Scratch(HELD_BYTES), Scratch()
         self.params = self._params()
-        self.workspace_bytes, self.scratch_bytes = self.params.slots * self.params.slot_bytes, self.scratch.nbytes
+        self.workspace_bytes, self.scratch_bytes = self.workspace.nbytes, self.scratch.nbytes
 
     def _cycles(self) -> float:
         """Of one matrix."""
@@ -142,25 +156,38 @@ class MatmulKernel:
         is_large = self.rows.count * self.depth.count * item > 2 * PANEL_BYTES
         return is_awkward and is_large and self.columns.count > 2 * self.machine.panel
 
+    def _b_form(self) -> BForm:
+        if self.packed:
+            return BForm.PACKED
+        if self.machine.cpu.portable or not self.columns.axes == self.columns.b_stride[0] == 1:
+            return BForm.GATHERED
+        is_whole = self.depth.axes == 1 and self.depth.b_stride[0] > 0 and self.columns.count % self.machine.lanes == 0
+        is_panel = self.depth.b_stride[0] <= self.machine.panel
+        return BForm.IN_PLACE if is_whole and (is_panel or self.rows.count <= MOST_ROWS_IN_PLACE) else BForm.BY_DEPTH
+
     def _params(self) -> contract.Matmul:
         machine, item = self.machine, self.machine.itemsize
         batch, rows, depth, columns = self.batch.count, self.rows.count, self.depth.count, self.columns.count
         a_by_depth = self.rows.axes == self.rows.a_stride[0] == 1 and self.depth.a_stride[-1] != 1
-        b_by_depth = self.columns.axes == self.columns.b_stride[0] == 1 and not machine.cpu.portable
-        pack_a = self._packs_a(a_by_depth)
+        pack_a, b_form = self._packs_a(a_by_depth), self._b_form()
         streams = sum(
             access.buffer.nbytes > STREAMED_BYTES
             for x, access in (self.kernel.reads | self.kernel.writes).items()
             if x not in self.node.inputs
         )
-        forms = self.packed, pack_a, a_by_depth, b_by_depth
+        forms = pack_a, a_by_depth, b_form
         block = best_block(Product(machine, self.threads, batch, rows, depth, columns, *forms, streams))
         row_blocks, pieces = ceil_div(rows, block.rows), ceil_div(depth, block.depth)
         panel = machine.odd_lines(block.depth * machine.panel)
-        panels = ceil_div(block.columns, machine.panel) if block.holds_b or b_by_depth else 1
+        panels = ceil_div(block.columns, machine.panel) if block.holds_b or b_form is BForm.BY_DEPTH else 1
+        panels *= b_form in (BForm.BY_DEPTH, BForm.GATHERED)
         height = machine.cpu.tile_rows
         a_lines, a_width = (ceil_div(block.rows, height), block.depth * height + 8) if a_by_depth else block[:2]
         tile_pitch = machine.pitch(min(block.columns, columns))
+        slots = min(batch * row_blocks, self.threads * TASKS_PER_THREAD * 2 if self.threads > 1 else 1)
+        self.workspace.take(slots * totals_bytes(self.kernel))
+        tiles = (block.shares > 1) * block.shares * slots * ceil_div(columns, block.columns)
+        is_plain_b = self.packed or self.depth.axes == self.columns.axes == 1
         return contract.Matmul(
             batch=self.batch,
             rows=self.rows,
@@ -172,15 +199,13 @@ class MatmulKernel:
             row_blocks=row_blocks,
             column_blocks=ceil_div(columns, block.columns),
             pieces=pieces,
-            packed_b=self.packed,
+            shares=block.shares,
+            b_form=int(b_form),
             holds_b=block.holds_b,
             pack_a=pack_a,
             a_by_depth=a_by_depth,
-            b_by_depth=b_by_depth,
             expects_a=self.depth.axes == self.rows.axes == 1 and rows * depth * item > STREAMED_BYTES,
-            expects_b=self.depth.axes == self.columns.axes == 1
-            and not self.packed
-            and columns * depth * item > STREAMED_BYTES,
+            expects_b=is_plain_b and columns * depth * item > STREAMED_BYTES,
             a_pitch=machine.odd_lines(a_width),
             tile_pitch=tile_pitch,
             panel_pitch=panel * (panels > 1),
@@ -189,7 +214,8 @@ class MatmulKernel:
             a_at=self.scratch.take(pack_a * a_lines * machine.odd_lines(a_width) * item),
             result_at=self.scratch.take(block.rows * tile_pitch * item),
             earlier_at=self.scratch.take((pieces > PIECES_PER_SUM) * block.rows * tile_pitch * item),
-            slots=min(batch * row_blocks, self.threads * TASKS_PER_THREAD * 2 if self.threads > 1 else 1),
+            partials_at=self.workspace.take(tiles * block.rows * tile_pitch * item),
+            slots=slots,
             slot_bytes=totals_bytes(self.kernel),
         )
 

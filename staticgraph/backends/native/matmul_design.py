@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from staticgraph.backends.native.contract import BForm
 from staticgraph.backends.native.cpu import Machine, ceil_div, even_block
 
 CUTS = (1, 1.5, 2, 3, 4, 6, 8, 12, 16)  # Of the largest block, to give the candidates.
@@ -15,6 +16,8 @@ PACK_CYCLES = 0.7  # For each element of b.
 COPY_CYCLES, READ_CYCLES = 0.7, 0.3  # For each element of a, with a copy and without.
 REREAD_CYCLES = 0.2  # For each element of a b that is packed already.
 PIECE_CYCLES = 400
+SHARE_CYCLES, MEETING_CYCLES = 1.0, 4000  # For each partial sum that is added, and to wait for them all.
+LARGEST_SHARED = 1 << 16  # Elements of a result whose depth may be divided.
 MOST_HELD = 1.25  # Packed b, as a share of the core's cache.
 
 
@@ -25,10 +28,9 @@ class Product(NamedTuple):
     rows: int
     depth: int
     columns: int
-    packed_b: bool
     pack_a: bool
     a_by_depth: bool
-    b_by_depth: bool
+    b_form: BForm
     streams: int  # Large arrays that the epilogue reads or writes.
 
 
@@ -37,22 +39,26 @@ class Block(NamedTuple):
     depth: int
     columns: int
     holds_b: bool
+    shares: int = 1  # Tasks that divide its depth.
 
 
 def _cycles(product: Product, block: Block) -> float:
-    machine, threads, depth = product.machine, product.threads, product.depth
-    row_blocks, pieces = ceil_div(product.rows, block.rows), ceil_div(depth, block.depth)
-    rounds = ceil_div(product.batch * row_blocks * ceil_div(product.columns, block.columns), threads)
+    machine, threads, pieces = product.machine, product.threads, ceil_div(product.depth, block.depth * block.shares)
+    depth, row_blocks = min(product.depth, pieces * block.depth), ceil_div(product.rows, block.rows)
+    blocks = product.batch * row_blocks * ceil_div(product.columns, block.columns)
+    rounds = ceil_div(blocks * block.shares, threads)
     each = pieces * (machine.product_cycles(block.rows, block.columns, block.depth) + PIECE_CYCLES)
     each += depth * block.rows * (COPY_CYCLES if product.pack_a else READ_CYCLES)
-    packings = 0 if product.packed_b else ceil_div(rounds, row_blocks) + (threads > 1) / 2 if block.holds_b else rounds
+    packings = ceil_div(rounds, row_blocks) + (threads > 1) / 2 if block.holds_b else rounds
+    packings *= product.b_form in (BForm.BY_DEPTH, BForm.GATHERED)
     b_cycles = depth * block.columns * (PACK_CYCLES * packings + REREAD_CYCLES * max(0, rounds - packings))
     # What the core's cache holds at once. The next piece's operands and the epilogue's arrays are prefetched into it.
-    b_copies = 2 if product.b_by_depth and not block.holds_b else 1 if block.holds_b or product.packed_b else 0
+    b_copies = 1 if block.holds_b else {BForm.BY_DEPTH: 2, BForm.GATHERED: 0}.get(product.b_form, 1)
     held = block.rows * (block.columns * (1 + product.streams / pieces) + block.depth * (2 + product.pack_a))
     held += b_copies * block.depth * block.columns
     spilled = 1 + 0.03 * max(0, held * machine.itemsize / machine.cpu.cache_bytes - 0.7)
-    return ((rounds + LATE * (threads > 1)) * each + b_cycles) * spilled
+    adding = MEETING_CYCLES + ceil_div(blocks, threads) * block.shares * block.rows * block.columns * SHARE_CYCLES
+    return ((rounds + LATE * (threads > 1)) * each + b_cycles) * spilled + adding * (block.shares > 1)
 
 
 def _candidates(product: Product) -> Iterator[Block]:
@@ -62,11 +68,16 @@ def _candidates(product: Product) -> Iterator[Block]:
     most_depth = min(most, machine.most_depth(columns) // (2 if product.a_by_depth and not product.pack_a else 1))
     heights = {min(rows, even_block(rows, int(0.75 * most / cut), machine.cpu.tile_rows)) for cut in CUTS}
     depths = {even_block(depth, most_depth // cut, 4) for cut in (1, 2)}
-    units = (machine.panel,) if product.packed_b else (machine.panel, machine.lanes)  # Finer cuts share out evenly.
+    is_copied = product.b_form in (BForm.BY_DEPTH, BForm.GATHERED)
+    units = (machine.panel, machine.lanes) if is_copied else (machine.panel,)  # Finer cuts share out evenly.
     widths = {even_block(columns, int(most / cut), unit) for cut in CUTS for unit in units}
-    room = 0 if machine.cpu.portable or product.packed_b else MOST_HELD * machine.cpu.cache_bytes / machine.itemsize
+    room = MOST_HELD * machine.cpu.cache_bytes / machine.itemsize if is_copied and not machine.cpu.portable else 0
     for height, piece, width in itertools.product(sorted(heights), sorted(depths), sorted(widths)):
         yield Block(height, piece, width, height < rows and depth * width <= room)
+        blocks = product.batch * ceil_div(rows, height) * ceil_div(columns, width)
+        if blocks < product.threads and rows * columns <= LARGEST_SHARED:
+            for shares in {min(ceil_div(depth, piece), turns * product.threads // blocks) for turns in (1, 2)} - {1}:
+                yield Block(height, piece, width, False, shares)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -21,16 +21,16 @@ SG_LOCAL void list_offsets(sg_int *offsets, const sg_axis_group *group, const sg
 /* A block of the result, and the part of the depth that is being added to it. */
 typedef struct {
     const real *a, *b; /* Where its matrices start. */
-    sg_int batch, row, rows, column, columns, step, depth;
+    sg_int item, batch, row, rows, column, columns, step, depth;
 } piece;
 
 SG_LOCAL piece piece_of(const sg_kernel *k, sg_int column, sg_int item, sg_int step) {
     const sg_matmul *p = k->params;
     const sg_int batch = item / p->row_blocks, row = item % p->row_blocks * p->row_block;
-    sg_int a_start, b_start;
-    list_offsets(&a_start, &p->batch, p->batch.a_stride, batch, 1);
-    list_offsets(&b_start, &p->batch, p->batch.b_stride, batch, 1);
-    return (piece){(const real *)k->parts.entry.args[0] + a_start, (const real *)k->parts.entry.args[1] + b_start,
+    sg_int a_start = 0, b_start = 0;
+    if (batch) list_offsets(&a_start, &p->batch, p->batch.a_stride, batch, 1);
+    if (batch) list_offsets(&b_start, &p->batch, p->batch.b_stride, batch, 1);
+    return (piece){(const real *)k->parts.entry.args[0] + a_start, (const real *)k->parts.entry.args[1] + b_start, item,
                    batch, row, SG_MIN(p->row_block, p->rows.count - row), column, SG_MIN(p->column_block, p->columns.count - column),
                    step, SG_MIN(p->depth_block, p->depth.count - step)};
 }
@@ -47,9 +47,19 @@ SG_INLINE void expect_a(lookahead *ahead, const sg_matmul *p, const piece *w) {
     if (p->expects_a) expect_matrix(ahead, w->a + w->row * down + w->step * across, down, across, w->rows, w->depth);
 }
 
-SG_INLINE void expect_b(lookahead *ahead, const sg_matmul *p, const piece *w, sg_int n, sg_int columns) {
+SG_INLINE const real *packed_panel(const sg_matmul *p, const piece *w, sg_int n) {
+    return w->b + (w->column + n) * p->depth.count + w->step * PANEL;
+}
+
+SG_INLINE int comes_by_panels(const sg_matmul *p, int packs) {
+    return p->expects_b && (p->b_form == SG_B_PACKED || (packs && p->b_form == SG_B_GATHERED));
+}
+
+SG_LOCAL void expect_b(lookahead *ahead, const sg_matmul *p, const piece *w, sg_int n, sg_int columns) {
     const sg_int down = p->depth.b_stride[0], across = p->columns.b_stride[0];
-    if (p->expects_b) expect_matrix(ahead, w->b + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
+    if (!p->expects_b) return;
+    if (p->b_form == SG_B_PACKED) expect_matrix(ahead, packed_panel(p, w, n), PANEL, 1, w->depth, PANEL);
+    else expect_matrix(ahead, w->b + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
 }
 
 /* Copies an a whose rows are adjacent as [tile][step][row], so that a tile reads no lines that are mostly others'. */
@@ -72,12 +82,12 @@ SG_LOCAL void cut_tiles(real *tiles, sg_int pitch, const real *a, const sg_int *
 /* Points the product at the piece's a: where it lies, or at a copy. */
 SG_LOCAL void find_a(product *m, const sg_matmul *p, const piece *w, real *copy, sg_int *rows) {
     sg_int depth[SG_MOST_SIDE];
-    const int has_table = p->pack_a || p->rows.axes > 1;
-    list_offsets(rows, &p->rows, p->rows.a_stride, w->row, has_table ? w->rows : 1);
-    list_offsets(depth, &p->depth, p->depth.a_stride, w->step, p->pack_a ? w->depth : 1);
+    if (p->pack_a || p->rows.axes > 1) list_offsets(rows, &p->rows, p->rows.a_stride, w->row, w->rows);
+    if (p->pack_a) list_offsets(depth, &p->depth, p->depth.a_stride, w->step, w->depth);
     if (!p->pack_a) {
-        m->a = w->a + depth[0] + (has_table ? 0 : rows[0]), m->a_rows = has_table ? rows : 0;
-        m->a_pitch = p->rows.a_stride[0], m->a_step = p->depth.a_stride[0];
+        m->a_pitch = p->rows.a_stride[0], m->a_step = p->depth.a_stride[0], m->a = w->a + w->step * m->a_step;
+        if (p->rows.axes > 1) m->a_rows = rows;
+        else m->a += w->row * m->a_pitch;
     } else if (p->a_by_depth) {
         cut_tiles(copy, p->a_pitch, w->a + rows[0], depth, w->depth, w->rows);
         for (sg_int r = 0; r < w->rows; r++) rows[r] = r / SG_TILE_ROWS * p->a_pitch + r % SG_TILE_ROWS;
@@ -96,10 +106,11 @@ SG_LOCAL void cut_rows(real *panels, sg_int pitch, const real *b, const sg_int *
         for (sg_int n = 0; n < whole; n++, from += PANEL)
             UNROLLED for (sg_int c = 0; c < PANEL; c += LANES) *(vec *)(panels + n * pitch + k * PANEL + c) = *(const vec *)(from + c);
         real *const last = panels + whole * pitch + k * WHOLE_VECTORS(rest);
+        const sg_int readable = rows[k] + LANES <= rows[depth - 1] ? WHOLE_VECTORS(rest) : rest; /* Up to a later row. */
         sg_int c = 0;
-        for (; c + LANES <= rest; c += LANES) *(vec *)(last + c) = *(const vec *)(from + c);
-        UNROLLED for (sg_int i = 0; i < LANES - 1; i++)
-            if (c + i < rest) last[c + i] = from[c + i];
+        UNROLLED for (int j = 0; j < SG_PANEL_VECTORS; j++)
+            if (c + LANES <= readable) *(vec *)(last + c) = *(const vec *)(from + c), c += LANES;
+        for (; c < rest; c++) last[c] = from[c];
     }
 }
 
@@ -108,56 +119,83 @@ SG_LOCAL void add_piece(product *m, const sg_matmul *p, const piece *w, const pi
     sg_int depth[SG_MOST_SIDE], columns[PANEL];
     real *const result = m->c;
     if (packs) list_offsets(depth, &p->depth, p->depth.b_stride, w->step, w->depth);
-    if (packs && p->b_by_depth) cut_rows(panels, p->panel_pitch, w->b + w->column, depth, w->depth, w->columns);
+    if (packs && p->b_form == SG_B_BY_DEPTH) cut_rows(panels, p->panel_pitch, w->b + w->column, depth, w->depth, w->columns);
     for (sg_int n = 0; n < w->columns; n += PANEL, panels += p->panel_pitch) {
-        const sg_int width = SG_MIN(PANEL, w->columns - n);
-        m->b = panels, m->b_step = p->packed_b ? PANEL : WHOLE_VECTORS(width), m->c = result + n;
-        if (p->packed_b) m->b = w->b + (w->column + n) * p->depth.count + w->step * PANEL;
-        if (packs && !p->b_by_depth) { /* Each panel is packed as its turn comes, so the next one is needed first. */
+        const sg_int width = SG_MIN(PANEL, w->columns - n), is_last = n + PANEL >= w->columns;
+        m->b = panels, m->b_step = WHOLE_VECTORS(width), m->c = result + n;
+        if (p->b_form == SG_B_PACKED) m->b = packed_panel(p, w, n), m->b_step = PANEL;
+        if (p->b_form == SG_B_IN_PLACE) m->b_step = p->depth.b_stride[0], m->b = w->b + w->step * m->b_step + w->column + n;
+        if (packs && p->b_form == SG_B_GATHERED) {
             list_offsets(columns, &p->columns, p->columns.b_stride, w->column + n, width);
             gather(panels, 0, m->b_step, w->b, depth, w->depth, columns, width);
-            if (n + PANEL < w->columns) expect_b(m->ahead, p, w, n + PANEL, PANEL);
-            else if (next) expect_b(m->ahead, p, next, 0, PANEL);
         }
+        if (comes_by_panels(p, packs) && (next || !is_last)) /* The next panel is needed before all else. */
+            expect_b(m->ahead, p, is_last ? next : w, is_last ? 0 : n + PANEL, PANEL);
         multiply(m, width);
     }
+}
+
+/* Sums so many pieces, from `w` on, into `result`. Leaves `w` at the piece that this thread is likely to take next. */
+SG_LOCAL void sum_pieces(const sg_kernel *k, char *scratch, piece *w, sg_int pieces, real *result, const sg_block *block) {
+    const sg_matmul *p = k->params;
+    const sg_int tile_size = p->row_block * p->tile_pitch;
+    piece *const held = (piece *)scratch; /* Whose b this thread has packed. */
+    real *const earlier = (real *)(scratch + p->earlier_at);
+    const int is_held = p->holds_b && held->b == w->b && held->column == w->column;
+    const int packs = !is_held && (p->b_form == SG_B_BY_DEPTH || p->b_form == SG_B_GATHERED);
+    const int by_rows = p->b_form == SG_B_BY_DEPTH || p->b_form == SG_B_IN_PLACE;
+    sg_int a_rows[SG_MOST_SIDE];
+    lookahead ahead;
+    *held = *w;
+    for (sg_int turn = 0; turn < pieces; turn++) {
+        if (turn && turn % SG_PIECES_PER_SUM == 0)
+            for (sg_int i = 0; i < tile_size; i++) earlier[i] = result[i] + (turn > SG_PIECES_PER_SUM ? earlier[i] : 0);
+        const int is_last = turn + 1 == pieces, goes_on = !is_last || (block && w->item + 1 < p->batch.count * p->row_blocks);
+        const piece next = goes_on ? piece_of(k, w->column, w->item + is_last, is_last ? 0 : w->step + w->depth) : *w;
+        const int next_reads_b = goes_on && (is_last ? !p->holds_b || next.b != w->b : !is_held);
+        product m = {.c = result, .c_pitch = p->tile_pitch, .rows = w->rows, .taps = 1, .depth = w->depth, .ahead = &ahead};
+        m.accumulate = turn % SG_PIECES_PER_SUM != 0;
+        find_a(&m, p, w, (real *)(scratch + p->a_at), a_rows);
+        expect_nothing(&ahead);
+        if (next_reads_b && by_rows) expect_b(&ahead, p, &next, 0, next.columns);
+        if (goes_on) expect_a(&ahead, p, &next);
+        if (is_last && block) expect_block(&ahead, &k->parts.store, block);
+        const sg_int late = comes_by_panels(p, packs) * w->depth * w->columns * (sg_int)sizeof(real);
+        if (late || ahead.size) set_pace(&ahead, late, w->rows / SG_TILE_ROWS * w->depth * WHOLE_VECTORS(w->columns) / PANEL);
+        add_piece(&m, p, w, next_reads_b ? &next : 0, (real *)(scratch + p->panels_at) + turn * p->piece_pitch, packs);
+        *w = next;
+    }
+    if (pieces > SG_PIECES_PER_SUM)
+        for (sg_int i = 0; i < tile_size; i++) result[i] += earlier[i];
+}
+
+SG_INLINE real *partial_sums(const sg_kernel *k, const sg_matmul *p, sg_int share, sg_int task) {
+    return (real *)(k->workspace + p->partials_at) + (share * p->slots * p->column_blocks + task) * p->row_block * p->tile_pitch;
+}
+
+/* With too few blocks for the threads, each also takes only a share of the depth. A slot is then one block. */
+static void matmul_share_task(const sg_kernel *k, sg_int index, sg_int thread) {
+    const sg_matmul *p = k->params;
+    const sg_int tasks = p->slots * p->column_blocks, share = index / tasks, task = index % tasks;
+    const sg_int first = p->pieces * share / p->shares, end = p->pieces * (share + 1) / p->shares;
+    piece w = piece_of(k, task / p->slots * p->column_block, task % p->slots, first * p->depth_block);
+    sum_pieces(k, k->scratch + thread * k->scratch_pitch, &w, end - first, partial_sums(k, p, share, task), 0);
 }
 
 static void matmul_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_matmul *p = k->params;
     const sg_int slot = task % p->slots, column = task / p->slots * p->column_block, items = p->batch.count * p->row_blocks;
-    const sg_int first = items * slot / p->slots, end = items * (slot + 1) / p->slots, tile_size = p->row_block * p->tile_pitch;
     char *const scratch = k->scratch + thread * k->scratch_pitch;
-    piece *const held = (piece *)scratch; /* Whose b this thread has packed. */
-    real *const result = (real *)(scratch + p->result_at), *const earlier = (real *)(scratch + p->earlier_at);
-    sg_int a_rows[SG_MOST_SIDE];
-    lookahead ahead;
-    piece w = piece_of(k, column, first, 0);
-    for (sg_int item = first; item < end; item++) {
+    real *const result = p->shares > 1 ? partial_sums(k, p, 0, task) : (real *)(scratch + p->result_at);
+    piece w = piece_of(k, column, items * slot / p->slots, 0);
+    for (sg_int left = items * (slot + 1) / p->slots - w.item; left; left--) {
         const sg_block block = {result, 0, p->tile_pitch, w.batch * p->rows.count + w.row, 1, 0, w.rows, 1, column, w.columns,
                                 k->workspace + slot * p->slot_bytes};
-        const int packs = !p->packed_b && (!p->holds_b || held->b != w.b || held->column != column);
-        *held = w;
-        for (sg_int turn = 0; turn < p->pieces; turn++) {
-            if (turn && turn % SG_PIECES_PER_SUM == 0)
-                for (sg_int i = 0; i < tile_size; i++) earlier[i] = result[i] + (turn > SG_PIECES_PER_SUM ? earlier[i] : 0);
-            const int is_last = turn + 1 == p->pieces, goes_on = !is_last || item + 1 < items;
-            const piece next = goes_on ? piece_of(k, column, item + is_last, is_last ? 0 : w.step + w.depth) : w;
-            const int next_packs = goes_on && (is_last ? !p->holds_b || next.b != w.b : packs);
-            product m = {.c = result, .c_pitch = p->tile_pitch, .rows = w.rows, .taps = 1, .depth = w.depth, .ahead = &ahead};
-            m.accumulate = turn % SG_PIECES_PER_SUM != 0;
-            find_a(&m, p, &w, (real *)(scratch + p->a_at), a_rows);
-            expect_nothing(&ahead);
-            if (next_packs && p->b_by_depth) expect_b(&ahead, p, &next, 0, next.columns);
-            if (goes_on) expect_a(&ahead, p, &next);
-            if (is_last) expect_block(&ahead, &k->parts.store, &block);
-            const sg_int late = packs && !p->b_by_depth ? w.depth * w.columns * (sg_int)sizeof(real) : 0;
-            set_pace(&ahead, late, w.rows / SG_TILE_ROWS * w.depth * WHOLE_VECTORS(w.columns) / PANEL);
-            add_piece(&m, p, &w, next_packs ? &next : 0, (real *)(scratch + p->panels_at) + turn * p->piece_pitch, packs);
-            w = next;
+        if (p->shares == 1) sum_pieces(k, scratch, &w, p->pieces, result, &block);
+        for (sg_int share = 1; share < p->shares; share++) {
+            const real *const partial = partial_sums(k, p, share, task);
+            for (sg_int i = 0; i < w.rows * p->tile_pitch; i += LANES) *(vec *)(result + i) += *(const vec *)(partial + i);
         }
-        if (p->pieces > SG_PIECES_PER_SUM)
-            for (sg_int i = 0; i < tile_size; i++) result[i] += earlier[i];
         sg_run_block(&k->parts.store, &block);
     }
 }
@@ -165,5 +203,6 @@ static void matmul_task(const sg_kernel *k, sg_int task, sg_int thread) {
 SG_EXPORT void sg_run_matmul(const sg_kernel *k, const sg_runner *runner) {
     const sg_matmul *p = k->params;
     for (sg_int thread = 0; thread < k->threads && p->holds_b; thread++) ((piece *)(k->scratch + thread * k->scratch_pitch))->b = 0;
+    if (p->shares > 1) runner->parallel(k, matmul_share_task, p->shares * p->slots * p->column_blocks);
     sg_run_with_totals(k, runner, matmul_task, p->slots * p->column_blocks, p->slots);
 }

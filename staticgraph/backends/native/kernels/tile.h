@@ -111,24 +111,30 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
     }
 }
 
-/* Full tiles, then tiles of four. Two of those beat a full one and a nearly empty one. Each kind is a function of its
- * own, since together they leave GCC short of registers. */
-#define TILES(name, height, vectors, lanewise)                                                                 \
-    SG_LOCAL void name(plain)(const product *p, sg_int end) { plain_tiles(p, 0, end, height, vectors); }       \
-    SG_LOCAL void name(full)(const product *p, sg_int first, sg_int end) {                                     \
-        for (; first < end; first += height) register_tile(p, first, height, vectors, lanewise);               \
-    }                                                                                                          \
-    SG_LOCAL void name(short)(const product *p, sg_int first) {                                                \
-        for (; first < p->rows; first += 4) register_tile(p, first, 4, vectors, lanewise);                     \
-    }                                                                                                          \
-    SG_INLINE void name(all)(const product *p) {                                                               \
-        const sg_int rest = (sg_u32)p->rows % height, whole = p->rows - rest;                                  \
-        const sg_int end = rest > 4 ? p->rows : rest && whole && rest + height <= 8 ? whole - height : whole;  \
-        const int uneven = p->a_rows && !(p->in_tiles && height == SG_TILE_ROWS);                              \
-        const sg_int done = lanewise || uneven || p->c_rows || p->a_taps ? 0 : SG_MIN(whole, end);             \
-        if (done) name(plain)(p, done);                                                                        \
-        if (done < end) name(full)(p, done, end);                                                              \
-        if (end < p->rows) name(short)(p, end);                                                                \
+/* Full tiles, and for a plain matrix as many with one row less as make the rows come out even. Otherwise tiles of four
+ * end it: two of those beat a full one and a nearly empty one. Each kind is a function of its own, since together they
+ * leave GCC short of registers. */
+#define TILES(name, height, vectors, lanewise)                                                                         \
+    SG_LOCAL void name(plain)(const product *p, sg_int end) { plain_tiles(p, 0, end, height, vectors); }               \
+    SG_LOCAL void name(lower)(const product *p, sg_int first) { plain_tiles(p, first, p->rows, height - 1, vectors); } \
+    SG_LOCAL void name(full)(const product *p, sg_int first, sg_int end) {                                             \
+        for (; first < end; first += height) register_tile(p, first, height, vectors, lanewise);                       \
+    }                                                                                                                  \
+    SG_LOCAL void name(short)(const product *p, sg_int first) {                                                        \
+        for (; first < p->rows; first += 4) register_tile(p, first, 4, vectors, lanewise);                             \
+    }                                                                                                                  \
+    SG_INLINE void name(all)(const product *p) {                                                                       \
+        const sg_int rest = (sg_u32)p->rows % height, whole = p->rows - rest, lower = (height - rest) * (height - 1);  \
+        const int is_widest = height == SG_TILE_ROWS, has_tables = lanewise || p->c_rows || p->a_taps;                 \
+        if (SG_PREFETCHES && is_widest && !has_tables && !p->a_rows && rest && lower <= p->rows) {                     \
+            name(plain)(p, p->rows - lower), name(lower)(p, p->rows - lower);                                          \
+            return;                                                                                                    \
+        }                                                                                                              \
+        const sg_int end = rest > 4 ? p->rows : rest && whole && rest + height <= 8 ? whole - height : whole;          \
+        const sg_int done = has_tables || (p->a_rows && !(p->in_tiles && is_widest)) ? 0 : SG_MIN(whole, end);         \
+        if (done) name(plain)(p, done);                                                                                \
+        if (done < end) name(full)(p, done, end);                                                                      \
+        if (end < p->rows) name(short)(p, end);                                                                        \
     }
 #define JOINED(a, b, c) a##_##b##_##c
 #define NAMED(a, b, c) JOINED(a, b, c)
