@@ -14,7 +14,7 @@ CUTS = (1, 1.5, 2, 3, 4, 6, 8, 12, 16)  # Of the largest block, to give the cand
 LATE = 0.08  # The share of a task by which the last thread finishes after the others.
 PACK_CYCLES = 0.7  # For each element of b.
 COPY_CYCLES, READ_CYCLES = 0.7, 0.3  # For each element of a, with a copy and without.
-REREAD_CYCLES = 0.2  # For each element of a b that is packed already.
+REREAD_CYCLES = 0.2  # For each element of a b that is packed already, and of sums that a later piece adds to.
 PIECE_CYCLES = 400
 SHARE_CYCLES, MEETING_CYCLES = 1.0, 4000  # For each partial sum that is added, and to wait for them all.
 LARGEST_SHARED = 1 << 16  # Elements of a result whose depth may be divided.
@@ -48,6 +48,7 @@ def _cycles(product: Product, block: Block) -> float:
     blocks = product.batch * row_blocks * ceil_div(product.columns, block.columns)
     rounds = ceil_div(blocks * block.shares, threads)
     each = pieces * (machine.product_cycles(block.rows, block.columns, block.depth) + PIECE_CYCLES)
+    each += (pieces - 1) * block.rows * block.columns * REREAD_CYCLES
     each += depth * block.rows * (COPY_CYCLES if product.pack_a else READ_CYCLES)
     packings = ceil_div(rounds, row_blocks) + (threads > 1) / 2 if block.holds_b else rounds
     packings *= product.b_form in (BForm.BY_DEPTH, BForm.GATHERED)
