@@ -11,6 +11,7 @@ from staticgraph.backends import MOST_THREADS
 from staticgraph.backends.native.cpu import LINE_BYTES, PORTABLE_LIMITS, USUAL_LIMITS
 from staticgraph.backends.native.record import MOST_AXES, Longs, PerAxis, Record
 from staticgraph.backends.native.unit import Unit
+from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Access, Buffer
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.attention import Guard
@@ -262,9 +263,16 @@ class FilterLayout(Record):
     spans: PerAxis
 
 
+class Rows(Record):
+    """Where the rows of a matrix start. The microkernel is faster without a table."""
+
+    table: Annotated[Array | None, "const sg_int *{}"]
+    pitch: int
+
+
 class DirectConvolution(Record):
-    a_rows: Longs
-    c_rows: Longs
+    a_rows: Rows
+    c_rows: Rows
     a_taps: Longs
     phases: int
     phase_table: Longs  # For each phase: its first tap, its taps, and its offset in the results.
@@ -307,8 +315,10 @@ class Convolution(Record):
 
 
 class DirectGradient(Record):
-    a_rows: Longs
-    c_rows: Longs
+    a_rows: Rows
+    c_rows: Rows
+    short_a_rows: Rows  # For the last block of input channels.
+    short_c_rows: Rows
     in_steps: PerAxis  # Between the pixels that successive positions use.
     out_steps: PerAxis
     most_depth: int
@@ -316,7 +326,6 @@ class DirectGradient(Record):
 
 class WinogradGradient(Record):
     points: int
-    tiles: int
     points_pitch: int
     in_tiles: Tiling
     out_tiles: Tiling
@@ -331,6 +340,7 @@ class Gradient(Record):
     input: Region
     output: Region
     boxes: int
+    positions: int  # Or tiles, in a box.
     splits: int
     groups: int
     group_block: int

@@ -23,6 +23,7 @@ from staticgraph.backends.native.convolution.geometry import (
     dense_strides,
     forward_sweep,
     grid,
+    rows_at,
     spans,
 )
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
@@ -180,8 +181,8 @@ class ConvolutionKernel:
         places = grid([range(len(sweep.phases)) for sweep in sweeps], outs)
         positions = list(map(range, box.positions))
         return contract.DirectConvolution(
-            a_rows=grid(positions, [stride * sweep.stride for stride, sweep in zip(ins, sweeps, strict=True)]),
-            c_rows=grid(positions, [stride * len(sweep.phases) for stride, sweep in zip(outs, sweeps, strict=True)]),
+            a_rows=rows_at(grid(positions, [step * sweep.stride for step, sweep in zip(ins, sweeps, strict=True)])),
+            c_rows=rows_at(grid(positions, [step * len(axis.phases) for step, axis in zip(outs, sweeps, strict=True)])),
             a_taps=np.concatenate(taps),
             phases=len(phases),
             phase_table=np.stack([np.cumsum(counts) - counts, counts, places], axis=1),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from staticgraph.backends.native.contract import Region, Tiling
+from staticgraph.backends.native.contract import Region, Rows, Tiling
 from staticgraph.backends.native.cpu import Machine, ceil_div, even_block
 from staticgraph.ir.dtypes import Array
 from staticgraph.ops.shaping import Ints
@@ -196,6 +196,11 @@ def grid(indices: Sequence[Sequence[int]], strides: Sequence[int]) -> Array:
     for along, stride in zip(indices, strides, strict=True):
         offsets = np.add.outer(offsets, np.array(along, np.int64) * stride).ravel()
     return offsets
+
+
+def rows_at(offsets: Array) -> Rows:
+    pitch = int(offsets[1]) if len(offsets) > 1 else 0
+    return Rows(table=None if np.array_equal(offsets, np.arange(len(offsets)) * pitch) else offsets, pitch=pitch)
 
 
 def spill_cycles(nbytes: float, working_set: float, machine: Machine) -> float:

@@ -19,6 +19,7 @@ from staticgraph.backends.native.convolution.geometry import (
     dense_strides,
     forward_sweep,
     grid,
+    rows_at,
     spans,
 )
 from staticgraph.backends.native.convolution.gradient_design import choose, count_items, sizes
@@ -62,8 +63,10 @@ class GradientKernel:
         a_rows = [np.add.outer(taps, np.arange(count) * design.group_block).ravel() for count in counts]
         c_rows = [grid([range(problem.taps), range(count)], (1, problem.taps)) * held.sums_pitch for count in counts]
         return contract.DirectGradient(
-            a_rows=np.concatenate(a_rows),
-            c_rows=np.concatenate(c_rows),
+            a_rows=rows_at(a_rows[0]),
+            c_rows=rows_at(c_rows[0]),
+            short_a_rows=rows_at(a_rows[-1]),
+            short_c_rows=rows_at(c_rows[-1]),
             in_steps=[stride * sweep.stride for stride, sweep in zip(ins, sweeps, strict=True)],
             out_steps=dense_strides(self.box.extent_out, held.out_pitch),
             most_depth=128,
@@ -73,7 +76,6 @@ class GradientKernel:
         box, held = self.box, self.held
         return contract.WinogradGradient(
             points=held.points,
-            tiles=box.tiles,
             points_pitch=held.sums_point_pitch,
             in_tiles=box.tiling(box.extent_in, held.in_pitch, held.in_tile_pitch, held.in_point_pitch),
             out_tiles=box.tiling(box.extent_out, held.out_pitch, held.out_tile_pitch, held.out_point_pitch),
@@ -119,6 +121,7 @@ class GradientKernel:
             input=self.box.region_in(self.held.in_pitch),
             output=self.box.region_out(self.held.out_pitch),
             boxes=self.box.count,
+            positions=self.box.tiles,
             splits=design.splits,
             groups=problem.groups,
             group_block=block,

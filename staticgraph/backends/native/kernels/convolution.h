@@ -9,7 +9,8 @@
 SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const real *filters, real *results,
                               sg_int columns, lookahead *ahead) {
     const sg_int *phase = p->direct.phase_table;
-    product m = {.a = image, .a_rows = p->direct.a_rows, .c_rows = p->direct.c_rows, .rows = p->rows};
+    product m = between(&p->direct.a_rows, &p->direct.c_rows);
+    m.a = image, m.rows = p->rows;
     m.a_step = p->lanewise ? p->group_block : 1, m.b_step = WHOLE_VECTORS(columns), m.depth = p->direct.depth;
     m.ahead = ahead;
     for (sg_int i = 0; i < p->direct.phases; i++, phase += 3) {
@@ -87,6 +88,7 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
         for (sg_int column = part * p->part_columns; column < end; column += p->column_block) {
             const sg_int columns = SG_MIN(p->column_block, end - column);
             expect_box(&ahead, &k->parts.store, &p->output, box, results, group * p->out_channels + column, columns);
+            set_pace(&ahead, 0, p->rows * (f->points ? f->points : f->taps) * f->depth * columns / (SG_TILE_ROWS * PANEL));
             if (f->points) winograd_products(k, p, scratch, group, column, columns, &ahead);
             else
                 for (sg_int n = 0; n < columns; n += PANEL)

@@ -24,23 +24,26 @@ SG_INLINE gradient_item locate_item(const sg_gradient *p, sg_int item) {
 /* Only positions that exist take part, so an infinity that no window reads stays out. */
 static void add_direct(const sg_gradient *p, const gradient_item *it, const box_bounds *b, const real *image,
                        const real *gradient, real *sums, lookahead *ahead) {
-    const sg_int x = p->output.axes - 1, rows = it->in_count * p->taps, step = p->lanewise ? LANES : PANEL;
-    const sg_int short_block = it->in_count < p->in_block ? p->in_block * p->taps : 0; /* Its rows follow the others. */
+    const sg_direct_gradient *const d = &p->direct;
+    const sg_int rows = it->in_count * p->taps, step = p->lanewise ? LANES : PANEL;
+    sg_int x = p->output.axes - 1;
     sg_int a_lines[SG_LISTED_ROWS], b_lines[SG_LISTED_ROWS], index[SG_AXES] = {0};
-    product m = {.a_rows = p->direct.a_rows + short_block, .c_rows = p->direct.c_rows + short_block};
-    m.a_taps = a_lines, m.b_taps = b_lines, m.a_step = p->direct.in_steps[x], m.b_step = p->direct.out_steps[x];
+    product m = it->in_count < p->in_block ? between(&d->short_a_rows, &d->short_c_rows) : between(&d->a_rows, &d->c_rows);
+    m.a_taps = a_lines, m.b_taps = b_lines, m.a_step = d->in_steps[x], m.b_step = d->out_steps[x];
     m.rows = rows, m.depth = b->high[x], m.accumulate = 1, m.ahead = ahead;
+    /* Lines that follow each other in both boxes are one line. */
+    while (x && d->in_steps[x - 1] == m.depth * m.a_step && d->out_steps[x - 1] == m.depth * m.b_step) m.depth *= b->high[--x];
     for (sg_int axis = 0; axis >= 0;) {
         a_lines[m.taps] = b_lines[m.taps] = 0;
         for (axis = 0; axis < x; axis++)
-            a_lines[m.taps] += index[axis] * p->direct.in_steps[axis], b_lines[m.taps] += index[axis] * p->direct.out_steps[axis];
+            a_lines[m.taps] += index[axis] * d->in_steps[axis], b_lines[m.taps] += index[axis] * d->out_steps[axis];
         for (axis = x - 1; axis >= 0 && ++index[axis] == b->high[axis]; axis--) index[axis] = 0;
         if (++m.taps < SG_LISTED_ROWS && axis >= 0) continue;
         for (sg_int u = 0; u < it->planes; u++)
             for (sg_int n = 0; n < it->columns; n += step) {
                 m.a = image + (p->lanewise ? n : 0), m.b = gradient + u * p->group_block + n;
                 m.c = sums + u * rows * p->sums_pitch + n;
-                multiply_in_pieces(&m, SG_MIN(step, it->columns - n), p->direct.most_depth, p->lanewise);
+                multiply_in_pieces(&m, SG_MIN(step, it->columns - n), d->most_depth, p->lanewise);
             }
         m.taps = 0;
     }
@@ -50,11 +53,11 @@ static void add_winograd(const sg_kernel *k, const gradient_item *it, char *scra
     const sg_gradient *p = k->params;
     const sg_winograd_gradient *w = &p->winograd;
     real *const in = (real *)(scratch + w->in_points_at), *const out = (real *)(scratch + w->out_points_at);
-    transform_tiles(&k->parts.in_transform, &w->in_tiles, w->tiles, (real *)scratch, in, it->in_count, 0);
-    transform_tiles(&k->parts.out_transform, &w->out_tiles, w->tiles, (real *)(scratch + p->gradient_at), out,
+    transform_tiles(&k->parts.in_transform, &w->in_tiles, p->positions, (real *)scratch, in, it->in_count, 0);
+    transform_tiles(&k->parts.out_transform, &w->out_tiles, p->positions, (real *)(scratch + p->gradient_at), out,
                     it->columns, 0);
     product m = {.a_pitch = 1, .a_step = w->in_tiles.pitch, .b_step = w->out_tiles.pitch, .c_pitch = p->sums_pitch};
-    m.rows = it->in_count, m.taps = 1, m.depth = w->tiles, m.accumulate = accumulate, m.ahead = ahead;
+    m.rows = it->in_count, m.taps = 1, m.depth = p->positions, m.accumulate = accumulate, m.ahead = ahead;
     for (sg_int point = 0; point < w->points; point++)
         for (sg_int n = 0; n < it->columns; n += PANEL) {
             m.a = in + point * w->in_tiles.point_pitch, m.b = out + point * w->out_tiles.point_pitch + n;
@@ -108,6 +111,8 @@ static void gradient_task(const sg_kernel *k, sg_int task, sg_int thread) {
             const sg_block weights = {0, 0, 0, out_column, 1, 0, out_columns, 1, it.in_first * p->taps, it.in_count * p->taps, 0};
             expect_block(&ahead, &k->parts.store, &weights);
         }
+        const sg_int depth = (w->points ? w->points : p->taps) * p->positions;
+        if (!p->lanewise) set_pace(&ahead, 0, depth * it.in_count * it.columns / (SG_TILE_ROWS * PANEL));
         if (w->points) add_winograd(k, &it, scratch, box > first, &ahead);
         else add_direct(p, &it, &bounds, image, gradient, sums, &ahead);
     }

@@ -154,6 +154,10 @@ TILES(THREE, 8, 3, 0)
 TILES(FOUR, SG_TILE_ROWS, 4, 0)
 #endif
 
+SG_INLINE product between(const sg_rows *a, const sg_rows *c) {
+    return (product){.a_rows = a->table, .a_pitch = a->pitch, .c_rows = c->table, .c_pitch = c->pitch};
+}
+
 /* One panel of at most PANEL columns. */
 SG_INLINE void multiply(const product *p, sg_int columns) {
     if (columns <= LANES) ONE(all)(p);
@@ -178,6 +182,10 @@ SG_INLINE void multiply_in_pieces(const product *whole, sg_int columns, sg_int m
             p.a = whole->a + k * p.a_step, p.a_taps = whole->a_taps + t;
             p.b = whole->b + (k + (whole->b_taps ? 0 : t * whole->depth)) * p.b_step;
             if (whole->b_taps) p.b_taps = whole->b_taps + t;
+            if (p.taps == 1) { /* It needs no table. */
+                p.a += p.a_taps[0], p.a_taps = 0;
+                if (whole->b_taps) p.b += p.b_taps[0], p.b_taps = 0;
+            }
             if (lanewise) ACROSS(all)(&p);
             else multiply(&p, columns);
         }
