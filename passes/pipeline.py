@@ -13,7 +13,7 @@ from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Program
 from staticgraph.ir.target import Target
 from staticgraph.ops.loop import Loop
-from staticgraph.passes.loops.blocks import run_in_blocks
+from staticgraph.passes.loops.blocks import run_chains_in_blocks, run_in_blocks
 from staticgraph.passes.loops.bodies import LanePlanner, plan_bodies
 from staticgraph.passes.loops.motion import move_products
 from staticgraph.passes.loops.prune import prune
@@ -131,6 +131,7 @@ def _rewrites(options: Options, lanes: LanePlanner) -> list[Rewrite]:
         *([_and_simplify(multiply_tables)] if target.scatters_fast else []),
         _and_simplify(update_rows),
         _and_simplify(run_in_blocks),
+        *([] if options.stepped else [_and_simplify(functools.partial(run_chains_in_blocks, target=target))]),
         loops,
         # It sees no empty or dead operator. Simplified again, layers that share weights share their packed form.
         _and_simplify(lambda graph: target.lower(graph, steady_nodes(graph))),

@@ -1,4 +1,4 @@
-"""Running the work around a large softmax as scans over blocks of rows.
+"""Running the work around a large softmax, or a chain of narrow layers, as scans over blocks of rows.
 
 One scan does all that can be done in one visit to a block, as a linear layer, its cross entropy and their gradients.
 What has to wait for other work, as the gradient of attention does, gets a later scan that computes the block again.
@@ -12,8 +12,9 @@ from typing import NamedTuple, cast
 
 from staticgraph.ir.graph import StepGraph, moved, nodes_behind
 from staticgraph.ir.origin import inheriting
+from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Tensor
-from staticgraph.ops.broadcast import full
+from staticgraph.ops.broadcast import Sum, full
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.leaves import Constant, Iota
 from staticgraph.ops.loop import Draft
@@ -21,6 +22,7 @@ from staticgraph.ops.reductions import Max
 from staticgraph.ops.shaping import Ints, reshape, resized, transpose
 from staticgraph.ops.slicing import Concat, narrow
 from staticgraph.passes.links import with_length
+from staticgraph.passes.loops.chains import chain_around
 from staticgraph.passes.loops.prune import prune
 from staticgraph.passes.loops.regions import Digit, Region, ahead, behind, regions_around
 
@@ -28,6 +30,9 @@ LEAST_BYTES = 16 << 20  # Of the scores.
 BLOCK_BYTES = 4 << 20
 LEAST_ROWS = 128  # Each block reads all the weights, so a product with fewer rows waits for memory.
 LEAST_BLOCKS = 3
+CHAIN_ROWS = range(48, 193)  # Enough to spread the cost of each kernel's start, and few enough for the cache.
+LEAST_CHAIN_BLOCKS = 8
+LEAST_CHAIN_CACHES = 8  # What its products write, in caches of one core. Less than that is quick as it is.
 LEAST_GROWTH = 4  # From the operands to the scores. A scan holds some of the operands again, and of their gradients.
 
 
@@ -55,6 +60,12 @@ class _Stretch(NamedTuple):
         return reshape(steps_inside, (outer, self.steps * self.rows, inner))
 
 
+def _cut(extent: int, most: int) -> list[_Stretch]:
+    rows = next((even for even in range(most, most * 3 // 4, -1) if extent % even == 0), most)
+    steps, rest = divmod(extent, rows)
+    return [_Stretch(0, steps, rows), *([_Stretch(steps * rows, 1, rest)] if rest else [])]
+
+
 def _stretches(region: Region) -> list[_Stretch]:
     """Empty if blocks would save little."""
     product = region.products[0]
@@ -62,17 +73,16 @@ def _stretches(region: Region) -> list[_Stretch]:
     sizes = dict(zip(op.out, product.dims, strict=True))
     side = next((labels for labels in (op.roles.rows, op.roles.columns) if op.out[digit.axis] in labels), None)
     least = 1 if side is None else math.ceil(LEAST_ROWS * digit.extent / math.prod(map(sizes.__getitem__, side)))
-    rows = max(least, BLOCK_BYTES * digit.extent // product.nbytes)
-    rows = next((even for even in range(rows, rows * 3 // 4, -1) if digit.extent % even == 0), rows)
-    steps, rest = divmod(digit.extent, rows)
-    if steps < LEAST_BLOCKS or product.nbytes < LEAST_GROWTH * sum(x.nbytes for x in product.inputs):
-        return []
-    return [_Stretch(0, steps, rows), *([_Stretch(steps * rows, 1, rest)] if rest else [])]
+    cut = _cut(digit.extent, max(least, BLOCK_BYTES * digit.extent // product.nbytes))
+    saves = cut[0].steps >= LEAST_BLOCKS and product.nbytes >= LEAST_GROWTH * sum(x.nbytes for x in product.inputs)
+    return cut if saves else []
 
 
 class _Rewrite:
-    def __init__(self, graph: StepGraph, region: Region, stretches: list[_Stretch]) -> None:
-        self.graph, self.region, self.stretches = graph, region, stretches
+    """Unless it ``carries`` its sums, each block gives its own, so that no block waits for another."""
+
+    def __init__(self, graph: StepGraph, region: Region, stretches: list[_Stretch], carries: bool = True) -> None:
+        self.graph, self.region, self.stretches, self.carries = graph, region, stretches, carries
         self.ready: dict[Tensor, int] = {}  # After how many scans a node is known outside them.
         self.stage: dict[Tensor, int] = {}  # The first scan that can compute it inside.
         self.sinks: dict[int, list[Tensor]] = defaultdict(list)
@@ -89,8 +99,8 @@ class _Rewrite:
                 region.rows[node], region.operand_rows[node] = digit, own
         if node in region.operand_rows:
             operands = zip(node.inputs, region.operand_rows[node], strict=True)
-            earliest = (self.stage[x] if own and region.rows.get(x) == own else self.ready[x] for x, own in operands)
-            self.stage[node] = max(earliest, default=0)
+            inside = {x for x, own in operands if x in region.wide or (own and region.rows.get(x) == own)}
+            self.stage[node] = max(((self.stage if x in inside else self.ready)[x] for x in node.inputs), default=0)
         if node in region.sinks:
             self.sinks[self.stage[node]].append(node)
             self.ready[node] = self.stage[node] + 1
@@ -140,11 +150,15 @@ class _Rewrite:
         parts: dict[Tensor, list[Tensor]] = {sink: [] for sink in sinks if sink in rows}
         for stretch in self.stretches:
             draft = Draft(stretch.steps)
-            carries = {sink: draft.carry(total) for sink, total in totals.items()}
+            carries = {sink: draft.carry(total) for sink, total in totals.items() if self.carries}
             blocks = self._one_block(nodes, stretch, draft)
             draft.next.update((carry, carry + blocks[sink]) for sink, carry in carries.items())
-            results = draft.finish({blocks[sink]: blocks[sink] for sink in parts})
-            totals = {sink: results.last(carry) for sink, carry in carries.items()}
+            results = draft.finish({blocks[sink]: blocks[sink] for sink in sinks if sink not in carries})
+            for sink in totals:
+                if self.carries:
+                    totals[sink] = results.last(carries[sink])
+                else:
+                    totals[sink] += reshape(Sum((0,))(results.stacked(blocks[sink])), sink.shape)
             for sink, own in parts.items():
                 own.append(stretch.joined(results.stacked(blocks[sink]), rows[sink].outer(sink)))
         self.new |= totals | {sink: reshape(Concat(1)(*own), sink.shape) for sink, own in parts.items()}
@@ -184,3 +198,31 @@ def run_in_blocks(graph: StepGraph) -> StepGraph:
             graph = _Rewrite(graph, *max(ways, key=lambda way: way[1][0].steps)).run()
         else:
             passed_over += 1
+
+
+def _chain_rewrite(graph: StepGraph, region: Region, target: Target) -> _Rewrite | None:
+    """None unless one visit to each block does it all, its weights fit the cache, and few of its values are kept."""
+    written, first = sum(node.nbytes for node in region.products), region.products[0]
+    weights = {x for x, digit in region.uses if digit is None and x not in region.wide}
+    kept = sum(sink.nbytes for sink in region.sinks if sink in region.rows)
+    is_narrow = 2 * sum(x.nbytes for x in weights) <= target.cache_bytes
+    if not is_narrow or written < max(LEAST_CHAIN_CACHES * target.cache_bytes, 4 * kept) or not region.is_consistent:
+        return None
+    extent, rows = region.rows[first].extent, first.count // first.dims[-1]
+    wanted = min(max(rows // (4 * target.threads), CHAIN_ROWS[0]), CHAIN_ROWS[-1])
+    cut = _cut(extent, max(1, wanted * extent // rows))
+    rewrite = _Rewrite(graph, region, cut, carries=False)
+    return rewrite if cut[0].steps >= LEAST_CHAIN_BLOCKS and set(rewrite.sinks) == {0} else None
+
+
+def run_chains_in_blocks(graph: StepGraph, target: Target) -> StepGraph:
+    """The same graph if it has no chain that is worth it."""
+    seen: set[Tensor] = set()
+    for node in graph.nodes if target.cache_bytes else ():
+        is_tall = isinstance(node.op, Einsum) and node.ndim > 1 and node.dims[0] >= LEAST_CHAIN_BLOCKS
+        if is_tall and node not in seen and node.count // node.dims[-1] >= LEAST_CHAIN_BLOCKS * CHAIN_ROWS[-1]:
+            region = chain_around(graph, node, Digit(0, 1, node.dims[0]))
+            seen.update(region.products)
+            if (rewrite := _chain_rewrite(graph, region, target)) is not None:
+                return run_chains_in_blocks(prune(rewrite.run()), target)
+    return graph

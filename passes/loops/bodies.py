@@ -58,8 +58,21 @@ def plan_bodies(graph: StepGraph, target: Target, plan: LanePlanner, stepped: bo
     return graph.rebuild(build)
 
 
+def _lanes_of_steps(op: Loop, target: Target, plan: LanePlanner) -> tuple[Lane, ...]:
+    """Steps that carry nothing can run at once. Each lane has an arena, so that is only for small values."""
+    body, length = op.body, int(op.length)
+    shared_bytes = sum(port.nbytes for port in body.ports if role_of(port) is Role.CAPTURE)
+    count = target.lanes(length, shared_bytes, length * sum(node.op.flops(node) for node in body.nodes if node.inputs))
+    if count == 1 or any(node.nbytes > target.cache_bytes for node in body.nodes if node.inputs):
+        return (plan(body, target),)
+    lane = plan(body, target.on_one_thread())
+    return tuple(Lane(lane.program, lane.ports, lane.collected) for _ in range(count))
+
+
 def _lanes(op: Loop, target: Target, plan: LanePlanner) -> tuple[Lane, ...]:
     body = op.body
+    if not body.carries:
+        return _lanes_of_steps(op, target, plan)
     axes = batch_axes(body) if target.threads > 1 and not op.limited else {}
     rows = next((node.dims[axis] for node, axis in axes.items()), 0)
     shared_bytes = sum(port.nbytes for port in body.ports if role_of(port) is Role.CAPTURE and port not in axes)

@@ -58,7 +58,7 @@ def ahead(user: Tensor, x: Tensor, digit: Digit) -> Digit | None:
     return next((digit._replace(axis=axis) for axis, old in links_of(user).items() if old[place] == digit.axis), None)
 
 
-def _summed(user: Tensor, x: Tensor, digit: Digit) -> Digits | None:
+def summed(user: Tensor, x: Tensor, digit: Digit) -> Digits | None:
     """The digits of the operands, if the user adds up over that digit of one."""
     op = user.op
     if isinstance(op, Sum):
@@ -71,13 +71,22 @@ def _summed(user: Tensor, x: Tensor, digit: Digit) -> Digits | None:
 
 @dataclass
 class Region:
-    """The ``wide`` nodes have a digit for the rows, and one along which the softmax runs."""
+    """The ``wide`` nodes exist only a block of rows at a time, unless they are also sinks."""
 
     wide: set[Tensor] = field(default_factory=set)
     products: list[Tensor] = field(default_factory=list)  # They make wide values out of narrow ones.
     sinks: dict[Tensor, None] = field(default_factory=dict)  # They make narrow ones out of wide ones.
     rows: dict[Tensor, Digit] = field(default_factory=dict)  # A sink without a digit adds up over the rows.
     operand_rows: dict[Tensor, Digits] = field(default_factory=dict)
+
+    @property
+    def uses(self) -> Iterator[tuple[Tensor, Digit | None]]:
+        return (use for node, own in self.operand_rows.items() for use in zip(node.inputs, own, strict=True))
+
+    @property
+    def is_consistent(self) -> bool:
+        """Whether every use of a wide node cuts it the same way."""
+        return all(self.rows.get(x) == digit for x, digit in self.uses if x in self.wide)
 
 
 class _Search:
@@ -120,7 +129,7 @@ class _Search:
         if row is not None and column is not None and user.op.kind is not Kind.REDUCE:
             self.follow(user)
             return self.add(user, row, column) and user in region.wide
-        operand_rows = _summed(user, x, region.rows[x]) if row is None else behind(user, row)
+        operand_rows = summed(user, x, region.rows[x]) if row is None else behind(user, row)
         if operand_rows is None or (user.count * 2 > x.count and not isinstance(user.op, Einsum)):
             return False
         region.sinks[user] = None
@@ -138,9 +147,7 @@ class _Search:
             ):
                 return None
         region = self.region
-        uses = (use for node, own in region.operand_rows.items() for use in zip(node.inputs, own, strict=True))
-        consistent = all(region.rows[x] == digit for x, digit in uses if x in region.wide)
-        return region if consistent and region.products and region.wide.isdisjoint(region.sinks) else None
+        return region if region.is_consistent and region.products and region.wide.isdisjoint(region.sinks) else None
 
 
 def _product_behind(x: Tensor, column: Digit) -> tuple[Tensor, Digit] | None:

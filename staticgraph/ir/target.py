@@ -21,6 +21,11 @@ class Target:
     runs_loops = False  # It steps through a loop without Python.
     threads = 1
 
+    @property
+    def cache_bytes(self) -> int:
+        """Of one core, if it pays to cut work into blocks that stay there."""
+        return 0
+
     def lanes(self, rows: int, shared_bytes: int, flops: int) -> int:
         """Into how many parts to cut the independent rows of a loop. Each reads all ``shared_bytes`` in each step."""
         return 1

@@ -13,7 +13,7 @@ from staticgraph.ops.loop import Loop, Role, role_of
 
 @dataclass(frozen=True, eq=False)
 class Lane:
-    """All the steps, on some rows of the batch. Ports are the state of its program."""
+    """All the steps on some rows of the batch, or without carries some steps. Ports are the state of its program."""
 
     program: Program
     ports: tuple[Tensor, ...]  # One for each operand.
@@ -40,6 +40,10 @@ class PlannedLoop(Several):
         return self.kind is Kind.HOST or any(node.op.may_refuse for node in inside)
 
     @property
+    def shares_steps(self) -> bool:
+        return not self.loop.body.carries
+
+    @property
     def programs(self) -> list[Program]:
         return [lane.program for lane in self.lanes]
 
@@ -55,7 +59,8 @@ class PlannedLoop(Several):
 
     def flops(self, node: Tensor) -> int:
         """With every step taken."""
-        kernels = (kernel for program in self.programs for kernel in program.kernels[program.setup :])
+        programs = self.programs[:1] if self.shares_steps else self.programs
+        kernels = (kernel for program in programs for kernel in program.kernels[program.setup :])
         return int(self.loop.length) * sum(node.op.flops(node) for kernel in kernels for node in kernel.nodes)
 
 

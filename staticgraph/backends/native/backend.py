@@ -72,6 +72,10 @@ class NativeBackend(HostBackend):
     def _machine(self) -> Machine:
         return Machine(self.cpu, 4, self.threads, self.uses_winograd)
 
+    @property
+    def cache_bytes(self) -> int:
+        return self.cpu.cache_bytes
+
     def lanes(self, rows: int, shared_bytes: int, flops: int) -> int:
         """Weights that do not fit a core's cache are better shared out by columns, unless each lane has many rows."""
         least_rows = LEAST_LANE_ROWS if shared_bytes <= self.cpu.cache_bytes * 3 // 4 else AMPLE_LANE_ROWS

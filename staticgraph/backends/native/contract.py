@@ -113,6 +113,7 @@ class Loop(Record):
     length: int
     reverse: bool
     lane_count: int
+    step_tasks: int  # If the lanes share the steps, into how many runs those are cut.
     lanes: Annotated[Sequence[Callable[..., Lane]], "const sg_lane *const *{}"]  # Each adds its kernels to the image.
 
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from staticgraph.backends.native import contract
 from staticgraph.backends.native.contract import Address, Memory, Part, Parts
-from staticgraph.backends.native.cpu import Machine
+from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine
 from staticgraph.backends.native.image import Builder, Launch, Writer
 from staticgraph.backends.native.unit import Unit
 from staticgraph.ir.program import Kernel
@@ -42,8 +42,10 @@ class StepsKernel:
             functools.partial(self._write, place, lane, memory, launches[lane.program])
             for place, (lane, memory) in each
         ]
+        length = int(self.op.loop.length)
+        step_tasks = min(length, 4 * TASKS_PER_THREAD * len(lanes)) if self.op.shares_steps and len(lanes) > 1 else 0
         params = contract.Loop(
-            length=int(self.op.loop.length), reverse=self.op.loop.reverse, lane_count=len(lanes), lanes=lanes
+            length=length, reverse=self.op.loop.reverse, lane_count=len(lanes), step_tasks=step_tasks, lanes=lanes
         )
         return Launch(Parts(entry=Part(function=Unit("sg_run_loop", "loop.h"), args=self.args)), params, len(lanes))
 
