@@ -126,6 +126,10 @@ class _Consumers:
         self.groups: list[Group] = []
         self.home: dict[Tensor, Group] = {}  # The group that stores a node, if anything reads it from memory.
         self.epilogues: set[Group] = set()  # They hold the only user of a heavy result, and so can join its kernel.
+        self.source: dict[Tensor, int] = {}  # The id of the last node behind each that is not elementwise.
+        for node in graph.nodes:
+            passes_on = node.op.kind in (Kind.MAP, *UNCOMPUTED)
+            self.source[node] = max(map(self.source.__getitem__, node.inputs), default=-1) if passes_on else node.id
 
     def add(self, node: Tensor, group: Group, use: Use) -> None:
         (group.loads if use is Use.LOAD else group.body)[node] = None
@@ -162,11 +166,33 @@ class _Consumers:
             return "the kernel runs along other axes"
         return None
 
-    def place(self, node: Tensor, position: int, first: _Reader) -> None:
+    def frees_memory(self, node: Tensor) -> bool:
+        """As the slope of an activation: it is less to keep for its user than the values that it follows from."""
+        users, source = self.graph.users, self.source[node]
+        if all(self.source[user] == source for user in users(node)):
+            return False
+        own, pending, freed = set[Tensor](), {node}, 0
+        while pending and len(own) < MOST_NODES:
+            pending.remove(x := max(pending, key=lambda x: x.id))
+            if x.op.kind is Kind.MAP and (x is node or x in self.cheap or own.issuperset(users(x))):
+                own.add(x)
+                pending.update(x.inputs)
+            elif x.op.kind is Kind.MAP and x.nbytes >= node.nbytes:
+                freed += all(self.source[user] == source for user in users(x))
+        return freed > 1
+
+    def is_better_early(self, node: Tensor, readers: list[_Reader], first: _Reader) -> bool:
+        """Whether it belongs with its operands. It then starts a group, which the other sweep joins to theirs."""
+        if len(readers) == 1:
+            return self.frees_memory(node)
+        # As the loss of each row and their count: the gradient needs them too, but need not wait for their sum.
+        return node.count == 1 or (1 in node.shape and isinstance(_sweep_of(first.group), tuple))
+
+    def place(self, node: Tensor, position: int, first: _Reader, is_early: bool) -> None:
         awaited = [x for x in node.inputs if x.op.kind is Kind.HEAVY and len(self.graph.users(x)) == 1]
         feeds_epilogue = any(self.target.epilogue_columns(x) is not None for x in awaited)
         group = first.group
-        if self.why_not_join(node, first, len(awaited), feeds_epilogue):
+        if is_early or self.why_not_join(node, first, len(awaited), feeds_epilogue):
             group = _group_of(node, position, self.graph)
             self.groups.append(group)
         self.home[node] = group
@@ -192,7 +218,7 @@ class _Consumers:
                 for x in node.inputs:
                     self.readers[x][_Reader(first.group, Use.MEMORY)] = None
             else:
-                self.place(node, position, first)
+                self.place(node, position, first, self.is_better_early(node, readers, first))
         return self.groups[::-1], self.home
 
 

@@ -23,6 +23,7 @@ from staticgraph.functions.checks import (
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import Identity, cast, expect, widen
 from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.formulas import WithGradient
 from staticgraph.ops.random import survivors
 from staticgraph.ops.shaping import reshape, resized
 from staticgraph.ops.slicing import Concat
@@ -95,7 +96,8 @@ def silu(x: Operand) -> Tensor:
     >>> run(F.silu([-1.0, 1.0]))
     [-0.269, 0.731]
     """
-    return widened("silu", lambda x: x * sigmoid(x), x)
+    rule = WithGradient("silu", lambda gy, y, x: gy * ((gate := sigmoid(x)) + y * (1 - gate)))
+    return widened("silu", lambda x: rule(x * sigmoid(x), x), x)
 
 
 def softplus(x: Operand, beta: float = 1.0) -> Tensor:
@@ -116,9 +118,18 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
     >>> run(F.gelu([-1.0, 1.0]))
     [-0.159, 0.841]
     """
-    if choice("gelu", "approximate", approximate, ("none", "tanh")) == "none":
-        return widened("gelu", lambda x: x * ((1 + apply("erf", x * math.sqrt(0.5))) * 0.5), x)
-    return widened("gelu", lambda x: x * ((1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))) * 0.5), x)
+    is_exact, scale = choice("gelu", "approximate", approximate, ("none", "tanh")) == "none", math.sqrt(2 / math.pi)
+
+    def step(x: Tensor) -> Tensor:
+        return apply("erf", x * math.sqrt(0.5)) if is_exact else tanh(scale * (x + 0.044715 * (x * x * x)))
+
+    def gradient(gy: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        """The slope is whole before it meets gy, so that it alone is kept for the backward pass."""
+        own = step(x)
+        bell = apply("exp", x * x * -0.5) if is_exact else (1 - own * own) * (1 + 3 * 0.044715 * (x * x))
+        return gy * ((1 + own) * 0.5 + x * (scale / 2) * bell)
+
+    return widened("gelu", lambda x: WithGradient("gelu", gradient)(x * ((1 + step(x)) * 0.5), x), x)
 
 
 def clipped_relu(x: Operand, z: float = 20.0) -> Tensor:

@@ -77,9 +77,11 @@ class CrossEntropy(Op):
         return Spec(t.shape, x.dtype)
 
     def expand(self, x: Tensor, t: Tensor, counted: Tensor) -> Tensor:
-        shifted = _shifted(x, (1,))
-        picked = sum_over(where(self._chosen(x, t), shifted, 0), (1,))
-        return where(counted, _log_of_total(shifted, (1,)) - picked, 0)
+        shifted, chosen = _shifted(x, (1,)), self._chosen(x, t)
+        picked = sum_over(where(chosen, shifted, 0), (1,))
+        others = sum_over(where(chosen, 0, apply("exp", shifted)), (1,))
+        # The label's own term stays apart, since a term of 1 would round small ones away.
+        return where(counted, apply("log1p", others + apply("expm1", picked)) - picked, 0)
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor, t: Tensor, counted: Tensor) -> tuple[Tensor, None, None]:
         # For the label, p - 1 would cancel where p is near 1.
