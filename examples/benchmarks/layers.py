@@ -37,10 +37,10 @@ class Layers:
     def linear(self, x, n):
         return self._linear(x, self.weight((n, x.shape[1]), x.shape[1]), self.weight((n,)))
 
-    def conv(self, x, n, k, stride=1, pad=0, groups=1, bias=False):
+    def conv(self, x, n, k, stride=1, pad=0, groups=1, bias=False, dilate=1):
         shape = (n, self.channels(x) // groups) + (k,) * len(self.space(x))
         w = self.weight(shape, math.prod(shape[1:]))
-        return self._conv(x, w, self.weight((n,)) if bias else None, stride, pad, groups)
+        return self._conv(x, w, self.weight((n,)) if bias else None, stride, pad, groups, dilate)
 
     def deconv(self, x, n):
         c = self.channels(x)
@@ -53,6 +53,13 @@ class Layers:
     def batch_norm(self, x):
         c = self.channels(x)
         return self._norm(x, self.weight((c,), fill=1.0), self.weight((c,)))
+
+    def group_norm(self, x, groups):
+        c = self.channels(x)
+        return self._group_norm(x, groups, self.weight((c,), fill=1.0), self.weight((c,)))
+
+    def gated(self, image, gates):
+        return image * gates.reshape(*gates.shape, 1, 1)
 
     def embed(self, x, vocabulary, d):
         return self._embed(x, self.weight((vocabulary, d), 1))

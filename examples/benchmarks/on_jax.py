@@ -58,10 +58,10 @@ class Jax(Layers):
         s = "DHW"[5 - x.ndim :]
         return (f"N{s}C", weights + s, f"N{s}C")
 
-    def _conv(self, x, w, b, s, p, g):
+    def _conv(self, x, w, b, s, p, g, d):
         n = x.ndim - 2
         y = self.L.conv_general_dilated(
-            x, w, (s,) * n, ((p, p),) * n, dimension_numbers=self._axes(x, "OI"), feature_group_count=g
+            x, w, (s,) * n, ((p, p),) * n, None, (d,) * n, self._axes(x, "OI"), feature_group_count=g
         )
         return y if b is None else y + b
 
@@ -120,6 +120,37 @@ class Jax(Layers):
 
     def gelu(self, x):
         return self.J.nn.gelu(x, approximate=False)
+
+    def sigmoid(self, x):
+        return self.J.nn.sigmoid(x)
+
+    def silu(self, x):
+        return self.J.nn.silu(x)
+
+    def hard_swish(self, x):
+        return self.J.nn.hard_swish(x)
+
+    def gated(self, image, gates):
+        return image * gates[:, None, None]
+
+    def doubled(self, image):
+        return image.repeat(2, 1).repeat(2, 2)
+
+    def _group_norm(self, x, groups, g, b):
+        grouped = x.reshape(len(x), -1, groups, x.shape[-1] // groups)
+        return self.J.nn.standardize(grouped, (1, 3)).reshape(x.shape) * g + b
+
+    def from_tokens(self, tokens, like):
+        return tokens.reshape(like.shape)
+
+    def laplacian(self, field, x):
+        """In forward mode, which is JAX's fastest way."""
+
+        def derivative(function, direction):
+            return lambda points: self.J.jvp(function, (points,), (direction,))[1]
+
+        directions = (self.N.broadcast_to(unit, x.shape) for unit in self.N.eye(x.shape[1]))
+        return sum(derivative(derivative(field, direction), direction)(x) for direction in directions)
 
     def mean_over_time(self, x):
         return x.mean(1)

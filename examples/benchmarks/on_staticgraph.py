@@ -28,8 +28,8 @@ class ChainerStyle(Layers):
     def _linear(self, x, w, b):
         return self.F.linear(x, w, b, n_batch_axes=x.ndim - 1)
 
-    def _conv(self, x, w, b, s, p, g):
-        return self.F.convolution_nd(x, w, b, stride=s, pad=p, groups=g)
+    def _conv(self, x, w, b, s, p, g, d):
+        return self.F.convolution_nd(x, w, b, stride=s, pad=p, dilate=d, groups=g)
 
     def _deconv(self, x, w, b):
         return self.F.deconvolution_nd(x, w, b, stride=2)
@@ -115,6 +115,28 @@ class StaticGraph(ChainerStyle):
 
     def gelu(self, x):
         return self.F.gelu(x)
+
+    def sigmoid(self, x):
+        return self.F.sigmoid(x)
+
+    def silu(self, x):
+        return self.F.silu(x)
+
+    def hard_swish(self, x):
+        return self.F.hard_swish(x)
+
+    def doubled(self, image):
+        return self.F.unpooling_2d(image, 2, cover_all=False)
+
+    def _group_norm(self, x, groups, g, b):
+        return self.F.group_normalization(x, groups, g, b)
+
+    def from_tokens(self, tokens, like):
+        return tokens.transpose(0, 2, 1).reshape(like.shape)
+
+    def laplacian(self, field, x):
+        slopes = self.sg.grad(field(x), x)
+        return sum(self.sg.grad(slopes[:, axis], x)[:, axis : axis + 1] for axis in range(x.shape[1]))
 
     def mean_over_time(self, x):
         return self.F.mean(x, 1)

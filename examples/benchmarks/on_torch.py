@@ -42,8 +42,8 @@ class Torch(Layers):
     def _linear(self, x, w, b):
         return self.F.linear(x, w, b)
 
-    def _conv(self, x, w, b, s, p, g):
-        return getattr(self.F, f"conv{x.ndim - 2}d")(x, w, b, s, p, 1, g)
+    def _conv(self, x, w, b, s, p, g, d):
+        return getattr(self.F, f"conv{x.ndim - 2}d")(x, w, b, s, p, d, g)
 
     def _deconv(self, x, w, b):
         return getattr(self.F, f"conv_transpose{x.ndim - 2}d")(x, w, b, 2)
@@ -85,6 +85,32 @@ class Torch(Layers):
 
     def gelu(self, x):
         return self.F.gelu(x)
+
+    def sigmoid(self, x):
+        return self.T.sigmoid(x)
+
+    def silu(self, x):
+        return self.F.silu(x)
+
+    def hard_swish(self, x):
+        return self.F.hardswish(x)
+
+    def doubled(self, image):
+        return self.F.interpolate(image, scale_factor=2.0)
+
+    def _group_norm(self, x, groups, g, b):
+        return self.F.group_norm(x, groups, g, b)
+
+    def from_tokens(self, tokens, like):
+        return tokens.transpose(1, 2).reshape(like.shape)
+
+    def laplacian(self, field, x):
+        def slopes_of(y):
+            return self.T.autograd.grad(y.sum(), points, create_graph=True)[0]
+
+        with self.T.enable_grad():
+            slopes = slopes_of(field(points := x.detach().requires_grad_()))
+            return sum(slopes_of(slopes[:, axis])[:, axis : axis + 1] for axis in range(x.shape[1]))
 
     def mean_over_time(self, x):
         return x.mean(1)
