@@ -117,7 +117,11 @@ class _Windows(Gather):
 
     @functools.cached_property
     def footprint(self) -> Footprint:
-        return _pinning(range(2, self.node.ndim), *(operand.strides for operand in self.operands))
+        """A last axis on which no window meets padding is not pinned, so that vectors can run along it."""
+        last, (x, *others) = self.axes[-1], (operand.strides for operand in self.operands)
+        if isinstance(self, _Unpool) or last.pad or last.reach > last.size or abs(x[-1]) != 1:
+            return _pinning(range(2, self.node.ndim), x, *others)
+        return _pinning(range(2, self.node.ndim - 1), (*x[:-1], x[-1] * last.stride), *others)
 
     @property
     def tap(self) -> str:
@@ -138,9 +142,10 @@ class _Windows(Gather):
         """``lines`` for each element of this position's window that is not padding, in row-major order."""
         lines = site.each(lines)
         for k, axis in reversed(list(enumerate(self.axes))):
-            index = site.index(self.footprint.pinned[k])
+            is_pinned = k < len(self.footprint.pinned)
+            index = site.index(self.footprint.pinned[k]) if is_pinned else "0"
             head = [f"const sg_int at{k} = {index} * {axis.stride} + j{k} * {axis.dilate} - {axis.pad};"]
-            if axis.pad or axis.reach > axis.size or not site.number.literal:
+            if is_pinned and (axis.pad or axis.reach > axis.size or not site.number.literal):
                 head.append(f"if (at{k} < 0 || at{k} >= {site.number(axis.size)}) continue;")
             lines = braces(f"for (sg_int j{k} = 0; j{k} < {axis.kernel}; j{k}++)", head + lines)
         return lines
@@ -177,7 +182,7 @@ class _Fold(_Windows):
 class _Unpool(_Windows):
     def code(self, site: Site) -> tuple[list[str], str]:
         declaration, result = site.temporary(self.node.dtype)
-        add = f"{result} += {self.read(site, 1, self.at(site, 1))} == {self.tap} ? x : 0;"
+        add = f"{result} += sg_choose({self.read(site, 1, self.at(site, 1))} == {self.tap}, x, 0);"
         return [declaration, *site.each([f"{result} = 0;"]), *self.over_readers(site, [self.load_x(site), add])], result
 
 

@@ -67,11 +67,11 @@ def as_dtype(value: Any, where: str) -> DType:
     return SUPPORTED[SUPPORTED.index(dtype)]
 
 
-def as_array(value: Any, where: str, dtype: DType | None = None) -> Array:
-    """Copy ``value`` to a dense array. Python numbers and lists become ``dtype``, else float32 or int32."""
+def as_array(value: Any, where: str, dtype: DType | None = None, *, copy: bool = True) -> Array:
+    """``value`` as a dense array. Python numbers and lists become ``dtype``, else float32 or int32."""
     try:
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-        array = np.array(np.from_dlpack(value) if foreign else value, order="C")
+        array = (np.array if copy else np.asarray)(np.from_dlpack(value) if foreign else value, order="C")
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise DTypeError(f"{where}: got {type(value).__name__}, expected a tensor, array or number ({error})") from None
     if array.dtype.kind not in "fiub":

@@ -10,12 +10,15 @@ from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import INT64, Array
 from staticgraph.ir.sizes import Dim, Shape, at_most, below, is_static, larger, product
 from staticgraph.ir.tensor import Cells, Kind, Op, Spec, Tensor
-from staticgraph.ops.broadcast import full
+from staticgraph.ops.broadcast import full, sum_over
 from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.indexing import Take, scatter_add
 from staticgraph.ops.leaves import Iota, constant
-from staticgraph.ops.shaping import Ints, View, ints, reshape
+from staticgraph.ops.shaping import Ints, View, ints, reshape, resized, transpose
+from staticgraph.ops.slicing import Concat, Slice, narrow
+
+MOST_GROWTH = 4  # Of the elements, as their gaps are filled with zeros. Beyond it a scatter costs less.
 
 
 def cell_range(cells: Cells) -> tuple[Dim, Dim]:
@@ -70,8 +73,67 @@ class ReadCells(View):
         return tuple(step * spacing for step in steps), int(self.cells.offset) * spacing
 
 
+def _between_zeros(x: Tensor, axis: int, before: int, size: int) -> Tensor:
+    """Unlike padding, this is vectorized along the last axis too."""
+    head, tail = (full(resized(x.shape, axis, count), 0, x.dtype) for count in (before, size - before - x.dims[axis]))
+    return Concat(axis)(*(part for part in (head, x, tail) if part.count))
+
+
+def _overlap_add(x: Tensor, step: int) -> Tensor:
+    """From ``(rows, count, length)`` to ``(rows, cells)``, where run k starts at cell ``k * step``."""
+    rows, count, length = x.dims
+    if step >= length:
+        return narrow(reshape(_between_zeros(x, 2, 0, step), (rows, count * step)), 1, 0, (count - 1) * step + length)
+    parts = -(-length // step)
+    x = reshape(_between_zeros(x, 2, 0, parts * step), (rows, count, parts, step))
+    x = transpose(x, (0, 2, 1, 3)) if parts < count else x
+    # Read with one zero less in each line than was written, each line moves on by one against the last.
+    lines, width = x.dims[1], count + parts - 1
+    flat = reshape(_between_zeros(x, 2, 0, width + 1), (rows, lines * (width + 1) * step))
+    sums = sum_over(reshape(narrow(flat, 1, 0, lines * width * step), (rows, lines, width * step)), (1,))
+    return narrow(reshape(sums, (rows, width * step)), 1, 0, (count - 1) * step + length)
+
+
+@dataclass(frozen=True)
+class AddIntoCells(Op):
+    """The transpose of ``ReadCells``."""
+
+    kind = Kind.COMPOSITE
+    cells: Cells
+    length: Dim
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec((self.length,), x.dtype)
+
+    def expand(self, x: Tensor) -> Tensor:
+        cells = self.cells
+        if is_static((*cells.shape, *cells.strides, cells.offset, self.length)) and x.count:
+            low, high = map(int, cell_range(cells))
+            if (sums := self._by_axes(x, ints(cells.strides), MOST_GROWTH * max(x.count, high - low))) is not None:
+                return _between_zeros(sums, 0, low, int(self.length))
+        return scatter_add(x, ReadCells(cells)(Iota((self.length,), INT64)()), self.length)
+
+    @staticmethod
+    def _by_axes(x: Tensor, strides: Ints, most: int) -> Tensor | None:
+        """From the axis of the least stride outwards. None if the gaps would make more than ``most`` elements."""
+        starts = tuple(size - 1 if stride < 0 else 0 for size, stride in zip(x.dims, strides, strict=True))
+        x = Slice(starts, tuple(-1 if stride < 0 else 1 for stride in strides), x.shape)(x)
+        x = sum_over(x, [axis for axis, stride in enumerate(strides) if not stride])
+        order = sorted(range(x.ndim), key=lambda axis: -abs(strides[axis]))
+        counts, x, length = x.dims, transpose(x, order), 1
+        for axis in (axis for axis in reversed(order) if counts[axis] > 1):
+            x = _overlap_add(reshape(x, (x.count // (counts[axis] * length), counts[axis], length)), abs(strides[axis]))
+            length = x.dims[1]
+            if x.count > most:
+                return None
+        return reshape(x, (length,))
+
+    def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
+        return (ReadCells(self.cells)(gy),)
+
+
 def add_into_cells(x: Tensor, cells: Cells, length: Dim) -> Tensor:
-    return scatter_add(x, ReadCells(cells)(Iota((length,), INT64)()), length)
+    return AddIntoCells(cells, length)(x)
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def input(
 def parameter(value: Any, name: str | None = None) -> Variable:
     """Trainable state, copied from an array of floats. ``.value`` reads and writes it."""
     _check_name("parameter", "" if name is None else name)
-    array = as_array(value, "parameter")
+    array = as_array(value, "parameter", copy=False)
     if not is_float(array.dtype):
         raise DTypeError(f"parameter: got {array.dtype}, expected floats; sg.state holds any dtype")
     return Variable(array, name, trainable=True)
@@ -60,7 +60,7 @@ def parameter(value: Any, name: str | None = None) -> Variable:
 def state(value: Any, name: str | None = None) -> Variable:
     """State that is not trained: running statistics, a counter, a carried hidden state."""
     _check_name("state", "" if name is None else name)
-    return Variable(as_array(value, "state"), name)
+    return Variable(as_array(value, "state", copy=False), name)
 
 
 def constant(value: Any) -> Tensor:

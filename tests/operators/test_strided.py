@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import staticgraph as sg
@@ -144,3 +146,22 @@ def test_named_size_that_is_stretched_from_one_gets_stride_zero():
     function = sg.compile([x], sg.grad(F.as_strided(wide, (2,), (1,)), wide), backend="numpy")
     assert_allclose(function(np.ones((1, 2))), np.full((3, 2), 1 / 3))
     assert_array_equal(function(np.ones((3, 2))), [[1, 1], [0, 0], [0, 0]])
+
+
+any_strides = st.integers(-12, 12) | st.sampled_from([-90, 200])
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(st.integers(1, 9), any_strides), max_size=4),
+    st.integers(0, 3),
+)
+def test_the_gradient_adds_into_every_cell_of_any_view(axes, spare):
+    shape, strides = [size for size, _ in axes], [stride for _, stride in axes]
+    offset = spare - sum((size - 1) * stride for size, stride in axes if stride < 0)
+    cells = models.cells(shape, strides, offset)
+    gy, expected = np.random.default_rng(0).integers(-9, 9, shape).astype("f4"), np.zeros(cells.max() + 1 + spare, "f4")
+    np.add.at(expected, cells, gy)
+    x, seed = sg.input("x", expected.shape), sg.input("gy", shape)
+    gradient = sg.grad(F.as_strided(x, shape, strides, offset), x, seed)
+    assert_array_equal(sg.compile([x, seed], gradient, backend="numpy")(expected, gy), expected)

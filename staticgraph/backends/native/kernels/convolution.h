@@ -35,7 +35,7 @@ static void winograd_products(const sg_kernel *k, const sg_convolution *p, char 
         const real *filters = local;
         if (w->transforms_filters) {
             const real *const plane = weights + group * f->plane_stride;
-            transform_filters(k, f, plane, first, m.depth, column, columns, local, pitch);
+            transform_filters(k, f, plane, first, m.depth, column, columns, local, pitch, 0);
             const int last = first + m.depth == f->depth;
             expect_filters(ahead, f, plane, last ? 0 : first + m.depth, w->depth, column + last * columns, p->column_block);
         } else {

@@ -32,9 +32,9 @@ SG_INLINE void expect_filters(lookahead *ahead, const sg_filter_layout *f, const
     else expect_span(ahead, start, columns * f->taps * size, f->depth_stride * size, count);
 }
 
-/* to[point][panel][k][width], with `point_pitch` between points. */
+/* to[point][panel][k][width], with `point_pitch` between points. With `in_whole`, k runs over all summed channels. */
 SG_LOCAL void transform_filters(const sg_kernel *k, const sg_filter_layout *f, const real *plane, sg_int first, sg_int count,
-                                sg_int column, sg_int columns, real *to, sg_int point_pitch) {
+                                sg_int column, sg_int columns, real *to, sg_int point_pitch, int in_whole) {
     _Alignas(64) real taps[SG_TRANSFORMED_TAPS];
     const sg_int batch = SG_MIN(16, SG_TRANSFORMED_TAPS / (f->taps * PANEL));
     sg_int from_strides[SG_AXES], to_strides[SG_AXES];
@@ -47,8 +47,8 @@ SG_LOCAL void transform_filters(const sg_kernel *k, const sg_filter_layout *f, c
                 from *= f->kernel[axis], step *= f->spans[axis];
             }
             gather_filters(f, plane, first + done, now, column + n, width, taps, now);
-            ((transform_function *)k->parts.filter_transform.function)(taps, from_strides, to + n * count + done * pitch,
-                                                              to_strides, now * pitch);
+            real *const place = to + (in_whole ? n * f->depth + (first + done) * pitch : n * count + done * pitch);
+            ((transform_function *)k->parts.filter_transform.function)(taps, from_strides, place, to_strides, now * pitch);
         }
     }
 }
@@ -59,23 +59,31 @@ SG_INLINE sg_int point_pitch_for(sg_int count) {
     return ((count + line - 1) / line | 1) * line;
 }
 
+SG_INLINE sg_int block_width(const sg_filter_layout *f) { return f->points ? f->column_block : f->panel; }
+SG_INLINE sg_int blocks_in_plane(const sg_filter_layout *f) { return (f->columns + block_width(f) - 1) / block_width(f); }
+
+/* With too few blocks of columns for the threads, their summed channels are cut too. */
+SG_INLINE sg_int depth_parts(const sg_kernel *k, const sg_filter_layout *f) {
+    return SG_MAX(1, SG_MIN(f->depth / 4, 3 * (k->threads - 1) / (f->planes * blocks_in_plane(f))));
+}
+
 static void pack_task(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED) {
     const sg_filter_layout *f = k->params;
-    const sg_int step = f->points ? f->column_block : f->panel, blocks = (f->columns + step - 1) / step;
-    const sg_int plane = task / blocks, column = task % blocks * step, width = SG_MIN(step, f->columns - column);
+    const sg_int step = block_width(f), blocks = blocks_in_plane(f), parts = depth_parts(k, f), block = task / parts;
+    const sg_int plane = block / blocks, column = block % blocks * step, width = SG_MIN(step, f->columns - column);
+    const sg_int first = f->depth * (task % parts) / parts, count = f->depth * (task % parts + 1) / parts - first;
     const real *const from = (const real *)k->parts.entry.args[0] + plane * f->plane_stride;
     real *const to = k->parts.entry.args[1];
     if (f->points) {
         const sg_int pitch = point_pitch_for(f->depth * step);
-        transform_filters(k, f, from, 0, f->depth, column, width, to + task * f->points * pitch, pitch);
+        transform_filters(k, f, from, first, count, column, width, to + block * f->points * pitch, pitch, 1);
     } else {
-        const sg_int start = (plane * WHOLE_VECTORS(f->columns) + column) * f->taps * f->depth;
-        gather_filters(f, from, 0, f->depth, column, width, to + start, f->depth);
+        const sg_int start = (plane * WHOLE_VECTORS(f->columns) + column) * f->taps * f->depth + first * WHOLE_VECTORS(width);
+        gather_filters(f, from, first, count, column, width, to + start, f->depth);
     }
 }
 
 SG_EXPORT void sg_pack_filters(const sg_kernel *k, const sg_runner *runner) {
     const sg_filter_layout *f = k->params;
-    const sg_int step = f->points ? f->column_block : f->panel;
-    runner->parallel(k, pack_task, f->planes * ((f->columns + step - 1) / step));
+    runner->parallel(k, pack_task, f->planes * blocks_in_plane(f) * depth_parts(k, f));
 }
