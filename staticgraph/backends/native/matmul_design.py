@@ -18,7 +18,7 @@ REREAD_CYCLES = 0.2  # For each element of a b that is packed already, and of su
 PIECE_CYCLES = 400
 SHARE_CYCLES, MEETING_CYCLES = 1.0, 4000  # For each partial sum that is added, and to wait for them all.
 LARGEST_SHARED = 1 << 16  # Elements of a result whose depth may be divided.
-MOST_HELD = 1.25  # Packed b, as a share of the core's cache.
+MOST_HELD_BYTES = 2 << 20  # Of packed b. It is read in order, which the cache that cores share does fast enough.
 
 
 class Product(NamedTuple):
@@ -52,7 +52,9 @@ def _cycles(product: Product, block: Block) -> float:
     each += depth * block.rows * (COPY_CYCLES if product.pack_a else READ_CYCLES)
     packings = ceil_div(rounds, row_blocks) + (threads > 1) / 2 if block.holds_b else rounds
     packings *= product.b_form in (BForm.BY_DEPTH, BForm.GATHERED)
-    b_cycles = depth * block.columns * (PACK_CYCLES * packings + REREAD_CYCLES * max(0, rounds - packings))
+    is_far = block.holds_b and depth * block.columns * machine.itemsize > machine.cpu.cache_bytes
+    pack_cycles = PACK_CYCLES * (2 if is_far else 1)
+    b_cycles = depth * block.columns * (pack_cycles * packings + REREAD_CYCLES * max(0, rounds - packings))
     # What the core's cache holds at once. The next piece's operands and the epilogue's arrays are prefetched into it.
     b_copies = 1 if block.holds_b else {BForm.BY_DEPTH: 2, BForm.GATHERED: 0}.get(product.b_form, 1)
     held = block.rows * (block.columns * (1 + product.streams / pieces) + block.depth * (2 + product.pack_a))
@@ -68,12 +70,12 @@ def _candidates(product: Product) -> Iterator[Block]:
     # Read in place down its columns, a takes a line of the nearest cache for each step, as b does.
     most_depth = min(most, machine.most_depth(columns) // (2 if product.a_by_depth and not product.pack_a else 1))
     heights = {min(rows, even_block(rows, int(0.75 * most / cut), machine.cpu.tile_rows)) for cut in CUTS}
-    depths = {even_block(depth, most_depth // cut, 4) for cut in (1, 2)}
+    piece = even_block(depth, most_depth, 4)
     is_copied = product.b_form in (BForm.BY_DEPTH, BForm.GATHERED)
     units = (machine.panel, machine.lanes) if is_copied else (machine.panel,)  # Finer cuts share out evenly.
     widths = {even_block(columns, int(most / cut), unit) for cut in CUTS for unit in units}
-    room = MOST_HELD * machine.cpu.cache_bytes / machine.itemsize if is_copied and not machine.cpu.portable else 0
-    for height, piece, width in itertools.product(sorted(heights), sorted(depths), sorted(widths)):
+    room = MOST_HELD_BYTES / machine.itemsize if is_copied and not machine.cpu.portable else 0
+    for height, width in itertools.product(sorted(heights), sorted(widths)):
         yield Block(height, piece, width, height < rows and depth * width <= room)
         blocks = product.batch * ceil_div(rows, height) * ceil_div(columns, width)
         if blocks < product.threads and rows * columns <= LARGEST_SHARED:
