@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -102,8 +102,16 @@ class Backend(Target):
         """
         raise NotImplementedError
 
-    def compile_ahead(self, programs: Iterable[tuple[Program, bool]]) -> None:
-        """Add to ``code`` for these programs, each for any sizes, and for just its own too if it is marked True."""
+    @property
+    def can_compile_ahead(self) -> bool:
+        return False
+
+    def units(self, program: Program, literal: bool) -> Sequence[Hashable]:
+        """The pieces of its code that a saved function holds: for just its own sizes, or for any."""
+        return ()
+
+    def compile_ahead(self, units: Sequence[Any]) -> None:
+        """Add them to ``code``."""
 
     def code(self) -> list[dict[str, Any]]:
         """What a saved function needs to run without a compiler, as plain values and bytes."""

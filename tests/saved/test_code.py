@@ -79,6 +79,18 @@ def test_a_new_process_trains_on_with_the_same_bits_and_no_compiler(tmp_path):
     assert bits(sg.load(tmp_path / "2")) == bits(step)
 
 
+def test_batches_that_change_a_convolutions_blocks_are_covered(tmp_path, lose_the_compiler):
+    """Its design, and so its code, changes back and forth with how the batch divides."""
+    x = sg.input("x", ("batch", 64, 8, 8))
+    weights = [sg.parameter(np.ones((n, 64, 3, 3), "f4")) for n in (64, 128)]
+    y = F.convolution_2d(F.max_pooling_2d(F.convolution_2d(x, weights[0], pad=1), 2), weights[1], pad=1)
+    sg.compile([x], sg.grad(F.sum(y * y), weights), backend="native", threads=2).save(tmp_path / "step.sg")
+    lose_the_compiler()
+    loaded = sg.load(tmp_path / "step.sg", backend="native")
+    for size in (3, 6, 11, 17, 21, 30, 41):
+        assert all(g.min() > 0 for g in loaded(np.ones((size, 64, 8, 8), "f4")))
+
+
 def test_a_function_that_never_ran(tmp_path, lose_the_compiler):
     step, _, _ = training("native")
     step.save(tmp_path / "step.sg")

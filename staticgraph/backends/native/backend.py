@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -164,12 +164,15 @@ class NativeBackend(HostBackend):
         saved = either(saved_only=True) if supply.has_saved_code and not settled else None
         return saved or (None if supply.can_compile else either(saved_only=False))
 
-    def compile_ahead(self, programs: Iterable[tuple[Program, bool]]) -> None:
-        units: dict[Unit, None] = {}
-        for program, literal in programs:
-            for form in {False, literal}:
-                units |= dict.fromkeys(self.image(program, form, lends=True).units)
-        self._supply.load(list(units))
+    @property
+    def can_compile_ahead(self) -> bool:
+        return self._supply.can_compile
+
+    def units(self, program: Program, literal: bool) -> list[Unit]:
+        return self.image(program, literal, lends=True).units
+
+    def compile_ahead(self, units: Sequence[Unit]) -> None:
+        self._supply.load(units)
 
     def code(self) -> list[dict[str, Any]]:
         return self._supply.rows()
