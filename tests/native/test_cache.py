@@ -117,6 +117,17 @@ def test_no_compiler_warns_once_unless_native_was_asked_for(start, compiler):
     assert "BackendError" in asked.communicate()[1] and asked.returncode == 1
 
 
+@pytest.mark.parametrize(("fails_on", "gives_way"), [("sg_kernel", True), ("sg_is_nan", False)])
+def test_only_a_compiler_that_builds_nothing_counts_as_none(start, tmp_path, fails_on, gives_way):
+    compiler, real = tmp_path / "failing-cc", " ".join(find_toolchain().command)
+    refusal = f'case "$a" in *.c) grep -q {fails_on} "$a" && echo out of order >&2 && exit 1;; esac'
+    compiler.write_text(f'#!/bin/sh\nfor a; do {refusal}; done\nexec {real} "$@"\n')
+    compiler.chmod(0o755)
+    out, errors = start(CC=str(compiler)).communicate()
+    assert "out of order" in errors
+    assert (out, errors.count("RuntimeWarning")) == (("numpy\n", 1) if gives_way else ("", 0))
+
+
 def test_source_is_one_text_that_compiles(tmp_path):
     x = sg.input("*/ #error", ("n", 8, 9, 9))
     w = sg.parameter([[[[1.0] * 3] * 3] * 8] * 8, name="*/ #error")

@@ -70,6 +70,18 @@ def _remember(toolchain: Toolchain, cache_name: object) -> None:
         cache.store([_list_key()], json.dumps(rows).encode())
 
 
+def _compile(units: Sequence[Unit], toolchain: Toolchain) -> dict[Unit, Library]:
+    """A compiler that cannot even build the runtime, as one without a linker or system headers, counts as none."""
+    try:
+        return library.load(units, toolchain)
+    except BackendError:
+        try:
+            library.load([RUNTIME], toolchain)
+        except BackendError as error:
+            raise MissingCodeError(f"{error}; {host.ADVICE}") from None
+        raise
+
+
 class Supply:
     """Making one raises ``BackendError`` if there is no code that this machine can run, and no compiler."""
 
@@ -164,7 +176,7 @@ class Supply:
         if len(found) == len(units):  # It does not even look for a compiler.
             return found
         for toolchain in self._toolchains:
-            get = library.load if toolchain.command else library.find
+            get = _compile if toolchain.command else library.find
             found |= self._hold(get([unit for unit in units if unit not in found], toolchain), toolchain)
         if len(found) < len(units):
             raise MissingCodeError(f"these sizes need new code, but {self._why_missing()}")
