@@ -176,7 +176,7 @@ class _Consumers:
             pending.remove(x := max(pending, key=lambda x: x.id))
             if x.op.kind is Kind.MAP and (x is node or x in self.cheap or own.issuperset(users(x))):
                 own.add(x)
-                pending.update(x.inputs)
+                pending.update(x.inputs if self.source[x] == source else ())  # Not down a long sum of other results.
             elif x.op.kind is Kind.MAP and x.nbytes >= node.nbytes:
                 freed += all(self.source[user] == source for user in users(x))
         return freed > 1
