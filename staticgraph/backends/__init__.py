@@ -7,14 +7,13 @@ import functools
 import importlib
 import math
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from staticgraph.backends.protocol import Backend
 from staticgraph.errors import ArgumentError, BackendError
-from staticgraph.ir.origin import current_origin
+from staticgraph.ir.origin import warn_user
 from staticgraph.ranks import place
 
 CLASSES = {"native": "NativeBackend", "numpy": "NumpyBackend", "cupy": "CupyBackend"}
@@ -65,8 +64,7 @@ def make_backend(name: str, threads: int) -> Backend:
 
 
 def warn_of_numpy(reason: str) -> None:
-    message, user = f"staticgraph runs on the slower numpy backend: {reason}", current_origin()
-    warnings.warn_explicit(message, RuntimeWarning, user.file, user.line)
+    warn_user(f"staticgraph runs on the slower numpy backend: {reason}")
 
 
 _warn_once = functools.cache(warn_of_numpy)

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import json
 import os
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +21,7 @@ from staticgraph.data.folders import scan
 from staticgraph.data.pictures import Shape, read_picture
 from staticgraph.errors import FormatError, NumericsError
 from staticgraph.ir.dtypes import Array
+from staticgraph.ir.origin import warn_user
 from staticgraph.reports.text import printable
 
 LARGEST_BATCH = 32
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
         message = (
             f"{args.model}: has no {PREPROCESSING_KEY}, so it gets values from 0 to 255; check that it takes those"
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn_user(message)
 
     def read(file: str) -> Array | FormatError:
         try:

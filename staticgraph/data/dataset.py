@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from staticgraph.data.request import LARGEST_SIDE, Request
 from staticgraph.data.scales import check_scaled_alike
 from staticgraph.errors import ArgumentError, FormatError
 from staticgraph.ir.dtypes import Array
+from staticgraph.ir.origin import warn_user
 
 DIGITS = Path(__file__).with_name("digits.npz")
 MOST_USUAL_CHANNELS = 4
@@ -141,7 +141,7 @@ def _from_pictures(location: Path, request: Request) -> Dataset:
     dataset.class_names, dataset.passed_over = tuple(layout.class_names), tuple(layout.passed_over)
     dataset.files = {split: tuple(paths) for split, paths in files.items()}
     for remark in layout.remarks:
-        warnings.warn(remark, RuntimeWarning, stacklevel=4)
+        warn_user(remark)
     return dataset
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 
 from staticgraph.data.formats import Stored
 from staticgraph.errors import FormatError
+from staticgraph.ir.origin import warn_user
 
 SAMPLE_VALUES = 1 << 22
 # With fewer, a narrow range may be chance.
@@ -60,4 +59,4 @@ def check_scaled_alike(train_images: Stored, test_images: Stored) -> None:
     if rescaled or (apart and train.standardized != test.standardized):
         raise FormatError(f"{found}; scale both alike")
     if apart:
-        warnings.warn(f"{found}; check that both are scaled alike", RuntimeWarning, stacklevel=5)
+        warn_user(f"{found}; check that both are scaled alike")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,6 +16,7 @@ from staticgraph.distributed.messages import AllReduceStart
 from staticgraph.distributed.startup import joined
 from staticgraph.errors import ArgumentError, ShapeError
 from staticgraph.ir.graph import Graph, StepGraph
+from staticgraph.ir.origin import warn_user
 from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.cast import Identity
@@ -105,7 +105,7 @@ class Lockstep:
                 raise ArgumentError(f"ranks {other} and {rank} built different graphs for a step:\n{lines}")
         if everyone[job.rank][2] != everyone[0][2]:
             message = f"rank {job.rank} starts from other weights than rank 0; call distributed.broadcast first"
-            warnings.warn(message, RuntimeWarning, stacklevel=7)
+            warn_user(message)
         job.broadcast(self.streams)  # Masks then follow from rank 0's state and the rank, even without sg.seed.
         self.facts.append(f"function number {next(_numbers)}")  # Two that look alike are still not the same.
         self.introduced = True

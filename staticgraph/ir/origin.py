@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -46,13 +47,23 @@ current_layer: ContextVar[Layer] = ContextVar("layer", default=NO_LAYER)
 inherited: ContextVar[Origin | None] = ContextVar("origin", default=None)
 
 
+def _users_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside the package, and its level as ``warnings.warn`` in the caller counts it."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
 def current_origin() -> Origin:
     if (origin := inherited.get()) is not None:
         return origin
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
-        frame = frame.f_back
+    frame, _ = _users_frame()
     return Origin(current_layer.get(), frame.f_code.co_filename, frame.f_lineno)
+
+
+def warn_user(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=_users_frame()[1])
 
 
 @contextmanager

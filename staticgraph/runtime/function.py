@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from staticgraph.backends.storage import Clock
 from staticgraph.checkpoint.files import PathLike
 from staticgraph.checkpoint.frozen import FROZEN_KEY, with_frozen
 from staticgraph.errors import ArgumentError, BackendError, ShapeError
+from staticgraph.ir.origin import warn_user
 from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Kind, Op, Tensor
 from staticgraph.passes.rewrites.specialize import expand, specialize
@@ -171,11 +171,9 @@ class Function:
         entry.general, entry.executable = backend.sizes_vary and not settled, None
         self._compilations += backend.compilations > before
         if backend.compilations > before and self._compilations == COMPILATIONS_BEFORE_WARNING:
-            warnings.warn(
+            warn_user(
                 f"this function has compiled {COMPILATIONS_BEFORE_WARNING} times for new sizes "
-                f"(the latest: {plan.sizes}); pad the inputs to a few fixed sizes to save that time",
-                RuntimeWarning,
-                stacklevel=5,
+                f"(the latest: {plan.sizes}); pad the inputs to a few fixed sizes to save that time"
             )
 
     def _make_room(self, entry: Entry) -> None:

@@ -295,6 +295,7 @@ def test_the_confusion_matrix_counts_by_true_class():
 
 def test_without_a_compiler_it_warns_once_and_trains_on_numpy(tmp_path):
     environment = {k: v for k, v in os.environ.items() if k != "STATICGRAPH_BACKEND"} | {"CC": "no-such-compiler"}
+    environment["STATICGRAPH_CACHE"] = str(tmp_path / "empty")  # A warm one needs no compiler.
     arguments = [sys.executable, "-m", "staticgraph", "train", *map(str, SMALL), "--epochs", "1", "--json"]
     done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout.splitlines()[-1])["backend"] == "numpy"

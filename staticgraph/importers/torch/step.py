@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +23,7 @@ from staticgraph.importers.torch.sizes import Sizes, value_of
 from staticgraph.importers.torch.tensors import array_of, dtype_of
 from staticgraph.importers.torch.watching import Snapshot
 from staticgraph.ir.dtypes import FLOAT64, is_float
+from staticgraph.ir.origin import warn_user
 from staticgraph.ir.sizes import named
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, widen
@@ -132,7 +132,7 @@ class TorchStep:
             self._traces += 1
             if self._traces == TRACES_BEFORE_WARNING:
                 why = "pass a number that changes as a tensor, and pad to a few sizes"
-                warnings.warn(f"this step has been traced {self._traces} times; {why}", RuntimeWarning, stacklevel=3)
+                warn_user(f"this step has been traced {self._traces} times; {why}")
         self._traced = [found, *(traced for traced in self._traced if traced is not found)][:KEPT]
         return found
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import types
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from torch._subclasses import FakeTensor
 
 from staticgraph.errors import ArgumentError
+from staticgraph.ir.origin import warn_user
 
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype})
 _DEEPEST = 4  # Through containers, plain objects and functions. Modules are followed to any depth.
@@ -100,7 +100,7 @@ def watching_python(model: torch.nn.Module, function: Any) -> Iterator[None]:
             name = getattr(hook, "__name__", type(hook).__name__)
             raise ArgumentError(f"the hook {name} keeps a tensor, which no step would fill; return it from the loss")
     if Snapshot(model, function).numbers() != before.numbers():
-        warnings.warn("the traced code changes Python values, which a step will not do again", RuntimeWarning, 1)
+        warn_user("the traced code changes Python values, which a step will not do again")
 
 
 def _fakes_held_by(hook: Any) -> set[int]:
