@@ -1,10 +1,11 @@
 """Ratios between two ways of running one workload, taking turns in one process.
 
-python ratios.py [inference] [threads] [batch] [memory] [winograd] [call] [callers]
+python ratios.py [inference] [minilm] [threads] [batch] [memory] [winograd] [call] [callers]
 """
 
 import argparse
 import dataclasses
+import itertools
 import os
 import statistics
 import tempfile
@@ -47,23 +48,43 @@ class Trained(StaticGraph):
         return self.F.fixed_batch_normalization(x, g, b, sg.state(mean.astype("f4")), sg.state(var.astype("f4")))
 
 
-def inference():
+def session_beside(function, path):
     import onnxruntime
 
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = function.threads
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def against_onnxruntime(title, function, session, feed):
+    (theirs,) = session.run(None, feed)
+    np.testing.assert_allclose(function(**feed), theirs, atol=1e-4 * np.abs(theirs).max())
+    ours, other = alternate(partial(function, **feed), partial(session.run, None, feed))
+    print(f"{title}: {ours:.2f} ms, onnxruntime {other:.2f} ms: {other / ours:.2f}x")
+
+
+def inference():
     work = WORKLOADS["resnet18"]
     x = sg.input("x", ("batch", *work.x[1:]))
     function = sg.compile([x], work.model(Trained("native"), x), backend="native")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = function.threads
     with tempfile.TemporaryDirectory() as folder:
         sg.export_onnx(function, path := os.path.join(folder, "model.onnx"))
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = session_beside(function, path)
     for size in (1, 8):
-        images = batch(work)[0][:size]
-        (theirs,) = session.run(None, {"x": images})
-        np.testing.assert_allclose(function(images), theirs, atol=1e-4 * np.abs(theirs).max())
-        ours, other = alternate(partial(function, images), partial(session.run, None, {"x": images}))
-        print(f"resnet18 inference, batch {size}: {ours:.1f} ms, onnxruntime {other:.1f} ms: {other / ours:.2f}x")
+        against_onnxruntime(f"resnet18 inference, batch {size}", function, session, {"x": batch(work)[0][:size]})
+
+
+def minilm():
+    from huggingface_hub import hf_hub_download
+
+    model = sg.import_onnx(path := hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    function = sg.compile(model.inputs, model(*model.inputs), backend="native")
+    session, rng = session_beside(function, path), np.random.default_rng(0)
+    for size, length in itertools.product((1, 16), (16, 64, 128)):
+        ids = rng.integers(1000, 30000, (size, length))
+        mask = np.arange(length) < rng.integers(length // 2, length + 1, (size, 1))
+        feed = {"input_ids": ids, "attention_mask": mask.astype("int64"), "token_type_ids": np.zeros_like(ids)}
+        against_onnxruntime(f"MiniLM inference, batch {size} of {length} tokens", function, session, feed)
 
 
 def threads():
@@ -132,7 +153,7 @@ def callers():
     print(f"resnet20 inference, batch 4: two callers have {2 * one / two:.2f} times the throughput of one")
 
 
-MEASURES = {measure.__name__: measure for measure in (inference, threads, memory, winograd, call, callers)}
+MEASURES = {measure.__name__: measure for measure in (inference, minilm, threads, memory, winograd, call, callers)}
 MEASURES["batch"] = batch_sizes
 
 if __name__ == "__main__":
