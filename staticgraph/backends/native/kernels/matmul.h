@@ -184,7 +184,9 @@ static void matmul_share_task(const sg_kernel *k, sg_int index, sg_int thread) {
 
 static void matmul_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_matmul *p = k->params;
-    const sg_int slot = task % p->slots, column = task / p->slots * p->column_block, items = p->batch.count * p->row_blocks;
+    /* Neighbouring columns start at other rows, or their threads would fight for the lines that lie between them. */
+    const sg_int across = task / p->slots, slot = (task + (p->shares == 1) * (across % 2) * (p->slots / 2)) % p->slots;
+    const sg_int column = across * p->column_block, items = p->batch.count * p->row_blocks;
     char *const scratch = k->scratch + thread * k->scratch_pitch;
     real *const result = p->shares > 1 ? partial_sums(k, p, 0, task) : (real *)(scratch + p->result_at);
     piece w = piece_of(k, column, items * slot / p->slots, 0);
