@@ -149,10 +149,9 @@ class MatmulKernel:
         if self.depth.axes > 1 or self.machine.cpu.portable:
             return self.depth.axes > 1
         item, along = self.machine.itemsize, self.depth.a_stride[0]
-        across = self.rows.a_stride[-1]
-        is_awkward = (
-            along * item % 256 == 0 or along * item > 1024 if by_depth else along != 1 or across * item % 2048 == 0
-        )
+        # Rows that share a set evict the panel of b. A wide panel streams from the second level in any case.
+        evicts_b = self.rows.a_stride[-1] * item % 4096 == 0 and self.machine.cpu.vector_bytes < 64
+        is_awkward = along * item % 256 == 0 or along * item > 1024 if by_depth else along != 1 or evicts_b
         is_large = self.rows.count * self.depth.count * item > 2 * PANEL_BYTES
         return is_awkward and is_large and self.columns.count > 2 * self.machine.panel
 
