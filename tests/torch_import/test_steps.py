@@ -196,9 +196,10 @@ class Reversed(torch.autograd.Function):
         (lambda model, x, y: (h := model(x)).register_hook(print) and h.sum(), "register_hook"),
     ],
 )
-def test_refusals_name_the_line(loss_fn, complaint):
+def test_refusals_name_the_line(loss_fn, complaint, capsys):
     with pytest.raises(sg.Error, match=f"test_steps.py:{loss_fn.__code__.co_firstlineno}: .*{complaint}"):
         Pair(network(), loss_fn=loss_fn).ours(*batch())
+    assert "def forward" not in capsys.readouterr().err
 
 
 def test_what_would_run_only_once_is_refused():

@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as tree
 
 from staticgraph.errors import ArgumentError, Error
@@ -127,8 +128,11 @@ def capture(
 
     def run(model: torch.nn.Module, fakes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = arguments.filled(fakes)
-        with watching_python(model, function), _faithful():
-            outputs, nest = Nest.split(function(model, *args, **kwargs))
+        try:
+            with watching_python(model, function), _faithful():
+                outputs, nest = Nest.split(function(model, *args, **kwargs))
+        except GuardOnDataDependentSymNode as error:  # For this one, PyTorch would print the whole graph so far.
+            raise ArgumentError(DEPENDS_ON_DATA).with_traceback(error.__traceback__) from error
         results.append(nest)
         return outputs
 
