@@ -153,6 +153,22 @@ def test_python_that_looks_at_a_size_is_traced_for_each_outcome():
         pair.step(*batch(size))
 
 
+def test_a_length_that_python_loops_over_beside_a_free_batch():
+    def loss_fn(model, x):
+        return sum(model(x[:, time]).square().mean() for time in range(x.shape[1]))
+
+    pair = Pair(network(), loss_fn=loss_fn)
+    for shape in ((5, 3, 4), (6, 2, 4), (7, 2, 4), (5, 4, 4)):
+        pair.step(torch.randn(shape, dtype=torch.float64))
+
+
+def test_a_constant_that_is_made_while_tracing():
+    def loss_fn(model, x, y):
+        return classify(model, x / torch.sqrt(torch.tensor(3.0, dtype=x.dtype) * 2), y)
+
+    Pair(network(), loss_fn=loss_fn).step(*batch())
+
+
 def test_gradients_stop_where_pytorchs_do():
     def loss_fn(model, x, y):
         scores = model(x)

@@ -14,6 +14,7 @@ from staticgraph.importers.torch.places import origin_of
 
 _LIBRARY = torch.library.Library("staticgraph", "FRAGMENT")
 _LIBRARY.define("stop_gradient(Tensor x) -> Tensor")
+_LIBRARY.impl("stop_gradient", torch.clone, "CPU")  # PyTorch folds small constants while it traces.
 torch.library.register_fake("staticgraph::stop_gradient", torch.empty_like, lib=_LIBRARY)
 
 

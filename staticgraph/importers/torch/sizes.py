@@ -47,7 +47,8 @@ def value_of(symbolic: Any, sizes: Sizes) -> Any:
         raise ShapeError(DEPENDS_ON_DATA)
     if any(isinstance(sizes[symbol], Size) for symbol in expression.free_symbols):
         return _formula(expression, sizes)
-    return symbolic.node.pytype(expression.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()}))
+    numbers = {symbol: sympy.Integer(sizes[symbol]) for symbol in expression.free_symbols}
+    return symbolic.node.pytype(expression.xreplace(numbers))
 
 
 class Guards:
