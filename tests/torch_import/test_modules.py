@@ -129,6 +129,28 @@ def test_a_second_derivative():
     assert sg.compile([x], sg.grad(F.sum(sg.grad(model(x), x)), x))([1, 2]).tolist() == [6, 12]
 
 
+def test_samples_follow_their_distributions():
+    def draw(p):
+        normal = torch.normal(p, 2 * p)
+        return (
+            normal,
+            torch.distributions.Categorical(p).sample(),
+            torch.multinomial(p, 2),
+            torch.multinomial(p, 3, True),
+        )
+
+    sg.seed(0)
+    shares = np.array([0.5, 0.0, 0.3, 0.2], "f4")
+    model = sg.from_torch(Formula(draw), torch.ones(20_000, 4))
+    (p,) = model.inputs
+    normal, one, apart, repeated = sg.compile([p], model(p))(np.tile(shares, (20_000, 1)))
+    np.testing.assert_allclose([normal.mean(0), normal.std(0) / 2], [shares, shares], atol=0.03)
+    for drawn in (one, apart[:, 0], *repeated.T):
+        np.testing.assert_allclose(np.bincount(drawn) / len(drawn), shares, atol=0.015)
+    assert (apart[:, 0] != apart[:, 1]).all() and (apart != 1).all() and (repeated[:, 0] == repeated[:, 1]).any()
+    assert sg.grad(F.sum(model(p)[0]), [p]) == [None]
+
+
 def test_the_manual_runs():
     page, namespace = Path(__file__).parents[2] / "docs/pytorch.md", {}
     for block in re.findall(r"```py\n(.*?)```", page.read_text("utf-8"), re.DOTALL):

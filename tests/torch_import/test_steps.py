@@ -169,6 +169,19 @@ def test_a_constant_that_is_made_while_tracing():
     Pair(network(), loss_fn=loss_fn).step(*batch())
 
 
+def test_distributions():
+    def loss_fn(model, x, y):
+        h, D = model(x), torch.distributions
+        choice, normal = D.Categorical(logits=h), D.Normal(h, h.exp())
+        return (choice.entropy() - choice.log_prob(y)).mean() + D.kl_divergence(normal, D.Normal(0.0, 1.0)).mean()
+
+    pair = Pair(network(), loss_fn=loss_fn)
+    pair.step(*batch(5))
+    pair.step(*batch(7))
+    with pytest.raises(ValueError, match="scale"):  # Eager code still checks.
+        torch.distributions.Normal(0.0, -1.0)
+
+
 def test_gradients_stop_where_pytorchs_do():
     def loss_fn(model, x, y):
         scores = model(x)

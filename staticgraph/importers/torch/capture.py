@@ -88,6 +88,7 @@ def _faithful() -> Iterator[None]:
         mock.patch.object(torch.autograd.Function, "apply", classmethod(_refuse_function)),
         # It reads the mask's values, for a hint that changes no result.
         mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", lambda _, given=None, *rest: given is True),
+        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),  # It branches on their values.
     ):
         yield
     if streams != _streams():

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import staticgraph.functions as F
-from staticgraph.functions import random
-from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, require, working
+from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, require
 from staticgraph.ir.dtypes import FLOAT64, INT64, is_float
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
@@ -69,14 +68,6 @@ def _windows(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     return F.moveaxis(on_axis(x, dim, places), dim % x.ndim + 1, x.ndim)
 
 
-def _uniform(call: Call, low: Any = 0.0, high: Any = 1.0) -> Tensor:
-    return random.uniform(call.shape, low, high, dtype=call.dtype)
-
-
-def _normal(call: Call, mean: float = 0.0, deviation: float = 1.0) -> Tensor:
-    return random.normal(call.shape, dtype=working(call.dtype)) * deviation + mean
-
-
 add_rows(
     {
         "alias clone _to_copy detach lift_fresh_copy prims.convert_element_type": lambda call, x, *rest: x,
@@ -96,14 +87,5 @@ add_rows(
         "full full_like fill.Scalar fill.Tensor": lambda call, like, value, *rest: _filled(call, value),
         "scalar_tensor": lambda call, value, *rest: _filled(call, value),
         "empty.memory_format empty_strided empty_permuted empty_like": lambda call, *rest: _filled(call, 0),
-        "rand rand_like": lambda call, *rest: _uniform(call),
-        "randn randn_like": lambda call, *rest: _normal(call),
-        "uniform": lambda call, x, low, high, generator: _uniform(call, low, high),
-        "normal_functional": lambda call, x, mean, deviation, generator: _normal(call, mean, deviation),
-        "bernoulli": lambda call, p, generator: random.bernoulli(p),
-        "bernoulli.p bernoulli.Tensor": lambda call, x, p, generator: random.bernoulli(p, call.shape),
-        "randint": lambda call, high, *rest: random.randint(0, high, call.shape, dtype=INT64),
-        "randint.low": lambda call, low, high, *rest: random.randint(low, high, call.shape, dtype=INT64),
-        "randperm": lambda call, n, *rest: random.permutation(n),
     }
 )

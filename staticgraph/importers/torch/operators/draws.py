@@ -1,0 +1,42 @@
+"""Random values, from staticgraph's streams."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import staticgraph.functions as F
+from staticgraph.functions import random
+from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, working
+from staticgraph.ir.dtypes import INT64
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.broadcast import broadcast
+
+
+@converts("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float")
+def _normal(call: Call, mean: Any, deviation: Any, *rest: Any) -> Tensor:
+    """In PyTorch its gradient is zero."""
+    dtype = working(call.dtype)
+    return F.stop_gradient(random.normal(call.shape, dtype=dtype) * in_dtype(deviation, dtype) + in_dtype(mean, dtype))
+
+
+@converts("multinomial")
+def _multinomial(call: Call, weights: Tensor, count: int, replacement: bool, generator: Any) -> Tensor:
+    logits = F.log(in_dtype(weights, working(weights.dtype)))
+    if replacement or count == 1:
+        return random.categorical(broadcast(logits[..., None, :], (*call.shape, weights.shape[-1])))
+    return F.top_k(logits + random.gumbel(logits.shape, dtype=logits.dtype), count)[1]
+
+
+add_rows(
+    {
+        "uniform": lambda call, x, low, high, *rest: random.uniform(call.shape, low, high, dtype=call.dtype),
+        "rand rand_like": lambda call, *rest: random.uniform(call.shape, dtype=call.dtype),
+        "randn randn_like": lambda call, *rest: _normal(call, 0.0, 1.0),
+        "normal_functional": lambda call, x, mean, deviation, *rest: _normal(call, mean, deviation),
+        "bernoulli": lambda call, p, *rest: random.bernoulli(p),
+        "bernoulli.p bernoulli.Tensor": lambda call, x, p, *rest: random.bernoulli(p, call.shape),
+        "randint": lambda call, high, *rest: random.randint(0, high, call.shape, dtype=INT64),
+        "randint.low": lambda call, low, high, *rest: random.randint(low, high, call.shape, dtype=INT64),
+        "randperm": lambda call, n, *rest: random.permutation(n),
+    }
+)
