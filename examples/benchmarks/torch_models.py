@@ -19,19 +19,24 @@ WIDTHS = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "
 BART = {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128}
 
 
-def vision(name, **options):
+def import_timm():
     # A CUDA build of torchvision, which timm imports, does not load beside a CPU build of torch without these.
     if "timm" not in sys.modules and version("torch").endswith("+cpu") and not version("torchvision").endswith("+cpu"):
         for operator in ("nms", "qnms"):
             torch.library.define(f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor")
     import timm
 
+    return timm
+
+
+def vision(name, **options):
     batches = [(torch.randn(n, 3, 64, 64), torch.randint(10, (n,))) for n in (8, 8, 6)]
-    model = timm.create_model(name, num_classes=10, drop_path_rate=0.0, **options)
+    model = import_timm().create_model(name, num_classes=10, drop_path_rate=0.0, **options)
     return model, lambda own, x, y: torch.nn.functional.cross_entropy(own(x), y), batches
 
 
 def language(task, kind, **options):
+    import_timm()  # transformers imports torchvision too.
     config = transformers.AutoConfig.for_model(kind, vocab_size=500, use_cache=False, **options)
     model = getattr(transformers, f"AutoModelFor{task}").from_config(config)
     batches = [
@@ -50,6 +55,8 @@ MODELS = {
     "poolformer": lambda: vision("poolformer_s12"),
     "llama": lambda: language("CausalLM", "llama", num_key_value_heads=2, **WIDTHS),
     "gpt_neox": lambda: language("CausalLM", "gpt_neox", **WIDTHS),
+    "mamba": lambda: language("CausalLM", "mamba", hidden_size=32, num_hidden_layers=1),
+    "deberta": lambda: language("MaskedLM", "deberta-v2", **WIDTHS),
     "roberta": lambda: language("MaskedLM", "roberta", **WIDTHS),
     "t5": lambda: language("Seq2SeqLM", "t5", d_model=64, d_ff=128, num_layers=2, decoder_start_token_id=0),
     "bart": lambda: language("Seq2SeqLM", "bart", **BART),
