@@ -6,15 +6,19 @@
 
 SG_LOCAL void list_offsets(sg_int *offsets, const sg_axis_group *group, const sg_int *strides, sg_int first, sg_int count) {
     const sg_int inner = group->axes - 1, step = strides[inner];
-    for (sg_int done = 0; done < count;) {
-        sg_int rest = first + done, start = 0, run = count - done;
-        for (sg_int axis = inner; axis > 0; rest /= group->extent[axis--]) {
-            if (axis == inner) run = SG_MIN(run, group->extent[axis] - rest % group->extent[axis]);
-            start += rest % group->extent[axis] * strides[axis];
+    for (sg_int done = 0; done < count;) { /* Divisions are slow, so each turn lists what the last two axes span. */
+        sg_int rest = first + done, start = 0, at[2] = {0, 0}, ends[2] = {1, 1};
+        for (sg_int axis = inner; axis >= 0; axis--) {
+            const sg_int extent = group->extent[axis], place = axis ? rest % extent : rest;
+            if (inner - axis < 2) at[inner - axis] = place, ends[inner - axis] = axis ? extent : place + count;
+            if (axis < inner) start += place * strides[axis];
+            if (axis) rest /= extent;
         }
-        start += rest * strides[0];
-        for (sg_int i = 0; i < run; i++) offsets[done + i] = start + i * step;
-        done += run;
+        for (; at[1] < ends[1] && done < count; at[0] = 0, at[1]++, start += strides[inner - (inner > 0)]) {
+            const sg_int run = SG_MIN(count - done, ends[0] - at[0]);
+            for (sg_int i = 0; i < run; i++) offsets[done + i] = start + (at[0] + i) * step;
+            done += run;
+        }
     }
 }
 
