@@ -1,6 +1,6 @@
 """Draws the results of `compare.py --json FILE` as bars.
 
-python chart.py FILE > speed.svg
+python chart.py FILE... > speed.svg
 """
 
 import json
@@ -36,4 +36,4 @@ def chart(table):
 
 
 if __name__ == "__main__":
-    print(chart(json.loads(Path(sys.argv[1]).read_text())))
+    print(chart({name: row for path in sys.argv[1:] for name, row in json.loads(Path(path).read_text()).items()}))
