@@ -8,14 +8,6 @@ root="$(cd "$(dirname "$0")/../.." && pwd)"
 folder="${CROSS_FOLDER:-$root/.venv/cross}"
 version=3.11 # From 3.12 on, Python asks Windows for its name in a way that Wine 8 lacks.
 
-system_packages() {
-  [ "$(dpkg-query --show --showformat '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed)" != $# ] || return 0
-  local as_root=(env DEBIAN_FRONTEND=noninteractive)
-  [ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
-  "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" apt-get install -qq --yes --no-install-recommends "$@"
-}
-
 # In the current folder: conda-forge's Python for a platform, the wheels of the dependencies, and our own wheel.
 install_python() {
   local platform="$1" site="$2"
@@ -33,7 +25,7 @@ install_python() {
 }
 
 windows() {
-  system_packages wine wine64
+  "$root/tests/cross/install_debian.sh" wine wine64
   # Wine 8 lacks system calls that later releases of safetensors make.
   install_python win-64 python/Lib/site-packages --platform win_amd64 "$root[ziglang]" safetensors==0.4.0 colorama
   export WINEPREFIX="$PWD/wine" WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml="
@@ -46,7 +38,7 @@ windows() {
 }
 
 aarch64() {
-  system_packages qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+  "$root/tests/cross/install_debian.sh" qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
   install_python linux-aarch64 "python/lib/python$version/site-packages" \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 "$root"
   # The emulated Python starts a cross-compiler, which runs at full speed.
