@@ -143,6 +143,7 @@ class Matmul(Record):
     a_by_depth: bool  # Its rows are adjacent in memory.
     expects_a: bool  # It is a plain matrix that is large enough to prefetch.
     expects_b: bool
+    expects_held: bool  # The packed b is too large to stay in the core's cache.
     a_pitch: int
     tile_pitch: int
     panel_pitch: int  # 0 if each panel takes the place of the last one, like the next.

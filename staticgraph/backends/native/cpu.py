@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -132,18 +132,26 @@ class Machine:
     def threads_for(self, cycles: float) -> int:
         return max(1, min(self.threads, int(2 * cycles / PARALLEL_CYCLES)))
 
-    def product_cycles(self, rows: int, columns: int, depth: int) -> float:
-        """An estimate for the microkernel, on a core that starts two multiply-adds in each cycle."""
+    def _tiles(self, rows: int, columns: int) -> Iterator[tuple[int, int, int]]:
+        """The microkernel's register tiles: how many, of how many rows and vectors."""
         panels, rest = divmod(self.vectors(columns), self.cpu.panel_vectors)
-        step = overhead = 0.0
         for vectors, count in ((self.cpu.panel_vectors, panels), (rest, min(rest, 1))):
             height = self.cpu.tile_rows if vectors == self.cpu.panel_vectors else 8
             full = max(0, ceil_div(rows - 8, height))
             full += 4 < rows - full * height <= height
-            for tile, tiles in ((height, full), (4, max(0, ceil_div(rows - full * height, 4)))):
-                step += count * tiles * max(tile * vectors / 2, (tile + vectors) * 0.6, 4)
-                overhead += count * tiles * (16 + tile * vectors)
-        return step * depth + overhead * (1 + depth // self.most_depth(columns))
+            yield count * full, height, vectors
+            yield count * max(0, ceil_div(rows - full * height, 4)), 4, vectors
+
+    def step_cycles(self, rows: int, columns: int) -> float:
+        """An estimate for one step of the depth, on a core that starts two multiply-adds in each cycle."""
+        return sum(
+            count * max(height * vectors / 2, (height + vectors) * 0.6, 4)
+            for count, height, vectors in self._tiles(rows, columns)
+        )
+
+    def product_cycles(self, rows: int, columns: int, depth: int) -> float:
+        overhead = sum(count * (16 + height * vectors) for count, height, vectors in self._tiles(rows, columns))
+        return self.step_cycles(rows, columns) * depth + overhead * (1 + depth // self.most_depth(columns))
 
 
 class Scratch:

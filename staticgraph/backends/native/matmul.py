@@ -34,7 +34,7 @@ from staticgraph.ops.slicing import pad
 HELD_BYTES = 128  # At the start of the scratch, for the note of what a thread has packed.
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
 SMALL_WEIGHT_BYTES = 4 << 10  # It may be narrower, since the padding of its panel costs little.
-MOST_ROWS_IN_PLACE = 12
+MOST_ROWS_IN_PLACE, MOST_PANELS_IN_PLACE = 12, 4  # With no more of either, packing b does not pay.
 MOST_TURNED_COLUMNS, LEAST_TURNED_DEPTH = 12, 256
 LARGE_WEIGHT_BYTES = 16 << 20  # A second copy of more has to save more.
 
@@ -153,16 +153,17 @@ class MatmulKernel:
         evicts_b = self.rows.a_stride[-1] * item % 4096 == 0 and self.machine.cpu.vector_bytes < 64
         is_awkward = along * item % 256 == 0 or along * item > 1024 if by_depth else along != 1 or evicts_b
         is_large = self.rows.count * self.depth.count * item > 2 * PANEL_BYTES
-        return is_awkward and is_large and self.columns.count > 2 * self.machine.panel
+        return is_awkward and is_large and self.columns.count >= 2 * self.machine.panel
 
     def _b_form(self) -> BForm:
         if self.packed:
             return BForm.PACKED
         if self.machine.cpu.portable or not self.columns.axes == self.columns.b_stride[0] == 1:
             return BForm.GATHERED
-        is_whole = self.depth.axes == 1 and self.depth.b_stride[0] > 0 and self.columns.count % self.machine.lanes == 0
-        is_panel = self.depth.b_stride[0] <= self.machine.panel
-        return BForm.IN_PLACE if is_whole and (is_panel or self.rows.count <= MOST_ROWS_IN_PLACE) else BForm.BY_DEPTH
+        pitch, panel = self.depth.b_stride[0], self.machine.panel
+        is_whole = self.depth.axes == 1 and pitch > 0 and self.columns.count % self.machine.lanes == 0
+        is_narrow = pitch <= panel or (pitch <= MOST_PANELS_IN_PLACE * panel and pitch % panel == 0)
+        return BForm.IN_PLACE if is_whole and (is_narrow or self.rows.count <= MOST_ROWS_IN_PLACE) else BForm.BY_DEPTH
 
     def _params(self) -> contract.Matmul:
         machine, item = self.machine, self.machine.itemsize
@@ -205,6 +206,7 @@ class MatmulKernel:
             a_by_depth=a_by_depth,
             expects_a=self.depth.axes == self.rows.axes == 1 and rows * depth * item > STREAMED_BYTES,
             expects_b=is_plain_b and columns * depth * item > STREAMED_BYTES,
+            expects_held=block.holds_b and 2 * depth * block.columns * item > machine.cpu.cache_bytes,
             a_pitch=machine.odd_lines(a_width),
             tile_pitch=tile_pitch,
             panel_pitch=panel * (panels > 1),

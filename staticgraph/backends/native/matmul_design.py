@@ -8,14 +8,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from staticgraph.backends.native.contract import BForm
-from staticgraph.backends.native.cpu import Machine, ceil_div, even_block
+from staticgraph.backends.native.cpu import Machine, ceil_div, even_block, round_up
 
 CUTS = (1, 1.5, 2, 3, 4, 6, 8, 12, 16)  # Of the largest block, to give the candidates.
-LATE = 0.08  # The share of a task by which the last thread finishes after the others.
-PACK_CYCLES = 0.7  # For each element of b.
-COPY_CYCLES, READ_CYCLES = 0.7, 0.3  # For each element of a, with a copy and without.
-REREAD_CYCLES = 0.2  # For each element of a b that is packed already, and of sums that a later piece adds to.
-PIECE_CYCLES = 400
+LATE = 0.05  # The share of a task by which the last thread finishes after the others.
+PACK_CYCLES, FETCH_CYCLES = 0.6, 0.08  # For each element of b: to pack it, and to bring it into the core's cache.
+COPY_CYCLES, READ_CYCLES = 0.55, 0.2  # For each element of a, with a copy and without.
+NARROW_CYCLES = 0.18  # For each element of a that meets a panel which is not full.
+RUN_CYCLES = 22  # For each run of adjacent rows of a.
+EPILOGUE_CYCLES = 0.2  # For each result, and for each cache that the epilogue's arrays would fill.
+PIECE_CYCLES = 300
 SHARE_CYCLES, MEETING_CYCLES = 1.0, 4000  # For each partial sum that is added, and to wait for them all.
 LARGEST_SHARED = 1 << 16  # Elements of a result whose depth may be divided.
 MOST_HELD_BYTES = 2 << 20  # Of packed b. It is read in order, which the cache that cores share does fast enough.
@@ -42,35 +44,47 @@ class Block(NamedTuple):
     shares: int = 1  # Tasks that divide its depth.
 
 
+def _block_cycles(product: Product, block: Block, rows: float, depth: int) -> float:
+    """Of the products and the epilogue of a block that has so many rows on average."""
+    machine, results = product.machine, rows * block.columns
+    step = machine.step_cycles(block.rows, block.columns) * rows / block.rows + RUN_CYCLES * product.a_by_depth
+    step += rows * (COPY_CYCLES if product.pack_a else READ_CYCLES)
+    step += rows * NARROW_CYCLES * (machine.padded(block.columns) % machine.panel > 0)
+    caches = results * (1 + product.streams) * machine.itemsize / machine.cpu.cache_bytes
+    return (
+        step * depth + ceil_div(depth, block.depth) * PIECE_CYCLES + results * max(0, caches - 0.25) * EPILOGUE_CYCLES
+    )
+
+
 def _cycles(product: Product, block: Block) -> float:
     machine, threads, pieces = product.machine, product.threads, ceil_div(product.depth, block.depth * block.shares)
     depth, row_blocks = min(product.depth, pieces * block.depth), ceil_div(product.rows, block.rows)
     blocks = product.batch * row_blocks * ceil_div(product.columns, block.columns)
-    rounds = ceil_div(blocks * block.shares, threads)
-    each = pieces * (machine.product_cycles(block.rows, block.columns, block.depth) + PIECE_CYCLES)
-    each += (pieces - 1) * block.rows * block.columns * REREAD_CYCLES
-    each += depth * block.rows * (COPY_CYCLES if product.pack_a else READ_CYCLES)
+    rounds, rows = ceil_div(blocks * block.shares, threads), product.rows / row_blocks
+    b_size, cached = depth * block.columns, machine.cpu.cache_bytes / machine.itemsize
     packings = ceil_div(rounds, row_blocks) + (threads > 1) / 2 if block.holds_b else rounds
     packings *= product.b_form in (BForm.BY_DEPTH, BForm.GATHERED)
-    is_far = block.holds_b and depth * block.columns * machine.itemsize > machine.cpu.cache_bytes
-    pack_cycles = PACK_CYCLES * (2 if is_far else 1)
-    b_cycles = depth * block.columns * (pack_cycles * packings + REREAD_CYCLES * max(0, rounds - packings))
-    # What the core's cache holds at once. The next piece's operands and the epilogue's arrays are prefetched into it.
+    fetches = rounds if b_size > cached / 2 else ceil_div(rounds, row_blocks)
+    b_cycles = b_size * (PACK_CYCLES * packings + FETCH_CYCLES * max(0, fetches - packings))
+    # What the core's cache holds at once. The next piece's operands are prefetched into it.
     b_copies = 1 if block.holds_b else {BForm.BY_DEPTH: 2, BForm.GATHERED: 0}.get(product.b_form, 1)
-    held = block.rows * (block.columns * (1 + product.streams / pieces) + block.depth * (2 + product.pack_a))
-    held += b_copies * block.depth * block.columns
-    spilled = 1 + 0.03 * max(0, held * machine.itemsize / machine.cpu.cache_bytes - 0.7)
-    adding = MEETING_CYCLES + ceil_div(blocks, threads) * block.shares * block.rows * block.columns * SHARE_CYCLES
-    return ((rounds + LATE * (threads > 1)) * each + b_cycles) * spilled + adding * (block.shares > 1)
+    held = rows * (block.columns + block.depth * (1 + product.pack_a)) + b_copies * block.depth * block.columns
+    held += block.holds_b * min(b_size, cached) / 4
+    spilled = 1 + 0.05 * max(0, held / cached - 0.35)
+    adding = MEETING_CYCLES + ceil_div(blocks, threads) * block.shares * rows * block.columns * SHARE_CYCLES
+    work = (rounds + LATE * (threads > 1)) * _block_cycles(product, block, rows, depth)
+    return (work + b_cycles) * spilled + adding * (block.shares > 1)
 
 
 def _candidates(product: Product) -> Iterator[Block]:
     machine, rows, depth, columns = product.machine, product.rows, product.depth, product.columns
-    most = machine.cpu.limits.most_side
+    most, tile_rows = machine.cpu.limits.most_side, machine.cpu.tile_rows
     # Read in place down its columns, a takes a line of the nearest cache for each step, as b does.
     most_depth = min(most, machine.most_depth(columns) // (2 if product.a_by_depth and not product.pack_a else 1))
-    heights = {min(rows, even_block(rows, int(0.75 * most / cut), machine.cpu.tile_rows)) for cut in CUTS}
     piece = even_block(depth, most_depth, 4)
+    counts = {ceil_div(rows, int(0.75 * most / cut)) for cut in CUTS}
+    counts |= {round_up(count, product.threads) for count in counts}
+    heights = {min(rows, round_up(ceil_div(rows, count), tile_rows)) for count in counts}
     is_copied = product.b_form in (BForm.BY_DEPTH, BForm.GATHERED)
     units = (machine.panel, machine.lanes) if is_copied else (machine.panel,)  # Finer cuts share out evenly.
     widths = {even_block(columns, int(most / cut), unit) for cut in CUTS for unit in units}

@@ -12,11 +12,6 @@ SG_INLINE void count_by(sg_int *offsets, sg_int count, sg_int step) {
     for (sg_int i = 0; i < count; i++) offsets[i] = i * step;
 }
 
-SG_INLINE void copy_eight(real *to, const real *from) {
-    if (LANES == 8) *(vec *)to = *(const vec *)from; /* GCC would split it. */
-    else sg_memcpy(to, from, 8 * sizeof(real));
-}
-
 /* Four rows of a few columns, each of which is adjacent in `source`. Two such squares share the work where they can. */
 #define TURN(type, in, out, at, low, high, front, back)                                                 \
     do {                                                                                                \
@@ -32,9 +27,7 @@ SG_INLINE void copy_eight(real *to, const real *from) {
 SG_INLINE void turn_rows(real *const lines[4], const real *source, const sg_int *columns, sg_int width) {
     sg_int c = 0;
 #ifndef SG_PORTABLE
-    typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real)), may_alias));
 #if SG_VECTOR_BYTES >= 32 && (defined(__clang__) || __GNUC__ >= 12)
-    typedef real octet __attribute__((vector_size(8 * sizeof(real)), aligned(sizeof(real)), may_alias));
     for (; c + 8 <= width; c += 8) {
         octet in[4];
         UNROLLED for (int j = 0; j < 4; j++) {

@@ -28,14 +28,20 @@ typedef struct {
     sg_int item, batch, row, rows, column, columns, step, depth;
 } piece;
 
+/* Blocks differ by one tile at most, so that threads finish together. */
+SG_INLINE sg_int first_row(const sg_matmul *p, sg_int block) {
+    return block ? (sg_int)((sg_i64)((p->rows.count + SG_TILE_ROWS - 1) / SG_TILE_ROWS) * block / p->row_blocks) * SG_TILE_ROWS : 0;
+}
+
 SG_LOCAL piece piece_of(const sg_kernel *k, sg_int column, sg_int item, sg_int step) {
     const sg_matmul *p = k->params;
-    const sg_int batch = item / p->row_blocks, row = item % p->row_blocks * p->row_block;
+    const sg_int batch = item / p->row_blocks, place = item % p->row_blocks;
+    const sg_int row = first_row(p, place), end = SG_MIN(first_row(p, place + 1), p->rows.count);
     sg_int a_start = 0, b_start = 0;
     if (batch) list_offsets(&a_start, &p->batch, p->batch.a_stride, batch, 1);
     if (batch) list_offsets(&b_start, &p->batch, p->batch.b_stride, batch, 1);
     return (piece){(const real *)k->parts.entry.args[0] + a_start, (const real *)k->parts.entry.args[1] + b_start, item,
-                   batch, row, SG_MIN(p->row_block, p->rows.count - row), column, SG_MIN(p->column_block, p->columns.count - column),
+                   batch, row, end - row, column, SG_MIN(p->column_block, p->columns.count - column),
                    step, SG_MIN(p->depth_block, p->depth.count - step)};
 }
 
@@ -66,21 +72,36 @@ SG_LOCAL void expect_b(lookahead *ahead, const sg_matmul *p, const piece *w, sg_
     else expect_matrix(ahead, w->b + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
 }
 
-/* Copies an a whose rows are adjacent as [tile][step][row], so that a tile reads no lines that are mostly others'. */
-SG_LOCAL void cut_tiles(real *tiles, sg_int pitch, const real *a, const sg_int *steps, sg_int depth, sg_int rows) {
-    enum { STEPS = 4, HEIGHT = SG_TILE_ROWS, WIDE = 8 }; /* A wide copy spills into the next step, which comes later. */
-    sg_int k = 0, done = 0;
-    for (; k + STEPS <= depth; k += STEPS) {
-        const real *from[STEPS];
-        UNROLLED for (int j = 0; j < STEPS; j++) from[j] = a + steps[k + j];
-        real *to = tiles + k * HEIGHT;
-        for (done = 0; done + WIDE <= rows; done += HEIGHT, to += pitch)
-            UNROLLED for (int j = 0; j < STEPS; j++) copy_eight(to + j * HEIGHT, from[j] + done);
-        for (sg_int r = done; r < rows; r++)
-            UNROLLED for (int j = 0; j < STEPS; j++) tiles[r / HEIGHT * pitch + (k + j) * HEIGHT + r % HEIGHT] = from[j][r];
+/* Four steps of a tile, from `row` on. Reads up to eight rows of each. */
+SG_INLINE void cut_four(real *to, const real *const from[4], sg_int row) {
+#if SG_TILE_ROWS == 6 && SG_VECTOR_BYTES >= 32 && !defined(SG_PORTABLE)
+    if (LANES >= 8) { /* Whole vectors, since a store across two lines is slow. */
+        octet in[4];
+        UNROLLED for (int j = 0; j < 4; j++) in[j] = *(const octet *)(from[j] + row);
+        ((octet *)to)[0] = SHUFFLE(in[0], in[1], 0, 1, 2, 3, 4, 5, 8, 9);
+        ((octet *)to)[1] = SHUFFLE(in[1], in[2], 2, 3, 4, 5, 8, 9, 10, 11);
+        ((octet *)to)[2] = SHUFFLE(in[2], in[3], 4, 5, 8, 9, 10, 11, 12, 13);
+        return;
     }
-    for (; k < depth; k++)
-        for (sg_int r = 0; r < rows; r++) tiles[r / HEIGHT * pitch + k * HEIGHT + r % HEIGHT] = a[steps[k] + r];
+#endif
+    UNROLLED for (int j = 0; j < 4; j++) sg_memcpy(to + j * SG_TILE_ROWS, from[j] + row, SG_TILE_ROWS * sizeof(real));
+}
+
+/* Copies an a whose rows are adjacent as [tile][step][row], so that a tile reads no lines that are mostly others'.
+ * The matrix has `readable` rows from here on. */
+SG_LOCAL void cut_tiles(real *tiles, sg_int pitch, const real *a, const sg_int *steps, sg_int depth, sg_int rows, sg_int readable) {
+    enum { HEIGHT = SG_TILE_ROWS };
+    const sg_int whole = SG_MIN(rows + HEIGHT - 1, SG_MAX(0, readable - 8 + HEIGHT)) / HEIGHT, fours = depth / 4 * 4;
+    for (sg_int k = 0; k < fours; k += 4) {
+        const real *const from[4] = {a + steps[k], a + steps[k + 1], a + steps[k + 2], a + steps[k + 3]};
+        real *to = tiles + k * HEIGHT;
+        for (sg_int row = 0; row < whole * HEIGHT; row += HEIGHT, to += pitch)
+            will_write(to + 8 * HEIGHT, 4 * HEIGHT), cut_four(to, from, row);
+    }
+    for (sg_int row = fours < depth ? 0 : whole * HEIGHT; row < rows; row++) {
+        real *const to = tiles + row / HEIGHT * pitch + row % HEIGHT;
+        for (sg_int k = row < whole * HEIGHT ? fours : 0; k < depth; k++) to[k * HEIGHT] = a[steps[k] + row];
+    }
 }
 
 /* Points the product at the piece's a: where it lies, or at a copy. */
@@ -93,7 +114,7 @@ SG_LOCAL void find_a(product *m, const sg_matmul *p, const piece *w, real *copy,
         if (p->rows.axes > 1) m->a_rows = rows;
         else m->a += w->row * m->a_pitch;
     } else if (p->a_by_depth) {
-        cut_tiles(copy, p->a_pitch, w->a + rows[0], depth, w->depth, w->rows);
+        cut_tiles(copy, p->a_pitch, w->a + rows[0], depth, w->depth, w->rows, p->rows.count - w->row);
         for (sg_int r = 0; r < w->rows; r++) rows[r] = r / SG_TILE_ROWS * p->a_pitch + r % SG_TILE_ROWS;
         m->a = copy, m->a_rows = rows, m->in_tiles = 1, m->a_pitch = 1, m->a_step = SG_TILE_ROWS;
     } else {
@@ -107,8 +128,11 @@ SG_LOCAL void cut_rows(real *panels, sg_int pitch, const real *b, const sg_int *
     const sg_int whole = columns / PANEL, rest = columns % PANEL;
     for (sg_int k = 0; k < depth; k++) {
         const real *from = b + rows[k];
-        for (sg_int n = 0; n < whole; n++, from += PANEL)
-            UNROLLED for (sg_int c = 0; c < PANEL; c += LANES) *(vec *)(panels + n * pitch + k * PANEL + c) = *(const vec *)(from + c);
+        for (sg_int n = 0; n < whole; n++, from += PANEL) {
+            real *const to = panels + n * pitch + k * PANEL;
+            will_write(to + 2 * PANEL, PANEL);
+            UNROLLED for (sg_int c = 0; c < PANEL; c += LANES) *(vec *)(to + c) = *(const vec *)(from + c);
+        }
         real *const last = panels + whole * pitch + k * WHOLE_VECTORS(rest);
         const sg_int readable = rows[k] + LANES <= rows[depth - 1] ? WHOLE_VECTORS(rest) : rest; /* Up to a later row. */
         sg_int c = 0;
@@ -144,7 +168,7 @@ SG_LOCAL void sum_pieces(const sg_kernel *k, char *scratch, piece *w, sg_int pie
     const sg_matmul *p = k->params;
     const sg_int tile_size = p->row_block * p->tile_pitch;
     piece *const held = (piece *)scratch; /* Whose b this thread has packed. */
-    real *const earlier = (real *)(scratch + p->earlier_at);
+    real *const earlier = (real *)(scratch + p->earlier_at), *const panels = (real *)(scratch + p->panels_at);
     const int is_held = p->holds_b && held->b == w->b && held->column == w->column;
     const int packs = !is_held && (p->b_form == SG_B_BY_DEPTH || p->b_form == SG_B_GATHERED);
     const int by_rows = p->b_form == SG_B_BY_DEPTH || p->b_form == SG_B_IN_PLACE;
@@ -162,11 +186,13 @@ SG_LOCAL void sum_pieces(const sg_kernel *k, char *scratch, piece *w, sg_int pie
         find_a(&m, p, w, (real *)(scratch + p->a_at), a_rows);
         expect_nothing(&ahead);
         if (next_reads_b && by_rows) expect_b(&ahead, p, &next, 0, next.columns);
+        if (p->expects_held && goes_on && !next_reads_b)
+            expect_span(&ahead, panels + (is_last ? 0 : turn + 1) * p->piece_pitch, p->piece_pitch * sizeof(real), 0, 1);
         if (goes_on) expect_a(&ahead, p, &next);
         if (is_last && block) expect_block(&ahead, &k->parts.store, block);
         const sg_int late = comes_by_panels(p, packs) * w->depth * w->columns * (sg_int)sizeof(real);
         if (late || ahead.size) set_pace(&ahead, late, w->rows / SG_TILE_ROWS * w->depth * WHOLE_VECTORS(w->columns) / PANEL);
-        add_piece(&m, p, w, next_reads_b ? &next : 0, (real *)(scratch + p->panels_at) + turn * p->piece_pitch, packs);
+        add_piece(&m, p, w, next_reads_b ? &next : 0, panels + turn * p->piece_pitch, packs);
         *w = next;
     }
     if (pieces > SG_PIECES_PER_SUM)

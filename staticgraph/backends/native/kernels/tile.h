@@ -87,9 +87,10 @@ SG_INLINE void add_plain_products(vec sum[8][4], const real *a[3], sg_int pitch,
 /* Whole tiles of a plain matrix. Short sums would feel the cost of the tables and of the edge. */
 SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int height, const int vectors) {
     const sg_int pitch = p->a_pitch * (sg_int)sizeof(real), a_step = p->a_step, b_step = p->b_step;
+    const sg_int tail = SG_PREFETCHES && p->depth >= 48 ? 2 * height : 0; /* Steps during which c is fetched. */
     for (; first < end; first += height) {
         trickle soon = {0};
-        if (SG_PREFETCHES && p->ahead->size) soon = take_ahead(p->ahead, p->depth);
+        if (SG_PREFETCHES && p->ahead->size) soon = take_ahead(p->ahead, p->depth - tail);
         vec sum[8][4];
         const real *a[3], *b = p->b;
         UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] = p->a + (p->a_rows ? p->a_rows[first + i] : (first + i) * p->a_pitch);
@@ -99,10 +100,14 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
                 SG_PREFETCH((const void *)soon.at);
                 add_plain_products(sum, a, pitch, a_step, b, height, vectors);
             }
-        for (const real *const stop = p->b + p->depth * b_step; b != stop; b += b_step)
+        for (const real *const stop = p->b + (p->depth - tail) * b_step; b != stop; b += b_step)
             add_plain_products(sum, a, pitch, a_step, b, height, vectors);
         const sg_int c_pitch = p->c_pitch;
         real *c = p->c + first * c_pitch;
+        for (const real *row = c, *const stop = c + tail / 2 * c_pitch; row != stop; row += c_pitch) {
+            will_write(row, vectors * LANES);
+            UNROLLED for (int i = 0; i < 2; i++, b += b_step) add_plain_products(sum, a, pitch, a_step, b, height, vectors);
+        }
         if (p->accumulate)
             UNROLLED for (int i = 0; i < height; i++)
                 UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] += ((vec *)(c + i * c_pitch))[j];

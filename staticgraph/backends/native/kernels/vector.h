@@ -34,9 +34,16 @@ SG_INLINE vec into_exponent(vec x) {
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a < b)){__VA_ARGS__})
 #endif
 typedef real vec __attribute__((vector_size(SG_VECTOR_BYTES), aligned(sizeof(real)), may_alias));
+typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real)), may_alias));
+typedef real octet __attribute__((vector_size(8 * sizeof(real)), aligned(sizeof(real)), may_alias));
 typedef sg_u32 words __attribute__((vector_size(SG_VECTOR_BYTES)));
 
 SG_INLINE vec blend(words mask, vec a, vec b) { return (vec)(((words)a & mask) | ((words)b & ~mask)); }
 /* Moves the low bits of each float32 to where its exponent lies. */
 SG_INLINE vec into_exponent(vec x) { return (vec)((words)x << 23); }
 #endif
+
+/* Stores that miss the nearest cache wait for each other, which prefetches do not. */
+SG_INLINE void will_write(const real *start, const sg_int count) {
+    UNROLLED for (sg_int i = 0; i < count; i += SG_LINE_BYTES / sizeof(real)) SG_PREFETCH_TO_WRITE(start + i);
+}
