@@ -151,6 +151,19 @@ def test_any_blocks_of_a_matmul(shared, rows, depth, columns, transa, transb, co
         compare(lambda a, b: F.matmul(a, b, transa, transb), shapes, seed, 8)
 
 
+@settings(max_examples=EXAMPLES)
+@given(st.integers(7, 150), st.integers(5, 90), st.integers(128, 400), st.integers(1, 3), seeds, thread_counts)
+def test_a_transposed_operand_that_is_copied_a_piece_ahead(rows, depth, columns, stack, seed, threads):
+    """The copy has to serve the piece that it was made for, and no other."""
+    dice = random.Random(seed)
+    block = matmul_design.Block(dice.choice([30, 60]), dice.choice([8, 20, 128]), dice.choice([128, 144]), seed % 3 > 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matmul, "best_block", lambda _: block)
+        patch.setattr(matmul.MatmulKernel, "_packs_a", lambda *_: True)
+        shapes = [(stack, depth, rows), (stack, depth, columns)]
+        compare(lambda a, b: F.matmul(a, b, transa=True), shapes, seed, threads)
+
+
 def test_long_products_do_not_drift():
     x = sg.input("x", (2, 1, 1500, 1000))
     w = sg.parameter(np.ones((1, 1, 1, 1), "f4"))

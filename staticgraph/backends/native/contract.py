@@ -150,6 +150,7 @@ class Matmul(Record):
     piece_pitch: int
     panels_at: int  # Where in the scratch.
     a_at: int
+    second_a: int  # From there to the copy of the next piece of a, if that is made during the products.
     result_at: int
     earlier_at: int
     partials_at: int  # Where in the workspace the shares leave their sums.

@@ -183,6 +183,8 @@ class MatmulKernel:
         panels *= b_form in (BForm.BY_DEPTH, BForm.GATHERED)
         height = machine.cpu.tile_rows
         a_lines, a_width = (ceil_div(block.rows, height), block.depth * height + 8) if a_by_depth else block[:2]
+        a_bytes = pack_a * a_lines * machine.odd_lines(a_width) * item
+        cuts_ahead = pack_a and a_by_depth and self.depth.axes == 1 and block.columns >= 2 * machine.panel
         tile_pitch = machine.pitch(min(block.columns, columns))
         slots = min(batch * row_blocks, self.threads * TASKS_PER_THREAD * 2 if self.threads > 1 else 1)
         self.workspace.take(slots * totals_bytes(self.kernel))
@@ -212,7 +214,8 @@ class MatmulKernel:
             panel_pitch=panel * (panels > 1),
             piece_pitch=panel * panels * block.holds_b,
             panels_at=self.scratch.take(panel * panels * (pieces if block.holds_b else 1) * item),
-            a_at=self.scratch.take(pack_a * a_lines * machine.odd_lines(a_width) * item),
+            a_at=self.scratch.take(a_bytes * (1 + cuts_ahead)),
+            second_a=a_bytes * cuts_ahead,
             result_at=self.scratch.take(block.rows * tile_pitch * item),
             earlier_at=self.scratch.take((pieces > PIECES_PER_SUM) * block.rows * tile_pitch * item),
             partials_at=self.workspace.take(tiles * block.rows * tile_pitch * item),

@@ -19,6 +19,7 @@ RUN_CYCLES = 22  # For each run of adjacent rows of a.
 EPILOGUE_CYCLES = 0.2  # For each result, and for each cache that the epilogue's arrays would fill.
 PIECE_CYCLES = 300
 SHARE_CYCLES, MEETING_CYCLES = 1.0, 4000  # For each partial sum that is added, and to wait for them all.
+MOST_COPIED_STEPS = 128
 LARGEST_SHARED = 1 << 16  # Elements of a result whose depth may be divided.
 MOST_HELD_BYTES = 2 << 20  # Of packed b. It is read in order, which the cache that cores share does fast enough.
 
@@ -79,9 +80,10 @@ def _cycles(product: Product, block: Block) -> float:
 def _candidates(product: Product) -> Iterator[Block]:
     machine, rows, depth, columns = product.machine, product.rows, product.depth, product.columns
     most, tile_rows = machine.cpu.limits.most_side, machine.cpu.tile_rows
-    # Read in place down its columns, a takes a line of the nearest cache for each step, as b does.
-    most_depth = min(most, machine.most_depth(columns) // (2 if product.a_by_depth and not product.pack_a else 1))
-    piece = even_block(depth, most_depth, 4)
+    most_depth = machine.most_depth(columns)
+    if product.a_by_depth:  # It takes a line for each step, often in few sets: in place, of the nearest cache.
+        most_depth = min(most_depth, MOST_COPIED_STEPS) if product.pack_a else most_depth // 2
+    piece = even_block(depth, min(most, most_depth), 4)
     counts = {ceil_div(rows, int(0.75 * most / cut)) for cut in CUTS}
     counts |= {round_up(count, product.threads) for count in counts}
     heights = {min(rows, round_up(ceil_div(rows, count), tile_rows)) for count in counts}

@@ -23,6 +23,7 @@ FLAGS = ("-std=gnu11", "-O2", "-fno-math-errno", "-fno-trapping-math", "-fno-str
 GCC_FLAGS = (
     *("-ftree-vectorize", "-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns"),
     *("-fno-thread-jumps", "-fno-tree-pre"),  # They turn selections into branches, which do not vectorize.
+    "-falign-loops=32",  # Else the microkernel's speed depends on where it happens to lie.
     "-fno-schedule-insns",  # On ARM it moves loads up until the sums of a tile no longer fit the registers.
 )
 

@@ -2,7 +2,7 @@
  * number of strided axes. args: a, b. Transposed operands cost no pass of their own: b is packed a block at a time, and a
  * is read where it lies if the caches allow. A thread that `holds_b` packs a block of columns once for all its rows. */
 #include "gather.h"
-#include "tile.h"
+#include "packing.h"
 
 SG_LOCAL void list_offsets(sg_int *offsets, const sg_axis_group *group, const sg_int *strides, sg_int first, sg_int count) {
     const sg_int inner = group->axes - 1, step = strides[inner];
@@ -72,78 +72,55 @@ SG_LOCAL void expect_b(lookahead *ahead, const sg_matmul *p, const piece *w, sg_
     else expect_matrix(ahead, w->b + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
 }
 
-/* Four steps of a tile, from `row` on. Reads up to eight rows of each. */
-SG_INLINE void cut_four(real *to, const real *const from[4], sg_int row) {
-#if SG_TILE_ROWS == 6 && SG_VECTOR_BYTES >= 32 && !defined(SG_PORTABLE)
-    if (LANES >= 8) { /* Whole vectors, since a store across two lines is slow. */
-        octet in[4];
-        UNROLLED for (int j = 0; j < 4; j++) in[j] = *(const octet *)(from[j] + row);
-        ((octet *)to)[0] = SHUFFLE(in[0], in[1], 0, 1, 2, 3, 4, 5, 8, 9);
-        ((octet *)to)[1] = SHUFFLE(in[1], in[2], 2, 3, 4, 5, 8, 9, 10, 11);
-        ((octet *)to)[2] = SHUFFLE(in[2], in[3], 4, 5, 8, 9, 10, 11, 12, 13);
-        return;
-    }
-#endif
-    UNROLLED for (int j = 0; j < 4; j++) sg_memcpy(to + j * SG_TILE_ROWS, from[j] + row, SG_TILE_ROWS * sizeof(real));
-}
+/* What a thread has in its scratch. */
+typedef struct {
+    piece held; /* Whose b it has packed. */
+    sg_int item, step, steps, side; /* Of that piece's a, so many steps are cut already, into that one of two copies. */
+} stock;
 
-/* Copies an a whose rows are adjacent as [tile][step][row], so that a tile reads no lines that are mostly others'.
- * The matrix has `readable` rows from here on. */
-SG_LOCAL void cut_tiles(real *tiles, sg_int pitch, const real *a, const sg_int *steps, sg_int depth, sg_int rows, sg_int readable) {
-    enum { HEIGHT = SG_TILE_ROWS };
-    const sg_int whole = SG_MIN(rows + HEIGHT - 1, SG_MAX(0, readable - 8 + HEIGHT)) / HEIGHT, fours = depth / 4 * 4;
-    for (sg_int k = 0; k < fours; k += 4) {
-        const real *const from[4] = {a + steps[k], a + steps[k + 1], a + steps[k + 2], a + steps[k + 3]};
-        real *to = tiles + k * HEIGHT;
-        for (sg_int row = 0; row < whole * HEIGHT; row += HEIGHT, to += pitch)
-            will_write(to + 8 * HEIGHT, 4 * HEIGHT), cut_four(to, from, row);
-    }
-    for (sg_int row = fours < depth ? 0 : whole * HEIGHT; row < rows; row++) {
-        real *const to = tiles + row / HEIGHT * pitch + row % HEIGHT;
-        for (sg_int k = row < whole * HEIGHT ? fours : 0; k < depth; k++) to[k * HEIGHT] = a[steps[k] + row];
-    }
+SG_INLINE tiled_copy copy_of(const sg_matmul *p, const piece *w, char *scratch, sg_int side) {
+    const sg_int readable = SG_MAX(0, p->rows.count - w->row - 8 + SG_TILE_ROWS); /* cut_four reads eight rows. */
+    return (tiled_copy){(real *)(scratch + p->a_at + side * p->second_a), w->a + w->row, p->a_pitch, w->rows, w->depth,
+                        SG_MIN(w->rows + SG_TILE_ROWS - 1, readable) / SG_TILE_ROWS};
 }
 
 /* Points the product at the piece's a: where it lies, or at a copy. */
-SG_LOCAL void find_a(product *m, const sg_matmul *p, const piece *w, real *copy, sg_int *rows) {
+SG_LOCAL void find_a(product *m, const sg_matmul *p, const piece *w, char *scratch, sg_int *rows) {
     sg_int depth[SG_MOST_SIDE];
-    if (p->pack_a || p->rows.axes > 1) list_offsets(rows, &p->rows, p->rows.a_stride, w->row, w->rows);
+    if (p->pack_a ? !p->a_by_depth : p->rows.axes > 1) list_offsets(rows, &p->rows, p->rows.a_stride, w->row, w->rows);
     if (p->pack_a) list_offsets(depth, &p->depth, p->depth.a_stride, w->step, w->depth);
     if (!p->pack_a) {
         m->a_pitch = p->rows.a_stride[0], m->a_step = p->depth.a_stride[0], m->a = w->a + w->step * m->a_step;
         if (p->rows.axes > 1) m->a_rows = rows;
         else m->a += w->row * m->a_pitch;
     } else if (p->a_by_depth) {
-        cut_tiles(copy, p->a_pitch, w->a + rows[0], depth, w->depth, w->rows, p->rows.count - w->row);
-        for (sg_int r = 0; r < w->rows; r++) rows[r] = r / SG_TILE_ROWS * p->a_pitch + r % SG_TILE_ROWS;
-        m->a = copy, m->a_rows = rows, m->in_tiles = 1, m->a_pitch = 1, m->a_step = SG_TILE_ROWS;
+        stock *const own = (stock *)scratch;
+        const tiled_copy copy = copy_of(p, w, scratch, p->second_a ? own->side : 0);
+        cut_tiles(&copy, depth, p->second_a && own->item == w->item && own->step == w->step ? own->steps : 0);
+        own->steps = 0;
+        for (sg_int r = 0, start = 0; r < w->rows; start += p->a_pitch)
+            for (sg_int i = 0; i < SG_TILE_ROWS && r < w->rows; i++) rows[r++] = start + i;
+        m->a = copy.tiles, m->a_rows = rows, m->in_tiles = 1, m->a_pitch = 1, m->a_step = SG_TILE_ROWS;
     } else {
+        real *const copy = (real *)(scratch + p->a_at);
         gather(copy, 0, p->a_pitch, w->a, rows, w->rows, depth, w->depth);
         m->a = copy, m->a_pitch = p->a_pitch, m->a_step = 1;
     }
 }
 
-/* All panels of a b whose columns are adjacent, in the order of its memory. */
-SG_LOCAL void cut_rows(real *panels, sg_int pitch, const real *b, const sg_int *rows, sg_int depth, sg_int columns) {
-    const sg_int whole = columns / PANEL, rest = columns % PANEL;
-    for (sg_int k = 0; k < depth; k++) {
-        const real *from = b + rows[k];
-        for (sg_int n = 0; n < whole; n++, from += PANEL) {
-            real *const to = panels + n * pitch + k * PANEL;
-            will_write(to + 2 * PANEL, PANEL);
-            UNROLLED for (sg_int c = 0; c < PANEL; c += LANES) *(vec *)(to + c) = *(const vec *)(from + c);
-        }
-        real *const last = panels + whole * pitch + k * WHOLE_VECTORS(rest);
-        const sg_int readable = rows[k] + LANES <= rows[depth - 1] ? WHOLE_VECTORS(rest) : rest; /* Up to a later row. */
-        sg_int c = 0;
-        UNROLLED for (int j = 0; j < SG_PANEL_VECTORS; j++)
-            if (c + LANES <= readable) *(vec *)(last + c) = *(const vec *)(from + c), c += LANES;
-        for (; c < rest; c++) last[c] = from[c];
-    }
+/* Multiplies a full panel, and meanwhile cuts the next piece's a. */
+SG_LOCAL void multiply_and_cut(const product *m, const sg_matmul *p, const piece *next, char *scratch) {
+    stock *const own = (stock *)scratch;
+    tiled_copy copy = copy_of(p, next, scratch, own->side ^= 1);
+    copy.source += next->step * p->depth.a_stride[0];
+    own->item = next->item, own->step = next->step;
+    own->steps = multiply_while_cutting(m, &copy, p->depth.a_stride[0]);
 }
 
-/* Adds a piece's products to the tile. With `packs`, its panels of b have yet to be filled. */
-SG_LOCAL void add_piece(product *m, const sg_matmul *p, const piece *w, const piece *next, real *panels, int packs) {
+/* Adds a piece's products to the tile. With `packs`, its panels of b have yet to be filled. `next_b` is `next` if
+ * that has to read b. */
+SG_LOCAL void add_piece(product *m, const sg_matmul *p, const piece *w, const piece *next, const piece *next_b, char *scratch,
+                        real *panels, int packs) {
     sg_int depth[SG_MOST_SIDE], columns[PANEL];
     real *const result = m->c;
     if (packs) list_offsets(depth, &p->depth, p->depth.b_stride, w->step, w->depth);
@@ -157,9 +134,10 @@ SG_LOCAL void add_piece(product *m, const sg_matmul *p, const piece *w, const pi
             list_offsets(columns, &p->columns, p->columns.b_stride, w->column + n, width);
             gather(panels, 0, m->b_step, w->b, depth, w->depth, columns, width);
         }
-        if (comes_by_panels(p, packs) && (next || !is_last)) /* The next panel is needed before all else. */
-            expect_b(m->ahead, p, is_last ? next : w, is_last ? 0 : n + PANEL, PANEL);
-        multiply(m, width);
+        if (comes_by_panels(p, packs) && (next_b || !is_last)) /* The next panel is needed before all else. */
+            expect_b(m->ahead, p, is_last ? next_b : w, is_last ? 0 : n + PANEL, PANEL);
+        if (SG_PREFETCHES && p->second_a && next && width == PANEL && n + 2 * PANEL > w->columns) multiply_and_cut(m, p, next, scratch);
+        else multiply(m, width);
     }
 }
 
@@ -167,7 +145,7 @@ SG_LOCAL void add_piece(product *m, const sg_matmul *p, const piece *w, const pi
 SG_LOCAL void sum_pieces(const sg_kernel *k, char *scratch, piece *w, sg_int pieces, real *result, const sg_block *block) {
     const sg_matmul *p = k->params;
     const sg_int tile_size = p->row_block * p->tile_pitch;
-    piece *const held = (piece *)scratch; /* Whose b this thread has packed. */
+    piece *const held = &((stock *)scratch)->held;
     real *const earlier = (real *)(scratch + p->earlier_at), *const panels = (real *)(scratch + p->panels_at);
     const int is_held = p->holds_b && held->b == w->b && held->column == w->column;
     const int packs = !is_held && (p->b_form == SG_B_BY_DEPTH || p->b_form == SG_B_GATHERED);
@@ -183,7 +161,7 @@ SG_LOCAL void sum_pieces(const sg_kernel *k, char *scratch, piece *w, sg_int pie
         const int next_reads_b = goes_on && (is_last ? !p->holds_b || next.b != w->b : !is_held);
         product m = {.c = result, .c_pitch = p->tile_pitch, .rows = w->rows, .taps = 1, .depth = w->depth, .ahead = &ahead};
         m.accumulate = turn % SG_PIECES_PER_SUM != 0;
-        find_a(&m, p, w, (real *)(scratch + p->a_at), a_rows);
+        find_a(&m, p, w, scratch, a_rows);
         expect_nothing(&ahead);
         if (next_reads_b && by_rows) expect_b(&ahead, p, &next, 0, next.columns);
         if (p->expects_held && goes_on && !next_reads_b)
@@ -192,7 +170,7 @@ SG_LOCAL void sum_pieces(const sg_kernel *k, char *scratch, piece *w, sg_int pie
         if (is_last && block) expect_block(&ahead, &k->parts.store, block);
         const sg_int late = comes_by_panels(p, packs) * w->depth * w->columns * (sg_int)sizeof(real);
         if (late || ahead.size) set_pace(&ahead, late, w->rows / SG_TILE_ROWS * w->depth * WHOLE_VECTORS(w->columns) / PANEL);
-        add_piece(&m, p, w, next_reads_b ? &next : 0, panels + turn * p->piece_pitch, packs);
+        add_piece(&m, p, w, goes_on ? &next : 0, next_reads_b ? &next : 0, scratch, panels + turn * p->piece_pitch, packs);
         *w = next;
     }
     if (pieces > SG_PIECES_PER_SUM)
@@ -234,7 +212,8 @@ static void matmul_task(const sg_kernel *k, sg_int task, sg_int thread) {
 
 SG_EXPORT void sg_run_matmul(const sg_kernel *k, const sg_runner *runner) {
     const sg_matmul *p = k->params;
-    for (sg_int thread = 0; thread < k->threads && p->holds_b; thread++) ((piece *)(k->scratch + thread * k->scratch_pitch))->b = 0;
+    for (sg_int thread = 0; thread < k->threads && (p->holds_b || p->second_a); thread++)
+        *(stock *)(k->scratch + thread * k->scratch_pitch) = (stock){0};
     if (p->shares > 1) runner->parallel(k, matmul_share_task, p->shares * p->slots * p->column_blocks);
     sg_run_with_totals(k, runner, matmul_task, p->slots * p->column_blocks, p->slots);
 }

@@ -18,6 +18,9 @@ typedef struct {
     lookahead *ahead;
 } product;
 
+/* Written out in the loops, this has GCC move the sums from register to register at each step. */
+SG_INLINE vec add_product(vec sum, real x, vec column) { return sum + x * column; }
+
 SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index, const real *b, const int height, const int vectors,
                     const int lanewise) {
     SG_OPAQUE(*index); /* Keeps one index for all rows, where GCC would work out each address. */
@@ -26,7 +29,8 @@ SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index
     UNROLLED for (int j = 0; j < vectors; j++) column[j] = ((const vec *)b)[j];
     UNROLLED for (int i = 0; i < height; i++)
         UNROLLED for (int j = 0; j < vectors; j++)
-            sum[i][j] += lanewise ? *(const vec *)(a[i] + at) * column[j] : a[i][at] * column[j];
+            if (lanewise) sum[i][j] += *(const vec *)(a[i] + at) * column[j];
+            else sum[i][j] = add_product(sum[i][j], a[i][at], column[j]);
 }
 
 /* Rows from `first` on, of which `height` at most; the last is repeated to fill the tile. With `lanewise`, a is a
@@ -79,9 +83,17 @@ SG_INLINE void add_plain_products(vec sum[8][4], const real *a[3], sg_int pitch,
     UNROLLED for (int i = 0; i < height; i++) {
         if (i % 3 == 0) SG_OPAQUE(a[i / 3]);
         const real x = *(const real *)((const char *)a[i / 3] + i % 3 * pitch);
-        UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] += x * column[j];
+        UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = add_product(sum[i][j], x, column[j]);
     }
     UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] += step;
+}
+
+SG_INLINE void finish_tile(vec sum[8][4], real *c, sg_int pitch, int accumulate, const int height, const int vectors) {
+    if (accumulate)
+        UNROLLED for (int i = 0; i < height; i++)
+            UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] += ((vec *)(c + i * pitch))[j];
+    UNROLLED for (int i = 0; i < height; i++, c += pitch)
+        UNROLLED for (int j = 0; j < vectors; j++) ((vec *)c)[j] = sum[i][j];
 }
 
 /* Whole tiles of a plain matrix. Short sums would feel the cost of the tables and of the edge. */
@@ -103,16 +115,12 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
         for (const real *const stop = p->b + (p->depth - tail) * b_step; b != stop; b += b_step)
             add_plain_products(sum, a, pitch, a_step, b, height, vectors);
         const sg_int c_pitch = p->c_pitch;
-        real *c = p->c + first * c_pitch;
+        real *const c = p->c + first * c_pitch;
         for (const real *row = c, *const stop = c + tail / 2 * c_pitch; row != stop; row += c_pitch) {
             will_write(row, vectors * LANES);
             UNROLLED for (int i = 0; i < 2; i++, b += b_step) add_plain_products(sum, a, pitch, a_step, b, height, vectors);
         }
-        if (p->accumulate)
-            UNROLLED for (int i = 0; i < height; i++)
-                UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] += ((vec *)(c + i * c_pitch))[j];
-        UNROLLED for (int i = 0; i < height; i++, c += c_pitch)
-            UNROLLED for (int j = 0; j < vectors; j++) ((vec *)c)[j] = sum[i][j];
+        finish_tile(sum, c, c_pitch, p->accumulate, height, vectors);
     }
 }
 
