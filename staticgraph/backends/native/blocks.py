@@ -57,28 +57,32 @@ def _placer(shape: Ints, tile: Tile, strides: Sequence[Ints], number: Numbers) -
     return lambda strides: offset(((text, loop.stride(strides)) for loop, text in indices), number)
 
 
-def _steps_if_large(access: Access, tile: Tile) -> tuple[list[int], list[int]]:
-    """The strides of the loops over rows, and over columns. There are none for an array that stays in the cache."""
+def _loops_if_large(access: Access, tile: Tile) -> tuple[list[tuple[int, int]], list[int]]:
+    """The extents and strides of the loops over rows, and the strides of those over columns. There are none for an
+    array that stays in the cache."""
     if len(access.shape) != len(tile.row_axes + tile.column_axes) or access.buffer.nbytes <= STREAMED_BYTES:
         return [], []
-    rows, columns = (merge_axes(access.shape, axes, [access.strides]) for axes in (tile.row_axes, tile.column_axes))
-    return [loop.stride(access.strides) for loop in rows], [loop.stride(access.strides) for loop in columns]
+    strides = access.strides
+    rows, columns = (merge_axes(access.shape, axes, [strides]) for axes in (tile.row_axes, tile.column_axes))
+    return [(loop.extent, loop.stride(strides)) for loop in rows], [loop.stride(strides) for loop in columns]
 
 
 def _streams(args: Sequence[Access], tile: Tile) -> list[int]:
-    """The large arrays that lie as evenly spaced rows of adjacent columns, each once."""
+    """The large arrays that lie as evenly spaced rows of adjacent columns, or as a stack of such matrices."""
     streams: list[int] = []
     for place, access in enumerate(args):
-        rows, columns = _steps_if_large(access, tile)
-        if len(rows) == 1 and rows[0] and columns == [1]:
-            streams += [place, rows[0] * access.dtype.itemsize, access.dtype.itemsize]
+        rows, columns = _loops_if_large(access, tile)
+        if len(rows) in (1, 2) and rows[-1][1] and columns == [1]:
+            item, (height, pitch) = access.dtype.itemsize, rows[-1]
+            jump = rows[0][1] - height * pitch if len(rows) == 2 else 0
+            streams += [place, pitch * item, item, height, jump * item]
     return [*streams, -1]
 
 
 def _lies_by_columns(access: Access, tile: Tile) -> bool:
     """As a large image that has its channels first."""
-    rows, columns = _steps_if_large(access, tile)
-    return bool(rows and columns) and rows[-1] == 1 and columns[-1] * access.dtype.itemsize >= 4 * LINE_BYTES
+    rows, columns = _loops_if_large(access, tile)
+    return bool(rows and columns) and rows[-1][1] == 1 and columns[-1] * access.dtype.itemsize >= 4 * LINE_BYTES
 
 
 def _in_strips(width: int, nest: Callable[[int], list[str]]) -> list[str]:

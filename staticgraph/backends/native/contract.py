@@ -62,7 +62,8 @@ class Part(Record):
     function: Annotated[Unit, "void (*{})(void)"]
     args: Annotated[Sequence[Access], "void **{}"] = ()
     numbers: Longs = ()  # The extents and strides that are not in its text.
-    streams: Longs = (-1,)  # For prefetching: an argument, its bytes per row and per column; and so on, until -1.
+    # For prefetching: an argument, its bytes per row and per column, and after how many rows it skips how many bytes.
+    streams: Longs = (-1,)  # And so on, until -1.
 
 
 class Parts(Record):
@@ -144,6 +145,7 @@ class Matmul(Record):
     expects_a: bool  # It is a plain matrix that is large enough to prefetch.
     expects_b: bool
     expects_held: bool  # The packed b is too large to stay in the core's cache.
+    a_step: int  # Along the depth, where that is even.
     a_pitch: int
     tile_pitch: int
     panel_pitch: int  # 0 if each panel takes the place of the last one, like the next.

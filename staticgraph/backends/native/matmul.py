@@ -132,7 +132,10 @@ class MatmulKernel:
         self.batch, self.rows, self.columns = (
             group(op.out[axis] for axis in axes) for axes in (batch, rows, self.column_axes)
         )
-        self.depth = group(sorted(op.roles.depth, key=lambda label: 0 if self.packed else -abs(a_strides[label])))
+        depth = sorted(op.roles.depth, key=lambda label: 0 if self.packed else -abs(a_strides[label]))
+        self.depth = group(depth)
+        # Between the steps of a, if they are evenly spaced. Those of b need not be.
+        self.a_step = self.depth.a_stride[-1] if len(merge_axes(sizes, depth, [a_strides])) <= 1 else None
         self.threads = machine.threads_for(self.batch.count * self._cycles())
         self.scratch, self.workspace = Scratch(HELD_BYTES), Scratch()
         self.params = self._params()
@@ -146,9 +149,9 @@ class MatmulKernel:
 
     def _packs_a(self, by_depth: bool) -> bool:
         """Strides that meet few sets of the cache, or many pages, make a copy pay if several panels read it."""
-        if self.depth.axes > 1 or self.machine.cpu.portable:
-            return self.depth.axes > 1
-        item, along = self.machine.itemsize, self.depth.a_stride[0]
+        if self.a_step is None or self.machine.cpu.portable:
+            return self.a_step is None
+        item, along = self.machine.itemsize, self.a_step
         # Rows that share a set evict the panel of b. A wide panel streams from the second level in any case.
         evicts_b = self.rows.a_stride[-1] * item % 4096 == 0 and self.machine.cpu.vector_bytes < 64
         is_awkward = along * item % 256 == 0 or along * item > 1024 if by_depth else along != 1 or evicts_b
@@ -184,11 +187,12 @@ class MatmulKernel:
         height = machine.cpu.tile_rows
         a_lines, a_width = (ceil_div(block.rows, height), block.depth * height + 8) if a_by_depth else block[:2]
         a_bytes = pack_a * a_lines * machine.odd_lines(a_width) * item
-        cuts_ahead = pack_a and a_by_depth and self.depth.axes == 1 and block.columns >= 2 * machine.panel
+        cuts_ahead = pack_a and a_by_depth and self.a_step is not None and block.columns >= 2 * machine.panel
         tile_pitch = machine.pitch(min(block.columns, columns))
         slots = min(batch * row_blocks, self.threads * TASKS_PER_THREAD * 2 if self.threads > 1 else 1)
         self.workspace.take(slots * totals_bytes(self.kernel))
         tiles = (block.shares > 1) * block.shares * slots * ceil_div(columns, block.columns)
+        a_size = min(batch * rows * depth * item, self.operands[0].buffer.nbytes)
         is_plain_b = self.packed or self.depth.axes == self.columns.axes == 1
         return contract.Matmul(
             batch=self.batch,
@@ -206,9 +210,10 @@ class MatmulKernel:
             holds_b=block.holds_b,
             pack_a=pack_a,
             a_by_depth=a_by_depth,
-            expects_a=self.depth.axes == self.rows.axes == 1 and rows * depth * item > STREAMED_BYTES,
+            expects_a=self.a_step is not None and self.rows.axes == 1 and a_size > STREAMED_BYTES,
             expects_b=is_plain_b and columns * depth * item > STREAMED_BYTES,
             expects_held=block.holds_b and 2 * depth * block.columns * item > machine.cpu.cache_bytes,
+            a_step=self.a_step or 0,
             a_pitch=machine.odd_lines(a_width),
             tile_pitch=tile_pitch,
             panel_pitch=panel * (panels > 1),

@@ -28,9 +28,10 @@ SG_INLINE void expect_span(lookahead *ahead, const void *start, sg_int bytes, sg
 
 /* What `part` will touch for a block. */
 SG_LOCAL void expect_block(lookahead *ahead, const sg_part *part, const sg_block *b) {
-    for (const sg_int *stream = part->streams; SG_PREFETCHES && stream[0] >= 0; stream += 3) {
+    for (const sg_int *stream = part->streams; SG_PREFETCHES && stream[0] >= 0; stream += 5) {
         const sg_int row_bytes = stream[1], bytes = b->columns * stream[2], pitch = b->row_step * row_bytes;
-        const char *const start = (const char *)part->args[stream[0]] + b->row * row_bytes + b->column * stream[2];
+        const sg_int jumps = stream[4] ? b->row / stream[3] * stream[4] : 0;
+        const char *const start = (const char *)part->args[stream[0]] + b->row * row_bytes + jumps + b->column * stream[2];
         if (bytes == pitch) expect_span(ahead, start, bytes * b->rows, b->line_step * row_bytes, b->lines);
         else
             for (sg_int line = 0; line < b->lines; line++)
@@ -44,24 +45,24 @@ SG_LOCAL void set_pace(lookahead *ahead, sg_int to_come, sg_int steps) {
     if (to_come) ahead->pace = SG_MIN(SG_LINE_BYTES, 4 + (to_come + to_come / 2) / SG_MAX(steps, 1));
 }
 
-/* Where to prefetch at each of the next `steps` steps of the inner loop, a line at most: along `runs` runs, for `length`
- * steps each. Short runs are fetched at once instead. */
+/* Where to prefetch at each of the next `turns` turns of the inner loop, a line at most: along `runs` runs, for `length`
+ * turns each. Short runs are fetched at once instead. */
 typedef struct {
     sg_uint at;
     sg_int step, runs, length, jump;
 } trickle;
 
-SG_LOCAL trickle take_ahead(lookahead *ahead, sg_int steps) {
+SG_LOCAL trickle take_ahead(lookahead *ahead, sg_int steps, sg_int turns) {
     trickle next = {0};
     for (sg_int room = steps * ahead->pace, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
         span *const s = &ahead->spans[ahead->size - 1];
-        const sg_int most = SG_MAX(SG_LINE_BYTES, SG_MIN(2 * room, steps * SG_LINE_BYTES)); /* Better a whole run than a scrap. */
+        const sg_int most = SG_MAX(SG_LINE_BYTES, SG_MIN(2 * room, turns * SG_LINE_BYTES)); /* Better a whole run than a scrap. */
         const sg_int bytes = SG_MIN(s->bytes - ahead->offset, most);
         const sg_uint start = s->start + ahead->offset;
         sg_int runs = 1;
         if (bytes > 4 * SG_LINE_BYTES) {
             if (!ahead->offset) runs = SG_MIN(s->count, (sg_u32)SG_MIN(room + bytes - 1, most) / (sg_u32)bytes);
-            const sg_int length = (sg_u32)steps / (sg_u32)runs, step = (sg_u32)(bytes + length - 1) / (sg_u32)length;
+            const sg_int length = (sg_u32)turns / (sg_u32)runs, step = (sg_u32)(bytes + length - 1) / (sg_u32)length;
             next = (trickle){start, step, runs, length, s->pitch - step * length}, room = 0;
         } else
             for (sg_int at = 0; at < bytes; at += SG_LINE_BYTES, burst--) SG_PREFETCH((const void *)(start + at));

@@ -6,20 +6,20 @@
 
 SG_LOCAL void list_offsets(sg_int *offsets, const sg_axis_group *group, const sg_int *strides, sg_int first, sg_int count) {
     const sg_int inner = group->axes - 1, step = strides[inner];
-    for (sg_int done = 0; done < count;) { /* Divisions are slow, so each turn lists what the last two axes span. */
-        sg_int rest = first + done, start = 0, at[2] = {0, 0}, ends[2] = {1, 1};
-        for (sg_int axis = inner; axis >= 0; axis--) {
-            const sg_int extent = group->extent[axis], place = axis ? rest % extent : rest;
-            if (inner - axis < 2) at[inner - axis] = place, ends[inner - axis] = axis ? extent : place + count;
-            if (axis < inner) start += place * strides[axis];
-            if (axis) rest /= extent;
+    sg_int period = 1, done = 0; /* Divisions are slow, and the offsets repeat with each step of the first axis. */
+    for (sg_int axis = 1; axis <= inner; axis++) period *= group->extent[axis];
+    while (done < (inner ? SG_MIN(count, period) : count)) {
+        sg_int rest = first + done, start = 0, run = count - done;
+        for (sg_int axis = inner; axis; rest /= group->extent[axis--]) {
+            const sg_int place = rest % group->extent[axis];
+            if (axis == inner) run = SG_MIN(run, group->extent[axis] - place);
+            start += place * strides[axis];
         }
-        for (; at[1] < ends[1] && done < count; at[0] = 0, at[1]++, start += strides[inner - (inner > 0)]) {
-            const sg_int run = SG_MIN(count - done, ends[0] - at[0]);
-            for (sg_int i = 0; i < run; i++) offsets[done + i] = start + (at[0] + i) * step;
-            done += run;
-        }
+        start += rest * strides[0];
+        for (sg_int i = 0; i < run; i++) offsets[done + i] = start + i * step;
+        done += run;
     }
+    for (const sg_int jump = strides[0]; done < count; done++) offsets[done] = offsets[done - period] + jump;
 }
 
 /* A block of the result, and the part of the depth that is being added to it. */
@@ -53,7 +53,7 @@ SG_LOCAL void expect_matrix(lookahead *ahead, const real *start, sg_int down, sg
 }
 
 SG_INLINE void expect_a(lookahead *ahead, const sg_matmul *p, const piece *w) {
-    const sg_int down = p->rows.a_stride[0], across = p->depth.a_stride[0];
+    const sg_int down = p->rows.a_stride[0], across = p->a_step;
     if (p->expects_a) expect_matrix(ahead, w->a + w->row * down + w->step * across, down, across, w->rows, w->depth);
 }
 
@@ -90,7 +90,7 @@ SG_LOCAL void find_a(product *m, const sg_matmul *p, const piece *w, char *scrat
     if (p->pack_a ? !p->a_by_depth : p->rows.axes > 1) list_offsets(rows, &p->rows, p->rows.a_stride, w->row, w->rows);
     if (p->pack_a) list_offsets(depth, &p->depth, p->depth.a_stride, w->step, w->depth);
     if (!p->pack_a) {
-        m->a_pitch = p->rows.a_stride[0], m->a_step = p->depth.a_stride[0], m->a = w->a + w->step * m->a_step;
+        m->a_pitch = p->rows.a_stride[0], m->a_step = p->a_step, m->a = w->a + w->step * m->a_step;
         if (p->rows.axes > 1) m->a_rows = rows;
         else m->a += w->row * m->a_pitch;
     } else if (p->a_by_depth) {
@@ -112,9 +112,9 @@ SG_LOCAL void find_a(product *m, const sg_matmul *p, const piece *w, char *scrat
 SG_LOCAL void multiply_and_cut(const product *m, const sg_matmul *p, const piece *next, char *scratch) {
     stock *const own = (stock *)scratch;
     tiled_copy copy = copy_of(p, next, scratch, own->side ^= 1);
-    copy.source += next->step * p->depth.a_stride[0];
+    copy.source += next->step * p->a_step;
     own->item = next->item, own->step = next->step;
-    own->steps = multiply_while_cutting(m, &copy, p->depth.a_stride[0]);
+    own->steps = multiply_while_cutting(m, &copy, p->a_step);
 }
 
 /* Adds a piece's products to the tile. With `packs`, its panels of b have yet to be filled. `next_b` is `next` if

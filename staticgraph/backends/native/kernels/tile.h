@@ -38,7 +38,7 @@ SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index
 SG_INLINE void register_tile(const product *p, sg_int first, const int height, const int vectors, const int lanewise) {
     const int prefetches = SG_PREFETCHES && height > 4;
     trickle soon = {0};
-    if (prefetches && p->ahead->size) soon = take_ahead(p->ahead, p->taps * p->depth);
+    if (prefetches && p->ahead->size) soon = take_ahead(p->ahead, p->taps * p->depth, p->taps * p->depth);
     vec sum[8][4];
     const real *a[8];
     const sg_int last = p->rows - 1, a_step = p->a_step, b_step = p->b_step, depth = p->depth;
@@ -98,28 +98,33 @@ SG_INLINE void finish_tile(vec sum[8][4], real *c, sg_int pitch, int accumulate,
 
 /* Whole tiles of a plain matrix. Short sums would feel the cost of the tables and of the edge. */
 SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int height, const int vectors) {
+    /* With few registers a step is short, and the counting and prefetching of a turn are better shared by several. */
+    const int turn = SG_PREFETCHES && SG_PANEL_VECTORS == 2 && vectors == 2 ? 3 : 1;
     const sg_int pitch = p->a_pitch * (sg_int)sizeof(real), a_step = p->a_step, b_step = p->b_step;
     const sg_int tail = SG_PREFETCHES && p->depth >= 48 ? 2 * height : 0; /* Steps during which c is fetched. */
+    const sg_int turns = (p->depth - tail) / turn;
     for (; first < end; first += height) {
         trickle soon = {0};
-        if (SG_PREFETCHES && p->ahead->size) soon = take_ahead(p->ahead, p->depth - tail);
+        if (SG_PREFETCHES && p->ahead->size && turns) soon = take_ahead(p->ahead, p->depth - tail, turns);
         vec sum[8][4];
         const real *a[3], *b = p->b;
         UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] = p->a + (p->a_rows ? p->a_rows[first + i] : (first + i) * p->a_pitch);
         UNROLLED for (int i = 0; i < height; i++) UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = (vec){0};
+#define STEPS(count) UNROLLED for (int i = 0; i < count; i++, b += b_step) add_plain_products(sum, a, pitch, a_step, b, height, vectors)
         for (; soon.runs; soon.runs--, soon.at += soon.jump)
-            for (const real *const stop = b + soon.length * b_step; b != stop; b += b_step, soon.at += soon.step) {
+            for (const real *const stop = b + soon.length * turn * b_step; b != stop; soon.at += soon.step) {
                 SG_PREFETCH((const void *)soon.at);
-                add_plain_products(sum, a, pitch, a_step, b, height, vectors);
+                STEPS(turn);
             }
-        for (const real *const stop = p->b + (p->depth - tail) * b_step; b != stop; b += b_step)
-            add_plain_products(sum, a, pitch, a_step, b, height, vectors);
+        for (const real *const stop = p->b + turns * turn * b_step; b != stop;) STEPS(turn);
+        for (const real *const stop = p->b + (p->depth - tail) * b_step; turn > 1 && b != stop;) STEPS(1);
         const sg_int c_pitch = p->c_pitch;
         real *const c = p->c + first * c_pitch;
         for (const real *row = c, *const stop = c + tail / 2 * c_pitch; row != stop; row += c_pitch) {
             will_write(row, vectors * LANES);
-            UNROLLED for (int i = 0; i < 2; i++, b += b_step) add_plain_products(sum, a, pitch, a_step, b, height, vectors);
+            STEPS(2);
         }
+#undef STEPS
         finish_tile(sum, c, c_pitch, p->accumulate, height, vectors);
     }
 }
