@@ -19,6 +19,7 @@ from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.shaping import Ints
 
+ROWS_AHEAD, COLUMNS_AHEAD = 3, 256  # Which results an epilogue prefetches. The processor follows a longer row itself.
 STRIP = 8  # Columns that can each be walked down at once, even if all fall into one set of the cache.
 
 
@@ -115,6 +116,13 @@ def _every_row(lines: Sequence[str]) -> list[str]:
     return braces("for (sg_int line = 0; line < b.lines; line++) for (sg_int r = 0; r < b.rows; r++)", lines)
 
 
+def _prefetch_writes(elements: Sequence[str], width: object) -> list[str]:
+    """For a later row. Stores that miss the nearest cache wait for each other, which prefetches do not."""
+    row = f"const sg_int row SG_UNUSED = b.row + line * b.line_step + (r + {ROWS_AHEAD}) * b.row_step;"
+    head = f"for (sg_int i = 0; SG_PREFETCHES && i < SG_MIN({width}, {COLUMNS_AHEAD}); i += 16)"
+    return braces(head, [row, *(f"SG_PREFETCH_TO_WRITE(&{element});" for element in elements)]) if elements else []
+
+
 def _shuffle(tile: Tile, width: object, into_tile: bool) -> list[str]:
     ends = [(f"tile[{j * tile.plane} + i]", f"cells[i * {tile.interleave} + {j}]") for j in range(tile.interleave)]
     return vector_loop(f"{width} / {tile.interleave}", [f"{a} = {b};" if into_tile else f"{b} = {a};" for a, b in ends])
@@ -181,6 +189,11 @@ class Epilogue:
         ]
         return braces("for (sg_int line = 0, r = 0; line < b.lines;)", run)
 
+    def _streamed_writes(self, body: Body) -> list[str]:
+        """The current element of each large result whose columns are adjacent."""
+        writes = (access for node, access in self.kernel.writes.items() if node.op.kind is not Kind.REDUCE)
+        return [body.target(access) for access in writes if _loops_if_large(access, self.tile)[1] == [1]]
+
     def store(self) -> Part:
         body, tile, kind = self._body(), self.tile, value_type(self.anchor.dtype)
         body.define(self.anchor, "tile[i]" if tile.interleave == 1 else "cells[i]")
@@ -188,11 +201,11 @@ class Epilogue:
             if node.op.kind is not Kind.REDUCE:
                 body.compute(node)
         body.fold_and_store(self.kernel, run="run{}[i]")
-        columns = body.number(self.columns)
+        columns, streamed = body.number(self.columns), self._streamed_writes(body) if self.literal else []
 
         def nest(width: object, start: list[str]) -> list[str]:
             shuffle = [f"{kind} cells[{width}];", *_shuffle(tile, width, False)] if tile.interleave > 1 else []
-            row = [*start, *shuffle, *vector_loop(width, body.statements())]
+            row = [*_prefetch_writes(streamed, width), *start, *shuffle, *vector_loop(width, body.statements())]
             return self._in_runs(row, width, columns) if self.reductions else _every_row(row)
 
         return _function("store", body, kind, tile, nest)
