@@ -55,7 +55,8 @@ class LoopPlan(Sweep):
         if not free or ((self.gathers or scans_far) and self.loops[-1] not in free):
             return NO_LOOP  # Memory runs along a pinned axis.
         long = [loop for loop in free if loop.extent >= LONG]
-        return long[-1] if long and free[-1].extent < SHORT else free[-1]
+        short = LONG if self.reductions and free[-1] in self.swept else SHORT  # Folding a few lanes is slow too.
+        return long[-1] if long and free[-1].extent < short else free[-1]
 
     def _chunk(self) -> int:
         extent = self.inner.extent
