@@ -1,25 +1,5 @@
-/* tile.h: the one register-tile microkernel, behind matmul, every convolution pass and Winograd's products.
- *
- *     c[m][n] (+)= sum over t < taps and k < depth of  a[row(m) + a_taps[t] + k * a_step] * b[tap(t) + k * b_step + n]
- *
- * The tables let it read windows where they lie, so there is no im2col buffer. Rows of b and c are whole vectors;
- * what the lanes past the last column hold does not matter. The drivers own blocking, edges and threads. */
-#include "ahead.h"
-
-typedef struct {
-    const real *a, *b;
-    real *c;
-    const sg_int *a_rows, *c_rows; /* Null for evenly spaced rows. */
-    const sg_int *a_taps, *b_taps; /* Null for one tap, and for taps that follow each other in b. */
-    sg_int a_pitch, c_pitch, a_step, b_step;
-    sg_int rows, taps, depth;
-    int accumulate;
-    int in_tiles; /* In spite of a_rows, the rows within each SG_TILE_ROWS are evenly spaced. */
-    lookahead *ahead;
-} product;
-
-/* Written out in the loops, this has GCC move the sums from register to register at each step. */
-SG_INLINE vec add_product(vec sum, real x, vec column) { return sum + x * column; }
+/* tile.h: the register-tile microkernel, behind matmul, every convolution pass and Winograd's products. */
+#include "pairs.h"
 
 SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index, const real *b, const int height, const int vectors,
                     const int lanewise) {
@@ -29,7 +9,7 @@ SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index
     UNROLLED for (int j = 0; j < vectors; j++) column[j] = ((const vec *)b)[j];
     UNROLLED for (int i = 0; i < height; i++)
         UNROLLED for (int j = 0; j < vectors; j++)
-            if (lanewise) sum[i][j] += *(const vec *)(a[i] + at) * column[j];
+            if (lanewise) sum[i][j] = add_lanes(sum[i][j], *(const vec *)(a[i] + at), column[j]);
             else sum[i][j] = add_product(sum[i][j], a[i][at], column[j]);
 }
 
@@ -88,14 +68,6 @@ SG_INLINE void add_plain_products(vec sum[8][4], const real *a[3], sg_int pitch,
     UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] += step;
 }
 
-SG_INLINE void finish_tile(vec sum[8][4], real *c, sg_int pitch, int accumulate, const int height, const int vectors) {
-    if (accumulate)
-        UNROLLED for (int i = 0; i < height; i++)
-            UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] += ((vec *)(c + i * pitch))[j];
-    UNROLLED for (int i = 0; i < height; i++, c += pitch)
-        UNROLLED for (int j = 0; j < vectors; j++) ((vec *)c)[j] = sum[i][j];
-}
-
 /* Whole tiles of a plain matrix. Short sums would feel the cost of the tables and of the edge. */
 SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int height, const int vectors) {
     /* With few registers a step is short, and the counting and prefetching of a turn are better shared by several. */
@@ -150,7 +122,7 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
         }                                                                                                              \
         const sg_int end = rest > 4 ? p->rows : rest && whole && rest + height <= 8 ? whole - height : whole;          \
         const sg_int done = has_tables || (p->a_rows && !(p->in_tiles && is_widest)) ? 0 : SG_MIN(whole, end);         \
-        if (done) name(plain)(p, done);                                                                                \
+        if (done && !(vectors == 1 && multiply_pairs(p, done))) name(plain)(p, done);                                  \
         if (done < end) name(full)(p, done, end);                                                                      \
         if (end < p->rows) name(short)(p, end);                                                                        \
     }
