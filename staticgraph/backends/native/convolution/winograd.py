@@ -143,6 +143,8 @@ def transform(per_axis: tuple[Matrix, ...]) -> Part:
         lines = _apply(
             matrix, [place(axis + 1, k) for k in range(shape[axis])], [place(axis, k) for k in range(len(matrix))]
         )
+        if axis == 0 and len(matrix) >= len(matrix[0]):  # The points lie far apart, and the next ones follow each.
+            lines += [f"SG_PREFETCH_TO_WRITE(&{place(0, k)} + 1);" for k in range(len(matrix))]
         shape[axis] = len(matrix)
         loops = " ".join(f"for (sg_int j{k} = 0; j{k} < {size}; j{k}++)" for k, size in enumerate(shape) if k != axis)
         stages += [f"_Alignas(64) vec stage{axis}{''.join(f'[{size}]' for size in shape)};"] * (axis > 0)
