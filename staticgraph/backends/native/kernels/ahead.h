@@ -52,7 +52,7 @@ typedef struct {
     sg_int step, runs, length, jump;
 } trickle;
 
-SG_LOCAL trickle take_ahead(lookahead *ahead, sg_int steps, sg_int turns) {
+SG_LOCAL trickle take_runs(lookahead *ahead, sg_int steps, sg_int turns) {
     trickle next = {0};
     for (sg_int room = steps * ahead->pace, burst = MOST_BURST; ahead->size && room > 0 && burst > 0;) {
         span *const s = &ahead->spans[ahead->size - 1];
@@ -72,4 +72,13 @@ SG_LOCAL trickle take_ahead(lookahead *ahead, sg_int steps, sg_int turns) {
         ahead->size -= !(s->count -= runs);
     }
     return next;
+}
+
+/* Inside a long run it needs no divisions and no call, which short sums would feel. */
+SG_INLINE trickle take_ahead(lookahead *ahead, sg_int steps, sg_int turns, const int steps_per_turn) {
+    const span *const s = &ahead->spans[ahead->size - 1];
+    const sg_int offset = ahead->offset, step = SG_MIN(SG_LINE_BYTES, 2 * ahead->pace * steps_per_turn);
+    if (offset + step * turns >= s->bytes) return take_runs(ahead, steps, turns);
+    ahead->offset += step * turns;
+    return (trickle){s->start + offset, step, 1, turns, 0};
 }

@@ -18,7 +18,7 @@ SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index
 SG_INLINE void register_tile(const product *p, sg_int first, const int height, const int vectors, const int lanewise) {
     const int prefetches = SG_PREFETCHES && height > 4;
     trickle soon = {0};
-    if (prefetches && p->ahead->size) soon = take_ahead(p->ahead, p->taps * p->depth, p->taps * p->depth);
+    if (prefetches && p->ahead->size) soon = take_ahead(p->ahead, p->taps * p->depth, p->taps * p->depth, 1);
     vec sum[8][4];
     const real *a[8];
     const sg_int last = p->rows - 1, a_step = p->a_step, b_step = p->b_step, depth = p->depth;
@@ -77,7 +77,7 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
     const sg_int turns = (p->depth - tail) / turn;
     for (; first < end; first += height) {
         trickle soon = {0};
-        if (SG_PREFETCHES && p->ahead->size && turns) soon = take_ahead(p->ahead, p->depth - tail, turns);
+        if (SG_PREFETCHES && p->ahead->size && turns) soon = take_ahead(p->ahead, p->depth - tail, turns, turn);
         vec sum[8][4];
         const real *a[3], *b = p->b;
         UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] = p->a + (p->a_rows ? p->a_rows[first + i] : (first + i) * p->a_pitch);
