@@ -15,7 +15,7 @@ LATE = 0.05  # The share of a task by which the last thread finishes after the o
 PACK_CYCLES, FETCH_CYCLES = 0.6, 0.08  # For each element of b: to pack it, and to bring it into the core's cache.
 COPY_CYCLES, READ_CYCLES = 0.55, 0.2  # For each element of a, with a copy and without.
 NARROW_CYCLES = 0.18  # For each element of a that meets a panel which is not full.
-RUN_CYCLES = 22  # For each run of adjacent rows of a.
+RUN_CYCLES = 22  # To start on a run of memory: adjacent rows of a, or a row of an epilogue's array.
 EPILOGUE_CYCLES = 0.2  # For each result, and for each cache that the epilogue's arrays would fill.
 PIECE_CYCLES = 300
 SHARE_CYCLES, MEETING_CYCLES = 1.0, 4000  # For each partial sum that is added, and to wait for them all.
@@ -52,9 +52,8 @@ def _block_cycles(product: Product, block: Block, rows: float, depth: int) -> fl
     step += rows * (COPY_CYCLES if product.pack_a else READ_CYCLES)
     step += rows * NARROW_CYCLES * (machine.padded(block.columns) % machine.panel > 0)
     caches = results * (1 + product.streams) * machine.itemsize / machine.cpu.cache_bytes
-    return (
-        step * depth + ceil_div(depth, block.depth) * PIECE_CYCLES + results * max(0, caches - 0.25) * EPILOGUE_CYCLES
-    )
+    epilogue = results * max(0, caches - 0.25) * EPILOGUE_CYCLES + rows * product.streams * RUN_CYCLES
+    return step * depth + ceil_div(depth, block.depth) * PIECE_CYCLES + epilogue
 
 
 def _cycles(product: Product, block: Block) -> float:

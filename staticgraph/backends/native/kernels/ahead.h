@@ -74,11 +74,13 @@ SG_LOCAL trickle take_runs(lookahead *ahead, sg_int steps, sg_int turns) {
     return next;
 }
 
-/* Inside a long run it needs no divisions and no call, which short sums would feel. */
+/* Where one run is enough, this needs no call and at most one division, which short sums would feel. */
 SG_INLINE trickle take_ahead(lookahead *ahead, sg_int steps, sg_int turns, const int steps_per_turn) {
-    const span *const s = &ahead->spans[ahead->size - 1];
-    const sg_int offset = ahead->offset, step = SG_MIN(SG_LINE_BYTES, 2 * ahead->pace * steps_per_turn);
-    if (offset + step * turns >= s->bytes) return take_runs(ahead, steps, turns);
-    ahead->offset += step * turns;
-    return (trickle){s->start + offset, step, 1, turns, 0};
+    span *const s = &ahead->spans[ahead->size - 1];
+    const sg_int left = s->bytes - ahead->offset, step = SG_MIN(SG_LINE_BYTES, 2 * ahead->pace * steps_per_turn);
+    const sg_uint start = s->start + ahead->offset;
+    if (left > step * turns) return ahead->offset += step * turns, (trickle){start, step, 1, turns, 0};
+    if (left <= 4 * SG_LINE_BYTES || 3 * left < 2 * steps * ahead->pace) return take_runs(ahead, steps, turns);
+    ahead->offset = 0, s->start += s->pitch, ahead->size -= !--s->count;
+    return (trickle){start, (sg_u32)(left + turns - 1) / (sg_u32)turns, 1, turns, 0};
 }
