@@ -12,7 +12,8 @@ from staticgraph.backends.native.cpu import Machine, ceil_div, even_block, round
 
 CUTS = (1, 1.5, 2, 3, 4, 6, 8, 12, 16)  # Of the largest block, to give the candidates.
 LATE = 0.05  # The share of a task by which the last thread finishes after the others.
-PACK_CYCLES, FETCH_CYCLES = 0.6, 0.08  # For each element of b: to pack it, and to bring it into the core's cache.
+PACK_CYCLES, FETCH_CYCLES = 0.6, 0.3  # For each element of b, with a copy and without.
+REREAD_CYCLES = 0.08  # For each element of a block of b that is too large to stay in the core's cache.
 COPY_CYCLES, READ_CYCLES = 0.55, 0.2  # For each element of a, with a copy and without.
 NARROW_CYCLES = 0.18  # For each element of a that meets a panel which is not full.
 RUN_CYCLES = 22  # To start on a run of memory: adjacent rows of a, or a row of an epilogue's array.
@@ -62,10 +63,12 @@ def _cycles(product: Product, block: Block) -> float:
     blocks = product.batch * row_blocks * ceil_div(product.columns, block.columns)
     rounds, rows = ceil_div(blocks * block.shares, threads), product.rows / row_blocks
     b_size, cached = depth * block.columns, machine.cpu.cache_bytes / machine.itemsize
-    packings = ceil_div(rounds, row_blocks) + (threads > 1) / 2 if block.holds_b else rounds
-    packings *= product.b_form in (BForm.BY_DEPTH, BForm.GATHERED)
-    fetches = rounds if b_size > cached / 2 else ceil_div(rounds, row_blocks)
-    b_cycles = b_size * (PACK_CYCLES * packings + FETCH_CYCLES * max(0, fetches - packings))
+    firsts = ceil_div(rounds, row_blocks) + (threads > 1 and row_blocks > 1) / 2  # Blocks of b that a thread meets.
+    if product.b_form in (BForm.BY_DEPTH, BForm.GATHERED):
+        b_cycles = b_size * PACK_CYCLES * (firsts if block.holds_b else rounds)
+    else:
+        b_cycles = b_size * FETCH_CYCLES * firsts
+    b_cycles += b_size * REREAD_CYCLES * max(0, rounds - firsts) * (b_size > cached / 2)
     # What the core's cache holds at once. The next piece's operands are prefetched into it.
     b_copies = 1 if block.holds_b else {BForm.BY_DEPTH: 2, BForm.GATHERED: 0}.get(product.b_form, 1)
     held = rows * (block.columns + block.depth * (1 + product.pack_a)) + b_copies * block.depth * block.columns
