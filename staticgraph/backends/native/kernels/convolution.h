@@ -11,8 +11,8 @@ SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const 
     const sg_int *phase = p->direct.phase_table;
     product m = between(&p->direct.a_rows, &p->direct.c_rows);
     m.a = image, m.rows = p->rows;
-    m.a_step = p->lanewise ? p->group_block : 1, m.b_step = WHOLE_VECTORS(columns), m.depth = p->direct.depth;
-    m.ahead = ahead;
+    m.a_step = p->lanewise ? p->group_block : 1, m.depth = p->direct.depth, m.ahead = ahead;
+    m.b_step = p->lanewise ? LANES : WHOLE_VECTORS(columns), m.b_across = p->filters.taps * p->filters.depth * LANES;
     for (sg_int i = 0; i < p->direct.phases; i++, phase += 3) {
         m.a_taps = p->direct.a_taps + phase[0], m.taps = phase[1];
         m.b = filters + phase[0] * p->direct.depth * m.b_step, m.c = results + phase[2];
@@ -76,9 +76,9 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
         if (p->lanewise) {
             expect_box(&ahead, &k->parts.store, &p->output, box, results, group * p->out_channels, groups * p->out_channels);
             for (sg_int u = 0; u < p->out_channels; u++)
-                for (sg_int g = 0; g < groups; g += LANES)
+                for (sg_int g = 0; g < groups; g += LANEWISE_COLUMNS)
                     direct_products(p, image + g, weights + (u * plane_columns + group + g) * panel_depth,
-                                    results + u * p->group_block + g, LANES, &ahead);
+                                    results + u * p->group_block + g, SG_MIN(LANEWISE_COLUMNS, groups - g), &ahead);
             visit_box(&k->parts.store, &p->output, &bounds, results, group * p->out_channels, groups * p->out_channels, totals, 0, 0);
             continue;
         }

@@ -25,12 +25,12 @@ SG_INLINE gradient_item locate_item(const sg_gradient *p, sg_int item) {
 static void add_direct(const sg_gradient *p, const gradient_item *it, const box_bounds *b, const real *image,
                        const real *gradient, real *sums, lookahead *ahead) {
     const sg_direct_gradient *const d = &p->direct;
-    const sg_int rows = it->in_count * p->taps, step = p->lanewise ? LANES : PANEL;
+    const sg_int rows = it->in_count * p->taps, step = p->lanewise ? LANEWISE_COLUMNS : PANEL;
     sg_int x = p->output.axes - 1;
     sg_int a_lines[SG_LISTED_ROWS], b_lines[SG_LISTED_ROWS], index[SG_AXES] = {0};
     product m = it->in_count < p->in_block ? between(&d->short_a_rows, &d->short_c_rows) : between(&d->a_rows, &d->c_rows);
     m.a_taps = a_lines, m.b_taps = b_lines, m.a_step = d->in_steps[x], m.b_step = d->out_steps[x];
-    m.rows = rows, m.depth = b->high[x], m.accumulate = 1, m.ahead = ahead;
+    m.rows = rows, m.depth = b->high[x], m.accumulate = 1, m.ahead = ahead, m.b_across = LANES;
     /* Lines that follow each other in both boxes are one line. */
     while (x && d->in_steps[x - 1] == m.depth * m.a_step && d->out_steps[x - 1] == m.depth * m.b_step) m.depth *= b->high[--x];
     for (sg_int axis = 0; axis >= 0;) {

@@ -12,6 +12,7 @@ typedef struct {
     const sg_int *a_rows, *c_rows; /* Null for evenly spaced rows. */
     const sg_int *a_taps, *b_taps; /* Null for one tap, and for taps that follow each other in b. */
     sg_int a_pitch, c_pitch, a_step, b_step;
+    sg_int b_across; /* From one vector of b to the next, in a lanewise product. */
     sg_int rows, taps, depth;
     int accumulate;
     int in_tiles; /* In spite of a_rows, the rows within each SG_TILE_ROWS are evenly spaced. */

@@ -1,15 +1,15 @@
 /* tile.h: the register-tile microkernel, behind matmul, every convolution pass and Winograd's products. */
 #include "pairs.h"
 
-SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index, const real *b, const int height, const int vectors,
-                    const int lanewise) {
+SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index, const real *b, sg_int across, const int height,
+                            const int vectors, const int lanewise) {
     SG_OPAQUE(*index); /* Keeps one index for all rows, where GCC would work out each address. */
     const sg_int at = *index;
     vec column[4];
-    UNROLLED for (int j = 0; j < vectors; j++) column[j] = ((const vec *)b)[j];
+    UNROLLED for (int j = 0; j < vectors; j++) column[j] = *(const vec *)(b + j * across);
     UNROLLED for (int i = 0; i < height; i++)
         UNROLLED for (int j = 0; j < vectors; j++)
-            if (lanewise) sum[i][j] = add_lanes(sum[i][j], *(const vec *)(a[i] + at), column[j]);
+            if (lanewise) sum[i][j] = add_lanes(sum[i][j], ((const vec *)(a[i] + at))[j], column[j]);
             else sum[i][j] = add_product(sum[i][j], a[i][at], column[j]);
 }
 
@@ -22,6 +22,7 @@ SG_INLINE void register_tile(const product *p, sg_int first, const int height, c
     vec sum[8][4];
     const real *a[8];
     const sg_int last = p->rows - 1, a_step = p->a_step, b_step = p->b_step, depth = p->depth;
+    const sg_int across = lanewise ? p->b_across : LANES;
     UNROLLED for (int i = 0; i < height; i++) {
         const sg_int row = SG_MIN(first + i, last);
         a[i] = p->a + (p->a_rows ? p->a_rows[row] : row * p->a_pitch);
@@ -36,12 +37,12 @@ SG_INLINE void register_tile(const product *p, sg_int first, const int height, c
             const sg_int steps = SG_MIN(rest, left);
             for (const real *const stop = b + steps * b_step; b != stop; at += a_step, b += b_step, soon.at += soon.step) {
                 SG_PREFETCH((const void *)soon.at);
-                add_products(sum, a, &at, b, height, vectors, lanewise);
+                add_products(sum, a, &at, b, across, height, vectors, lanewise);
             }
             rest -= steps;
             if (!(left -= steps)) left = soon.length, soon.at += soon.jump, soon.runs--;
         }
-        for (; b != end; at += a_step, b += b_step) add_products(sum, a, &at, b, height, vectors, lanewise);
+        for (; b != end; at += a_step, b += b_step) add_products(sum, a, &at, b, across, height, vectors, lanewise);
     }
     real *const c = p->c;
     const sg_int *const c_rows = p->c_rows, c_pitch = p->c_pitch;
@@ -129,12 +130,16 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
 #define JOINED(a, b, c) a##_##b##_##c
 #define NAMED(a, b, c) JOINED(a, b, c)
 #define ACROSS(kind) NAMED(kind, across, real)
+#define WIDE(kind) NAMED(kind, wide, real)
 #define ONE(kind) NAMED(kind, one, real)
 #define TWO(kind) NAMED(kind, two, real)
 #define THREE(kind) NAMED(kind, three, real)
 #define FOUR(kind) NAMED(kind, four, real)
 
+#define LANEWISE_COLUMNS (LANES > 1 ? 2 * LANES : 1) /* The most of one product. */
+
 TILES(ACROSS, 8, 1, 1)
+TILES(WIDE, SG_TILE_ROWS, 2, 1)
 TILES(ONE, 8, 1, 0)
 #if SG_PANEL_VECTORS == 2
 TILES(TWO, SG_TILE_ROWS, 2, 0)
@@ -176,7 +181,8 @@ SG_INLINE void multiply_in_pieces(const product *whole, sg_int columns, sg_int m
                 p.a += p.a_taps[0], p.a_taps = 0;
                 if (whole->b_taps) p.b += p.b_taps[0], p.b_taps = 0;
             }
-            if (lanewise) ACROSS(all)(&p);
+            if (lanewise && LANEWISE_COLUMNS > LANES && columns > LANES) WIDE(all)(&p);
+            else if (lanewise) ACROSS(all)(&p);
             else multiply(&p, columns);
         }
     } while ((t += taps) < whole->taps);
