@@ -78,7 +78,7 @@ SG_LOCAL sg_int multiply_while_cutting(const product *p, const tiled_copy *copy,
             if (!left--) left = tiles - 1, to += 4 * HEIGHT - tiles * pitch, from += 4 * step - tiles * HEIGHT;
             will_write(to + 8 * HEIGHT, 4 * HEIGHT);
             cut_four(to, (const real *const[]){from, from + step, from + 2 * step, from + 3 * step}, 0);
-            UNROLLED for (int i = 0; i < 4; i++, b += b_step) add_plain_products(sum, a, sizeof(real), HEIGHT, b, HEIGHT, VECTORS);
+            add_plain_steps(sum, a, sizeof(real), HEIGHT, &b, b_step, 4, HEIGHT, VECTORS);
         }
         for (const real *const stop = p->b + p->depth * b_step; b != stop; b += b_step)
             add_plain_products(sum, a, sizeof(real), HEIGHT, b, HEIGHT, VECTORS);

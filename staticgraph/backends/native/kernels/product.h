@@ -19,6 +19,15 @@ typedef struct {
     lookahead *ahead;
 } product;
 
+/* Tuned for AMD's cores, GCC would load the vector again in each multiply-add, and the loads would set the pace. */
+SG_INLINE vec loaded_once(const real *from) {
+    vec value = *(const vec *)from;
+#if (defined(__AVX512F__) || (defined(__FMA__) && SG_VECTOR_BYTES <= 32)) && !defined(__clang__) && !defined(SG_PORTABLE)
+    __asm__("" : "+v"(value));
+#endif
+    return value;
+}
+
 /* Written out in the loops, these have GCC move the sums from register to register at each step. */
 SG_INLINE vec add_product(vec sum, real x, vec column) { return sum + x * column; }
 SG_INLINE vec add_lanes(vec sum, vec x, vec column) { return sum + x * column; }

@@ -6,7 +6,7 @@ SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index
     SG_OPAQUE(*index); /* Keeps one index for all rows, where GCC would work out each address. */
     const sg_int at = *index;
     vec column[4];
-    UNROLLED for (int j = 0; j < vectors; j++) column[j] = *(const vec *)(b + j * across);
+    UNROLLED for (int j = 0; j < vectors; j++) column[j] = loaded_once(b + j * across);
     UNROLLED for (int i = 0; i < height; i++)
         UNROLLED for (int j = 0; j < vectors; j++)
             if (lanewise) sum[i][j] = add_lanes(sum[i][j], ((const vec *)(a[i] + at))[j], column[j]);
@@ -60,13 +60,21 @@ SG_INLINE void register_tile(const product *p, sg_int first, const int height, c
 SG_INLINE void add_plain_products(vec sum[8][4], const real *a[3], sg_int pitch, sg_int step, const real *b, const int height,
                                   const int vectors) {
     vec column[4];
-    UNROLLED for (int j = 0; j < vectors; j++) column[j] = ((const vec *)b)[j];
+    UNROLLED for (int j = 0; j < vectors; j++) column[j] = loaded_once(b + j * LANES);
     UNROLLED for (int i = 0; i < height; i++) {
         if (i % 3 == 0) SG_OPAQUE(a[i / 3]);
         const real x = *(const real *)((const char *)a[i / 3] + i % 3 * pitch);
         UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = add_product(sum[i][j], x, column[j]);
     }
     UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] += step;
+}
+
+/* One to four steps. As a loop within a loop, GCC would unroll the wrong one. */
+SG_INLINE void add_plain_steps(vec sum[8][4], const real *a[3], sg_int pitch, sg_int a_step, const real **b, sg_int b_step,
+                               const int count, const int height, const int vectors) {
+#define STEP(i) if (i < count) add_plain_products(sum, a, pitch, a_step, *b, height, vectors), *b += b_step;
+    STEP(0) STEP(1) STEP(2) STEP(3)
+#undef STEP
 }
 
 /* Whole tiles of a plain matrix. Short sums would feel the cost of the tables and of the edge. */
@@ -83,7 +91,7 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
         const real *a[3], *b = p->b;
         UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] = p->a + (p->a_rows ? p->a_rows[first + i] : (first + i) * p->a_pitch);
         UNROLLED for (int i = 0; i < height; i++) UNROLLED for (int j = 0; j < vectors; j++) sum[i][j] = (vec){0};
-#define STEPS(count) UNROLLED for (int i = 0; i < count; i++, b += b_step) add_plain_products(sum, a, pitch, a_step, b, height, vectors)
+#define STEPS(count) add_plain_steps(sum, a, pitch, a_step, &b, b_step, count, height, vectors)
         for (; soon.runs; soon.runs--, soon.at += soon.jump)
             for (const real *const stop = b + soon.length * turn * b_step; b != stop; soon.at += soon.step) {
                 SG_PREFETCH((const void *)soon.at);
