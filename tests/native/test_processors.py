@@ -2,6 +2,7 @@
 
 import platform
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,23 @@ def test_the_tiles_of_other_processors(cpu, monkeypatch):
 def test_ziglang(monkeypatch):
     monkeypatch.setenv("CC", subprocess.list2cmdline(ZIG))
     np.testing.assert_allclose(losses("lenet", backend="native"), losses("lenet", backend="numpy"), rtol=1e-4)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86-64 assembly")
+@pytest.mark.parametrize("compiler", ["gcc -march=znver3", "gcc -march=haswell", "clang -march=znver3", "zig"])
+def test_the_widest_tile_stays_in_registers(compiler, tmp_path, monkeypatch):
+    """A compiler that keeps the sums or the columns in memory gives right results, up to eight times as slowly."""
+    if compiler != "zig" and not shutil.which(compiler.split()[0]):
+        pytest.skip("needs that compiler")
+    monkeypatch.setenv("CC", subprocess.list2cmdline([*ZIG, "-march=haswell"]) if compiler == "zig" else compiler)
+    toolchain = find_toolchain()
+    (tmp_path / "matmul.c").write_text(compose([Unit("", "matmul.h", real="float")], toolchain.cpu))
+    command = [*toolchain.command, *toolchain.flags, "-ffp-contract=fast", "-S", "-o", "matmul.s", "matmul.c"]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    function = re.search(r"^plain_two_float\S*:.*?\.cfi_endproc", (tmp_path / "matmul.s").read_text(), re.M | re.S)
+    operands = re.findall(r"vfmadd\d+ps\s+([^#\n]+)", function[0])
+    assert len(operands) >= 12
+    assert [text for text in operands if "(" in text or "[" in text] == []
 
 
 def test_compiles_for_the_other_architecture(tmp_path: Path):

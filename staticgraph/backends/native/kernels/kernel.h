@@ -15,7 +15,12 @@
 #define SG_LOCAL static __attribute__((noinline, unused))
 #define SG_UNUSED __attribute__((unused))
 #define SG_LIKELY(condition) __builtin_expect(condition, 1)
+#ifdef __clang__ /* Given a count, it would unroll before inlining has fixed the bounds, and leave the sums in memory. */
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define SG_LIBM(name) __builtin_##name
 #define SG_INFINITY __builtin_inff()
 #define SG_NAN __builtin_nanf("")
@@ -40,7 +45,6 @@
 #if !defined(SG_GNU_C) || (defined(SG_PORTABLE) && defined(__clang__))
 #define SG_VECTORIZE
 #elif defined(__clang__)
-#pragma clang diagnostic ignored "-Wpass-failed"
 #define SG_VECTORIZE _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
 #else
 #define SG_VECTORIZE _Pragma("GCC ivdep")
