@@ -158,6 +158,7 @@ class Matmul(Record):
     partials_at: int  # Where in the workspace the shares leave their sums.
     slots: int  # Sets of running reductions, in the workspace.
     slot_bytes: int
+    bands: int  # Ranges of slots, which threads divide before they divide the columns.
 
 
 class Scatter(Record):

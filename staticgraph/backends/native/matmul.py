@@ -19,7 +19,7 @@ from staticgraph.backends.native.cpu import (
     ceil_div,
 )
 from staticgraph.backends.native.image import Launch
-from staticgraph.backends.native.matmul_design import PACK_CYCLES, Product, best_block
+from staticgraph.backends.native.matmul_design import PACK_CYCLES, Product, best_block, count_bands
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.nest import Loop, merge_axes
 from staticgraph.codegen.scalar import value_type
@@ -179,7 +179,8 @@ class MatmulKernel:
             if x not in self.node.inputs
         )
         forms = pack_a, a_by_depth, b_form
-        block = best_block(Product(machine, self.threads, batch, rows, depth, columns, *forms, streams))
+        product = Product(machine, self.threads, batch, rows, depth, columns, *forms, streams)
+        block = best_block(product)
         row_blocks, pieces = ceil_div(rows, block.rows), ceil_div(depth, block.depth)
         panel = machine.odd_lines(block.depth * machine.panel)
         panels = ceil_div(block.columns, machine.panel) if block.holds_b or b_form is BForm.BY_DEPTH else 1
@@ -226,6 +227,7 @@ class MatmulKernel:
             partials_at=self.workspace.take(tiles * block.rows * tile_pitch * item),
             slots=slots,
             slot_bytes=totals_bytes(self.kernel),
+            bands=count_bands(product, block),
         )
 
     def launch(self, literal: bool) -> Launch:

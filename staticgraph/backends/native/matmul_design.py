@@ -104,3 +104,16 @@ def _candidates(product: Product) -> Iterator[Block]:
 @functools.lru_cache(maxsize=4096)
 def best_block(product: Product) -> Block:
     return min(_candidates(product), key=functools.partial(_cycles, product))
+
+
+def count_bands(product: Product, block: Block) -> int:
+    """Into how many ranges the threads divide the rows, before they divide the columns.
+
+    Other kernels give each thread whole rows. Keeping to that saves moving a and the result between caches, which is
+    slow where cores share none. But each band reads all of b.
+    """
+    threads, row_blocks = product.threads, product.batch * ceil_div(product.rows, block.rows)
+    if block.shares > 1 or row_blocks < threads:
+        return 1
+    kept = product.batch * product.rows * (product.depth + product.columns * (1 + product.streams)) / threads
+    return threads if product.depth * product.columns <= kept else 1

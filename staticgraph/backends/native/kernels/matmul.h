@@ -190,10 +190,13 @@ static void matmul_share_task(const sg_kernel *k, sg_int index, sg_int thread) {
     sum_pieces(k, k->scratch + thread * k->scratch_pitch, &w, end - first, partial_sums(k, p, share, task), 0);
 }
 
+/* The slots form bands. Tasks run down the slots of a band for each block of columns, and then take the next band. */
 static void matmul_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_matmul *p = k->params;
+    const sg_int band = ((task / p->column_blocks + 1) * p->bands - 1) / p->slots, top = p->slots * band / p->bands;
+    const sg_int height = p->slots * (band + 1) / p->bands - top, place = task - top * p->column_blocks, across = place / height;
     /* Neighbouring columns start at other rows, or their threads would fight for the lines that lie between them. */
-    const sg_int across = task / p->slots, slot = (task + (p->shares == 1) * (across % 2) * (p->slots / 2)) % p->slots;
+    const sg_int slot = top + (place + (p->shares == 1) * (across % 2) * (height / 2)) % height;
     const sg_int column = across * p->column_block, items = p->batch.count * p->row_blocks;
     char *const scratch = k->scratch + thread * k->scratch_pitch;
     real *const result = p->shares > 1 ? partial_sums(k, p, 0, task) : (real *)(scratch + p->result_at);
