@@ -190,9 +190,8 @@ class Epilogue:
         return braces("for (sg_int line = 0, r = 0; line < b.lines;)", run)
 
     def _streamed_writes(self, body: Body) -> list[str]:
-        """The current element of each large result whose columns are adjacent. An update has read its own."""
+        """The current element of each large result whose columns are adjacent."""
         writes = (access for node, access in self.kernel.writes.items() if node.op.kind is not Kind.REDUCE)
-        writes = (access for access in writes if access not in self.reads.values())
         return [body.target(access) for access in writes if _loops_if_large(access, self.tile)[1] == [1]]
 
     def store(self) -> Part:

@@ -112,6 +112,8 @@ def processor_flags(given: Iterable[str], is_zig: bool) -> tuple[str, ...]:
     if any(flag.startswith(_CHOOSES_PROCESSOR) for flag in given):
         return ()
     flags = tuple(f"-m{flag}" for name, flag in EXTENSIONS.items() if name in features())
+    if "-mavx2" in flags:  # A prefetch that takes the line from other cores. The few without it ignore it.
+        flags += ("-mprfchw",)
     if is_zig and not WINDOWS:  # It builds for this very model by default, and takes -mtune as the choice of one.
         return ("-mcpu=baseline", *flags)
     return (*flags, "-mtune=native") if ARCHITECTURE == "x86_64" else flags

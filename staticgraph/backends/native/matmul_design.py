@@ -15,6 +15,7 @@ LATE = 0.05  # The share of a task by which the last thread finishes after the o
 PACK_CYCLES, FETCH_CYCLES = 0.6, 0.3  # For each element of b, with a copy and without.
 REREAD_CYCLES = 0.08  # For each element of a block of b that is too large to stay in the core's cache.
 COPY_CYCLES, READ_CYCLES = 0.55, 0.2  # For each element of a, with a copy and without.
+DISTANT_CYCLES, DISTANT_BYTES = 0.2, 20 << 20  # More for each element of an a that is too large for any cache.
 NARROW_CYCLES = 0.18  # For each element of a that meets a panel which is not full.
 RUN_CYCLES = 22  # To start on a run of memory: adjacent rows of a, or a row of an epilogue's array.
 EPILOGUE_CYCLES = 0.2  # For each result, and for each cache that the epilogue's arrays would fill.
@@ -51,6 +52,7 @@ def _block_cycles(product: Product, block: Block, rows: float, depth: int) -> fl
     machine, results = product.machine, rows * block.columns
     step = machine.step_cycles(block.rows, block.columns) * rows / block.rows + RUN_CYCLES * product.a_by_depth
     step += rows * (COPY_CYCLES if product.pack_a else READ_CYCLES)
+    step += rows * DISTANT_CYCLES * (product.rows * product.depth * machine.itemsize > DISTANT_BYTES)
     step += rows * NARROW_CYCLES * (machine.padded(block.columns) % machine.panel > 0)
     caches = results * (1 + product.streams) * machine.itemsize / machine.cpu.cache_bytes
     epilogue = results * max(0, caches - 0.25) * EPILOGUE_CYCLES + rows * product.streams * RUN_CYCLES
