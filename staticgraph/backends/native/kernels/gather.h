@@ -32,7 +32,7 @@ SG_INLINE void turn_rows(real *const lines[4], const real *source, const sg_int 
         octet in[4];
         UNROLLED for (int j = 0; j < 4; j++) {
             const quad left = *(const quad *)(source + columns[c + j]), right = *(const quad *)(source + columns[c + j + 4]);
-            in[j] = SHUFFLE(left, right, 0, 1, 2, 3, 4, 5, 6, 7);
+            in[j] = __builtin_shufflevector(left, right, 0, 1, 2, 3, 4, 5, 6, 7);
         }
         TURN(octet, in, lines, c, (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15), (0, 1, 8, 9, 4, 5, 12, 13),
              (2, 3, 10, 11, 6, 7, 14, 15));

@@ -28,10 +28,11 @@ SG_INLINE vec into_exponent(vec x) {
 #define WORD_LANES (SG_VECTOR_BYTES / 4)
 #define LANE(vector, i) (vector)[i]
 #define MASK(comparison) ((words)(comparison))
-#if defined(__clang__) || __GNUC__ >= 12
+#ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a < b)){__VA_ARGS__})
+#define LANE_NUMBER(a) __typeof__(_Generic((a)[0], double: (sg_i64)0, default: (sg_i32)0))
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (LANE_NUMBER(a) __attribute__((vector_size(sizeof(a))))){__VA_ARGS__})
 #endif
 typedef real vec __attribute__((vector_size(SG_VECTOR_BYTES), aligned(sizeof(real)), may_alias));
 typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real)), may_alias));
