@@ -11,6 +11,7 @@ from staticgraph.backends.native import contract
 from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, totals_bytes
 from staticgraph.backends.native.contract import PIECES_PER_SUM, AxisGroup, BForm, Part, Parts
 from staticgraph.backends.native.cpu import (
+    LINE_BYTES,
     PANEL_BYTES,
     STREAMED_BYTES,
     TASKS_PER_THREAD,
@@ -35,6 +36,7 @@ HELD_BYTES = 128  # At the start of the scratch, for the note of what a thread h
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
 SMALL_WEIGHT_BYTES = 4 << 10  # It may be narrower, since the padding of its panel costs little.
 MOST_ROWS_IN_PLACE, MOST_PANELS_IN_PLACE = 12, 4  # With no more of either, packing b does not pay.
+MOST_SPREAD_ROWS = 112  # The same, where a panel takes a line for each step, and those use every set of the cache.
 MOST_TURNED_COLUMNS, LEAST_TURNED_DEPTH = 12, 256
 LARGE_WEIGHT_BYTES = 16 << 20  # A second copy of more has to save more.
 
@@ -166,7 +168,10 @@ class MatmulKernel:
         pitch, panel = self.depth.b_stride[0], self.machine.panel
         is_whole = self.depth.axes == 1 and pitch > 0 and self.columns.count % self.machine.lanes == 0
         is_narrow = pitch <= panel or (pitch <= MOST_PANELS_IN_PLACE * panel and pitch % panel == 0)
-        return BForm.IN_PLACE if is_whole and (is_narrow or self.rows.count <= MOST_ROWS_IN_PLACE) else BForm.BY_DEPTH
+        item = self.machine.itemsize
+        is_spread = panel * item <= LINE_BYTES and pitch * item % (2 * LINE_BYTES) > 0
+        most_rows = MOST_SPREAD_ROWS if is_spread else MOST_ROWS_IN_PLACE
+        return BForm.IN_PLACE if is_whole and (is_narrow or self.rows.count <= most_rows) else BForm.BY_DEPTH
 
     def _params(self) -> contract.Matmul:
         machine, item = self.machine, self.machine.itemsize
