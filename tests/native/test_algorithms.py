@@ -164,6 +164,23 @@ def test_a_transposed_operand_that_is_copied_a_piece_ahead(rows, depth, columns,
         compare(lambda a, b: F.matmul(a, b, transa=True), shapes, seed, threads)
 
 
+@settings(max_examples=EXAMPLES)
+@given(st.integers(40, 400), st.integers(65, 200), st.integers(2, 5), seeds)
+def test_bands_of_uneven_height_take_each_block_once(rows, columns, bands, seed):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matmul, "best_block", lambda _: matmul_design.Block(30, 64, 64, seed % 3 > 0))
+        patch.setattr(matmul, "count_bands", lambda product, _: min(bands, -(-product.rows // 30)))
+        patch.setattr(cpu, "PARALLEL_CYCLES", 1)
+        compare(F.matmul, [(rows, 70), (70, columns)], seed, bands)
+
+
+@settings(max_examples=EXAMPLES)
+@given(st.permutations([2, 13, 70]), st.sampled_from([3, 75, 256]), st.permutations(range(4)), seeds, thread_counts)
+def test_transposed_operands_in_strips(outer, last, axes, seed, threads):
+    shape = (*outer, last)
+    compare(lambda a, b: F.transpose(a, axes) * b, [shape, tuple(shape[axis] for axis in axes)], seed, threads)
+
+
 def test_long_products_do_not_drift():
     x = sg.input("x", (2, 1, 1500, 1000))
     w = sg.parameter(np.ones((1, 1, 1, 1), "f4"))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from staticgraph.backends.native.contract import Part
-from staticgraph.backends.native.cpu import LINE_BYTES, STREAMED_BYTES
+from staticgraph.backends.native.cpu import LINE_BYTES, STREAMED_BYTES, STRIP
 from staticgraph.backends.native.loops import RUN_STEPS, as_part, declare_arguments, vector_loop
 from staticgraph.codegen.body import Body, operand_strides
 from staticgraph.codegen.nest import Numbers, braces, merge_axes, offset, split_index
@@ -20,7 +20,6 @@ from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.shaping import Ints
 
 ROWS_AHEAD, COLUMNS_AHEAD = 3, 256  # Which results an epilogue prefetches. The processor follows a longer row itself.
-STRIP = 8  # Columns that can each be walked down at once, even if all fall into one set of the cache.
 
 
 @dataclass(frozen=True)

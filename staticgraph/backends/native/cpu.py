@@ -11,6 +11,7 @@ from typing import NamedTuple
 LINE_BYTES = 64
 PANEL_BYTES = 20 << 10  # Of b, that the microkernel reuses from the first-level cache.
 STREAMED_BYTES = 128 << 10  # A smaller array is likely to be in the cache already, so it is not prefetched.
+STRIP = 8  # Columns that can each be walked down at once, even if all fall into one set of the cache.
 USUAL_CACHE_BYTES = 512 << 10
 # Below this many cycles, waking another thread and moving the data to it cost more than they save.
 PARALLEL_CYCLES = 24_000

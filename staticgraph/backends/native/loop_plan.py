@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, ceil_div, even_block
+from staticgraph.backends.native.cpu import STRIP, TASKS_PER_THREAD, Machine, ceil_div, even_block
 from staticgraph.codegen.nest import Loop
 from staticgraph.codegen.sweep import Sweep
 from staticgraph.ir.program import Kernel
@@ -18,6 +18,7 @@ from staticgraph.ops.elementwise import Elementwise
 
 SUMMED_LANES = 32  # Where the innermost loop is itself reduced.
 PLAIN_CHUNK = 2048
+WIDE_STRIP, CROWDED_BYTES = 64, 1024  # Lines that are a multiple of the second apart share few sets of the cache.
 SHORT, LONG = 8, 16  # A short innermost loop gives way to a long one, even if that is strided.
 NO_LOOP = Loop((), 1)  # The innermost loop of a scalar kernel.
 
@@ -42,6 +43,8 @@ class LoopPlan(Sweep):
         # With one loop, its length is always an argument, and one function serves every size.
         self.free_length = len(self.loops) == 1 and self.inner is not NO_LOOP
         self.chunk = self._chunk()
+        if not self.swept and not self.gathers:
+            self._walk_in_strips(machine.itemsize)
         self.units, self.steps = math.prod(self.extents(self.kept)), math.prod(self.extents(self.swept))
         self.tasks = self.threads * TASKS_PER_THREAD if self.threads > 1 else 1
         # With too few units for the threads, the steps of a reduction are shared too.
@@ -69,6 +72,15 @@ class LoopPlan(Sweep):
         if self.scan is not None and others < self.threads:  # Only the chunks can keep the threads busy.
             most = min(most, extent // self.threads)
         return min(extent, even_block(extent, most, 16))
+
+    def _walk_in_strips(self, itemsize: int) -> None:
+        """A transposed operand gives a chunk one element of each of its lines. The next units take the others."""
+        for strides in (read.strides for read in self.kernel.reads.values()):
+            along = [loop for loop in self.kept if loop.stride(strides) == 1]
+            if along and (step := abs(self.inner.stride(strides))) > 1:
+                self.kept.sort(key=lambda loop: (loop is along[0], loop is self.inner))
+                self.chunk = min(self.chunk, STRIP if step * itemsize % CROWDED_BYTES == 0 else WIDE_STRIP)
+                return
 
     def extents(self, loops: Sequence[Loop]) -> list[int]:
         """The innermost loop counts its chunks."""
