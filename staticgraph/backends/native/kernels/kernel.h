@@ -15,12 +15,6 @@
 #define SG_LOCAL static __attribute__((noinline, unused))
 #define SG_UNUSED __attribute__((unused))
 #define SG_LIKELY(condition) __builtin_expect(condition, 1)
-#ifdef __clang__ /* Given a count, it would unroll before inlining has fixed the bounds, and leave the sums in memory. */
-#pragma clang diagnostic ignored "-Wpass-failed"
-#define UNROLLED _Pragma("clang loop unroll(full)")
-#else
-#define UNROLLED _Pragma("GCC unroll 16")
-#endif
 #define SG_LIBM(name) __builtin_##name
 #define SG_INFINITY __builtin_inff()
 #define SG_NAN __builtin_nanf("")
@@ -33,12 +27,25 @@
 #define SG_LOCAL static inline
 #define SG_UNUSED
 #define SG_LIKELY(condition) (condition)
-#define UNROLLED
 #define SG_LIBM(name) name
 #define SG_INFINITY INFINITY
 #define SG_NAN NAN
 #define sg_memcpy memcpy
 #define sg_memset memset
+#endif
+
+#if defined(SG_GNU_C) && defined(__clang__)
+#pragma clang diagnostic ignored "-Wpass-failed"
+#endif
+
+/* Before a loop of a few turns. Given a count, Clang would unroll it before inlining has fixed its bounds, and leave a
+ * tile's sums in memory. Sanitizers take minutes over unrolled code, so they set SG_ROLLED. */
+#if !defined(SG_GNU_C) || defined(SG_ROLLED)
+#define UNROLLED
+#elif defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
 /* Before a loop whose iterations are independent. */
