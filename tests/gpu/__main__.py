@@ -13,7 +13,7 @@ import pytest
 import staticgraph as sg
 from staticgraph.backends import make_backend
 
-FILES = ("test_agreement.py", "test_known_faults.py", "test_kernels.py", "test_executor.py")
+SUBJECTS = ("agreement", "known_faults", "kernels", "executor", "library", "loops", "transformers")
 
 
 def main():
@@ -28,7 +28,7 @@ def main():
         return str(error)
     os.environ["STATICGRAPH_TEST_DEVICE"] = "shim" if options.emulate else "gpu"
     os.environ["STATICGRAPH_TEST_GRAPHS"] = str(options.graphs)
-    return pytest.main(["-q", *(str(Path(__file__).with_name(name)) for name in FILES), *others])
+    return pytest.main(["-q", *(str(Path(__file__).with_name(f"test_{name}.py")) for name in SUBJECTS), *others])
 
 
 if __name__ == "__main__":

@@ -86,6 +86,16 @@ def test_nvrtc_compiles_the_library():
     assert Compiler().compile(sg.compile([x], outputs, backend="numpy").source("cupy"), "sm_90").startswith(ELF)
 
 
+def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
+    compiler = Compiler()
+    newest = max(compiler.capabilities())
+    assert compiler.architecture(90) == "sm_90"
+    ptx = compiler.compile("__global__ void f() {}", compiler.architecture(990))
+    assert f".target sm_{newest}".encode() in ptx and ptx.endswith(b"\0")
+    with pytest.raises(sg.BackendError, match=r"dropped this GPU's compute capability, 2\.0"):
+        compiler.architecture(20)
+
+
 def test_nvrtc_reports_its_log():
     with pytest.raises(sg.BackendError, match="undeclared_thing"):
         Compiler().compile("__global__ void f() { undeclared_thing(); }", "sm_90")

@@ -31,6 +31,19 @@ def test_the_wheel_of_cupys_release_is_taken(monkeypatch, tmp_path, release):
     assert libraries.load("nvrtc") == str(tmp_path / WHEELS[release])
 
 
+def test_the_builtins_of_nvrtc_are_loaded_before_it(monkeypatch, tmp_path):
+    nvrtc_file, loaded = tmp_path / WHEELS[13], []
+    builtins = nvrtc_file.with_name("libnvrtc-builtins.so.13.0")
+    nvrtc_file.parent.mkdir(parents=True)
+    nvrtc_file.touch()
+    builtins.touch()
+    install(monkeypatch, 13, str(nvrtc_file))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(ctypes, "CDLL", loaded.append)
+    libraries.load("nvrtc")
+    assert loaded == [str(builtins), str(nvrtc_file)]
+
+
 def test_the_real_nvrtc_12_compiles_for_a_gpu_that_13_has_dropped(monkeypatch):
     install(monkeypatch, 12, WHEELS[13])
     assert nvrtc.Compiler().compile("__global__ void f() {}", "sm_70").startswith(b"\x7fELF")

@@ -58,6 +58,7 @@ class Device:
             self._caller_done = cuda.Event(disable_timing=True)
         except RuntimeError as error:
             raise BackendError(f"the cupy backend cannot use the GPU: {error}") from error
+        self.architecture = self.compiler.architecture(int(self.gpu.compute_capability))
         self._blas_workspace = self.empty((cublas.WORKSPACE_BYTES,))
         self.blas = cublas.Blas(self.stream.ptr, self._blas_workspace.data.ptr)
 
@@ -134,9 +135,7 @@ class Device:
     def compile(self, launches: Sequence[Launch], threads: int) -> None:
         """Unlike the other methods, it leaves the GPU to other threads meanwhile."""
         missing = list(dict.fromkeys(launch.text for launch in launches if launch.text not in self._modules))
-        with self.active():
-            architecture = f"sm_{self.gpu.compute_capability}"
-        cubins = nvrtc.cubins(missing, self.compiler, architecture, threads)
+        cubins = nvrtc.cubins(missing, self.compiler, self.architecture, threads)
         loaded: dict[bytes, Any] = {}
         with self.active():
             for text, cubin in cubins.items():

@@ -26,6 +26,9 @@ def _of_release(name: str, release: int) -> ctypes.CDLL:
     file = f"lib{name}.so.{release}"
     for folder in sys.path:
         for in_wheel in Path(folder).glob(f"nvidia/*/lib/{file}"):
+            # The wheels of NVRTC 13.0 do not tell the loader where this part of it lies.
+            for builtins in in_wheel.parent.glob(f"lib{name}-builtins.so.{release}.*"):
+                ctypes.CDLL(str(builtins))
             return ctypes.CDLL(str(in_wheel))
     path = _found(name)
     if (match := RELEASE.search(os.path.basename(path))) is None or int(match[1]) == release:

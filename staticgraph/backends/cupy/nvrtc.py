@@ -36,15 +36,35 @@ class Compiler:
         self._call(f"nvrtcGet{what}", program, data)
         return data.raw
 
+    def capabilities(self) -> list[int]:
+        """The compute capabilities that it compiles for, such as 90."""
+        count = ctypes.c_int()
+        self._call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+        known = (ctypes.c_int * count.value)()
+        self._call("nvrtcGetSupportedArchs", known)
+        return list(known)
+
+    def architecture(self, capability: int) -> str:
+        """A GPU that is newer than NVRTC gets PTX, which the driver compiles."""
+        known = self.capabilities()
+        if capability in known:
+            return f"sm_{capability}"
+        if capability < min(known):
+            raise BackendError(
+                f"{self.version} has dropped this GPU's compute capability, {capability / 10}; "
+                "install CuPy for an earlier release of CUDA"
+            )
+        return f"compute_{max(older for older in known if older < capability)}"
+
     def compile(self, source: str, architecture: str) -> bytes:
-        """A cubin for an architecture such as ``sm_90``."""
+        """A cubin for an architecture such as ``sm_90``, or PTX for one such as ``compute_90``."""
         program, options = ctypes.c_void_p(), [o.encode() for o in (f"--gpu-architecture={architecture}", *OPTIONS)]
         self._call("nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"staticgraph.cu", 0, None, None)
         try:
             if self.library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
                 log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
                 raise BackendError(f"{self.version} could not compile for {architecture}:\n{log[:4000]}")
-            return self._fetch(program, "CUBIN")
+            return self._fetch(program, "CUBIN" if architecture.startswith("sm_") else "PTX")
         finally:
             self._call("nvrtcDestroyProgram", ctypes.byref(program))
 

@@ -46,6 +46,9 @@ def _run_grid():
 class Compiler:
     version = f"shim {digest(HEADER, Path(__file__).read_text())}"
 
+    def architecture(self, capability):
+        return f"sm_{capability}"
+
     def compile(self, source, architecture):
         """Each kernel gets a caller that unpacks its arguments, and a record of their types."""
         parts = [HEADER, source]
