@@ -7,7 +7,7 @@ from staticgraph.optim import schedules
 from staticgraph.optim.averaging import MovingAverage
 from staticgraph.optim.base import Optimizer
 from staticgraph.optim.gradients import clip_by_global_norm
-from staticgraph.optim.rules import SGD, Adadelta, Adagrad, Adam, AdamW, AMSGrad, RMSprop
+from staticgraph.optim.rules import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, AMSGrad, NAdam, RAdam, RMSprop
 
 if not _TYPE_CHECKING:
     __getattr__ = _spellings.missing(__name__, _spellings.OPTIMIZERS)
@@ -19,8 +19,11 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Adamax",
     "MovingAverage",
+    "NAdam",
     "Optimizer",
+    "RAdam",
     "RMSprop",
     "clip_by_global_norm",
     "schedules",

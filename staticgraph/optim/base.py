@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 import staticgraph.functions as F
-from staticgraph.errors import ArgumentError, DTypeError
+from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.functions.checks import floats, whole, within
 from staticgraph.ir.dtypes import FLOAT16, FLOAT32, INT64, DType, is_float
 from staticgraph.ir.origin import current_origin, inheriting
@@ -155,6 +155,11 @@ class Optimizer:
 
     def minimize(self, loss: Tensor, *, clip_norm: float | None = None, accumulate: int = 1) -> Updates:
         """The updates of one step down the gradient of ``loss``. The options are those of ``apply``."""
+        if isinstance(loss, Tensor) and loss.size != 1:
+            raise ShapeError(
+                f"{type(self).__name__}.minimize: got a loss of shape {loss.shape}, expected one number; "
+                "reduce it with F.mean or F.sum, and check that its operands did not broadcast"
+            )
         grads, options = grad(loss, self.params), {"clip_norm": clip_norm, "accumulate": accumulate}
         # A subclass may have an apply of its own, which takes no options.
         return self.apply(grads) if (clip_norm, accumulate) == (None, 1) else self.apply(grads, **options)  # type: ignore[arg-type]

@@ -57,7 +57,41 @@ def adadelta(w, g, state, lr, rho=0.9, eps=1e-6, weight_decay=0):
     return w - lr * delta
 
 
+def moments(w, g, state, lr, betas=(0.9, 0.999), weight_decay=0, decoupled_weight_decay=False):
+    w, g = (w * (1 - lr * weight_decay), g) if decoupled_weight_decay else (w, g + weight_decay * w)
+    state["t"] += 1
+    state["m"] = betas[0] * state["m"] + (1 - betas[0]) * g
+    state["v"] = betas[1] * state["v"] + (1 - betas[1]) * g * g
+    return w, g, state["t"], betas
+
+
+def nadam(w, g, state, lr, eps=1e-8, momentum_decay=4e-3, **options):
+    w, g, t, betas = moments(w, g, state, lr, **options)
+    mu = betas[0] * (1 - 0.5 * 0.96 ** (np.arange(1, t + 2) * momentum_decay))
+    direction = (1 - mu[-2]) * g / (1 - mu[:-1].prod()) + mu[-1] * state["m"] / (1 - mu.prod())
+    return w - lr * direction / (np.sqrt(state["v"] / (1 - betas[1] ** t)) + eps)
+
+
+def radam(w, g, state, lr, eps=1e-8, **options):
+    w, g, t, betas = moments(w, g, state, lr, **options)
+    most, m = 2 / (1 - betas[1]) - 1, state["m"] / (1 - betas[0] ** t)
+    if (rho := most - 2 * t * betas[1] ** t / (1 - betas[1] ** t)) <= 5:
+        return w - lr * m
+    rectifier = np.sqrt((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho))
+    return w - lr * m * rectifier * np.sqrt(1 - betas[1] ** t) / (np.sqrt(state["v"]) + eps)
+
+
+def adamax(w, g, state, lr, eps=1e-8, **options):
+    w, g, t, betas = moments(w, g, state, lr, **options)
+    state["u"] = np.maximum(betas[1] * state["u"], abs(g) + eps)
+    return w - lr / (1 - betas[0] ** t) * state["m"] / state["u"]
+
+
 RULES = [
+    (optim.NAdam, nadam, {}),
+    (optim.NAdam, nadam, {"momentum_decay": 0.5, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    (optim.RAdam, radam, {"betas": (0.9, 0.95), "weight_decay": 0.1}),
+    (optim.Adamax, adamax, {"betas": (0.5, 0.8), "eps": 0.01, "weight_decay": 0.1}),
     (optim.Adadelta, adadelta, {}),
     (optim.Adadelta, adadelta, {"rho": 0.5, "eps": 0.1, "weight_decay": 0.1}),
     (optim.AdamW, adamw, {"betas": (0.9, 0.3), "amsgrad": True}),
@@ -83,7 +117,7 @@ def test_formulas_with_a_changing_rate(backend, dtype, tolerance):
     updates = {state: value for opt in optimizers for state, value in opt.apply([g]).items()}
     step, states = sg.compile([g], [], updates=updates, backend=backend), [defaultdict(int) for _ in RULES]
     plan = step.plan()
-    for lr in (0.1, 0.1, 0.03, 0, 0.2):
+    for lr in (0.1, 0.1, 0.03, 0, 0.2, 0.1, 0.1):
         gradient, before = (draw.normal(5) * [1, 1, 1, 1e-4, 0]).astype(dtype), [w.value for w in weights]
         for opt in optimizers:
             opt.lr = lr
@@ -117,6 +151,12 @@ def test_frozen_layers_stay_and_repeated_parameters_move_once():
     after = model.state_dict()
     assert [name for name in before if not np.array_equal(before[name], after[name])] == ["1.b", "2.W", "2.b"]
     assert_array_equal(after["2.b"], [-1.5])
+
+
+def test_a_loss_that_is_not_one_number_is_refused():
+    x, t, model = sg.input("x", ("batch", 4)), sg.input("t", ("batch",)), nn.Linear(4, 1)
+    with pytest.raises(sg.ShapeError, match=r"shape \('batch', 'batch'\), expected one number"):
+        optim.SGD(model.parameters()).minimize((model(x) - t) ** 2)
 
 
 def test_apply_takes_a_dict_and_refuses_what_does_not_fit():
