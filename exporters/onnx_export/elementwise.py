@@ -99,6 +99,7 @@ FUNCTIONS: dict[str, str | Callable[..., Value] | InTensors] = {
     "less": "Less",
     "less_equal": "LessOrEqual",
     "equal": "Equal",
+    "bitwise_and": "BitwiseAnd",
     "logical_and": "And",
     "logical_or": "Or",
     "logical_not": "Not",

@@ -65,6 +65,7 @@ FUNCTIONS = {
     "logical_and": Formula("{0} & {1}"),
     "logical_or": Formula("{0} | {1}"),
     "logical_not": Formula("!{0}"),
+    "bitwise_and": Formula("{0} & {1}"),
     "scramble": Formula("sg_scramble({0}, {1})"),
 }
 

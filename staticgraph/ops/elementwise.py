@@ -195,6 +195,7 @@ RULES: dict[str, Rule] = {
     "logical_and": Rule(np.logical_and, BOOLS),
     "logical_or": Rule(np.logical_or, BOOLS),
     "logical_not": Rule(np.logical_not, BOOLS),
+    "bitwise_and": Rule(np.bitwise_and, INTEGERS),
     "scramble": Rule(_scramble, INTEGERS),  # A 32-bit hash of the exclusive or of two int32 values.
 }
 

@@ -34,6 +34,11 @@ class State(Op):
 
     kind = Kind.LEAF
     label: str | None = None
+    is_fed: bool = False  # Its owner sets it before each call, as if it were an input.
+
+    @property
+    def varies(self) -> bool:
+        return self.is_fed
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ class Function:
         self._compilations = 0
         self._streak: tuple[Entry | None, int] = (None, 0)  # The latest plan, and its calls in a row.
         self._coverage = Coverage(self._plans)
+        self.lender: Callable[[], None] | None = None  # Runs before each call, if another library owns the state.
 
     @property
     def backend(self) -> str:
@@ -88,6 +89,8 @@ class Function:
             entry, arrays = self._prepare(args, kwargs)
         if self._backend.sizes_vary:
             self._watch_sizes(entry)
+        if self.lender is not None:
+            self.lender()
         if entry.used is not None:
             arrays = [arrays[place] for place in entry.used]
         return self.step.arrange(self._claim.run(self._run, entry, arrays))

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import staticgraph as sg
 import staticgraph.functions as F
 
-torch = pytest.importorskip("torch", reason="./dev torch installs it")
 nn, T = torch.nn, torch.nn.functional
 IDS = torch.tensor([[2, 0, 2], [1, 3, 0]])
 

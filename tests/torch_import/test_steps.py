@@ -6,10 +6,10 @@ import io
 import random
 
 import pytest
+import torch
 
 import staticgraph as sg
 
-torch = pytest.importorskip("torch", reason="./dev torch installs it")
 nn, T = torch.nn, torch.nn.functional
 
 
@@ -67,6 +67,10 @@ class Pair:
         ("Adam", {"weight_decay": 0.1, "amsgrad": True, "betas": (0.8, 0.3)}),
         ("AdamW", {"fused": True}),
         ("RMSprop", {"centered": True, "momentum": 0.5}),
+        ("NAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+        ("RAdam", {"weight_decay": 0.1}),
+        ("Adamax", {"maximize": True}),
+        ("Adadelta", {"rho": 0.5}),
         ("Adagrad", {"lr_decay": 0.2, "initial_accumulator_value": 0.1}),
     ],
 )
@@ -78,10 +82,10 @@ def test_optimizers_with_groups_a_scheduler_and_new_sizes(kind, options):
 
     pair, functions = Pair(network(), make, clip_norm=0.5), set()
     schedulers = [
-        torch.optim.lr_scheduler.OneCycleLR(own, [0.1, 0.03], 9, cycle_momentum=kind != "Adagrad")
+        torch.optim.lr_scheduler.OneCycleLR(own, [0.1, 0.03], 9, cycle_momentum=kind not in ("Adagrad", "Adadelta"))
         for own in pair.optimizers
     ]
-    for size in (5, 5, 3, 8):
+    for size in (5, 5, 3, 8, 5, 5, 5):
         pair.step(*batch(size))
         functions.add(pair.ours.function)
         for scheduler in schedulers:
@@ -208,40 +212,47 @@ def test_a_bad_label_changes_nothing():
     pair, (x, y) = Pair(network()), batch()
     with pytest.raises(sg.BoundsError):
         pair.ours(x, y + 3)
+    assert not pair.optimizers[0].state
     pair.step(x, y)
-
-
-class Reversed(torch.autograd.Function):
-    forward, backward = staticmethod(lambda _, x: x.clone()), staticmethod(lambda _, g: -g)
 
 
 @pytest.mark.parametrize(
     ("loss_fn", "complaint"),
     [
         (lambda model, x, y: model(x).sum() if x.sum() > 0 else model(x).mean(), "depends on the data"),
-        (lambda model, x, y: model(x)[y > 0].sum(), "depends on the data"),
+        (lambda model, x, y: model(x)[model(x) > 0].sum(), "depends on the data"),
         (lambda model, x, y: torch.linalg.svdvals(model(x)).sum(), "svd.*not supported"),
-        (lambda model, x, y: Reversed.apply(model(x)).sum(), "Reversed"),
         (lambda model, x, y: (h := model(x)).register_hook(print) and h.sum(), "register_hook"),
+        (lambda model, x, y: model(x).sum() * random.random(), "random numbers"),
+        (lambda model, x, y: model(x).bfloat16().sum().double(), "bfloat16"),
     ],
 )
-def test_refusals_name_the_line(loss_fn, complaint, capsys):
-    with pytest.raises(sg.Error, match=f"test_steps.py:{loss_fn.__code__.co_firstlineno}: .*{complaint}"):
+def test_refusals_name_the_line_and_a_way_out(loss_fn, complaint, capsys):
+    with pytest.raises(sg.Error, match=f"test_steps.py:{loss_fn.__code__.co_firstlineno}: .*{complaint}.*backend"):
         Pair(network(), loss_fn=loss_fn).ours(*batch())
     assert "def forward" not in capsys.readouterr().err
 
 
-def test_what_would_run_only_once_is_refused():
-    kept = []
-    for prepare, complaint in [
-        (lambda model: model[0].register_forward_hook(lambda *args: kept.append(args[2])), "keeps a tensor"),
-        (lambda model: model[0].register_full_backward_hook(print), "0 has a backward hook"),
-        (lambda model: model[0].register_forward_hook(lambda *args: args[2] * random.random()), "random numbers"),
-        (lambda model: model[3].bias.register_hook(print), "3.bias has a backward hook"),
-    ]:
-        pair = Pair(network())
-        prepare(pair.models[0])
-        with pytest.raises(sg.ArgumentError, match=complaint):
-            pair.ours(*batch())
-    with pytest.raises(sg.ArgumentError, match="LBFGS"):
-        Pair(network(), torch.optim.LBFGS)
+@pytest.mark.parametrize(
+    ("make", "loss_fn", "complaint"),
+    [
+        (torch.optim.Rprop, classify, "Rprop.step is not supported, but AdamW"),
+        (torch.optim.SGD, lambda model, x, y: model(x), "no loss of one float"),
+        (torch.optim.SGD, lambda model, x, y: {"a": model(x).sum(), "b": model(x).mean()}, "none is called 'loss'"),
+        (torch.optim.SGD, lambda model, x, y: x.sum(), "no tensor that requires a gradient"),
+    ],
+)
+def test_what_the_short_form_cannot_train(make, loss_fn, complaint):
+    with pytest.raises(sg.Error, match=complaint):
+        Pair(network(), make, loss_fn).ours(*batch())
+
+
+def test_the_entry_called_loss_is_what_a_dict_trains():
+    def loss_fn(model, x):
+        penalty = model.weight.square().sum()
+        return {"penalty": penalty, "loss": model(x).sum() + penalty}
+
+    model = nn.Linear(4, 1)
+    before = model.bias.item()
+    sg.compile_torch(model, torch.optim.SGD(model.parameters(), 0.1), loss_fn)(torch.ones(5, 4))
+    assert model.bias.item() == pytest.approx(before - 0.1 * 5)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from staticgraph.errors import BackendError
+from staticgraph.errors import BackendError, DTypeError
 
 if TYPE_CHECKING:
     from staticgraph.importers.torch.module import TorchModel
-    from staticgraph.importers.torch.step import TorchStep
 
 __all__ = ["compile_torch", "from_torch"]
 
@@ -21,18 +21,34 @@ def _require_torch(where: str) -> None:
 
 
 def compile_torch(
-    model: Any, optimizer: Any, loss_fn: Callable[..., Any], *, clip_norm: float | None = None, **options: Any
-) -> TorchStep:
-    """One call in place of ``zero_grad``, ``loss_fn(model, ...)``, ``backward`` and ``optimizer.step``.
+    model: Any = None,
+    optimizer: Any = None,
+    loss_fn: Callable[..., Any] | None = None,
+    *,
+    clip_norm: float | None = None,
+    **options: Any,
+) -> Any:
+    """A PyTorch training step as one call into C, with eager PyTorch's results.
 
-    It takes the arguments of ``loss_fn`` after the model, and returns its result; of a tuple, the first is the loss.
-    The model and the optimizer stay the caller's, and hold the trained values after each call. With ``optimizer=None``
-    it only evaluates. ``clip_norm`` is that of ``clip_grad_norm_``, and ``options`` are those of ``sg.compile``.
+    ``compile_torch(function)``, also as a decorator, takes a function that calls ``backward`` and its optimizers
+    itself. What cannot be one graph is refused before anything changes.
+
+    ``compile_torch(model, optimizer, loss_fn)`` is short for ``zero_grad``, ``loss_fn(model, ...)``, ``backward`` and
+    ``optimizer.step``. The step takes the arguments of ``loss_fn`` after the model, and returns its result, detached.
+    The loss is the first of a tuple, or the entry ``"loss"`` of a dict. With ``optimizer=None`` it only evaluates.
+    ``clip_norm`` is that of ``clip_grad_norm_``. In both forms, ``options`` are those of ``sg.compile``.
     """
     _require_torch("compile_torch")
+    from staticgraph.importers.torch.short_form import training_step
     from staticgraph.importers.torch.step import TorchStep
 
-    return TorchStep(model, optimizer, loss_fn, clip_norm, options)
+    if optimizer is not None or loss_fn is not None or clip_norm is not None:
+        return TorchStep(training_step(model, optimizer, loss_fn, clip_norm), options)
+    if model is None:
+        return functools.partial(compile_torch, **options)
+    if not callable(model):
+        raise DTypeError(f"compile_torch: got {type(model).__name__}, expected a function")
+    return TorchStep(model, options)
 
 
 def from_torch(module: Any, example_inputs: Any, *, dynamic_shapes: Any = None) -> TorchModel:

@@ -1,178 +1,225 @@
-"""The updates of ``torch.optim``, on its own slots. Every number of a group is state, since schedulers change them."""
+"""The steps of ``torch.optim``, by our formulas and on its own slots."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+import operator
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError
-from staticgraph.importers.torch.sharing import Shared
-from staticgraph.ir.dtypes import DType
+from staticgraph.importers.torch.operators.table import in_dtype
+from staticgraph.importers.torch.sharing import Shared, fed_state
+from staticgraph.ir.dtypes import FLOAT64, DType
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, widen
-from staticgraph.runtime.state import Variable
-
-_NUMBERS = ("lr", "weight_decay", "momentum", "dampening", "eps", "alpha", "lr_decay", "beta1", "beta2")
-_SWITCHES = ("weight_decay", "momentum", "nesterov", "maximize", "amsgrad", "centered", "decoupled_weight_decay")
-_Columns = Mapping[str, Tensor]
+from staticgraph.ops.shaping import reshape
+from staticgraph.optim import formulas
 
 
-class _Weight:
-    """What the rule for one parameter works with."""
-
-    def __init__(self, owner: Updates, place: int, variable: Variable, group: Mapping[str, Any]) -> None:
-        self.owner, self.place, self.variable, self.group = owner, place, variable, group
-
-    def __getitem__(self, formula: str) -> Tensor:
-        return self.owner.column(formula, widen(self.variable).dtype)[self.place]
-
-    def follow(self, key: str, rule: Callable[[Tensor], Tensor]) -> Tensor:
-        """The next value of a slot."""
-        slot = self.owner.slot(self.place, key, f"{self.variable.name}.{key}")
-        new = rule(widen(slot))
-        self.owner.updates[slot] = cast(new, slot.dtype)
-        return new
+class _Kind(NamedTuple):
+    formula: formulas.Formula
+    numbers: tuple[str, ...]  # Beside the rate and the weight decay.
+    flags: tuple[str, ...]  # Beside maximize.
+    slots: dict[str, str]  # PyTorch's name for each.
 
 
-def _sgd(p: _Weight, w: Tensor, g: Tensor) -> Tensor:
-    if p.group["momentum"]:
-        velocity = p.follow("momentum_buffer", lambda v: v * p["momentum"] + g * p["undamped"])
-        g = g + velocity * p["momentum"] if p.group["nesterov"] else velocity
-    return w - p["lr"] * g
-
-
-def _adam(p: _Weight, w: Tensor, g: Tensor) -> Tensor:
-    mean = p.follow("exp_avg", lambda m: m * p["beta1"] + g * p["1 - beta1"])
-    square = p.follow("exp_avg_sq", lambda v: v * p["beta2"] + g * g * p["1 - beta2"])
-    largest = p.follow("max_exp_avg_sq", lambda v: F.maximum(v, square)) if p.group["amsgrad"] else square
-    return w - p["corrected lr"] * mean / (F.sqrt(largest) * p["correction"] + p["eps"])
-
-
-def _rmsprop(p: _Weight, w: Tensor, g: Tensor) -> Tensor:
-    spread = p.follow("square_avg", lambda v: v * p["alpha"] + g * g * p["1 - alpha"])
-    if p.group["centered"]:
-        mean = p.follow("grad_avg", lambda m: m * p["alpha"] + g * p["1 - alpha"])
-        spread = F.maximum(spread - mean * mean, spread * float(np.finfo(w.dtype).eps))
-    step = g / (F.sqrt(spread) + p["eps"])
-    return w - p["lr"] * (
-        p.follow("momentum_buffer", lambda v: v * p["momentum"] + step) if p.group["momentum"] else step
-    )
-
-
-def _adagrad(p: _Weight, w: Tensor, g: Tensor) -> Tensor:
-    return w - p["decayed lr"] * g / (F.sqrt(p.follow("sum", lambda total: total + g * g)) + p["eps"])
-
-
-_RULES = {
-    torch.optim.SGD.step: _sgd,
-    torch.optim.Adam.step: _adam,
-    torch.optim.RMSprop.step: _rmsprop,
-    torch.optim.Adagrad.step: _adagrad,
+_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq", "u": "exp_inf", "mu_product": "mu_product"}
+_AVERAGES = {"ms": "square_avg", "mg": "grad_avg", "ms_step": "acc_delta", "v": "momentum_buffer"}
+_DECOUPLED = "decoupled_weight_decay"
+_KINDS = {
+    torch.optim.SGD: _Kind(formulas.sgd, ("momentum", "dampening"), ("nesterov",), _AVERAGES),
+    torch.optim.Adam: _Kind(formulas.adam, ("eps", "betas"), ("amsgrad", _DECOUPLED), _MOMENTS),
+    torch.optim.NAdam: _Kind(formulas.nadam, ("eps", "momentum_decay", "betas"), (_DECOUPLED,), _MOMENTS),
+    torch.optim.RAdam: _Kind(formulas.radam, ("eps", "betas"), (_DECOUPLED,), _MOMENTS),
+    torch.optim.Adamax: _Kind(formulas.adamax, ("eps", "betas"), (), _MOMENTS),
+    torch.optim.RMSprop: _Kind(formulas.rmsprop, ("eps", "alpha", "momentum"), ("centered",), _AVERAGES),
+    torch.optim.Adagrad: _Kind(formulas.adagrad, ("eps", "lr_decay"), (), {"sum": "sum"}),
+    torch.optim.Adadelta: _Kind(formulas.adadelta, ("eps", "rho"), (), _AVERAGES),
 }
-# In float64, for all parameters at once. "step" counts the steps before this one.
-_FORMULAS: dict[str, Callable[[_Columns], Tensor]] = {
-    **{f"1 - {name}": lambda c, name=name: 1 - c[name] for name in ("beta1", "beta2", "alpha")},
-    "undamped": lambda c: F.where(c["step"] > 0, 1 - c["dampening"], 1),
-    "kept": lambda c: 1 - c["lr"] * c["weight_decay"],
-    "corrected lr": lambda c: c["lr"] / (1 - c["beta1"] ** (c["step"] + 1)),
-    "correction": lambda c: F.rsqrt(1 - c["beta2"] ** (c["step"] + 1)),
-    "decayed lr": lambda c: c["lr"] / (1 + c["step"] * c["lr_decay"]),
-}
+_STEPS = {inspect.unwrap(kind.step) for kind in _KINDS}
+_ADD_TERMS = ("weight_decay", "momentum", "dampening", "lr_decay")  # At zero, a formula leaves their term out.
+_NO_STATE: dict[str, Any] = {}
 
 
-def rule_of(optimizer: Any) -> Callable[[_Weight, Tensor, Tensor], Tensor]:
-    kind = type(optimizer)
-    rules = {inspect.unwrap(step): rule for step, rule in _RULES.items()}
-    if not isinstance(optimizer, torch.optim.Optimizer) or inspect.unwrap(kind.step) not in rules:
-        raise ArgumentError(
-            f"got the optimizer {kind.__name__}, expected torch.optim's SGD, Adam, AdamW, RMSprop or Adagrad"
-        )
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-        raise ArgumentError(f"{kind.__name__} has a step hook, which a compiled step cannot run; call it between steps")
-    if any(group.get("differentiable") for group in optimizer.param_groups):
-        raise ArgumentError(f"{kind.__name__}: got differentiable=True, expected False")
-    return rules[inspect.unwrap(kind.step)]
+def is_fused_step(function: Any) -> bool:
+    """Only the innermost wrapper counts. Dynamo traces those around it, and so the hooks and a subclass's own code."""
+    if function.__code__.co_name != "_use_grad":
+        return False
+    if function.__wrapped__ not in _STEPS:
+        fused = ", ".join(kind.__name__ for kind in _KINDS)
+        raise ArgumentError(f"{function.__qualname__} is not supported, but AdamW, {fused} are")
+    return True
 
 
-def form_of(optimizer: torch.optim.Optimizer) -> tuple[Any, ...]:
-    """All that the graph of its updates depends on."""
-    groups = optimizer.param_groups
-    return rule_of(optimizer), *((*(bool(g.get(key)) for key in _SWITCHES), *map(id, g["params"])) for g in groups)
+def _kind_of(optimizer: Any) -> _Kind:
+    return next(_KINDS[kind] for kind in type(optimizer).__mro__ if kind in _KINDS)
+
+
+def _numbers_of(optimizer: Any) -> tuple[str, ...]:
+    return "lr", "weight_decay", *_kind_of(optimizer).numbers
+
+
+def _flags_of(optimizer: Any) -> tuple[str, ...]:
+    return "maximize", "differentiable", *_kind_of(optimizer).flags
+
+
+def settings_of(optimizer: Any) -> tuple[str, ...]:
+    """The keys of a group that a step reads."""
+    return *_numbers_of(optimizer), *_flags_of(optimizer)
+
+
+class _Counts:
+    """Each weight's ``step`` becomes a view of one vector, which a call then advances together with the weights."""
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self.places = {weight: place for place, weight in enumerate(weights)}
+        self.vector = torch.zeros(len(weights), dtype=torch.promote_types(torch.get_default_dtype(), torch.float32))
+        self.views = self.vector.unbind()
+
+
+_counts: weakref.WeakKeyDictionary[Any, _Counts] = weakref.WeakKeyDictionary()
+
+
+class _Slots(formulas.Slots):
+    def __init__(self, owner: Updates, weight: int, place: int, dtype: DType, count: Tensor) -> None:
+        super().__init__(place, dtype)
+        self._owner, self._weight, self._count = owner, weight, count
+
+    def read(self, name: str, scalar: bool = False) -> Tensor:
+        return cast(self._owner.shared.latest(self._owner.slot(self._weight, name, scalar)), self.dtype)
+
+    def write(self, name: str, value: Tensor) -> Tensor:
+        self._owner.shared.assign(self._owner.slot(self._weight, name), value)
+        return value
+
+    def count(self) -> Tensor:
+        return self._count
 
 
 class Updates:
-    """One step of an optimizer, given the variable and the gradient of each parameter that has one."""
+    """What one function does with one optimizer. A weight is known by its place among the function's ``inputs``."""
 
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        gradients: Mapping[torch.Tensor, tuple[Variable, Tensor]],
-        shared: Shared,
-    ) -> None:
-        self._optimizer, self._shared, rule = optimizer, shared, rule_of(optimizer)
-        self._weights = list(gradients)
-        places = {p: place for place, group in enumerate(optimizer.param_groups) for p in group["params"]}
-        self._groups = [places[p] for p in self._weights]
-        self._slots: list[tuple[torch.Tensor, str, torch.Tensor]] = []
-        self._fresh: list[
-            tuple[torch.Tensor, str, torch.Tensor]
-        ] = []  # The optimizer gets them after their first step.
-        self._counts = rule is not _sgd
-        self.numbers = Variable(np.zeros((len(_NUMBERS), len(gradients))), "optimizer.numbers")
-        self.steps = Variable(np.zeros(len(gradients)), "optimizer.steps")
-        self._columns = {name: self.numbers[row] for row, name in enumerate(_NUMBERS)} | {"step": self.steps}
-        self._formulas: dict[tuple[str, DType], Tensor] = {}
-        self.updates: dict[Variable, Tensor] = {self.steps: self.steps + 1}
-        for place, (variable, gradient) in enumerate(gradients.values()):
-            p = _Weight(self, place, variable, optimizer.param_groups[self._groups[place]])
-            w, g = widen(variable), -widen(gradient) if p.group.get("maximize") else widen(gradient)
-            if p.group["weight_decay"]:
-                w, g = (w * p["kept"], g) if p.group.get("decoupled_weight_decay") else (w, g + w * p["weight_decay"])
-            self.updates[variable] = cast(rule(p, w, g), variable.dtype)
-
-    def column(self, name: str, dtype: DType) -> Tensor:
-        if (name, dtype) not in self._formulas:
-            wide = _FORMULAS[name](self._columns) if name in _FORMULAS else self._columns[name]
-            self._formulas[name, dtype] = cast(wide, dtype)
-        return self._formulas[name, dtype]
-
-    def slot(self, place: int, key: str, name: str) -> Variable:
-        weight, group = self._weights[place], self._optimizer.param_groups[self._groups[place]]
-        if (tensor := self._optimizer.state.get(weight, {}).get(key)) is None:
-            first = group["initial_accumulator_value"] if key == "sum" else 0
-            tensor = torch.full(weight.shape, first, dtype=weight.dtype)
-            self._fresh.append((weight, key, tensor))
+    def __init__(self, optimizer: Any, label: str, inputs: Sequence[Any], names: Sequence[str], shared: Shared) -> None:
+        self.shared, self._optimizer, self._kind = shared, optimizer, _kind_of(optimizer)
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        held = set(weights)
+        self._inputs = {place: x for place, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x in held}
+        self._names, self._label = names, label
+        self._slots: dict[tuple[int, str], torch.Tensor] = {}
+        self._fresh: list[tuple[int, str]] = []  # The optimizer gets these with the first call.
+        self._keys = _numbers_of(optimizer)
+        self._has_betas = "betas" in self._keys
+        self._read_numbers = operator.itemgetter(*(key for key in self._keys if key != "betas"))
+        self._read_switches = operator.itemgetter(*_flags_of(optimizer), *(k for k in self._keys if k in _ADD_TERMS))
+        self._form = self._current_form()
+        shape = len(optimizer.param_groups), len(self._keys) + self._has_betas
+        self._numbers = fed_state(np.zeros(shape), f"{label}.numbers")
+        if self._kind.formula is formulas.sgd:  # It keeps no count. Dampening only needs to know the first step.
+            self._counts = _Counts(weights)
         else:
-            self._slots.append((weight, key, tensor))
-        return self._shared.variable(tensor, name)
+            if optimizer not in _counts or list(map(id, _counts[optimizer].places)) != list(map(id, weights)):
+                _counts[optimizer] = _Counts(weights)
+            self._counts = _counts[optimizer]
 
-    def is_current(self) -> bool:
+    def _current_form(self) -> list[list[bool]]:
+        return [[*map(bool, self._read_switches(group))] for group in self._optimizer.param_groups]
+
+    def _settings(self, place: int, assigned: Mapping[str, Any]) -> tuple[formulas.Settings, bool]:
+        """Those of a group, and whether it maximizes."""
+        group, row = {**self._optimizer.param_groups[place], **assigned}, self._numbers[place]
+        flags: dict[str, Any] = {key: bool(group[key]) for key in _flags_of(self._optimizer)}
+        if flags.pop("differentiable"):
+            raise ArgumentError("an optimizer with differentiable=True is not supported")
+
+        def number(value: Any) -> Tensor:
+            return reshape(in_dtype(value, FLOAT64), ())
+
+        numbers: dict[str, Any] = {}
+        for column, key in enumerate(self._keys):
+            if key == "betas":
+                numbers[key] = tuple(map(number, assigned[key]) if key in assigned else row[column:])
+            elif key not in _ADD_TERMS or isinstance(group[key], Tensor) or group[key]:
+                numbers[key] = number(assigned[key]) if key in assigned else row[column]
+        maximizes = flags.pop("maximize")
+        return formulas.Settings(**numbers, **flags), maximizes
+
+    def step(
+        self,
+        group: int,
+        weights: Sequence[int],
+        values: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        assigned: Mapping[str, Any],
+    ) -> list[Tensor]:
+        """The next values of some weights of one group."""
+        if len(set(weights)) < len(weights):
+            raise ArgumentError("the optimizer has a parameter twice")
+        (settings, maximizes), counts = self._settings(group, assigned), self._counts
+        places = [counts.places[self._inputs[weight]] for weight in weights]
+        for weight, place in zip(weights, places, strict=True):
+            self._adopt_count(weight, place)
+        before = self.shared.latest(self.shared.hold(counts.vector, f"{self._label}.steps"))
+        after = before + np.isin(np.arange(len(counts.vector)), places).astype(before.dtype)
+        self.shared.assign(counts.vector, after)
+        count, results = F.maximum(cast(after, FLOAT64), 1), []
+        for weight, place, value, gradient in zip(weights, places, values, gradients, strict=True):
+            w, g = widen(value), widen(gradient)
+            slots = _Slots(self, weight, place, w.dtype, count)
+            results.append(self._kind.formula(w, -g if maximizes else g, settings, slots))
+        return results
+
+    def _adopt_count(self, weight: int, place: int) -> None:
+        view, state = self._counts.views[place], self._optimizer.state.get(self._inputs[weight], _NO_STATE)
+        if self._kind.formula is formulas.sgd:
+            view.fill_(state.get("momentum_buffer") is not None)
+        elif (weight, "step") not in self._slots:
+            self._slots[weight, "step"] = view
+            if "step" in state:
+                state["step"] = view.fill_(float(state["step"]))
+            else:
+                view.zero_()
+                self._fresh.append((weight, "step"))
+
+    def slot(self, weight: int, name: str, scalar: bool = False) -> torch.Tensor:
+        key, parameter = self._kind.slots[name], self._inputs[weight]
+        if (weight, key) not in self._slots:
+            tensor = self._optimizer.state.get(parameter, _NO_STATE).get(key)
+            if tensor is None:
+                first = self._optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0
+                tensor = self._counts.vector.new_ones(()) if scalar else torch.full_like(parameter, first)
+                self._fresh.append((weight, key))
+            self._slots[weight, key] = self.shared.hold(tensor, f"{self._names[weight]}.{key}")
+        return self._slots[weight, key]
+
+    def install(self) -> None:
+        """Give the optimizer the slots that it would make in its first step."""
+        for weight, key in self._fresh:
+            self._optimizer.state[self._inputs[weight]][key] = self._slots[weight, key]
+
+    def uninstall(self) -> None:
+        """The first call was refused."""
         state = self._optimizer.state
-        held = all(state.get(p, {}).get(key) is slot for p, key, slot in self._slots)
-        return held and all(state.get(p, {}).get(key) is None for p, key, _ in self._fresh)
+        for weight, key in self._fresh:
+            del state[self._inputs[weight]][key]
+            if not state[self._inputs[weight]]:
+                del state[self._inputs[weight]]
 
-    def before(self) -> None:
-        rows = []
-        for group in self._optimizer.param_groups:
-            values = dict(zip(("beta1", "beta2"), group.get("betas", (0, 0)), strict=True)) | group
-            rows.append([float(values.get(name, 0)) for name in _NUMBERS])
-        self.numbers.host()[...] = np.array(rows)[self._groups].T
-        states = [self._optimizer.state.get(p, {}) for p in self._weights]
-        self.steps.host()[...] = [float(own.get("step", own.get("momentum_buffer") is not None)) for own in states]
-
-    def after(self) -> None:
-        state = self._optimizer.state
-        for weight, key, slot in self._fresh:
-            state[weight][key] = slot
-        self._slots, self._fresh = self._slots + self._fresh, []
-        if self._counts:
-            for weight in self._weights:
-                if "step" not in state[weight]:
-                    state[weight]["step"] = torch.zeros((), dtype=torch.float32)
-            torch._foreach_add_([state[weight]["step"] for weight in self._weights], 1)
-        self._optimizer._opt_called = True  # Or a scheduler warns that it was stepped first.
+    def holds(self, inputs: Sequence[Any]) -> bool:
+        """Whether the optimizer still has these slots and switches. If so, the next call has its numbers."""
+        state, numbers = self._optimizer.state, self._numbers.host()
+        if self._current_form() != self._form:
+            return False
+        for (weight, key), slot in self._slots.items():
+            if state.get(inputs[weight], _NO_STATE).get(key) is not slot:
+                return False
+        numbers[...] = [
+            [*map(float, self._read_numbers(group)), *map(float, group["betas"] if self._has_betas else ())]
+            for group in self._optimizer.param_groups
+        ]
+        return True

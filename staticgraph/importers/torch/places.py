@@ -1,40 +1,71 @@
-"""Lines of the user's code, for errors and plans."""
+"""Lines and names of the user's code, for errors and plans."""
 
 from __future__ import annotations
 
+import inspect
 import os
-import sys
-import traceback
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from typing import cast
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import fx
 
-from staticgraph.ir.origin import Layer, Origin, current_layer, current_origin
+from staticgraph.errors import ArgumentError
+from staticgraph.ir.origin import Layer, Origin, current_origin
 
+DEPENDS_ON_DATA = "a shape or a Python value depends on the data; use torch.where or a mask"
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<eval", "<frozen")
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_MEMBER = re.compile(r"\.(?:_modules|_parameters|_buffers|__dict__)\['([^']*)'\]")
+_SOURCE = re.compile(r"\b[LG](?:\[(?:'[^']*'|\d+)\]|\.\w+)+")
+_CELL = re.compile(r"(.*)\.__closure__\[(\d+)\]\.cell_contents")
+_ROOT = re.compile(r"L\['(?:args'\]\[(\d+)\]|kwargs'\]\['([^']*)'\]|function'\](\.__self__)?)")
+_GLOBAL = re.compile(r"G\['[^']*'\](?:\.(\w+)|\['([^']*)'\])")
 
 
-def _innermost(frames: Iterable[tuple[str, int]]) -> tuple[str, int]:
-    own = (frame for frame in frames if not frame[0].startswith(_LIBRARIES) and "contextlib" not in frame[0])
-    return next(own, None) or current_origin()[1:3]
+def refusal(where: object, why: str) -> ArgumentError:
+    advice = "Do that outside the compiled function, or use a backend of torch.compile, which may split the graph."
+    return ArgumentError(f"cannot compile {where}: {why.rstrip('.')}. {advice}")
 
 
-def line_of_error(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    return "{}:{}".format(*_innermost((frame.filename, frame.lineno or 0) for frame in reversed(frames)))
+def innermost(frames: Iterable[tuple[str, int]]) -> Origin:
+    """The last of the frames that is the user's."""
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES) and "contextlib" not in frame[0]]
+    return Origin(Layer(), *(own[-1] if own else current_origin()[1:3]))
 
 
-def noting_the_line() -> AbstractContextManager[None]:
-    """For the nodes that are traced inside. PyTorch's own record has only the lines of ``forward`` methods."""
-    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-    return cast(AbstractContextManager[None], fx.traceback.annotate({"line": _innermost(frames)}))
+def _dotted(path: str) -> str:
+    return re.sub(r"\[(?:'([^']*)'|(\d+))\]", r".\1\2", _MEMBER.sub(r".\1", path))
 
 
-def origin_of(node: fx.Node) -> Origin:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    outer, own = current_layer.get(), paths[-1].partition(".")[2] if paths else ""
-    layer = Layer(".".join(filter(None, (outer.path, own))), outer.root)
-    return Origin(layer, *node.meta.get("custom", {}).get("line", current_origin()[1:3]))
+class Names:
+    """Dynamo names a value by the way to it from the call, as in ``L['args'][0]._modules['head']``."""
+
+    def __init__(self, function: Any, scope: Mapping[str, Any]) -> None:
+        self._scope = dict(scope)
+        parameters = inspect.signature(function).parameters.values()
+        self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+    def of(self, text: str) -> str:
+        """With each such name as the user's code has it: ``model.head``."""
+        return _SOURCE.sub(self._name, text)
+
+    def _name(self, match: re.Match[str]) -> str:
+        source = match[0]
+        if (cell := _CELL.match(source)) is not None:
+            owner = eval(cell[1], self._scope)  # Dynamo's guards evaluate the same text.
+            source = owner.__code__.co_freevars[int(cell[2])] + source[cell.end() :]
+        return _dotted(_GLOBAL.sub(lambda found: found[1] or found[2], _ROOT.sub(self._root, source)))
+
+    def _root(self, match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[2] or ("self" if match[3] else "function")
+        place = int(match[1])
+        return self._positional[place] if place < len(self._positional) else f"input_{place}"
+
+    def origin(self, node: fx.Node) -> Origin:
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        modules = [source for source, _ in (node.meta.get("nn_module_stack") or {}).values()]
+        path = modules[-1].removeprefix(modules[0]) if modules else ""
+        return innermost((file, int(line)) for file, line in frames)._replace(layer=Layer(_dotted(path).lstrip(".")))

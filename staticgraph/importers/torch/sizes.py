@@ -1,25 +1,34 @@
-"""The sizes of a trace: for which inputs it holds, and its formulas as named sizes."""
+"""Dynamo's symbolic numbers, as named sizes or as scalars of the graph."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import sympy
 import torch
 
-from staticgraph.errors import ShapeError
-from staticgraph.ir.sizes import Dim, Size, larger, smaller
+import staticgraph.functions as F
+from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.importers.torch.places import DEPENDS_ON_DATA
+from staticgraph.importers.torch.tape import SYMBOLIC
+from staticgraph.ir.dtypes import BOOL, FLOAT64, INT64
+from staticgraph.ir.sizes import Dim, Size, larger, positive, smaller
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.cast import cast
+from staticgraph.ops.leaves import as_tensor
 
 Sizes = Mapping[sympy.Symbol, Dim]
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-DEPENDS_ON_DATA = (
-    "a shape or a Python value depends on the data; use torch.where or a mask, or do this outside the step"
-)
 
-_FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
+
+def _differs(a: Dim, b: Dim) -> Dim:
+    return positive(a - b) + positive(b - a)
+
+
+# A condition is 1 where it holds, and otherwise 0.
+_OF_SIZES: dict[str, Callable[[Any, Any], Dim]] = {
     "Add": operator.add,
     "Mul": operator.mul,
     "Pow": lambda base, power: functools.reduce(operator.mul, [base] * power),
@@ -29,59 +38,96 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
     "PythonMod": operator.mod,
     "Max": larger,
     "Min": smaller,
+    "StrictLessThan": lambda a, b: positive(b - a),
+    "StrictGreaterThan": lambda a, b: positive(a - b),
+    "LessThan": lambda a, b: positive(b - a + 1),
+    "GreaterThan": lambda a, b: positive(a - b + 1),
+    "Unequality": _differs,
+    "Equality": lambda a, b: 1 - _differs(a, b),
+    "And": smaller,
+    "Or": larger,
+}
+# In float64, which holds a Python float and any int that counts steps.
+_OF_SCALARS: dict[str, Callable[..., Tensor]] = {
+    **{
+        name: lambda *xs, fold=fold: functools.reduce(fold, xs)
+        for name, fold in {"Add": F.add, "Mul": F.multiply, "Max": F.maximum, "Min": F.minimum}.items()
+    },
+    **{f"OpaqueUnaryFn_{name}": getattr(F, name) for name in "sqrt exp log log2 cos sin tan cosh sinh tanh".split()},
+    **{f"OpaqueUnaryFn_a{name}": getattr(F, f"arc{name}") for name in ("cos", "sin", "tan")},
+    **dict.fromkeys(("Pow", "FloatPow", "PowByNatural"), operator.pow),
+    **dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), operator.truediv),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: F.floor(a / b)),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - F.floor(a / b) * b),
+    **dict.fromkeys(("ToFloat", "Identity"), lambda x: x),
+    **dict.fromkeys(("TruncToInt", "TruncToFloat"), F.fix),
+    "FloorToInt": F.floor,
+    "CeilToInt": F.ceil,
+    "RoundToInt": F.rint,
+    "RoundDecimal": lambda x, digits: F.rint(x * 10.0**digits) / 10.0**digits,
+    "Abs": abs,
+    "StrictLessThan": operator.lt,
+    "StrictGreaterThan": operator.gt,
+    "LessThan": operator.le,
+    "GreaterThan": operator.ge,
+    "Unequality": F.not_equal,
+    "Equality": F.equal,
+    "And": lambda *xs: functools.reduce(F.minimum, xs),
+    "Or": lambda *xs: functools.reduce(F.maximum, xs),
+    "Not": lambda x: 1 - x,
 }
 
 
-def _formula(expression: Any, sizes: Sizes) -> Dim:
+class NeedsNumbers(ShapeError):
+    """A formula cannot be written with named sizes."""
+
+
+def _size(expression: Any, sizes: Sizes) -> Dim:
     if expression.is_Integer or expression.is_Symbol:
         return sizes[expression] if expression.is_Symbol else int(expression)
-    return functools.reduce(_FUNCTIONS[type(expression).__name__], (_formula(x, sizes) for x in expression.args))
+    if (name := type(expression).__name__) not in _OF_SIZES:
+        raise NeedsNumbers(f"{expression} needs a number for each size")
+    return functools.reduce(_OF_SIZES[name], (_size(x, sizes) for x in expression.args))
 
 
-def value_of(symbolic: Any, sizes: Sizes) -> Any:
-    """A number of a trace, with these sizes for its symbols."""
-    if not isinstance(symbolic, SYMBOLIC):
-        return symbolic
-    expression = symbolic.node.expr
+def _value(expression: Any, sizes: Sizes, kind: Callable[[Any], Any]) -> Any:
     if not expression.free_symbols <= sizes.keys():
         raise ShapeError(DEPENDS_ON_DATA)
     if any(isinstance(sizes[symbol], Size) for symbol in expression.free_symbols):
-        return _formula(expression, sizes)
-    numbers = {symbol: sympy.Integer(sizes[symbol]) for symbol in expression.free_symbols}
-    return symbolic.node.pytype(expression.xreplace(numbers))
+        return _size(expression, sizes)
+    return kind(expression.xreplace({symbol: sympy.sympify(sizes[symbol]) for symbol in expression.free_symbols}))
 
 
-class Guards:
-    """What Python took for granted about the shapes of the inputs while it was traced."""
+def value_of(number: Any, sizes: Sizes) -> Any:
+    """A size of a trace, with these values for its symbols."""
+    return _value(number.node.expr, sizes, number.node.pytype) if isinstance(number, SYMBOLIC) else number
 
-    def __init__(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
-        self.fakes = fakes
-        self._dims = [size for fake in fakes for size in fake.shape]
-        self._example = [size for example in examples for size in example.shape]
-        free = {place: size for place, size in enumerate(self._dims) if isinstance(size, torch.SymInt)}
-        self.places = {size.node.expr: place for place, size in reversed(free.items()) if size.node.expr.is_Symbol}
-        self._conditions: list[Any] = []
-        for facts in {size.node.shape_env for size in free.values()}:
-            late = (check for checks in facts.deferred_runtime_asserts.values() for check in checks)
-            self._conditions += [facts.replace(guard.expr) for guard in (*facts.guards, *late)]
-            for symbol in self.places:
-                self._conditions += [
-                    symbol >= facts.var_to_range[symbol].lower,
-                    symbol <= facts.var_to_range[symbol].upper,
-                ]
 
-    def bind(self, shapes: Sequence[Sequence[Dim]]) -> dict[sympy.Symbol, Dim] | None:
-        """The size of each symbol; None if the trace does not hold for these shapes."""
-        given = [size for shape in shapes for size in shape]
-        if len(given) != len(self._dims):
-            return None
-        sizes = {symbol: given[place] for symbol, place in self.places.items()}
-        if given == self._example:
-            return sizes
-        numbers = {symbol: sympy.Integer(size) for symbol, size in sizes.items() if isinstance(size, int)}
-        if len(numbers) < len(sizes):  # A named size can be anything, so only the fixed ones can be checked.
-            fixed = ((own, size) for own, size in zip(self._dims, given, strict=True) if isinstance(own, int))
-            return sizes if all(own == size for own, size in fixed) else None
-        holds = all(sympy.sympify(condition).xreplace(numbers) == sympy.true for condition in self._conditions)
-        known = all(isinstance(own, int) or own.node.expr.free_symbols <= sizes.keys() for own in self._dims)
-        return sizes if holds and known and [value_of(own, sizes) for own in self._dims] == given else None
+def scalar_of(number: Any, symbol_value: Callable[[sympy.Symbol], Any]) -> Tensor:
+    """Any symbolic number, as a tensor."""
+
+    def walk(expression: Any) -> Tensor:
+        if expression.is_Symbol or not expression.free_symbols:
+            value = symbol_value(expression) if expression.is_Symbol else float(expression == sympy.true or expression)
+            return cast(as_tensor(value, "a number", FLOAT64), FLOAT64)
+        if (name := type(expression).__name__) not in _OF_SCALARS:
+            raise ArgumentError(f"{name} of a number that changes is not supported; pass the number as a tensor")
+        return cast(_OF_SCALARS[name](*map(walk, expression.args)), FLOAT64)
+
+    kinds = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}
+    return cast(walk(number.node.expr), kinds[type(number)])
+
+
+def conditions_of(shape_env: Any, symbols: Iterable[sympy.Symbol]) -> list[Any]:
+    """What Python took for granted about these sizes while it was traced."""
+    free = set(symbols)
+    late = (check for checks in shape_env.deferred_runtime_asserts.values() for check in checks)
+    found = [guard.expr.xreplace(shape_env.replacements) for guard in (*shape_env.guards, *late)]
+    found += [symbol >= 2 for symbol in symbols if shape_env.var_to_range[symbol].lower >= 2]
+    return [own for own in dict.fromkeys(found) if own.free_symbols and own.free_symbols <= free]
+
+
+def truths_of(conditions: Iterable[Any], sizes: Sizes) -> dict[str, Dim]:
+    """Each condition in words, and a size that is 1 where it holds and otherwise 0."""
+    names = {symbol: sympy.Symbol(str(size)) for symbol, size in sizes.items()}
+    return {str(own.xreplace(names)): _value(own, sizes, lambda truth: int(bool(truth))) for own in conditions}

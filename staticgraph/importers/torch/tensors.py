@@ -17,9 +17,16 @@ def dtype_of(dtype: torch.dtype, what: str = "a tensor") -> DType:
     return _DTYPES[dtype]
 
 
-def array_of(tensor: torch.Tensor, what: str) -> Array:
-    """It shares the tensor's memory."""
-    dtype_of(tensor.dtype, what)
+def checked_dtype(tensor: torch.Tensor, what: str) -> DType:
+    """That of a tensor whose memory we can use."""
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_nested:
         raise DTypeError(f"got {what} as {tensor.layout} on {tensor.device}, expected a dense tensor on the CPU")
-    return np.asarray(tensor.numpy(force=True))
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise DTypeError(f"got {what} as a {type(tensor).__name__}, expected a plain tensor")
+    return dtype_of(tensor.dtype, what)
+
+
+def array_of(tensor: torch.Tensor, what: str) -> Array:
+    """A copy."""
+    checked_dtype(tensor, what)
+    return np.asarray(tensor.detach().clone().numpy())

@@ -13,12 +13,14 @@ import torch
 
 import staticgraph.functions as F
 from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, require, working
+from staticgraph.importers.torch.tape import Layout
 from staticgraph.importers.torch.tensors import dtype_of
-from staticgraph.ir.dtypes import BOOL, FLOAT64, is_float
+from staticgraph.ir.dtypes import BOOL, FLOAT64, INT64, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast
 from staticgraph.ops.elementwise import apply
 from staticgraph.ops.indexing import checked_divisor
+from staticgraph.ops.leaves import constant
 
 _Formula = Callable[..., Tensor]
 
@@ -30,41 +32,73 @@ def _promoting(count: int) -> Callable[[_Formula], _Formula]:
     )
 
 
+def _like(operand: Any) -> Any:
+    """As far as PyTorch's type promotion looks."""
+    if isinstance(operand, Layout):
+        return torch.empty((1,) * bool(operand.shape), dtype=operand.dtype)
+    return 0.0 if isinstance(operand, float | torch.SymFloat) else operand if isinstance(operand, bool) else 0
+
+
 def _comparing(formula: _Formula) -> _Formula:
     def convert(call: Call, a: Any, b: Any) -> Tensor:
-        dtype = dtype_of(
-            torch.result_type(
-                *(
-                    x if isinstance(x, torch.Tensor | float | bool) else 0.0 if isinstance(x, torch.SymFloat) else 0
-                    for x in call.fakes
-                )
-            )
-        )
+        dtype = dtype_of(torch.result_type(*map(_like, call.layouts)))
         return formula(*(in_dtype(x, dtype if is_float(dtype) else working(dtype)) for x in (a, b)))
 
     return convert
 
 
-def _on_bools(formula: _Formula) -> _Formula:
+def _bitwise(on_bools: _Formula, on_integers: _Formula) -> _Formula:
     def convert(call: Call, *xs: Any) -> Tensor:
-        require(call.dtype == BOOL, "a bitwise operator on integers")
-        return formula(*(in_dtype(x, BOOL) for x in xs))
+        if call.dtype == BOOL:
+            return on_bools(*(in_dtype(x, BOOL) for x in xs))
+        return on_integers(*map(call.promoted, xs))
 
     return convert
+
+
+def _both_bits(a: Tensor, b: Tensor) -> Tensor:
+    return apply("bitwise_and", a, b)
+
+
+def _shifted(direction: int, call: Call, x: Any, count: Any) -> Tensor:
+    """As in PyTorch, a count beyond the width leaves no bits, or only those of the sign."""
+    x, count = in_dtype(x, INT64), in_dtype(count, INT64)
+    count = F.where((count < 0) | (count > 63), 64, count)
+    if direction > 0:
+        return F.multiply(x, constant(np.append(np.int64(1) << np.arange(64), 0))[count])
+    halves = constant(np.int64(1) << np.arange(33))  # 2**63 is no int64, so it takes two divisions.
+    first = F.minimum(count, 32)
+    return apply("floor_divide", apply("floor_divide", x, halves[first]), halves[count - first])
 
 
 def _rounding(formula: _Formula) -> _Formula:
     return lambda x: formula(x) if is_float(x.dtype) else x
 
 
-def _extreme(pick: _Formula, a: Tensor, b: Tensor) -> Tensor:
-    """At a tie each gets half of the gradient."""
-    return F.where(F.equal(a, b), a / 2 + b / 2, pick(a, b)) if is_float(a.dtype) else pick(a, b)
+@functools.cache
+def _share_at_a_tie(name: str, with_tensor: bool = True) -> float:
+    """Of the gradient, for the first operand. It differs between releases of PyTorch, so we ask the installed one."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), requires_grad=True)
+        return float(torch.autograd.grad(getattr(torch, name)(x, torch.zeros(()) if with_tensor else 0), x)[0])
 
 
-def _clamp(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
-    x = x if low is None else F.maximum(x, low)
-    return x if high is None else F.minimum(x, high)
+def _extreme(pick: _Formula, share: float, a: Tensor, b: Tensor) -> Tensor:
+    """``pick`` itself gives all of a tie's gradient to its first operand."""
+    if share == 1 or not is_float(a.dtype):
+        return pick(a, b)
+    return pick(b, a) if share == 0 else F.where(F.equal(a, b), a / 2 + b / 2, pick(a, b))
+
+
+def _ignoring_nan(name: str, pick: _Formula, a: Tensor, b: Tensor) -> Tensor:
+    best = _extreme(pick, _share_at_a_tie(name), a, b)
+    return F.where(F.not_equal(b, b), a, F.where(F.not_equal(a, a), b, best))
+
+
+def _clamp(with_tensors: bool, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    share = _share_at_a_tie("clamp", with_tensors)
+    x = x if low is None else _extreme(F.maximum, share, x, low)
+    return x if high is None else _extreme(F.minimum, share, x, high)
 
 
 def _remainder(a: Tensor, b: Tensor) -> Tensor:
@@ -134,7 +168,7 @@ add_rows(
         "abs": abs,
         "neg": operator.neg,
         "reciprocal": lambda x: 1 / x,
-        "sign": lambda x: F.where(F.not_equal(x, x), 0, F.sign(x)),
+        "sign sgn": lambda x: F.where(F.not_equal(x, x), 0, F.sign(x)),
         "ceil": _rounding(F.ceil),
         "floor": _rounding(F.floor),
         "round": _rounding(F.rint),
@@ -142,7 +176,7 @@ add_rows(
         "round.decimals": lambda x, digits: F.rint(x * 10.0**digits) / 10.0**digits,
         "exp2": lambda x: F.exp(x * math.log(2)),
         "relu": lambda x: F.relu(x) if is_float(x.dtype) else F.maximum(x, 0),
-        "leaky_relu": F.leaky_relu,
+        "leaky_relu": lambda x, k: F.where(x > 0, x, x * k) if isinstance(k, Tensor) else F.leaky_relu(x, k),
         "elu": lambda x, alpha, scale, inner: scale * F.where(x > 0, x, alpha * F.expm1(F.minimum(x, 0) * inner)),
         "hardtanh": lambda x, low, high: F.where(x <= low, low, F.where(x >= high, high, x)),
         "hardsigmoid": lambda x: F.relu6(x + 3) / 6,
@@ -160,10 +194,10 @@ add_rows(
         "floor_divide floor_divide.Scalar": lambda a, b: _divide(a, b, "floor"),
         "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _remainder,
         "fmod.Tensor fmod.Scalar": lambda a, b: F.fmod(a, b) if is_float(a.dtype) else a - _divide(a, b, "trunc") * b,
-        "maximum": functools.partial(_extreme, F.maximum),
-        "minimum": functools.partial(_extreme, F.minimum),
-        "fmax": lambda a, b: F.where((a >= b) | F.not_equal(b, b), a, b),
-        "fmin": lambda a, b: F.where((a <= b) | F.not_equal(b, b), a, b),
+        "maximum": functools.partial(_extreme, F.maximum, 0.5),
+        "minimum": functools.partial(_extreme, F.minimum, 0.5),
+        "fmax": functools.partial(_ignoring_nan, "fmax", F.maximum),
+        "fmin": functools.partial(_ignoring_nan, "fmin", F.minimum),
         "atan2": F.arctan2,
         "hypot": lambda a, b: F.sqrt(F.square(cast(a, FLOAT64)) + F.square(cast(b, FLOAT64))),
         "copysign.Tensor copysign.Scalar": functools.partial(apply, "copysign"),
@@ -171,32 +205,37 @@ add_rows(
     },
     _promoting(2),
 )
-add_rows({"clamp clamp.Tensor": _clamp}, _promoting(3))
+add_rows({"clamp": functools.partial(_clamp, False), "clamp.Tensor": functools.partial(_clamp, True)}, _promoting(3))
 add_rows(
     {f"{name}.Tensor {name}.Scalar": getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
     | {"eq.Tensor eq.Scalar": F.equal, "ne.Tensor ne.Scalar": F.not_equal},
     _comparing,
 )
-add_rows(
-    {
-        f"logical_{name} bitwise_{name}.Tensor bitwise_{name}.Scalar": getattr(F, f"logical_{name}")
-        for name in ("and", "or", "xor")
-    }
-    | {"logical_not bitwise_not": F.logical_not},
-    _on_bools,
-)
+_ON_INTEGERS: dict[str, _Formula] = {
+    "and": _both_bits,
+    "or": lambda a, b: a + b - _both_bits(a, b),
+    "xor": lambda a, b: a + b - 2 * _both_bits(a, b),
+    "not": lambda x: -1 - x,
+}
+for _name, _formula in _ON_INTEGERS.items():
+    converts(
+        f"logical_{_name} bitwise_{_name} bitwise_{_name}.Tensor bitwise_{_name}.Scalar bitwise_{_name}.Scalar_Tensor"
+    )(_bitwise(getattr(F, f"logical_{_name}"), _formula))
+for _name, _short, _direction in (("left", "__lshift__", 1), ("right", "__rshift__", -1)):
+    converts(
+        f"bitwise_{_name}_shift.Tensor bitwise_{_name}_shift.Tensor_Scalar bitwise_{_name}_shift.Scalar_Tensor "
+        f"{_short}.Tensor {_short}.Scalar"
+    )(functools.partial(_shifted, _direction))
 add_rows(
     {
         "where.self": lambda call, mask, a, b: F.where(
             cast(mask, BOOL), in_dtype(a, call.dtype), in_dtype(b, call.dtype)
         ),
-        "sgn": lambda call, x: require(False, "sgn, which is for complex numbers (use sign),"),
         "isnan": lambda call, x: F.not_equal(x, x),
         "isinf": lambda call, x: F.isinf(x) if is_float(x.dtype) else F.not_equal(x, x),
         "signbit": lambda call, x: (
             apply("copysign", 1, x) < 0 if is_float(x.dtype) else in_dtype(x, working(x.dtype)) < 0
         ),
         "polygamma": lambda call, n, x: F.polygamma(n, call.promoted(x)),
-        "staticgraph.stop_gradient": lambda call, x: F.stop_gradient(x),
     }
 )

@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import staticgraph.functions as F
+from staticgraph.functions.indexing import from_either_end
+from staticgraph.importers.torch.operators.scattering import scatter_rows
 from staticgraph.importers.torch.operators.shapes import on_axis
 from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, require
-from staticgraph.ir.dtypes import BOOL, FLOAT64, INT64, is_float
+from staticgraph.importers.torch.tape import Layout
+from staticgraph.ir.dtypes import BOOL, FLOAT64, INT64
 from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
-from staticgraph.ops.cast import cast, widen
-from staticgraph.ops.indexing import CheckIndex, Put, scatter_add
+from staticgraph.ops.cast import cast
+from staticgraph.ops.indexing import CheckIndex, take
 from staticgraph.ops.leaves import Iota
-from staticgraph.ops.shaping import reshape
+from staticgraph.ops.shaping import move_axis, reshape, resized
 from staticgraph.ops.slicing import narrow
 
 
@@ -44,36 +47,75 @@ def _indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 
 def _written(x: Tensor, places: Tensor, values: Any, how: str = "set", with_old: bool = True) -> Tensor:
-    old, new, rows = _flat(x), _flat(broadcast(in_dtype(values, x.dtype), places.shape)), _flat(places)
-    if how == "set":
-        return reshape(Put(0)(old, rows, new), x.shape)
-    require(how in ("sum", "add", "mean"), f"a scatter that reduces by {how}")
-    old, new = (widen(own) if is_float(x.dtype) else cast(own, FLOAT64) for own in (old, new))
-    hits = scatter_add(full(new.shape, 1, new.dtype), rows, old.size)
-    total = (old if with_old else F.where(hits > 0, 0, old)) + scatter_add(new, rows, old.size)
-    total = total / F.maximum(hits + with_old, 1) if how == "mean" else total
-    return reshape(total if is_float(x.dtype) else F.floor(total), x.shape)
+    """``places`` count through all elements of x."""
+    new = _flat(broadcast(in_dtype(values, x.dtype), places.shape))
+    return reshape(scatter_rows(_flat(x), _flat(places), new, how, with_old), x.shape)
+
+
+def _written_along(x: Tensor, axis: int, rows: Tensor, values: Tensor, how: str, with_old: bool = True) -> Tensor:
+    """Whole slices of x, at the ``rows`` of one axis, which are in range."""
+    new = broadcast(cast(values, x.dtype), resized(x.shape, axis, rows.size))
+    y = scatter_rows(move_axis(x, axis, 0), cast(_flat(rows), INT64), move_axis(new, axis, 0), how, with_old)
+    return move_axis(y, 0, axis)
+
+
+def _rows_of(index: Tensor, layout: Layout, x: Tensor, axis: int) -> Tensor | None:
+    """The vector that ``index`` was expanded from, if it names whole slices of x. Graph networks index so."""
+    others = [other for other in range(x.ndim) if other != axis]
+    if index.ndim != x.ndim or any(index.shape[other] != x.shape[other] for other in others):
+        return None
+    if any(
+        index.shape[other] != 1 and not (isinstance(step := layout.strides[other], int) and not step)
+        for other in others
+    ):
+        return None
+    first = index[tuple(slice(None) if other == axis else 0 for other in range(x.ndim))]
+    return CheckIndex(0, x.shape[axis], "index")(first)
+
+
+@converts("gather")
+def _gather(call: Call, x: Tensor, dim: int, index: Tensor, sparse: bool) -> Tensor:
+    rows = _rows_of(index, call.layouts[2], x, dim % x.ndim) if x.ndim and x.size != 0 else None
+    return _gathered(x, dim, index) if rows is None else take(x, rows, dim % x.ndim)
 
 
 @converts("scatter.src scatter.value scatter_reduce.two scatter.reduce scatter.value_reduce")
 def _scatter(
     call: Call, x: Tensor, dim: int, index: Tensor, values: Any, how: str = "set", with_old: bool = True
 ) -> Tensor:
-    if isinstance(values, Tensor):
+    if isinstance(values, Tensor) and values.ndim:
         values = _corner(values, index) if values.ndim == index.ndim else reshape(_flat(values)[:1], index.shape)
+    if x.ndim and x.size != 0 and (rows := _rows_of(index, call.layouts[2], x, dim % x.ndim)) is not None:
+        return _written_along(x, dim % x.ndim, rows, in_dtype(values, x.dtype), how, with_old)
     return _written(x, _gathered(_positions(x), dim, index), values, how, with_old)
+
+
+@converts("index_reduce")
+def _index_reduce(call: Call, x: Tensor, dim: int, index: Tensor, values: Tensor, how: str, with_old: bool) -> Tensor:
+    x = x if x.ndim else _flat(x)
+    rows = CheckIndex(0, x.shape[dim], "index")(index)
+    return reshape(_written_along(x, dim % x.ndim, rows, values, how, with_old), call.shape)
+
+
+@converts("index_add")
+def _index_add(call: Call, x: Tensor, dim: int, index: Tensor, values: Tensor, alpha: Any) -> Tensor:
+    return _index_reduce(call, x, dim, index, values if alpha == 1 else call.promoted(values) * alpha, "sum", True)
 
 
 @converts("index_put _unsafe_index_put")
 def _index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, adds: bool) -> Tensor:
-    given = [index for index in indices if index is not None]
+    given, how = [index for index in indices if index is not None], "sum" if adds else "set"
+    axis = [index is None for index in indices].index(False)
     if len(given) == 1 and given[0].dtype == BOOL and values.size == 1:
-        after = x.ndim - given[0].ndim - [index is None for index in indices].index(False)
         new = cast(reshape(values, ()), x.dtype)
-        return F.where(reshape(given[0], (*given[0].shape, *[1] * after)), x + new if adds else new, x)
+        return F.where(
+            reshape(given[0], (*given[0].shape, *[1] * (x.ndim - given[0].ndim - axis))), x + new if adds else new, x
+        )
+    if len(given) == 1 and given[0].ndim == 1 and values.ndim <= x.ndim:
+        return _written_along(x, axis, from_either_end(given[0], x.shape[axis], "index"), values, how)
     places = _indexed(_positions(x), indices)
     values = reshape(values, values.shape[max(0, values.ndim - places.ndim) :])
-    return _written(x, places, values, "sum" if adds else "set")
+    return _written(x, places, values, how)
 
 
 @converts("index_fill.int_Scalar index_fill.int_Tensor")
@@ -103,6 +145,14 @@ def _slice_scatter(
     )
 
 
+@converts("select_scatter")
+def _select_scatter(call: Call, x: Tensor, new: Tensor, dim: int, index: Any) -> Tensor:
+    if isinstance(index, Tensor):
+        rows = from_either_end(index, x.shape[dim], "index")
+        return _written_along(x, dim % x.ndim, rows, F.expand_dims(new, dim), "set")
+    return _slice_scatter(call, x, F.expand_dims(new, dim), dim, index, None, 1)
+
+
 @converts("embedding")
 def _embedding(call: Call, table: Tensor, ids: Tensor, padding: int, by_frequency: bool, sparse: bool) -> Tensor:
     require(not by_frequency, "scale_grad_by_freq")
@@ -122,7 +172,6 @@ def _search(
 
 add_rows(
     {
-        "gather": lambda call, x, dim, index, sparse: _gathered(x, dim, index),
         "index.Tensor _unsafe_index.Tensor": lambda call, x, indices: _indexed(x, indices),
         "index_select": lambda call, x, dim, index: reshape(
             on_axis(x if x.ndim else _flat(x), dim, _flat(index)), call.shape
@@ -132,9 +181,6 @@ add_rows(
             x, _flat(_positions(x))[_flat(index)], _flat(new), "sum" if adds else "set"
         ),
         "scatter_add": lambda call, x, dim, index, values: _scatter(call, x, dim, index, values, "sum"),
-        "select_scatter": lambda call, x, new, dim, index: _slice_scatter(
-            call, x, F.expand_dims(new, dim), dim, index, None, 1
-        ),
         "diagonal_scatter": lambda call, x, new, *where: _written(x, F.diagonal(_positions(x), *where), new),
         "bucketize.Tensor": lambda call, x, edges, as_int32, right: _search(call, edges, x, as_int32, right),
         "one_hot": lambda call, x, classes: F.one_hot(CheckIndex(0, call.shape[-1], "label")(x), call.shape[-1], INT64),

@@ -12,7 +12,7 @@ import staticgraph.functions as F
 from staticgraph.importers.torch.operators.table import Call, converts
 from staticgraph.ir.tensor import Tensor
 
-_CELLS: dict[Any, str] = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
+CELLS: dict[Any, str] = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
 _LAYERS: dict[str, Callable[..., Any]] = {
     "lstm": F.lstm_sequence,
     "gru": F.gru_sequence,
@@ -23,28 +23,41 @@ _LAYERS: dict[str, Callable[..., Any]] = {
 
 def _shapes(
     x: torch.Tensor, state: list[torch.Tensor], weights: Any, cell: str, directions: int, dropout: float
-) -> Any:
-    return [x.new_empty((*x.shape[:2], directions * state[0].shape[2])), *map(torch.empty_like, state)]
+) -> list[torch.Tensor]:
+    """Only fakes come here. The results depend on every operand, so that autograd finds the same leaves."""
+    total = sum(operand.sum() for operand in (x, *state, *weights))
+    time_first = x.new_empty((x.shape[1], x.shape[0], directions * state[0].shape[2])) + total  # As PyTorch has it.
+    return [time_first.transpose(0, 1), *(part + total for part in state)]
 
 
 _LIBRARY = torch.library.Library("staticgraph", "FRAGMENT")
 _LIBRARY.define(
     "recurrent(Tensor x, Tensor[] state, Tensor[] weights, str cell, int directions, float dropout) -> Tensor[]"
 )
-torch.library.register_fake("staticgraph::recurrent", _shapes, lib=_LIBRARY)
+_LIBRARY.impl("recurrent", _shapes, "CompositeImplicitAutograd")
 
 
-def keep_whole(function: Any, args: Sequence[Any]) -> tuple[torch.Tensor, ...] | None:
-    """None for any other function, and for packed sequences and projections."""
-    if not any(function is own for own in _CELLS) or len(args) != 9 or not isinstance(args[3], bool):
-        return None
-    x, state, weights, _, _, dropout, training, bidirectional, batch_first = args
-    state = list(state) if function is torch.lstm else [state]
-    if state[0].shape[2] != state[-1].shape[2]:
-        return None
-    options = _CELLS[function], 1 + bidirectional, float(dropout * training)
+def whole_layer(
+    cell: str,
+    x: torch.Tensor,
+    first: Any,
+    weights: Any,
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[torch.Tensor, ...]:
+    state, options = list(first) if cell == "lstm" else [first], (cell, 1 + bidirectional, float(dropout * training))
     ys, *last = torch.ops.staticgraph.recurrent(x if batch_first else x.transpose(0, 1), state, list(weights), *options)
     return ys if batch_first else ys.transpose(0, 1), *last
+
+
+def can_stay_whole(args: Sequence[Any]) -> bool:
+    """For a call of one of ``CELLS`` with these fakes. Packed sequences and projections cannot."""
+    is_packed = len(args) != 9 or not isinstance(args[3], bool)
+    return not is_packed and (isinstance(args[1], torch.Tensor) or args[1][0].shape[2] == args[1][1].shape[2])
 
 
 @converts("staticgraph.recurrent")

@@ -52,10 +52,10 @@ def _pad(call: Call, x: Tensor, pads: Sequence[int], value: Any = 0, mode: str =
 @converts("as_strided")
 def _as_strided(call: Call, x: Tensor, shape: Any, strides: Any, offset: Any) -> Tensor:
     """It addresses PyTorch's storage, which is known only where x is all of that."""
-    fake = call.fakes[0]
-    order = sorted(range(x.ndim), key=lambda axis: -fake.stride(axis))
-    require(fake.permute(order).is_contiguous(), "as_strided of a view with gaps")
-    start = 0 if offset is None else offset - int(fake.storage_offset())
+    layout = call.layouts[0]
+    order = layout.memory_order()
+    require(layout.is_dense(), "as_strided of a view with gaps")
+    start = 0 if offset is None else offset - int(layout.offset)
     row = reshape(F.transpose(x, order), (x.size,))
     return F.as_strided(Identity()(row), shape, strides, start)
 
@@ -70,7 +70,7 @@ def _windows(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 add_rows(
     {
-        "alias clone _to_copy detach lift_fresh_copy prims.convert_element_type": lambda call, x, *rest: x,
+        "alias clone _to_copy lift_fresh_copy prims.convert_element_type": lambda call, x, *rest: x,
         "view _unsafe_view squeeze.dim squeeze.dims unsqueeze": lambda call, x, *rest: reshape(x, call.shape),
         "expand": lambda call, x, *rest: broadcast(x, call.shape),
         "copy": lambda call, x, source, *rest: _filled(call, source),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +22,7 @@ class Call(NamedTuple):
 
     shapes: list[Shape]
     dtype: DType
-    fakes: Any  # The arguments, with PyTorch's own stand-ins for tensors.
+    layouts: Any  # The arguments, with the layout that each tensor has in PyTorch.
 
     @property
     def shape(self) -> Shape:
@@ -31,12 +32,9 @@ class Call(NamedTuple):
         return in_dtype(value, working(self.dtype))
 
 
+@functools.cache
 def name_of(target: Any) -> str:
-    return (
-        str(getattr(target, "__name__", target) if not hasattr(target, "_schema") else target)
-        .removeprefix("aten.")
-        .removesuffix(".default")
-    )
+    return str(target).removeprefix("aten.").removesuffix(".default")
 
 
 def converts(names: str) -> Callable[[Converter], Converter]:

@@ -1,0 +1,238 @@
+"""From Dynamo's graph to a tape. Its nodes are run under the recorder, but for those that speak to autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch.autograd_function import autograd_function_apply
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from staticgraph.errors import ArgumentError, Error
+from staticgraph.importers.torch import stand_ins
+from staticgraph.importers.torch.places import DEPENDS_ON_DATA, Names, refusal
+from staticgraph.importers.torch.recording import Recorder
+from staticgraph.importers.torch.tape import SYMBOLIC, Backward, Layout, Node, Output, Own, Tape, leaves, symbols_in
+
+# Below autograd, these would give values without derivatives.
+_TRANSFORMS = ("_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level", "enter_dual_level")
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+class _Lowering:
+    def __init__(self, recorder: Recorder, names: Names) -> None:
+        self.recorder, self._names = recorder, names
+        self.inputs: dict[int, Node] = {}  # By the id of the fake.
+
+    def run(self, module: fx.GraphModule, args: Sequence[Any]) -> Any:
+        values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), args, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "output":
+                return fx.node.map_arg(node.args[0], values.__getitem__)
+            if node.op == "get_attr":
+                values[node] = getattr(module, node.target)
+            elif node.op != "placeholder":
+                self.recorder.origin = self._names.origin(node)
+                values[node] = self._call(node, *fx.node.map_arg((node.args, node.kwargs), values.__getitem__))
+        raise AssertionError("a graph ends in its output")
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if node.target in _HANDLERS:
+            return _HANDLERS[node.target](self, node, *args, **kwargs)
+        if str(node.target).startswith("profiler."):
+            return None
+        name = getattr(node.target, "__name__", node.target)
+        if isinstance(node.target, torch._ops.HigherOrderOperator) or name in _TRANSFORMS or node.op == "call_module":
+            raise ArgumentError(f"{name} is not supported")
+        with self.recorder:
+            if node.op == "call_method":
+                return getattr(args[0], node.target)(*args[1:], **kwargs)
+            return node.target(*args, **kwargs)
+
+    def _item(self, node: fx.Node, x: torch.Tensor) -> Any:
+        return self.recorder.item(x, node.meta["example_value"])
+
+    def _detach_in_place(self, node: fx.Node, x: torch.Tensor) -> torch.Tensor:
+        self.recorder.bind(x, self.recorder.alias(x).detached())
+        return x
+
+    def _set_requires_grad(self, node: fx.Node, x: torch.Tensor, requires: bool) -> None:
+        self.recorder.bind(x, self.recorder.alias(x).requiring_grad(requires))
+
+    def _set_data(self, node: fx.Node, x: torch.Tensor, data: torch.Tensor) -> None:
+        self.recorder.read(data)
+        self.recorder.bind(x, self.recorder.alias(x).with_data(self.recorder.alias(data)))
+
+    def _grad(
+        self,
+        node: fx.Node,
+        outputs: Any,
+        inputs: Any,
+        grad_outputs: Any = None,
+        retain_graph: Any = None,
+        create_graph: bool = False,
+        **options: Any,
+    ) -> tuple[Any, ...]:
+        if options.get("is_grads_batched"):
+            raise ArgumentError("autograd.grad with is_grads_batched is not supported")
+        recorder, ys, xs = self.recorder, _listed(outputs), _listed(inputs)
+        seeds = recorder.read(_listed(grad_outputs)) if grad_outputs is not None else [None] * len(ys)
+        args = recorder.read(ys), [recorder.alias(x).history() for x in xs], seeds
+        # Dynamo has run PyTorch's own autograd, which tells a gradient of zero from none at all.
+        pairs = zip(xs, node.meta["example_value"], strict=True)
+        results = [None if known is None else torch.empty_like(x) for x, known in pairs]
+        layouts = [None if result is None else Layout.of(result) for result in results]
+        recorder.define_all(results, recorder.emit(Own.GRAD, args, layouts), tracked=create_graph)
+        return tuple(results)
+
+    def _update(
+        self, node: fx.Node, group: int, weights: Sequence[Any], gradients: Sequence[Any], assigned: dict[str, Any]
+    ) -> None:
+        recorder = self.recorder
+        if not all(id(weight) in self.inputs for weight in weights):
+            raise ArgumentError("an optimizer's parameter is made inside the function")
+        places = [self.inputs[id(weight)].args[0] for weight in weights]
+        args = node.meta["optimizer"], group, places, *recorder.read([weights, gradients, assigned])
+        update = recorder.emit(Own.UPDATE, args, [Layout.of(weight) for weight in weights])
+        recorder.effects.append(update)
+        for index, weight in enumerate(weights):
+            recorder.alias(weight).write(recorder.emit(Own.RESULT, (update, index), Layout.of(weight)), tracked=False)
+
+    def _checkpoint(self, node: fx.Node, body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+        """The plan decides what to compute again, by ``memory_limit``."""
+        memories = [self.recorder.alias(x).memory for x in args if isinstance(x, torch.Tensor)]
+        before = [memory.value for memory in memories]
+        results = self.run(body, args)
+        if before != [memory.value for memory in memories]:
+            raise ArgumentError("a checkpointed function changes a tensor, which PyTorch would do twice")
+        return results
+
+    def _custom(
+        self, node: fx.Node, forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **notes: Any
+    ) -> Any:
+        """An ``autograd.Function``."""
+        recorder, origin = self.recorder, self.recorder.origin
+        places = [place for place, x in enumerate(args) if isinstance(x, torch.Tensor) and x.is_floating_point()]
+        operands = recorder.read([args[place] for place in places])
+        with torch.no_grad():
+            outputs, saved = self.run(forward, args)
+        ys = _listed(outputs)
+        skipped = notes["non_differentiable_idx"]
+        is_float = [isinstance(y, torch.Tensor) and y.is_floating_point() for y in ys]
+        moving = [y for place, y in enumerate(ys) if is_float[place] and place not in skipped]
+        plan = Backward([], {}, [])
+
+        def port(like: torch.Tensor) -> tuple[torch.Tensor, Node]:
+            fake = torch.empty_like(like)
+            recorder.define(fake, recorder.emit(Own.PORT, (), Layout.of(fake)))
+            return fake, recorder.read(fake)
+
+        given = []
+        for y in ys:
+            if any(y is own for own in moving):
+                fake, seed = port(y)
+                plan.seeds.append(seed)
+            else:
+                with recorder:
+                    fake = torch.zeros_like(y) if isinstance(y, torch.Tensor) else None
+            given.append(fake)
+        for x in saved:
+            fake = x
+            if isinstance(x, torch.Tensor):
+                fake, inner = port(x)
+                plan.saved[inner] = next((place for place, y in enumerate(moving) if y is x), recorder.read(x))
+            given.append(fake)
+        with torch.enable_grad():  # For a second derivative.
+            gradients = _listed(self.run(backward, given))
+        plan.gradients = recorder.read([gradients[place] for place in places])
+        recorder.origin = origin
+        kept = [source for source in plan.saved.values() if isinstance(source, Node)]
+        custom = recorder.emit(Own.CUSTOM, (recorder.read(moving), operands, kept, plan), list(map(Layout.of, moving)))
+        for index, y in enumerate(moving):
+            recorder.bind(y, recorder.alias(y).with_history(recorder.emit(Own.RESULT, (custom, index), Layout.of(y))))
+        return outputs
+
+    def output(self, x: Any, known: Any) -> Any:
+        """``known`` is Dynamo's fake of it."""
+        if not isinstance(x, torch.Tensor):
+            return x
+        alias = self.recorder.alias(x)
+        memory = alias.memory.first if alias.memory.first.op is Own.INPUT else alias.memory.value
+        view = None if alias.is_whole else Layout.of(x)._replace(offset=x.storage_offset() - memory.layout.offset)
+        return Output(alias.read(), memory, view, known.requires_grad, known.grad_fn is None)
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    "item": _Lowering._item,
+    "detach_": _Lowering._detach_in_place,
+    stand_ins.set_requires_grad: _Lowering._set_requires_grad,
+    stand_ins.set_data: _Lowering._set_data,
+    stand_ins.update: _Lowering._update,
+    torch.autograd.grad: _Lowering._grad,
+    torch.ops.higher_order.tag_activation_checkpoint: _Lowering._checkpoint,
+    autograd_function_apply: _Lowering._custom,
+}
+
+
+def lower(module: fx.GraphModule, examples: Sequence[Any], fake_mode: Any, names: Names) -> Tape:
+    recorder = Recorder(fake_mode.shape_env)
+    lowering, inputs, fakes = _Lowering(recorder, names), [], []
+    for place, (placeholder, example) in enumerate(
+        zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
+    ):
+        recorder.origin = names.origin(placeholder)
+        if isinstance(example, torch.Tensor):
+            fake = fake_mode.from_tensor(example).detach()
+            node = lowering.inputs[id(fake)] = recorder.emit(Own.INPUT, (place,), Layout.of(fake))
+            recorder.define(fake, node)
+            if example.requires_grad:
+                recorder.alias(fake).requiring_grad(True)
+        else:
+            fake = placeholder.meta["example_value"]
+            node = recorder.emit(Own.INPUT, (place,), fake)
+            recorder.scalars.append((fake, node))
+        inputs.append(node)
+        fakes.append(fake)
+    tensors = {node: x for node, x in zip(inputs, fakes, strict=True) if isinstance(x, torch.Tensor)}
+    memories = {node: recorder.alias(x).memory for node, x in tensors.items()}
+    try:
+        with (
+            torch._C._AutoDispatchBelowAutograd(),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            fake_mode.shape_env.ignore_fresh_unbacked_symbols(),
+            enable_python_dispatcher(),
+            fake_mode,
+        ):
+            results = lowering.run(module, fakes)
+            known = [getattr(x, "meta", {}).get("example_value") for x in module.graph.output_node().args[0]]
+            outputs = list(map(lowering.output, results, known))
+            moved = {
+                node: lowering.output(x, x)
+                for node, x in tensors.items()
+                if recorder.alias(x).memory is not memories[node]
+            }
+    except GuardOnDataDependentSymNode as error:
+        raise refusal(recorder.origin, DEPENDS_ON_DATA) from error
+    except Error as error:
+        raise refusal(recorder.origin, str(error)) from error
+    except Exception as error:
+        raise refusal(recorder.origin, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}") from error
+    sizes = {size.node.expr for x in tensors.values() for size in leaves(x.shape) if isinstance(size, SYMBOLIC)}
+    scalars = {number.node.expr: node for number, node in reversed(recorder.scalars) if isinstance(number, SYMBOLIC)}
+    return Tape(
+        inputs,
+        outputs,
+        written={node: memory.value for node, memory in memories.items() if memory.value is not node},
+        moved=moved,
+        effects=recorder.effects,
+        scalars={symbol: node for symbol, node in scalars.items() if symbol.is_Symbol and symbol not in sizes},
+        structural=symbols_in(recorder.structural),
+        last_read={node: memory.last_read for node, memory in memories.items()},
+        first_write={node: memory.first_write for node, memory in memories.items()},
+    )
