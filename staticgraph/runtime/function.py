@@ -59,7 +59,8 @@ class Function:
         self._compilations = 0
         self._streak: tuple[Entry | None, int] = (None, 0)  # The latest plan, and its calls in a row.
         self._coverage = Coverage(self._plans)
-        self.lender: Callable[[], None] | None = None  # Runs before each call, if another library owns the state.
+        # If another library owns the state, this runs before each call, with the state that setup kernels read.
+        self.lender: Callable[[Sequence[Variable]], None] | None = None
 
     @property
     def backend(self) -> str:
@@ -90,7 +91,7 @@ class Function:
         if self._backend.sizes_vary:
             self._watch_sizes(entry)
         if self.lender is not None:
-            self.lender()
+            self.lender(entry.watched)
         if entry.used is not None:
             arrays = [arrays[place] for place in entry.used]
         return self.step.arrange(self._claim.run(self._run, entry, arrays))

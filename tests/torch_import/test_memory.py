@@ -107,7 +107,9 @@ def test_autograd_notices_that_a_step_has_changed_a_saved_weight():
 
 def test_frozen_weights_are_packed_again_only_after_a_write(monkeypatch):
     model, x, setups, run = nn.Linear(300, 200).requires_grad_(False), torch.randn(64, 300), [], NativeExecutable.run
-    monkeypatch.setattr(NativeExecutable, "run", lambda own, xs, setup: setups.append(setup) or run(own, xs, setup))
+    monkeypatch.setattr(
+        NativeExecutable, "run", lambda own, xs, setup: setups.extend([setup] * len(xs)) or run(own, xs, setup)
+    )
     first, second = (sg.compile_torch(model, backend="native") for _ in range(2))
     change = sg.compile_torch(lambda: model.weight.add_(0.1).sum(), backend="numpy")
     lent = []
@@ -119,15 +121,14 @@ def test_frozen_weights_are_packed_again_only_after_a_write(monkeypatch):
         change,
         change,
         lambda: lent.append(model.weight.numpy()),
+        lambda: np.random.default_rng(0).shuffle(lent[0]),
     ]
     for write in writes:
         write()
         setups.clear()
         for step in (first, second, first, second):
             torch.testing.assert_close(step(x), model(x), rtol=1e-4, atol=1e-4)
-        assert first.function.plan(batch=64).program.setup and setups == [True, True, *[bool(lent)] * 2]
-    lent[0][...] = 1
-    torch.testing.assert_close(first(x), model(x), rtol=1e-4, atol=1e-4)
+        assert first.function.plan(batch=64).program.setup and setups == [True, True, False, False]
 
 
 def test_a_new_rate_packs_no_frozen_weight_again(monkeypatch):

@@ -224,13 +224,12 @@ def test_sizes_for_which_a_trace_does_not_hold_are_refused(entry, formula, lengt
             own(np.ones((2, length, 1), "f4"))
 
 
-def test_a_free_batch_may_be_one():
-    net = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(12, 2)).eval()
-    body, x = (
-        sg.from_torch(net, torch.ones(4, 2, 3, 3), dynamic_shapes=({0: torch.export.Dim("n")},)),
-        torch.randn(1, 2, 3, 3),
-    )
-    np.testing.assert_allclose(sg.compile(body.inputs, body(*body.inputs))(x), net(x).detach(), atol=1e-6)
+def test_a_free_batch_may_be_one_or_large():
+    attention = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    net = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.Flatten(2), attention).eval()
+    body = sg.from_torch(net, torch.ones(4, 2, 3, 3), dynamic_shapes=({0: torch.export.Dim("n")},))
+    for x in (torch.randn(1, 2, 3, 3), torch.randn(20, 2, 3, 3)):
+        np.testing.assert_allclose(sg.compile(body.inputs, body(*body.inputs))(x), net(x).detach(), atol=1e-5)
 
 
 def test_an_imported_module_carries_a_buffer_that_it_assigns():

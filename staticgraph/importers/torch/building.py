@@ -11,10 +11,11 @@ import torch
 
 from staticgraph.errors import ArgumentError, Error
 from staticgraph.importers.torch.convert import Converter
+from staticgraph.importers.torch.lending import Lender
 from staticgraph.importers.torch.optimizers import Updates
 from staticgraph.importers.torch.overlap import Spans
 from staticgraph.importers.torch.results import Results
-from staticgraph.importers.torch.sharing import Lender, Shared, address_of
+from staticgraph.importers.torch.sharing import Shared, address_of
 from staticgraph.importers.torch.sizes import Sizes, truths_of, value_of
 from staticgraph.importers.torch.tape import Layout, Node, Tape
 from staticgraph.importers.torch.tensors import checked_dtype, dtype_of
@@ -101,8 +102,7 @@ class Built:
         outputs = list(graph.results[: len(returned)]), list(graph.results[len(returned) :])
         self.function = compile(list(fed.values()), outputs, updates=graph.updates, **options)
 
-        state, self._has_device = list(self.function.state.values()), self.function.backend == "cupy"
-        self.function.lender = Lender(state, self.function.step.updates, self._has_device)
+        self.function.lender, self._has_device = Lender(self.function), self.function.backend == "cupy"
         self._seed = None if seed is None else torch.from_numpy(seed.host())
         self._optimizers = list(optimizers.values())
         self._places = {inputs[place]: place for place in roles.state}

@@ -29,6 +29,7 @@ from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariab
 from staticgraph.errors import ArgumentError
 from staticgraph.importers.torch import optimizers, stand_ins
 from staticgraph.importers.torch.operators import recurrent
+from staticgraph.importers.torch.sizes import branch_on
 
 Tracer = Any  # Dynamo's InstructionTranslator.
 Value = Any  # Dynamo's VariableTracker: its record of one Python value.
@@ -349,6 +350,12 @@ def _log(logger: Value, tx: Tracer, name: str, args: Any, kwargs: Any) -> Value 
     return _print(method, tx, args, {})
 
 
+def _branch(number: Value, *rest: Any, **options: Any) -> None:
+    """Dynamo adds no guard for what earlier ones imply, and some of those are left out of a tape's conditions."""
+    if isinstance(number.sym_num, torch.SymBool):
+        branch_on(number.sym_num)
+
+
 def _is_skipped(filename: str | None, *rest: Any, **options: Any) -> Any:
     """Dynamo does not enter the schedulers, which also wrap their optimizer's step."""
     return trace_rules.SkipResult(False, "a scheduler") if filename == torch.optim.lr_scheduler.__file__ else None
@@ -364,6 +371,7 @@ _HOOKS: list[tuple[Any, str, Callable[..., Value | None]]] = [
     (SetAttrBuiltinVariable, "call_function", _set_attribute),
     (variables.misc.DebuggingVariable, "call_function", _print),
     (variables.misc.LoggingLoggerVariable, "call_method", _log),
+    (variables.SymNodeVariable, "evaluate_expr", _branch),
     (variables.RandomVariable, "call_method", _drawn_once),
     (user_defined, "call_random_fn", _drawn_once),
     (variables.UserDefinedClassVariable, "call_function", _library_call),

@@ -1,21 +1,12 @@
-"""State that lies in the memory of PyTorch's tensors, so that a call copies no weights.
-
-A function packs the weights that it only reads once, and so must learn of every write to them. ``_version`` misses
-those through ``.data``. Copy-on-write misses none: a storage that has been lazily cloned loses that mark at the next
-write, and once the clone is gone it copies nothing for it. Memory that others can write to directly, such as a NumPy
-array's, counts as written before each call.
-"""
+"""State that lies in the memory of PyTorch's tensors, so that a call copies no weights."""
 
 from __future__ import annotations
 
 import ctypes
-import weakref
-from collections.abc import Iterable
 
 import numpy as np
 import torch
 
-from staticgraph.backends.storage import Clock
 from staticgraph.errors import ArgumentError
 from staticgraph.importers.torch.tape import Layout
 from staticgraph.importers.torch.tensors import checked_dtype
@@ -24,16 +15,14 @@ from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast
 from staticgraph.ops.leaves import State
 from staticgraph.ops.shaping import transpose
-from staticgraph.runtime.state import Variable, last_write, mark_written
+from staticgraph.runtime.state import Variable
 
 address_of = torch.Tensor.const_data_ptr  # Unlike data_ptr, it does not count as a write.
-_is_unwritten = torch._C._is_cow_tensor
-_clocks: weakref.WeakKeyDictionary[torch.UntypedStorage, Clock] = weakref.WeakKeyDictionary()  # For all functions.
 
 
-def fed_state(value: Array, name: str) -> Variable:
+def fed_state(value: Array, name: str | None = None, borrowed: bool = False) -> Variable:
     """State that is set anew before each call, so that nothing which follows from it is kept between calls."""
-    variable = Variable(value, name)
+    variable = Variable(value, name, borrowed=borrowed)
     variable.op = State(name, is_fed=True)
     return variable
 
@@ -50,7 +39,6 @@ class Borrowed(Variable):
         memory = (ctypes.c_char * tensor.nbytes).from_address(self.address)  # numpy() would mark the storage as lent.
         array = np.frombuffer(memory, dtype).reshape([tensor.shape[axis] for axis in self.order])
         super().__init__(array, name, trainable=tensor.requires_grad, borrowed=True)
-        self.clocks.append(_clocks.setdefault(tensor.untyped_storage(), Clock()))
 
     def host(self) -> Array:
         if address_of(self.tensor) != self.address:
@@ -91,38 +79,3 @@ class Shared:
 
 def _permuted(x: Tensor, axes: list[int]) -> Tensor:
     return x if axes == sorted(axes) else transpose(x, tuple(axes))
-
-
-class Lender:
-    """Tells a function, before each of its calls, what PyTorch has done to its variables."""
-
-    def __init__(self, state: Iterable[Variable], updated: Iterable[Variable], has_device: bool) -> None:
-        self._on_device = list(state) if has_device else []
-        self._updated = [variable for variable in updated if isinstance(variable, Borrowed)]
-        self._read = [
-            variable for variable in state if isinstance(variable, Borrowed) and variable not in set(self._updated)
-        ]
-        self._updated_tensors = [variable.tensor for variable in self._updated]
-        self._addresses = [variable.address for variable in self._updated]
-        self._read_tensors = [variable.tensor for variable in self._read]
-
-    def __call__(self) -> None:
-        if not all(map(_is_unwritten, self._read_tensors)):
-            self._note_writes()
-        if self._updated:
-            # data_ptr counts as a write, which tells the functions that only read these tensors.
-            if list(map(torch.Tensor.data_ptr, self._updated_tensors)) != self._addresses:
-                for variable in self._updated:
-                    variable.host()
-            torch._C._increment_version(self._updated_tensors)
-        if self._on_device:
-            mark_written(self._on_device)
-
-    def _note_writes(self) -> None:
-        last_write.mark = object()  # The function then looks at each variable, and at whether it has moved.
-        for variable in self._read:
-            if not _is_unwritten(variable.tensor):
-                storage = variable.tensor.untyped_storage()
-                _clocks[storage].ticks += 1
-                if storage.resizable() and not storage.is_shared():
-                    torch._lazy_clone(variable.tensor)

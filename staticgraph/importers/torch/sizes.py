@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -118,13 +119,29 @@ def scalar_of(number: Any, symbol_value: Callable[[sympy.Symbol], Any]) -> Tenso
     return cast(walk(number.node.expr), kinds[type(number)])
 
 
-def conditions_of(shape_env: Any, symbols: Iterable[sympy.Symbol]) -> list[Any]:
-    """What Python took for granted about these sizes while it was traced."""
-    free = set(symbols)
+_branches: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # For each trace's ShapeEnv.
+
+
+def branch_on(truth: torch.SymBool) -> None:
+    """Note that what is traced next depends on it, unless only the data can tell."""
+    if truth.node.has_hint():
+        _branches.setdefault(truth.node.shape_env, []).append(truth.node.expr if truth else sympy.Not(truth.node.expr))
+
+
+def _only_rules_out_one(condition: Any) -> bool:
+    """PyTorch's operators ask that to choose strides, which changes no value."""
+    is_bound = isinstance(condition, sympy.Ge | sympy.Gt) and condition.rhs == 1 + isinstance(condition, sympy.Ge)
+    ones = dict.fromkeys(condition.free_symbols, sympy.Integer(1))
+    return is_bound or (isinstance(condition, sympy.Ne) and condition.xreplace(ones) == sympy.false)
+
+
+def conditions_of(shape_env: Any, symbols: Collection[sympy.Symbol], allows_ones: bool) -> list[Any]:
+    """What was taken for granted about these sizes during a trace."""
     late = (check for checks in shape_env.deferred_runtime_asserts.values() for check in checks)
-    found = [guard.expr.xreplace(shape_env.replacements) for guard in (*shape_env.guards, *late)]
-    found += [symbol >= 2 for symbol in symbols if shape_env.var_to_range[symbol].lower >= 2]
-    return [own for own in dict.fromkeys(found) if own.free_symbols and own.free_symbols <= free]
+    found = [guard.expr for guard in (*shape_env.guards, *late) if not _only_rules_out_one(guard.expr)]
+    found += _branches.get(shape_env, []) + ([] if allows_ones else [symbol >= 2 for symbol in symbols])
+    current = dict.fromkeys(own.xreplace(shape_env.replacements) for own in found)
+    return [own for own in current if own.free_symbols and own.free_symbols <= set(symbols)]
 
 
 def truths_of(conditions: Iterable[Any], sizes: Sizes) -> dict[str, Dim]:

@@ -162,7 +162,9 @@ def optimizer_step(optimizer: Any, closure: Callable[[], Any] | None = None) -> 
     return loss
 
 
-def distribution_init(distribution: Any, batch_shape: Any = (), event_shape: Any = (), validate_args: Any = None) -> None:
+def distribution_init(
+    distribution: Any, batch_shape: Any = (), event_shape: Any = (), validate_args: Any = None
+) -> None:
     """Its checks branch on the values of its arguments."""
     distribution._batch_shape = torch.Size(batch_shape)
     distribution._event_shape = torch.Size(event_shape)

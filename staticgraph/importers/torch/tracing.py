@@ -164,7 +164,7 @@ class Trace:
                     self.tape = lower(module, examples, context.fake_mode, names)
                 self._describe_inputs(arguments, members, names)
             self.free_axes = _free_axes(self.tape)
-            self.conditions = conditions_of(output.shape_env, self.free_axes)
+            self.conditions = conditions_of(output.shape_env, self.free_axes, allows_ones)
             for symbol in [*output.shape_env.backed_var_to_val] if allows_ones else ():
                 if symbol.is_integer and output.shape_env.backed_var_to_val[symbol] > 1:
                     output.shape_env.evaluate_expr(symbol >= 2)

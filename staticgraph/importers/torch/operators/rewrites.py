@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from staticgraph.importers.torch.operators.table import require
+from staticgraph.importers.torch.sizes import branch_on
 
 aten = torch.ops.aten
 BAG_MEAN, BAG_MAX = 1, 2  # ATen's codes for a mode.
@@ -124,10 +125,10 @@ def _median(x: torch.Tensor) -> Any:
 
 
 def _squeeze(x: torch.Tensor, dims: Any = None) -> Any:
-    """Asking makes it a condition of the trace that a free size is not 1."""
+    """Its shape depends on whether a free size is 1, which PyTorch does not note."""
     for dim in range(x.ndim) if dims is None or not x.ndim else [dims] if isinstance(dims, int) else dims:
-        if isinstance(size := x.shape[dim], torch.SymInt) and size.node.has_hint():
-            bool(size == 1)
+        if isinstance(size := x.shape[dim], torch.SymInt):
+            branch_on(size == 1)
     return NotImplemented
 
 
