@@ -23,6 +23,7 @@ CHECKSUM_KEY, SERVES_KEY = f"{OWN}checksum", f"{OWN}serves"
 OWN_KEYS = {None: set(), "1": {AUXILIARY_KEY}, "2": {AUXILIARY_KEY, CHECKSUM_KEY, SERVES_KEY}}  # By version.
 BLANK_CHECKSUM = "00000000"  # Stands in for the checksum while that is computed.
 LENGTH_BYTES = 8  # Before the header, which is padded to a multiple of as many.
+MOST_HEADER_BYTES = 100_000_000  # safetensors reads no longer one.
 
 
 class Service(NamedTuple):
@@ -79,8 +80,16 @@ def encode(
     stored[VERSION_KEY] = str(VERSION)
     stored[AUXILIARY_KEY] = json.dumps(auxiliary)
     stored[SERVES_KEY] = json.dumps(serves, sort_keys=True)
-    header, values = split(safetensors.numpy.save({escaped(name): array for name, array in arrays.items()}, stored))
-    return [header_bytes(header, _checksum(header, values)), values]
+    # The metadata is added here, since some releases of the library write invalid JSON for metadata without arrays.
+    header, values = split(safetensors.numpy.save({escaped(name): array for name, array in arrays.items()}))
+    header["__metadata__"] = stored
+    start = header_bytes(header, _checksum(header, values))
+    if (length := len(start) - LENGTH_BYTES) > MOST_HEADER_BYTES:
+        raise FormatError(
+            f"the names and the metadata take {length:,} bytes as JSON, and a checkpoint holds at most "
+            f"{MOST_HEADER_BYTES:,}; nothing was written, so keep large metadata in a file of its own"
+        )
+    return [start, values]
 
 
 def _why_unreadable(header: Mapping[str, Any], values: memoryview) -> str | None:

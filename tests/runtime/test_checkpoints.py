@@ -22,6 +22,15 @@ def path(tmp_path):
     return tmp_path / "state.safetensors"
 
 
+def test_metadata_that_could_not_be_loaded_is_refused_and_the_old_file_stays(path):
+    count = sg.state(np.zeros(2, "float32"), name="count")
+    function = sg.compile([], count, updates={count: count + 1}, backend="numpy")
+    function.save_state(path, {"note": "é"})
+    with pytest.raises(sg.FormatError, match="nothing was written"):
+        function.save_state(path, {"note": "é" * 17_000_000})  # Each takes six bytes in the header.
+    assert function.load_state(path) == {"note": "é"}
+
+
 def test_resumed_run_in_a_new_process_matches_bit_for_bit(backend, path, tmp_path):
     step, _, opt = training(backend)
     for index in range(7):
