@@ -8,8 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from staticgraph.checkpoint.files import PathLike, accessing, replace_file
+from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import ArgumentError, DTypeError
+from staticgraph.exporters.c_export.folder import MAIN, write_export
 from staticgraph.exporters.c_export.interface import Interface
 from staticgraph.exporters.c_export.planning import plan_export
 from staticgraph.exporters.c_export.processors import PROCESSORS
@@ -21,7 +22,7 @@ __all__ = ["Exported", "export_c"]
 
 
 class Exported(NamedTuple):
-    files: tuple[str, ...]
+    files: tuple[str, ...]  # Those that were written, so without a ``main.c`` that was edited.
     command: str  # Builds them, in their folder.
     ram_bytes: int | None  # The upper bounds of portable C, with 32-bit pointers.
     flash_bytes: int | None
@@ -40,7 +41,8 @@ def export_c(
 ) -> Exported:
     """Write ``name.h``, ``name.c``, a ``main.c`` that runs the step, and ``name.safetensors`` unless it is portable.
 
-    The kernels are those of the native backend. No compiler is needed. See docs/c-export.md.
+    The kernels are those of the native backend. No compiler is needed. An edited ``main.c`` stays, and
+    another file that is not as an export left it is renamed. See docs/c-export.md.
 
     Args:
         function: From ``sg.compile``, on any backend.
@@ -82,14 +84,8 @@ def export_c(
 
     export = plan_export(function, PROCESSORS[processor], bound, limit)
     interface = Interface(name, function.step, export, bound)
-    texts = {f"{name}.h": interface.header(), f"{name}.c": step_source(interface, export), "main.c": interface.main()}
-    files: dict[str, list[bytes | memoryview]] = {filename: [text.encode()] for filename, text in texts.items()}
-    if not export.processor.is_portable:
-        files[f"{name}.safetensors"] = export.saved.pieces
-    with accessing(directory, "write") as folder:
-        folder.mkdir(parents=True, exist_ok=True)
-    for filename, pieces in files.items():
-        replace_file(folder / filename, *pieces)
+    texts = {f"{name}.h": interface.header(), f"{name}.c": step_source(interface, export), MAIN: interface.main()}
+    files = write_export(directory, name, texts, None if export.processor.is_portable else export.saved.pieces)
     if (footprint := export.footprint) is None:
-        return Exported(tuple(files), interface.command, None, None)
-    return Exported(tuple(files), interface.command, sum(footprint.ram.values()), sum(footprint.flash(4).values()))
+        return Exported(files, interface.command, None, None)
+    return Exported(files, interface.command, sum(footprint.ram.values()), sum(footprint.flash(4).values()))

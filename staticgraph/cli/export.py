@@ -14,6 +14,7 @@ from staticgraph import optim
 from staticgraph.cli.imported import are_probabilities, bound_sizes, import_model, naming
 from staticgraph.cli.last_layer import find_last_layer
 from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.exporters.c_export.folder import MAIN
 from staticgraph.exporters.c_export.processors import PROCESSORS
 from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.sizes import evaluate
@@ -69,6 +70,8 @@ def run(args: argparse.Namespace) -> int:
             function, args.out, name=args.name, sizes=sizes, processor=args.processor, memory_limit=args.memory_limit
         )
     print(printable(f"wrote {', '.join(exported.files)} in {args.out}"))
+    if MAIN not in exported.files:
+        print(f"kept the {MAIN} that was there, since it is not as an export left it; remove it to get a new one")
     if exported.ram_bytes is not None:
         print(f"it needs at most {exported.ram_bytes} bytes of RAM and {exported.flash_bytes} of flash")
     print(f"build it there with: {exported.command}")

@@ -121,6 +121,38 @@ def test_large_weights_go_beside_the_model_and_move_with_it(tmp_path, monkeypatc
         assert_close(loss, step(x, t))
 
 
+def test_external_weights_replace_only_those_of_the_replaced_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "PROTOBUF_LIMIT", 1000)
+    x, weights = sg.input("x", (500,)), sg.parameter(np.ones(500, "float32"))
+    function = compiled([x], x * weights)
+    sg.export_onnx(function, tmp_path / "m.onnx")
+    (tmp_path / "m.onnx").rename(tmp_path / "best.onnx")
+    for value in (2, 3):
+        weights.value = np.full(500, value, "float32")
+        sg.export_onnx(function, tmp_path / "m.onnx")
+    assert sorted(os.listdir(tmp_path)) == ["best.onnx", "m.onnx", "m.onnx.1.data", "m.onnx.data"]
+    feed = {"x": np.ones(500, "float32")}
+    assert [session(tmp_path / name).run(None, feed)[0][0] for name in ("best.onnx", "m.onnx")] == [1, 3]
+
+
+def test_a_full_disk_does_not_give_the_old_model_new_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "PROTOBUF_LIMIT", 1000)
+    x, weights = sg.input("x", (500,)), sg.parameter(np.ones(500, "float32"))
+    sg.export_onnx(compiled([x], x * weights), tmp_path / "m.onnx")
+    before, synced = {file: file.read_bytes() for file in tmp_path.iterdir()}, []
+
+    def full_at_the_second_file(handle):
+        synced.append(handle)
+        if len(synced) > 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_at_the_second_file)
+    weights.value = np.zeros(500, "float32")
+    with pytest.raises(sg.FormatError, match="No space"):
+        sg.export_onnx(compiled([x], x + weights), tmp_path / "m.onnx")
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
 def test_a_deep_graph_needs_no_deep_stack(tmp_path):
     y = x = sg.input("x", (2,))
     for _ in range(1500):
