@@ -98,6 +98,44 @@ def test_table(example, tmp_path):
     assert figures("test accuracy", example("table.py", tmp_path / "t.csv", "--label", "sold"))[0] > 0.93
 
 
+def save_table(path, cells, delimiter=","):
+    rows = [f'"{cell}"{delimiter}{"ab"[row % 2]}' for row, cell in enumerate(cells * 6)]
+    path.write_text("\n".join([f"price{delimiter}kind", *rows]), "utf-8")
+    return path, "--delimiter", delimiter, "--epochs", 0
+
+
+@pytest.mark.parametrize(
+    ("cells", "delimiter", "options", "found"),
+    [
+        (["1,027.95", "3.5", "n/a"], ",", (), "numbers from 3.5 to 1027.95, 6 missing"),
+        (["1.027,95", "-3,5"], ";", (), "numbers from -3.5 to 1027.95"),
+        (["1\xa0027,95 €", "3 €"], ";", (), "numbers from 3 to 1027.95"),
+        (["$1,027.95", "-$3"], ",", (), "numbers from -3 to 1027.95"),
+        (["1.027", "2e1"], ",", (), "numbers from 1.027 to 20"),
+        (["1,027", "950"], ",", ("--decimal", "."), "numbers from 950 to 1027"),
+        (["18-25", "26-35"], ",", (), "2 categories"),
+        (["2", "3", "5more"], ",", ("--categories", "price"), "3 categories"),
+    ],
+)
+def test_table_reads_numbers_as_people_write_them(example, tmp_path, cells, delimiter, options, found):
+    assert f"price: {found}" in example("table.py", *save_table(tmp_path / "t.csv", cells, delimiter), *options)
+
+
+@pytest.mark.parametrize(
+    ("cells", "delimiter", "cause"),
+    [
+        (["1,027", "950"], ",", "'1,027' may have thousands or decimals"),
+        (["1.027", "950"], ";", "'1.027' may have thousands or decimals"),
+        (["1,5", "2.5"], ",", "but also"),
+        (["7", "free", "ask"], ",", "but also 'free'"),
+        ([f"{mass} kg" for mass in range(30)], ",", "neither numbers nor a few categories"),
+    ],
+)
+def test_table_refuses_an_ambiguous_column(example, tmp_path, cells, delimiter, cause):
+    with pytest.raises(SystemExit, match=f"price: .*{cause}"):
+        example("table.py", *save_table(tmp_path / "t.csv", cells, delimiter))
+
+
 def test_every_example_is_listed():
     listing = (EXAMPLES / "README.md").read_text("utf-8")
     assert [path.name for path in EXAMPLES.glob("*.py") if path.name not in listing] == []
