@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from staticgraph.data.copies import array_keys
 from staticgraph.data.formats import FOR_TABLES, Stored, idx_files, read_idx_files, read_npz
-from staticgraph.data.holdout import TEST_SHARE, held_out
+from staticgraph.data.holdout import held_out
 from staticgraph.data.labels import class_numbers
 from staticgraph.data.request import LARGEST_SIDE, Request
 from staticgraph.data.scales import check_scaled_alike
@@ -108,7 +109,8 @@ def _from_arrays(location: Path, stored: dict[str, Stored], request: Request) ->
     if request.validation is None:
         dataset = Dataset(x_train, y_train, x_test, y_test)
     else:
-        aside = held_out(y_train, request.validation, request.seed, "validation", location)
+        keys = array_keys(train.array)
+        aside = held_out(y_train, keys, request.validation, request, "validation", location)
         dataset = Dataset(x_train[~aside], y_train[~aside], x_test, y_test)
         dataset.x_val, dataset.y_val = x_train[aside], y_train[aside]
     dataset.class_names = names
@@ -117,29 +119,16 @@ def _from_arrays(location: Path, stored: dict[str, Stored], request: Request) ->
 
 def _from_pictures(location: Path, request: Request) -> Dataset:
     # Imported here, so that a program which reads no pictures does not load Pillow.
-    from staticgraph.data.decoding import decode
     from staticgraph.data.folders import find_layout
+    from staticgraph.data.picture_sets import read_sets
 
     layout = find_layout(location)
-    numbers = {name: number for number, name in enumerate(layout.class_names)}
-    files, labels = {}, {}
-    for split, classes in layout.splits.items():
-        files[split] = np.array([path for paths in classes.values() for path in paths], object)
-        labels[split] = np.array([numbers[name] for name, paths in classes.items() for _ in paths], np.int32)
-    if "val" in files and request.validation is not None:
-        layout.remarks.append(f"{location}: has a validation folder, which is used in place of a share")
-    for split, purpose, share in (("test", "test", TEST_SHARE), ("val", "validation", request.validation)):
-        if split not in files and share is not None:
-            aside = held_out(labels["train"], share, request.seed, purpose, location)
-            files[split], files["train"] = files["train"][aside], files["train"][~aside]
-            labels[split], labels["train"] = labels["train"][aside], labels["train"][~aside]
-    # One split after the other, so that each is a view of the map and nothing is copied into memory.
-    everything = decode(location, [path for paths in files.values() for path in paths], request)
-    images = dict(zip(files, np.split(everything, np.cumsum([len(paths) for paths in files.values()])), strict=False))
-    dataset = Dataset(images["train"], labels["train"], images["test"], labels["test"])
-    dataset.x_val, dataset.y_val = images.get("val"), labels.get("val")
+    sets = read_sets(location, layout, request)
+    dataset = Dataset(sets["train"].images, sets["train"].labels, sets["test"].images, sets["test"].labels)
+    if "val" in sets:
+        dataset.x_val, dataset.y_val = sets["val"].images, sets["val"].labels
     dataset.class_names, dataset.passed_over = tuple(layout.class_names), tuple(layout.passed_over)
-    dataset.files = {split: tuple(paths) for split, paths in files.items()}
+    dataset.files = {split: pictures.files for split, pictures in sets.items()}
     for remark in layout.remarks:
         warn_user(remark)
     return dataset
@@ -175,6 +164,7 @@ def load(
     colour: bool | None = None,
     validation: float | None = None,
     seed: int = 0,
+    skip_bad_files: bool = False,
 ) -> Dataset:
     """Read labelled images, or raise a ``FormatError`` that names the file and the cause.
 
@@ -189,6 +179,7 @@ def load(
         colour: Whether pictures become RGB or grey. By default grey only if every file is.
         validation: The share of each class's training images that goes to ``x_val`` and ``y_val``.
         seed: Chooses the images that are held out.
+        skip_bad_files: Leave out the pictures that cannot be used, each with a warning, instead of refusing them.
     """
     if channels not in (None, "first", "last"):
         raise ArgumentError(f"load: got channels={channels!r}, expected 'first', 'last' or None")
@@ -201,4 +192,4 @@ def load(
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ArgumentError(f"load: got seed={seed!r}, expected an int of at least 0")
     size = None if image_size is None else _checked_size(image_size)
-    return read(path, Request(channels, keep_bytes, size, colour, validation, seed))
+    return read(path, Request(channels, keep_bytes, size, colour, validation, int(seed), skip_bad_files))

@@ -16,7 +16,8 @@ from tqdm import tqdm
 
 from staticgraph import ranks
 from staticgraph.backends import thread_count
-from staticgraph.data.pictures import Header, Shape, quiet_pillow, read_header, read_picture
+from staticgraph.data.picture_files import quiet_pillow
+from staticgraph.data.pictures import SUMMARY, Shape, read_picture, read_summary
 from staticgraph.data.request import Request
 from staticgraph.data.row_cache import RowCache, stamp
 from staticgraph.errors import FormatError
@@ -41,25 +42,6 @@ def _bar(action: str, total: int) -> tqdm[Any]:
     )
 
 
-def _headers(files: list[str]) -> Generator[Header, None, None]:
-    """All are tried, so that the refusal can say how many files need attention."""
-    failures = []
-    with quiet_pillow(), _bar("checking", len(files)) as bar:
-        for path in files:
-            try:
-                header = read_header(path)
-            except FormatError as error:
-                failures.append((path, error))
-            else:
-                if not failures:
-                    yield header
-            bar.update()
-    if failures:
-        (_, first), others = failures[0], [path for path, _ in failures[1:]]
-        more = f"; {len(others):,} more cannot be used: {', '.join(others[:3])}{', ...' * (len(others) > 3)}"
-        raise FormatError(f"{first}{more if others else ''}")
-
-
 def in_threads(read: Callable[[str], Any], files: Sequence[str]) -> Generator[Any, None, None]:
     """The results in order. Only a few tasks run ahead, which bounds the memory."""
     threads, ended = min(thread_count(), MOST_THREADS), threading.Event()
@@ -80,27 +62,48 @@ def in_threads(read: Callable[[str], Any], files: Sequence[str]) -> Generator[An
             ended.set()
 
 
-def _shape(headers: list[Header], request: Request) -> Shape:
-    colour = any(header.is_colour for header in headers) if request.colour is None else request.colour
+def _cached(cache: RowCache, files: list[str], read: Callable[[str], Array], action: str) -> Array:
+    def rows(missing: list[str]) -> Generator[Array, None, None]:
+        with _bar(action, len(missing)) as bar:
+            for row in in_threads(read, missing):
+                yield row
+                bar.update()
+
+    return cache.rows(files, list(map(stamp, files)), rows)
+
+
+def _summary_or_zeros(path: str) -> Array:
+    try:
+        return read_summary(path)
+    except FormatError:
+        return np.zeros(1, SUMMARY)
+
+
+def summarize(folder: Path, files: list[str]) -> tuple[Array, dict[int, FormatError]]:
+    """A ``SUMMARY`` of each file, and by their places what is wrong with those that cannot be used."""
+    cache = RowCache(folder, (1,), SUMMARY, evicts=False)
+    summaries = _cached(cache, files, _summary_or_zeros, "checking")[:, 0].copy()
+    failures = {}
+    with quiet_pillow():
+        for place in np.flatnonzero(summaries["height"] == 0).tolist():
+            try:
+                summaries[place] = read_summary(files[place])[0]  # The cache keeps no cause, and that may have passed.
+            except FormatError as error:
+                failures[place] = error
+    return summaries, failures
+
+
+def _shape(summaries: Array, request: Request) -> Shape:
+    colour = summaries["is_colour"].any() if request.colour is None else request.colour
     height, width = request.image_size or request.usual_size(
-        statistics.median_low(header.height for header in headers),
-        statistics.median_low(header.width for header in headers),
+        statistics.median_low(summaries["height"].tolist()), statistics.median_low(summaries["width"].tolist())
     )
     return 3 if colour else 1, height, width
 
 
-def decode(folder: Path, files: list[str], request: Request) -> Array:
+def decode(folder: Path, files: list[str], summaries: Array, request: Request) -> Array:
     """The pictures as ``(n, channels, height, width)``, mapped from the disk."""
-    stamps = list(map(stamp, files))
-    table = RowCache(folder, (len(Header._fields),), np.int32, evicts=False).rows(files, stamps, _headers)
-    headers = [Header(*row) for row in table.tolist()]
-    shape = _shape(headers, request)
-
-    def pictures(missing: list[str]) -> Generator[Array, None, None]:
-        with _bar("decoding", len(missing)) as bar:
-            for picture in in_threads(lambda path: read_picture(path, shape), missing):
-                yield picture
-                bar.update()
-
-    as_bytes = request.keep_bytes and not any(header.is_deep for header in headers)
-    return RowCache(folder, shape, np.uint8 if as_bytes else np.float32).rows(files, stamps, pictures)
+    shape = _shape(summaries, request)
+    as_bytes = request.keep_bytes and not summaries["is_deep"].any()
+    cache = RowCache(folder, shape, np.uint8 if as_bytes else np.float32)
+    return _cached(cache, files, lambda path: read_picture(path, shape), "decoding")

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from staticgraph.data.formats import WHAT_IS_READ, reading, refuse_table
-from staticgraph.data.pictures import is_picture
+from staticgraph.data.picture_files import is_picture
 from staticgraph.errors import FormatError
 
 SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test|testing|eval|evaluation"}
+SPLIT_ENDINGS = "s|sets?|data|dataset|images?|imgs?|pics|files|dir|folder|split"
 # What systems and archivers leave among a user's files, beside the names that start with a dot.
 LITTER = {
     *("__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"),
@@ -81,6 +82,35 @@ def _split_of(folder: Folder) -> str | None:
     return None
 
 
+def _mention(folder: Folder) -> tuple[str | None, str]:
+    """The set that a name such as ``val2017`` or ``TrainImgs`` mentions, and the rest of the name."""
+    name = re.sub("(?<=[a-z])(?=[A-Z])", " ", folder.name).lower()
+    for split, words in SPLIT_WORDS.items():
+        if found := re.search(rf"(?<![a-z])({words})(?=({SPLIT_ENDINGS})?(?![a-z]))", name):
+            return split, name[: found.start()] + name[found.end() :]
+    return None, name
+
+
+def _inner_names(folder: Folder) -> set[str]:
+    """Without years and other numbers, by which people sort the pictures of a class."""
+    return {inner.name.casefold() for inner in folder.folders if not inner.name[0].isdecimal()}
+
+
+def _is_set(folder: Folder, siblings: list[Folder]) -> bool:
+    """Whether another folder shows it to be one. Alone, ``train_station`` and ``test_tube`` are classes."""
+    split, rest = _mention(folder)
+    if split is None:
+        return False
+    for other in siblings:
+        other_split, other_rest = _mention(other)
+        have_classes = (folder.folders and other.folders) or _inner_names(folder) or _inner_names(other)
+        if other_split not in (None, split) and (other_rest == rest or have_classes):
+            return True
+        if other is not folder and _inner_names(folder) & _inner_names(other):
+            return True
+    return False
+
+
 def _subfolders(folder: Folder) -> list[Folder]:
     """Without the output of ``staticgraph train --data .``."""
 
@@ -101,15 +131,15 @@ def _unwrapped(folder: Folder) -> Folder:
 def _split_folders(root: Folder) -> dict[str, Folder]:
     """None if the subfolders are classes, of which one may well be called ``train``."""
     holding = [folder for folder in root.folders if folder.all_pictures()]
-    named = {split: [folder for folder in holding if _split_of(folder) == split] for split in SPLIT_WORDS}
-    others = [folder for folder in holding if _split_of(folder) is None]
+    sets = [folder for folder in holding if _is_set(folder, holding)]
+    splits = [_split_of(folder) or (_mention(folder)[0] if folder in sets else None) for folder in holding]
+    named = {split: [f for f, own in zip(holding, splits, strict=True) if own == split] for split in SPLIT_WORDS}
+    others = [folder for folder, split in zip(holding, splits, strict=True) if split is None]
     if not any(folder.folders for folder in named["train"]):
-        if holding and not others and named["train"] and len(named["train"]) < len(holding):
+        if named["train"] and (sets or (not others and len(named["train"]) < len(holding))):
             raise FormatError(f"{named['train'][0].path}: has no subfolders, expected one for each class")
-        if holding and not others and not named["train"] and all(folder.folders for folder in holding):
-            raise FormatError(
-                f"{root.path}: has {' and '.join(folder.name for folder in holding)}, but no train folder"
-            )
+        if sets or (holding and not others and all(folder.folders for folder in holding)):
+            raise FormatError(f"{root.path}: has {some([folder.name for folder in holding])}, but no train folder")
         return {}
     for split, folders in named.items():
         if len(folders) > 1:
@@ -121,7 +151,7 @@ def _split_folders(root: Folder) -> dict[str, Folder]:
         )
     found = {split: folders[0] for split, folders in named.items() if folders}
     for split, folder in found.items():
-        while len(folder.folders) == 1 and _split_of(folder.folders[0]) == split and folder.folders[0].folders:
+        while len(folder.folders) == 1 and _mention(folder.folders[0])[0] == split and folder.folders[0].folders:
             found[split] = folder = folder.folders[0]
     return found
 
@@ -154,7 +184,7 @@ def _spelt_as(learnt: Classes, classes: Classes, folder: Folder) -> Classes:
     return respelt
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
 
 
@@ -175,17 +205,23 @@ def find_layout(path: Path) -> Layout:
     _refuse_without_classes(everything, train)
     splits, remarks = {"train": _classes(train, may_be_empty=False)}, []
     if len(learnt := splits["train"]) < 2:
-        raise FormatError(f"{train.path}: has the single class {_some([*learnt])}, expected two classes or more")
+        raise FormatError(f"{train.path}: has the single class {some([*learnt])}, expected two classes or more")
+    inner_names = [_inner_names(folder) for folder in _subfolders(train)]
+    if train is root and len(shared := sorted(set.intersection(*inner_names))) > 1:
+        remarks.append(
+            f"{root.path}: the classes {some([*learnt])} all have the subfolders {some(shared)}; "
+            "if those are the classes, name the outer folders train, val and test"
+        )
     for split, folder in folders.items():
         if classes := _classes(folder, may_be_empty=True):
             splits[split] = _spelt_as(learnt, classes, folder)
             if unlearnt := [name for name in splits[split] if name not in learnt]:
-                remarks.append(f"{folder.path}: the training set lacks {_some(unlearnt)}, which cannot be learnt")
+                remarks.append(f"{folder.path}: the training set lacks {some(unlearnt)}, which cannot be learnt")
             if unscored := [name for name in learnt if name not in splits[split]]:
-                remarks.append(f"{folder.path}: has no pictures of {_some(unscored)}, so its score leaves that out")
+                remarks.append(f"{folder.path}: has no pictures of {some(unscored)}, so its score leaves that out")
     used = {file for classes in splits.values() for files in classes.values() for file in files}
     if loose := [file for file in everything.all_pictures() if file not in used]:
-        remarks.append(f"passed over pictures that lie in no class's folder: {_some(loose)}")
+        remarks.append(f"passed over pictures that lie in no class's folder: {some(loose)}")
     names = sorted({name for classes in splits.values() for name in classes})
     if all(name.isdecimal() for name in names):
         names.sort(key=int)

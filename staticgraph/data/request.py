@@ -17,6 +17,9 @@ class Request:
     colour: bool | None = None
     validation: float | None = None
     seed: int = 0
+    skip_bad_files: bool = False
+    # Only for a run that was stored with such a split, in which copies may fall apart.
+    splits_by_position: bool = False
     longest_side: int = 64  # Of pictures for which no size is given.
 
     def usual_size(self, height: int, width: int) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import math
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -21,25 +22,27 @@ from typing import IO, Any
 import numpy as np
 
 from staticgraph.backends.cache import DiskCache, digest, size_limit
-from staticgraph.data.formats import reading
 from staticgraph.errors import FormatError
 from staticgraph.ir.dtypes import Array
 from staticgraph.reports.text import format_bytes
 
-VERSION = "1"  # Part of each entry's name. Raise it when the layout or the decoding changes.
+VERSION = "2"  # Part of each entry's name. Raise it when the layout or the decoding changes.
 TAG = np.dtype([("stamp", "V16"), ("crc", "<u4")])
 # A writable map counts against the memory that a process may have, even while nothing is written.
 MOST_WRITABLE_BYTES = 1 << 28
 SECONDS_IN_USE = 3600  # Another process may still be writing a file as young as this.
+# The cache folder may be one that also holds the user's files.
+OWN_NAME = re.compile(r"[0-9a-f]{16,}-\w+\.(rows|partial)")
 
 Reader = Callable[[list[str]], Generator[Any, None, None]]
 
 
 def stamp(path: str) -> bytes:
     """The time of the last change shows a file that was replaced by one of the same size and date."""
-    with reading(path):
+    facts: tuple[object, ...] = (os.path.abspath(path),)
+    with contextlib.suppress(OSError):  # Reading the file will name the cause.
         status = os.stat(path)
-    facts = (os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        facts += (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return hashlib.sha256(ascii(facts).encode()).digest()[: TAG["stamp"].itemsize]
 
 
@@ -77,7 +80,7 @@ class RowCache:
             )
         earlier, tags = list(folder.glob(f"{self.family}-*.rows")), np.zeros(len(files), TAG)
         missing = [place for place, mark in enumerate(stamps) if mark not in known]
-        handle, partial = tempfile.mkstemp(".partial", dir=folder)
+        handle, partial = tempfile.mkstemp(".partial", f"{self.family}-", folder)
         try:
             with os.fdopen(handle, "wb") as file:
                 for place, mark in enumerate(stamps):
@@ -133,9 +136,10 @@ class RowCache:
 def _evict(folder: Path, kept: Path) -> None:
     """Remove what killed processes left, and the oldest entries, until those beside ``kept`` fit the limit."""
     room, found = size_limit(), []
-    for path in (*folder.glob("*.rows"), *folder.glob("*.partial")):
+    for path in folder.iterdir():
         with contextlib.suppress(OSError):
-            found.append((path.stat(), path))
+            if OWN_NAME.fullmatch(path.name):
+                found.append((path.stat(), path))
     for status, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
         if path.suffix == ".partial":
             if time.time() - status.st_mtime > SECONDS_IN_USE:

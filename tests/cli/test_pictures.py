@@ -1,10 +1,12 @@
 """``data.load`` on folders of pictures: their layout, their files and the cache."""
 
 import os
+import re
 import shutil
 import struct
 import tracemalloc
 import unicodedata
+import warnings
 import zipfile
 import zlib
 
@@ -58,6 +60,11 @@ def test_a_seeded_share_of_each_class_is_held_out(tmp_path):
         ("training", "validation", "evaluation"),
         ("archive/pets/training_set", "archive/pets/dev", "archive/pets/test_set"),
         ("seg_train/seg_train", "seg_val/seg_val", "seg_test/seg_test"),
+        ("train_dir", "val_dir", "test_dir"),
+        ("train2017", "val2017", "test2017"),
+        ("TrainImgs", "ValidationImgs", "TestImgs"),
+        ("1 - train (new)", "2 - valid", "3 - tests"),
+        ("train", "val_v2", "test_public"),
     ],
 )
 def test_splits_as_people_name_them(tmp_path, splits):
@@ -65,6 +72,17 @@ def test_splits_as_people_name_them(tmp_path, splits):
     pairs = zip(("train", "val", "test"), splits)
     expected = {(split, f"{folder}/{name}", name): 2 for split, folder in pairs for name in ("cat", "owl")}
     assert sorted_into(data.load(tmp_path), folders) == expected
+
+
+def test_classes_whose_names_mention_a_set_stay_classes(tmp_path):
+    save_shades(tmp_path, {"bullet_train": 2, "contest": 2, "test_tube": 2, "train_station/2019": 2, "valley": 2})
+    assert data.load(tmp_path).class_names == ("bullet_train", "contest", "test_tube", "train_station", "valley")
+
+
+def test_classes_with_the_same_subfolders_are_pointed_out(tmp_path):
+    save_shades(tmp_path, {"apprendre/chat": 2, "apprendre/chien": 2, "essai/chat": 2, "essai/chien": 2})
+    with pytest.warns(RuntimeWarning, match="all have the subfolders chat, chien"):
+        data.load(tmp_path)
 
 
 def test_litter_is_passed_over_and_subfolders_belong_to_their_class(tmp_path):
@@ -129,6 +147,11 @@ def test_a_test_folder_without_classes_is_passed_over_aloud(tmp_path):
         ({"train/a": 2, "train/b": 2, "val/a": 1, "valid/a": 1}, r"ambiguous \(val, valid\)"),
         ({"train/steam": 2, "train/diesel": 2, "car": 2}, "the training set or a class"),
         ({"train/a": 2, "train/b": 2, "test/unknown": 2}, "name the classes alike"),
+        ({"train2017": 3, "val2017": 3, "unlabeled2017": 3}, "train2017: has no subfolders"),
+        ({"trainA": 3, "trainB": 3, "testA": 3, "testB": 3}, "trainA: has no subfolders"),
+        ({"val2017": 3, "test2017": 3}, "no train folder"),
+        ({"train_dir/a": 2, "train_dir/b": 2, "holdout/a": 2}, "the training set or a class"),
+        ({"learn/a": 2, "learn/b": 2, "val_dir/a": 2}, "no train folder"),
         ({}, "holds no pictures and no IDX files"),
     ],
 )
@@ -280,7 +303,7 @@ def test_sizes(tmp_path):
     for number, (height, width) in enumerate([(10, 10), (300, 400), (300, 400), (1500, 2000)]):
         ramp = np.broadcast_to((np.arange(width) + 0.5) * 255 / width, (height, width)).round().astype(np.uint8)
         save_picture(tmp_path / "ab"[number % 2] / f"{number}.jpg", ramp, quality=98)
-    assert data.load(tmp_path).x_train.shape == (2, 1, 48, 64)
+    assert data.load(tmp_path).x_train.shape[1:] == (1, 48, 64)
     loaded = data.load(tmp_path, image_size=(3, 10))
     inside = np.concatenate([loaded.x_train, loaded.x_test])[..., 1:-1]
     np.testing.assert_allclose(inside, np.broadcast_to(np.arange(1.5, 9) * 25.5, (4, 1, 3, 8)), atol=1.5)
@@ -346,15 +369,47 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, own_cache, damage):
     assert shades(tmp_path) == [0, 1, 2, 3, 4, 5]
 
 
-def test_work_before_a_bad_file_is_kept(tmp_path, decoded):
+def test_work_before_a_bad_file_is_kept(tmp_path, monkeypatch):
     save_shades(tmp_path, {"train/cat": 20, "train/owl": 20, "test/cat": 1, "test/owl": 1})
     file = save_picture(tmp_path / "test/owl/x.bmp", GREY)
     file.write_bytes(file.read_bytes()[:-50])
     with pytest.raises(sg.FormatError, match="x.bmp"):
         data.load(tmp_path)
     file.unlink()
-    decoded.clear()
-    assert shades(tmp_path) == list(range(42)) and len(decoded) < 16
+    monkeypatch.setattr(decoding, "read_summary", lambda path: pytest.fail(f"{path} is checked again"))
+    assert shades(tmp_path) == list(range(42))
+
+
+def test_bad_files_are_skipped_on_request_and_named(command, tmp_path):
+    save_shades(root := tmp_path / "data", {"cat": 5, "owl": 5})
+    whole = data.load(root).files
+    (root / "cat/empty.png").touch()
+    os.symlink("gone", root / "cat/link.png")
+    file = save_picture(root / "owl/cut.bmp", GREY)
+    file.write_bytes(file.read_bytes()[:-50])
+    assert "--skip-bad-files" in command("train", "--data", root).refusal()
+    with pytest.warns(RuntimeWarning) as warned:
+        assert data.load(root, skip_bad_files=True).files == whole
+    assert [re.search(r"skipped .*/(.*?):", str(w.message))[1] for w in warned] == ["empty.png", "link.png", "cut.bmp"]
+    with warnings.catch_warnings(action="always"):
+        done = command("train", "--data", root, "--skip-bad-files", "--epochs", 1, "--backend", "numpy")
+        assert done.status == 0 and "cut.bmp: the picture is cut short" in done.err
+        assert command("train", "--resume", "--epochs", 2, "--backend", "numpy").status == 0
+    (root / "emu").mkdir()
+    (root / "emu/empty.png").touch()
+    with pytest.raises(sg.FormatError, match="no picture of emu but those that cannot be used"):
+        data.load(root, skip_bad_files=True)
+
+
+def test_the_cache_removes_no_file_that_is_not_its_own(tmp_path, own_cache, monkeypatch):
+    save_shades(tmp_path, {"cat": 3, "owl": 3})
+    monkeypatch.setenv("STATICGRAPH_CACHE_LIMIT", "1")
+    own_cache.mkdir()
+    for name in ("holiday.jpg.partial", "table.rows"):
+        (own_cache / name).write_bytes(b"mine")
+        os.utime(own_cache / name, (0, 0))
+    shades(tmp_path)
+    assert {"holiday.jpg.partial", "table.rows"} <= set(os.listdir(own_cache))
 
 
 def test_the_cache_keeps_to_its_limit_and_is_not_needed(tmp_path, own_cache, monkeypatch):
