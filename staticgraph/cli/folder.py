@@ -1,7 +1,12 @@
-"""The folder that a run writes to."""
+"""The folder that a run writes to.
+
+The newest run lies in the folder itself, the one before it in ``previous/``, and older ones in ``earlier/N/``. A run
+that is still going may be moved like any other. It recognizes its checkpoint, and goes on where that now lies.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -9,52 +14,96 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import filelock
 import onnx
 
+from staticgraph import checkpoint
+from staticgraph.checkpoint.files import unused
 from staticgraph.cli.record import Record, encode_record
 from staticgraph.errors import FormatError
 from staticgraph.runtime.state import Variable, save_variables
 
-MODEL, STATE, REPORT, PREVIOUS = "model.onnx", "state.safetensors", "report.html", "previous"
+MODEL, STATE, REPORT = "model.onnx", "state.safetensors", "report.html"
+PREVIOUS, EARLIER = "previous", "earlier"
 INITIAL = f"{MODEL}.initial"  # A folder, since a model names its external data by a relative path.
 RUN_FILES = (MODEL, f"{MODEL}.data", REPORT, INITIAL, STATE)
+LOCK, SECONDS_TO_WAIT = ".moving", 60  # It is held only while files are renamed.
+
+Identity = tuple[int, int, int]
+
+
+def runs_in(folder: Path) -> list[Path]:
+    return [folder, folder / PREVIOUS, *sorted((folder / EARLIER).glob("[0-9]*"))]
+
+
+def base_of(run: Path) -> Path:
+    """What a checkpoint's paths start from: the folder around the one where the run began, so that it may be moved."""
+    run = Path(os.path.abspath(run))
+    while run.name == PREVIOUS or (run.parent.name == EARLIER and run.name.isdecimal()):
+        run = run.parent if run.name == PREVIOUS else run.parent.parent
+    return run.parent
 
 
 def models_in(folder: Path) -> list[Path]:
     """The models that runs in this folder move or replace."""
-    return [run / part / MODEL for run in (folder, folder / PREVIOUS) for part in (INITIAL, "")]
+    return [run / part / MODEL for run in runs_in(folder) for part in (INITIAL, "")]
 
 
 def is_among(file: str | Path, others: list[Path]) -> bool:
     return os.path.realpath(file) in map(os.path.realpath, others)
 
 
-def _copy_model(source: Path, folder: Path) -> None:
+def _identity(file: Path) -> Identity | None:
+    """What a rename keeps, and any write changes."""
+    with contextlib.suppress(OSError):
+        status = file.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
+def _files_of_model(source: Path) -> dict[str, bytes]:
     """With its external data."""
-    folder.mkdir()
-    shutil.copyfile(source, folder / MODEL)
-    weights = onnx.load(source, format="protobuf", load_external_data=False).graph.initializer
+    files = {MODEL: source.read_bytes()}
+    weights = onnx.ModelProto.FromString(files[MODEL]).graph.initializer
     for name in {entry.value for weight in weights for entry in weight.external_data if entry.key == "location"}:
-        if (target := (folder / name).resolve()).is_relative_to(folder.resolve()):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source.parent / name, target)
+        if not os.path.isabs(name) and os.pardir not in Path(name).parts:
+            files[name] = (source.parent / name).read_bytes()
+    return files
 
 
-def _remove(path: Path) -> None:
-    if path.name == INITIAL and path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _run_files(folder: Path) -> list[Path]:
+    return [folder / name for name in RUN_FILES if os.path.lexists(folder / name)]
+
+
+def _move(files: list[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        file.rename(folder / file.name)
 
 
 class RunFolder:
-    """Files appear in it whole. An earlier run stays until this one has saved, and then moves to ``previous/``."""
+    """Files appear in it whole. An earlier run stays until this one has saved, and is then moved but never deleted."""
 
-    def __init__(self, path: Path, resumed: bool, model: Path | None = None) -> None:
-        """Resuming needs the ``model`` that the run started from, so a copy is kept of one that would be replaced."""
-        self.path, self._holds_this_run = path, resumed
-        has_copy = resumed and (path / INITIAL).exists()
-        self._model_to_keep = model if model and is_among(model, models_in(path)) and not has_copy else None
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.place = path  # Where this run's files were last written.
+        self._checkpoint: Identity | None = None
+        self._initial: dict[str, bytes] = {}
+
+    def resume(self) -> checkpoint.Checkpoint:
+        """The checkpoint in the folder, which this run will replace with its own."""
+        file = self.path / STATE
+        if (identity := _identity(file)) is None:
+            raise FormatError(f"{file}: no such file, so there is no run to resume; leave out --resume to start one")
+        stored = checkpoint.read(file)
+        self._checkpoint = identity if _identity(file) == identity else None
+        return stored
+
+    def prepare(self, model: Path | None) -> None:
+        """Resuming needs the ``model`` that the run started from, so a copy is kept of one that runs here move."""
+        has_copy = self._checkpoint is not None and (self.path / INITIAL).exists()
+        if model and is_among(model, models_in(self.path)) and not has_copy:
+            self._initial = _files_of_model(model)
         with self._staging():  # Find out now, not after the first epoch, whether it can be written.
             pass
 
@@ -64,31 +113,41 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.path, prefix=".writing-") as staging:
                 yield Path(staging)
+        except filelock.Timeout:
+            raise FormatError(f"{self.path / LOCK}: another run holds this lock; if none is going, remove it") from None
         except OSError as error:
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror or error
             raise FormatError(f"{self.path}: cannot write there: {cause}") from None
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
-        """A folder whose files move into this one if the block succeeds."""
+        """A folder whose files join those of this run if the block succeeds."""
         with self._staging() as staging:
             yield staging
-            if self._model_to_keep is not None:
-                _copy_model(self._model_to_keep, staging / INITIAL)
-            if not self._holds_this_run:
-                self._set_earlier_run_aside()
-            for file in sorted(staging.iterdir()):
-                os.replace(file, self.path / file.name)
-            self._holds_this_run, self._model_to_keep = True, None
+            for name, content in self._initial.items():
+                (staging / INITIAL / name).parent.mkdir(parents=True, exist_ok=True)
+                (staging / INITIAL / name).write_bytes(content)
+            with filelock.SoftFileLock(self.path / LOCK, timeout=SECONDS_TO_WAIT):
+                self.place = self._own_place() or self._make_room()
+                for file in sorted(staging.iterdir()):
+                    if (target := self.place / file.name).exists():
+                        shutil.copymode(target, file)
+                    os.replace(file, target)
+                self._checkpoint = _identity(self.place / STATE)
+            self._initial = {}
 
-    def _set_earlier_run_aside(self) -> None:
-        if earlier := [name for name in RUN_FILES if (self.path / name).exists()]:
-            (self.path / PREVIOUS).mkdir(exist_ok=True)
-            for name in RUN_FILES:
-                _remove(self.path / PREVIOUS / name)
-            for name in earlier:
-                os.replace(self.path / name, self.path / PREVIOUS / name)
+    def _own_place(self) -> Path | None:
+        if self._checkpoint is None:
+            return None
+        return next((run for run in runs_in(self.path) if _identity(run / STATE) == self._checkpoint), None)
+
+    def _make_room(self) -> Path:
+        if newest := _run_files(self.path):
+            if previous := _run_files(self.path / PREVIOUS):
+                _move(previous, unused(self.path / EARLIER, "#"))
+            _move(newest, self.path / PREVIOUS)
+        return self.path
 
     def save(self, state: Mapping[str, Variable], record: Record) -> None:
         with self.writing() as staging:
-            save_variables(staging / STATE, state, encode_record(record))
+            save_variables(staging / STATE, state, encode_record(record, base_of(self.path)))

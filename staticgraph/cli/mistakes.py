@@ -36,6 +36,14 @@ class Verdict(NamedTuple):
     confidences: Array  # The probability that it gives each guess.
 
 
+def worst_class(data: Dataset, verdict: Verdict) -> tuple[str | int, int, int]:
+    """The class with the lowest test accuracy, how many of its images are right, and how many it has."""
+    totals = np.bincount(data.y_test)
+    right = np.bincount(data.y_test[data.y_test == verdict.guesses], minlength=len(totals))
+    label = int(min(np.flatnonzero(totals), key=lambda label: right[label] / totals[label]))
+    return label if data.class_names is None else data.class_names[label], int(right[label]), int(totals[label])
+
+
 def by_class(labels: Array, guesses: Array, names: Sequence[str]) -> str:
     """Worst first. A class without test images comes last, unless it is only a number that the labels skip."""
     totals = np.bincount(labels, minlength=len(names))

@@ -15,7 +15,7 @@ from staticgraph import nn
 from staticgraph.cli.description import value_range
 from staticgraph.cli.imported import Imported, are_probabilities, naming
 from staticgraph.cli.last_layer import Features, WithNewLayer, find_last_layer, probe_error
-from staticgraph.cli.record import SCALINGS, Settings
+from staticgraph.cli.record import NETWORKS, SCALINGS, Settings
 from staticgraph.data import Dataset
 from staticgraph.errors import ArgumentError, NumericsError, ShapeError
 from staticgraph.ir.dtypes import Array
@@ -70,7 +70,7 @@ def _mlp(shape: tuple[int, ...], decay: float) -> Layers:
     return [nn.Linear(None, 256), F.relu, nn.Linear(None, 256), F.relu]
 
 
-BUILT_IN = {"cnn": _cnn, "resnet": _resnet, "mlp": _mlp}
+BUILT_IN = dict(zip(NETWORKS, (_cnn, _resnet, _mlp), strict=True))
 
 
 @dataclass(frozen=True)

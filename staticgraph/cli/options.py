@@ -13,6 +13,7 @@ from staticgraph.backends import CLASSES
 from staticgraph.cli import export, info, plan, predict, train
 from staticgraph.cli.models import BUILT_IN
 from staticgraph.cli.record import AUGMENTATIONS, CHANNELS, SCALINGS, Settings
+from staticgraph.data.pictures import RESAMPLINGS
 from staticgraph.data.request import LARGEST_SIDE
 from staticgraph.exporters.c_export.processors import PROCESSORS
 
@@ -42,6 +43,21 @@ def _share(text: str) -> float:
         if 0 < (share := float(text)) < 1:
             return share
     raise argparse.ArgumentTypeError(f"got {text!r}, expected a share between 0 and 1, such as 0.1")
+
+
+def _crop(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0.1 <= (share := float(text)) <= 1:
+            return share
+    raise argparse.ArgumentTypeError(f"got {text!r}, expected a share from 0.1 to 1, such as 0.875")
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    with contextlib.suppress(ValueError):
+        numbers = tuple(map(float, text.split(",")))
+        if len(numbers) in (1, 3) and all(map(math.isfinite, numbers)):
+            return numbers
+    raise argparse.ArgumentTypeError(f"got {text!r}, expected one number, or three as in 0.485,0.456,0.406")
 
 
 def _image_size(text: str) -> tuple[int, int]:
@@ -87,6 +103,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--patience", type=_count, metavar="N", help="stop after N epochs without a better validation score")
     add("--augment", nargs="?", const="both", choices=AUGMENTATIONS, help="flip and shift the images at random")
     add("--freeze", action="store_true", default=None, help="train only the last layer of an ONNX model")
+    add("--skip-bad-files", action="store_true", default=None, help="name and leave out pictures that cannot be used")
     add("--channels", choices=CHANNELS, help="where the data's channel axis is (default: by its shape)")
     add("--scaling", choices=SCALINGS, help="of the raw values (default: standard, or what suits an ONNX model)")
     add("--backend", choices=CLASSES, help="default: STATICGRAPH_BACKEND, else native")
@@ -101,6 +118,13 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     add("model", type=_path, metavar="MODEL.onnx")
     add("files", type=_text_path, nargs="+", metavar="FILE", help="pictures, or folders of them")
     add("--json", action="store_true", help="a line of JSON for each picture, with file, label and probability")
+    add("--top", type=_count, default=1, metavar="N", help="a line for each of the N likeliest classes (default: 1)")
+    add("--classes", type=_path, metavar="FILE", help="the names of the classes, one on each line")
+    add("--scaling", choices=SCALINGS, help="for another program's model: by --mean and --std, 0 to 1, or 0 to 255")
+    add("--mean", type=_numbers, metavar="R,G,B", help="subtracted from each channel, as in 0.485,0.456,0.406")
+    add("--std", "--deviation", type=_numbers, metavar="R,G,B", help="what each channel is then divided by")
+    add("--crop", type=_crop, metavar="SHARE", help="keep the proportions, and take this share from the middle")
+    add("--resampling", choices=RESAMPLINGS, help="how pictures are resized (default: bilinear)")
     add("--image-size", type=_image_size, metavar="N|HxW", help="for a model that takes any size")
     add("--backend", choices=CLASSES, help="default: STATICGRAPH_BACKEND, else native")
     parser.set_defaults(run=predict.run)

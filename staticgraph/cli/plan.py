@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+from pathlib import Path
 
 import staticgraph as sg
 import staticgraph.functions as F
@@ -15,8 +16,20 @@ from staticgraph.ir.dtypes import is_float
 from staticgraph.reports.text import write_text
 
 
+def _check_page(path: Path, model: Path) -> None:
+    """A slip on the command line must not cost a model, its external data or a checkpoint."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        is_page = file.read(1) in (b"", b"<") or path.resolve().suffix.lower() in (".html", ".htm")
+    if not is_page or path.samefile(model):
+        raise ArgumentError(f"{path}: --html would write over this file, which is not a page; choose another name")
+
+
 def run(args: argparse.Namespace) -> int:
     model = import_model(args.model)
+    if args.html is not None:
+        _check_page(args.html, args.model)
     with naming(args.model):
         outputs = model(*model.inputs, train=args.train)
         if args.train:

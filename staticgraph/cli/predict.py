@@ -7,18 +7,20 @@ import contextlib
 import itertools
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import staticgraph as sg
-from staticgraph.cli.description import PREPROCESSING_KEY
 from staticgraph.cli.imported import Imported, are_probabilities, naming
 from staticgraph.cli.messages import say_on_stderr
 from staticgraph.cli.models import on_host
+from staticgraph.cli.scaling import black_and_white
 from staticgraph.data.decoding import in_threads
-from staticgraph.data.folders import scan
-from staticgraph.data.pictures import Shape, read_picture
+from staticgraph.data.folders import scan, some
+from staticgraph.data.picture_files import opens_as_picture
+from staticgraph.data.pictures import Framing, Shape, read_picture
 from staticgraph.errors import FormatError, NumericsError
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.origin import warn_user
@@ -28,13 +30,37 @@ LARGEST_BATCH = 32
 
 
 def _files(paths: list[str]) -> list[str]:
-    """A folder stands for the pictures below it."""
-    files = []
+    """A folder stands for the pictures below it, whatever their suffix. Its other files are named."""
+    files: list[str] = []
+    passed_over: list[str] = []
     for path in paths:
-        if not (found := scan(path).all_pictures() if os.path.isdir(path) else [path]):
+        if not os.path.isdir(path):
+            files.append(path)
+            continue
+        folder = scan(path)
+        found = folder.all_pictures()
+        for other in folder.all_others():
+            (found if opens_as_picture(other) else passed_over).append(other)
+        if not found:
             raise FormatError(f"{path}: this folder holds no pictures")
         files += found
+    if passed_over:
+        warn_user(f"passed over files that are not pictures: {some(passed_over)}")
     return files
+
+
+def _class_names(args: argparse.Namespace, model: Imported, count: int) -> Sequence[str | int]:
+    if args.classes is None:
+        names = (model.description and model.description.class_names) or ()
+        return [*names, *range(len(names), count)]
+    try:
+        lines = [line.strip() for line in args.classes.read_text("utf-8-sig").rstrip().split("\n")]
+    except UnicodeDecodeError:
+        raise FormatError(f"{args.classes}: expected text in UTF-8, with the name of a class on each line") from None
+    if len(lines) != count or not all(lines):
+        found = f"has {len(lines):,} lines" if all(lines) else f"line {lines.index('') + 1} is empty"
+        raise FormatError(f"{args.classes}: {found}; expected a line for each of the model's {count:,} classes")
+    return lines
 
 
 def _shape(model: Imported, path: Path, image_size: tuple[int, int] | None) -> Shape:
@@ -54,28 +80,27 @@ def _probabilities(scores: Array, already: bool) -> Array:
 class _Predictor:
     """Every batch has one size, so the model is compiled once."""
 
-    def __init__(self, model: Imported, shape: Shape, size: int, backend: str | None) -> None:
+    def __init__(
+        self, model: Imported, shape: Shape, size: int, ends: tuple[Array, Array], backend: str | None
+    ) -> None:
         x = sg.input("x", (size, *shape))
-        self.function, self.description = sg.compile([x], model(x), backend=backend), model.description
+        scores = model(x)
+        self.classes = scores.dims[1]
+        if self.classes < 2:
+            raise FormatError("the model returns one score, expected one for each class")
+        self.function, self.description = sg.compile([x], scores, backend=backend), model.description
         self.batch = np.zeros((size, *shape), np.float32)
+        self.black, self.white = ends
 
-    def __call__(self, pictures: list[Array]) -> list[tuple[str | int, float]]:
-        """The likeliest class of each, by name where it has one, and its probability."""
-        known = self.description
-        black, white = (0, 255) if known is None else (known.black, known.white)
+    def __call__(self, pictures: list[Array]) -> Array:
+        """The probability of each class, for each picture."""
         for row, picture in zip(self.batch, pictures, strict=False):
-            row[...] = black + picture * np.float32((white - black) / 255)
+            row[...] = self.black + picture * ((self.white - self.black) / 255)
         scores = on_host(self.function(self.batch))[: len(pictures)]
         if not np.isfinite(scores.max(axis=1)).all():
             raise NumericsError("the model returns scores that are not finite")
-        if scores.shape[1] < 2:
-            raise FormatError("the model returns one score, expected one for each class")
-        chances = _probabilities(scores, are_probabilities(scores) if known is None else known.gives_probabilities)
-        names = dict(enumerate(known.class_names or ())) if known else {}
-        return [
-            (names.get(best, best), float(row[best]))
-            for best, row in zip(scores.argmax(1).tolist(), chances, strict=True)
-        ]
+        known = self.description
+        return _probabilities(scores, are_probabilities(scores) if known is None else known.gives_probabilities)
 
 
 def _line(file: str, label: str | int, probability: float, as_json: bool) -> str:
@@ -89,17 +114,17 @@ def run(args: argparse.Namespace) -> int:
     model, files, status = Imported(args.model, args.image_size is not None), _files(args.files), 0
     shape, declared = _shape(model, args.model, args.image_size), model.declared_batch or 1
     size = declared if declared > 1 else min(len(files), LARGEST_BATCH)
+    ends = black_and_white(args, model.description, shape[0])
+    # Another program's model was not trained on JPEG files that were decoded at a fraction of their size.
+    is_as_trained = model.description is not None and args.crop is None and args.resampling is None
+    framing = None if is_as_trained else Framing(args.resampling or "bilinear", args.crop)
     with naming(args.model):
-        predict = _Predictor(model, shape, size, args.backend)
-    if model.description is None:
-        message = (
-            f"{args.model}: has no {PREPROCESSING_KEY}, so it gets values from 0 to 255; check that it takes those"
-        )
-        warn_user(message)
+        predict = _Predictor(model, shape, size, ends, args.backend)
+    names = _class_names(args, model, predict.classes)
 
     def read(file: str) -> Array | FormatError:
         try:
-            return read_picture(file, shape)
+            return read_picture(file, shape, framing)
         except FormatError as error:
             return error
 
@@ -112,7 +137,8 @@ def run(args: argparse.Namespace) -> int:
                     say_on_stderr("error", result)
                     status = 1
             with naming(args.model):
-                answers = predict([picture for _, picture in readable]) if readable else []
-            for (file, _), answer in zip(readable, answers, strict=True):
-                print(_line(file, *answer, args.json))
+                answers = predict([picture for _, picture in readable]) if readable else np.empty(0)
+            for (file, _), chances in zip(readable, answers, strict=True):
+                for label in np.argsort(-chances, kind="stable")[: args.top]:
+                    print(_line(file, names[label], float(chances[label]), args.json))
     return status

@@ -7,17 +7,18 @@ import dataclasses
 import json
 import reprlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from staticgraph import checkpoint
+from staticgraph.cli.locations import found_location, stored_location
 from staticgraph.data.request import LARGEST_SIDE
 from staticgraph.errors import FormatError
 
-RECORD_KEY, RECORD_VERSION = "train", 2
+RECORD_KEY, RECORD_VERSION = "train", 3
 SCALINGS, CHANNELS = ("standard", "unit", "none"), ("first", "last")
+NETWORKS = ("cnn", "resnet", "mlp")  # Any other model is a file.
 AUGMENTATIONS = ("both", "flips", "shifts")
 
 
@@ -38,6 +39,12 @@ class Settings:
     patience: int | None = None
     augment: str | None = None
     freeze: bool = False
+    skip_bad_files: bool = False
+    splits_by_position: bool = False  # No option sets it. Runs of versions 1 and 2 keep the split that they had.
+
+    def with_paths(self, change: Callable[[str], str]) -> Settings:
+        model = self.model if self.model in NETWORKS else change(self.model)
+        return dataclasses.replace(self, data=self.data and change(self.data), model=model)
 
 
 @dataclass
@@ -71,8 +78,10 @@ class Record:
         return best is not None and patience is not None and self.epochs_done - best >= patience
 
 
-def encode_record(record: Record) -> dict[str, str]:
-    return {RECORD_KEY: json.dumps({"version": RECORD_VERSION, **dataclasses.asdict(record)})}
+def encode_record(record: Record, base: Path) -> dict[str, str]:
+    """Its paths are stored as they lead from ``base``."""
+    stored = dataclasses.replace(record, settings=record.settings.with_paths(lambda path: stored_location(path, base)))
+    return {RECORD_KEY: json.dumps({"version": RECORD_VERSION, **dataclasses.asdict(stored)})}
 
 
 def _is_whole(value: Any, least: int = 0) -> bool:
@@ -111,7 +120,7 @@ SETTING_RULES: Rules = {
     "validation": lambda value: value is None or (_is_finite(value) and 0 < value < 1),
     "patience": lambda value: value is None or _is_whole(value, 1),
     "augment": lambda value: value in (None, *AUGMENTATIONS),
-    "freeze": lambda value: isinstance(value, bool),
+    **dict.fromkeys(("freeze", "skip_bad_files", "splits_by_position"), lambda value: isinstance(value, bool)),
 }
 RECORD_RULES: Rules = {
     "settings": lambda value: isinstance(value, dict),
@@ -123,8 +132,10 @@ RECORD_RULES: Rules = {
     "validating": lambda rows: _is_table(rows, 2),
     "new_last_layer": lambda value: isinstance(value, bool),
 }
-# What version 1 lacks, as its runs had it.
+# What each version lacks, as its runs had it.
+SETTINGS_OF_2 = {"skip_bad_files": False, "splits_by_position": True}
 SETTINGS_OF_1 = {"image_size": None, "validation": None, "patience": None, "augment": None, "freeze": False}
+LACKED_SETTINGS: dict[int, dict[str, Any]] = {1: SETTINGS_OF_1 | SETTINGS_OF_2, 2: SETTINGS_OF_2, RECORD_VERSION: {}}
 FIELDS_OF_1: dict[str, Any] = {"validating": [], "new_last_layer": False}
 
 
@@ -142,10 +153,8 @@ def _check(path: Path, fields: dict[str, Any], rules: Rules) -> None:
         raise damaged(path, f"{reprlib.repr(unknown[0])} is unknown")
 
 
-def read_record(path: Path) -> Record:
-    if not path.exists():
-        raise FormatError(f"{path}: no such file, so there is no run to resume; leave out --resume to start one")
-    metadata = checkpoint.read(path).metadata
+def read_record(path: Path, metadata: Mapping[str, str], base: Path) -> Record:
+    """From the ``metadata`` of the checkpoint at ``path``."""
     if RECORD_KEY not in metadata:
         raise FormatError(f"{path}: this checkpoint was not written by `staticgraph train`")
     try:
@@ -154,15 +163,15 @@ def read_record(path: Path) -> Record:
         raise damaged(path, "it is not JSON") from None
     if not isinstance(fields, dict) or "version" not in fields:
         raise damaged(path, "version is missing")
-    if (version := fields.pop("version")) not in (1, RECORD_VERSION):
+    if (version := fields.pop("version")) not in tuple(LACKED_SETTINGS):
         raise FormatError(
-            f"{path}: got a run of version {version!r}, expected 1 or {RECORD_VERSION}; upgrade staticgraph"
+            f"{path}: got a run of version {version!r}, expected 1 to {RECORD_VERSION}; upgrade staticgraph"
         )
     fields = (copy.deepcopy(FIELDS_OF_1) if version == 1 else {}) | fields
     _check(path, fields, RECORD_RULES)
-    settings = (SETTINGS_OF_1 if version == 1 else {}) | fields.pop("settings")
+    settings = LACKED_SETTINGS[version] | fields.pop("settings")
     _check(path, settings, SETTING_RULES)
     if (counted := sum(row[1] for row in fields["training"])) != fields["step"]:
         raise damaged(path, f"step is {fields['step']}, but its curves hold {counted} steps")
     settings["image_size"] = settings["image_size"] and tuple(settings["image_size"])
-    return Record(Settings(**settings), **fields)
+    return Record(Settings(**settings).with_paths(lambda stored: found_location(stored, base)), **fields)

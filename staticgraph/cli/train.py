@@ -11,13 +11,15 @@ import time
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import staticgraph as sg
 from staticgraph import distributed
 from staticgraph.cli.description import Description, describe, value_range
-from staticgraph.cli.folder import MODEL, REPORT, STATE, RunFolder, is_among, models_in
+from staticgraph.cli.folder import MODEL, REPORT, STATE, RunFolder, base_of, is_among, models_in
 from staticgraph.cli.imported import Imported
 from staticgraph.cli.last_layer import WithNewLayer
+from staticgraph.cli.mistakes import worst_class
 from staticgraph.cli.models import BUILT_IN, make_classifier
 from staticgraph.cli.record import Record, Settings, damaged, read_record
 from staticgraph.cli.report import report
@@ -26,7 +28,7 @@ from staticgraph.data import Dataset
 from staticgraph.data.dataset import holds_pictures, read
 from staticgraph.data.request import Request
 from staticgraph.errors import ArgumentError, FormatError
-from staticgraph.reports.text import format_bytes, format_shape, printable
+from staticgraph.reports.text import format_bytes, format_shape, printable, shortened
 
 DIGITS_TITLE = "handwritten digits (Alpaydin and Kaynak, CC BY 4.0)"
 MOST_NAMES_SHOWN = 50
@@ -41,7 +43,7 @@ def _say(text: str) -> None:
 
 def _settings(args: argparse.Namespace, base: Settings) -> Settings:
     names = (field.name for field in dataclasses.fields(Settings))
-    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    given = {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
     if "data" in given:
         given["data"] = os.path.abspath(args.data)
     if args.model is not None and args.model not in BUILT_IN:
@@ -71,7 +73,15 @@ def _find_model(args: argparse.Namespace, named: str, earlier: Record | None) ->
 
 def _load(settings: Settings, imported: Imported | None) -> Dataset:
     """Pictures are decoded as an imported model wants them."""
-    request = Request(settings.channels, True, settings.image_size, None, settings.validation, settings.seed)
+    request = Request(
+        settings.channels,
+        keep_bytes=True,
+        image_size=settings.image_size,
+        validation=settings.validation,
+        seed=settings.seed,
+        skip_bad_files=settings.skip_bad_files,
+        splits_by_position=settings.splits_by_position,
+    )
     if imported is not None and holds_pictures(settings.data):
         colour, size = imported.wanted_pictures()
         size = settings.image_size or size
@@ -123,13 +133,15 @@ def _continued(old: Record, new: Record, path: Path) -> Record:
 
 
 def _prepare(args: argparse.Namespace, earlier: Record | None, settings: Settings, model: str) -> Trainer:
-    """A trainer at the run's last step. All that can be refused is refused here, before any file is written."""
+    """What cannot be trained or continued is refused here, before any file is written."""
     checkpoint = args.out / STATE
     if earlier is not None:
         _check_unchanged(earlier.settings, settings, FIXED_SETTINGS, checkpoint)
     if settings.freeze and model in BUILT_IN:
         raise ArgumentError(f"--freeze keeps trained weights, and {model} has none; give an ONNX file with --model")
     imported = None if model in BUILT_IN else Imported(Path(model), any_size=settings.image_size is not None)
+    if args.data is None and settings.data is not None and not os.path.exists(settings.data):
+        raise FormatError(f"{checkpoint}: this run's data {settings.data} is not there; give its new path with --data")
     data = _load(settings, imported)
     record = _new_record(settings, data, model)
     if earlier is not None:
@@ -147,8 +159,6 @@ def _prepare(args: argparse.Namespace, earlier: Record | None, settings: Setting
     if record.step > settings.epochs * trainer.steps_in_epoch:
         done = record.step / trainer.steps_in_epoch
         raise ArgumentError(f"{checkpoint}: this run has done {done:.4g} epochs; --epochs counts them in all")
-    if earlier is not None:
-        trainer.load(checkpoint)
     return trainer
 
 
@@ -181,11 +191,18 @@ def _export(trainer: Trainer, path: Path) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def _finish(trainer: Trainer, folder: RunFolder, profile: sg.Profile, title: str, note: str) -> dict[str, float]:
+def _finish(trainer: Trainer, folder: RunFolder, profile: sg.Profile, title: str, note: str) -> dict[str, Any]:
     record, verdict = trainer.record, trainer.conclude()
     speed = trainer.images_seen / trainer.busy_seconds if trainer.images_seen else 0.0
-    results = {"test_accuracy": verdict.accuracy, "test_loss": verdict.loss, "images_per_second": round(speed, 1)}
+    results: dict[str, Any] = {
+        "test_accuracy": verdict.accuracy,
+        "test_loss": verdict.loss,
+        "images_per_second": round(speed, 1),
+    }
     figures = {"test accuracy": f"{verdict.accuracy:.2%}", "test loss": f"{verdict.loss:.4f}"}
+    worst, right, total = worst_class(trainer.data, verdict)
+    results |= {"worst_class": worst, "worst_class_accuracy": right / total}
+    figures["worst class"] = f"{shortened(str(worst), 30)}, {right / total:.1%}"
     if record.best_epoch is not None:
         loss, accuracy = record.validating[record.best_epoch - 1]
         results |= {"best_epoch": record.best_epoch, "validation_accuracy": accuracy, "validation_loss": loss}
@@ -203,16 +220,28 @@ def _finish(trainer: Trainer, folder: RunFolder, profile: sg.Profile, title: str
         _export(trainer, staging / MODEL)
         text = report(title, note, figures, record, trainer.data, verdict, profile)
         (staging / REPORT).write_text(text, encoding="utf-8")
+    _say(f"worst class: {worst}, with {right:,} of {total:,} test images right")
     return results
 
 
-def run(args: argparse.Namespace) -> int:
-    started, checkpoint, leads = time.monotonic(), args.out / STATE, distributed.rank() == 0
-    earlier = read_record(checkpoint) if args.resume else None
+def _start(args: argparse.Namespace, folder: RunFolder) -> Trainer:
+    """A trainer at the run's last step."""
+    stored = folder.resume() if args.resume else None
+    earlier = None if stored is None else read_record(args.out / STATE, stored.metadata, base_of(args.out))
     settings = _settings(args, Settings() if earlier is None else earlier.settings)
     model = _find_model(args, settings.model, earlier)
     trainer = _prepare(args, earlier, settings, model)
-    folder = RunFolder(args.out, earlier is not None, None if model in BUILT_IN else Path(model)) if leads else None
+    if stored is not None:
+        trainer.load(stored, args.out / STATE)
+    if distributed.rank() == 0:
+        folder.prepare(None if model in BUILT_IN else Path(model))
+    return trainer
+
+
+def run(args: argparse.Namespace) -> int:
+    started, leads, folder = time.monotonic(), distributed.rank() == 0, RunFolder(args.out)
+    trainer = _start(args, folder)
+    settings = trainer.settings
 
     title = f"{Path(settings.model).name} on {DIGITS_TITLE if settings.data is None else Path(settings.data).name}"
     record, note = trainer.record, _note(trainer)
@@ -227,20 +256,22 @@ def run(args: argparse.Namespace) -> int:
     ranks = f", {distributed.size()} ranks" if distributed.size() > 1 else ""
     peak = format_bytes(profile.plan.peak_bytes)
     _say(f"{trainer.step.backend} backend, {len(profile.kernels)} kernels, peak memory {peak}{ranks}")
-    if earlier is not None:
+    if args.resume:
         _say(f"resuming after step {record.step}")
 
     with deferred_signals() as signals:
-        if not trainer.train(folder, signals):
-            _say(f"stopped after step {record.step} and saved {checkpoint}; add --resume to continue")
+        if not trainer.train(folder if leads else None, signals):
+            options = "--resume" if folder.place == args.out else f"--resume --out {folder.place}"
+            _say(f"stopped after step {record.step} and saved {folder.place / STATE}; add {options} to continue")
             return 128 + (signals[0] if signals else signal.SIGINT)
-    if folder is None:
+    if not leads:
         return 0
     results = _finish(trainer, folder, profile, title, note)
     seconds = time.monotonic() - started
     _say(f"test accuracy {results['test_accuracy']:.4f} after {seconds:.1f} s")
-    _say(f"wrote {MODEL}, {STATE} and {REPORT} to {args.out}")
+    _say(f"wrote {MODEL}, {STATE} and {REPORT} to {folder.place}")
     if args.json:
         facts = {"backend": trainer.step.backend, "seconds": round(seconds, 3), "peak_bytes": profile.plan.peak_bytes}
-        _say(json.dumps(results | facts | {"epochs": record.epochs_done, "ranks": distributed.size()}))
+        facts |= {"epochs": record.epochs_done, "ranks": distributed.size(), "out": str(folder.place)}
+        _say(json.dumps(results | facts))
     return 0

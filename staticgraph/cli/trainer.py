@@ -94,8 +94,8 @@ class Trainer:
             copy.role = "best"  # So that a module which loads the checkpoint skips it.
         return copies
 
-    def load(self, path: Path) -> None:
-        load_variables(self.state, arrays_for(self.state, checkpoint.read(path), str(path)), str(path), exact=True)
+    def load(self, stored: checkpoint.Checkpoint, path: Path) -> None:
+        load_variables(self.state, arrays_for(self.state, stored, str(path)), str(path), exact=True)
 
     def _arguments(self, rows: Array, stop: bool = False) -> tuple[Array, Array, Array]:
         own = rows[self.rows]

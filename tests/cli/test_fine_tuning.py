@@ -105,7 +105,8 @@ def test_a_model_exported_for_one_image_trains_as_one_with_a_free_batch(command,
 def test_a_model_with_a_fixed_batch_predicts(command, arrays, batch):
     model, images = save_classifier("reshape", shape=(batch, 3, 6, 5), gain=0.01), arrays["x_test"][:5]
     files = [save_picture(Path(f"{row}.png"), image.transpose(1, 2, 0)) for row, image in enumerate(images)]
-    found = [line["probability"] for line in command("predict", model, *files, "--json", "--backend", "numpy").lines()]
+    done = command("predict", model, *files, "--scaling", "none", "--json", "--backend", "numpy")
+    found = [line["probability"] for line in done.lines()]
     expected = [softmax(runtime_scores(model, [image] * batch)[0]).max() for image in images]
     np.testing.assert_allclose(found, expected, atol=1e-4)
     if batch > 1:

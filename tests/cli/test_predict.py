@@ -74,16 +74,69 @@ def test_pictures_are_scaled_as_the_arrays_were(command, tmp_path, scale):
 
 
 @pytest.mark.parametrize("ends_in_softmax", [False, True])
-def test_any_classifier_runs_with_a_warning_until_it_is_described(command, tmp_path, ends_in_softmax):
+def test_any_classifier_needs_a_scaling_until_it_is_described(command, tmp_path, ends_in_softmax):
     arrays, weights = patterns(), np.random.default_rng(0).normal(0, 1e-3, (3, 30))
     model, files = save_linear("m.onnx", ["n", 6, 5, 1], weights, softmax=ends_in_softmax), save_all(arrays["x_test"])
-    done = command("predict", model, *files, "--json", *NUMPY)
-    assert "values from 0 to 255" in done.err
+    done = command("predict", model, *files, *NUMPY)
+    assert "--scaling" in done.refusal() and not done.out
+    done = command("predict", model, *files, "--scaling", "none", "--json", *NUMPY)
     assert_answers(done, runtime_scores(model, arrays["x_test"].transpose(0, 2, 3, 1)), range(3), ends_in_softmax)
     command("train", "--data", save_npz(tmp_path, arrays), "--model", model, *QUICK)
     done = command("predict", "run/model.onnx", *files, "--json", *NUMPY)
     assert done.err == ""
     assert_answers(done, runtime_scores("run/model.onnx", arrays["x_test"]), range(3), ends_in_softmax)
+
+
+MEAN, DEVIATION = np.reshape([0.485, 0.456, 0.406], (3, 1, 1)), np.reshape([0.229, 0.224, 0.225], (3, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "scale"),
+    [
+        ("unit", lambda x: x / 255),
+        ("standard --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225", lambda x: (x / 255 - MEAN) / DEVIATION),
+        ("none --mean 127.5 --deviation 127.5", lambda x: x / 127.5 - 1),
+    ],
+)
+def test_another_programs_model_gets_its_scaling_its_names_and_its_top_classes(command, options, scale):
+    images, names = patterns((3, 6, 5))["x_test"], ["ant", "bee, wild", "émeu", "gnu"]
+    model = save_linear("m.onnx", ["n", 3, 6, 5], np.random.default_rng(0).normal(0, 0.3, (4, 90)))
+    Path("names.txt").write_text("\r\n".join([*names, ""]), "utf-8-sig")
+    options = ("--scaling", *options.split(), "--classes", "names.txt", "--top", 3, "--json", *NUMPY)
+    lines = command("predict", model, *save_all(images), *options).lines()
+    chances = softmax(runtime_scores(model, scale(images)), axis=1)
+    assert [line["label"] for line in lines] == [names[label] for label in np.argsort(-chances)[:, :3].ravel()]
+    np.testing.assert_allclose([line["probability"] for line in lines], -np.sort(-chances)[:, :3].ravel(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "resized", "corner"), [((40, 25), (16, 10), (4, 1)), ((25, 50), (10, 20), (1, 6))], ids=["wide", "tall"]
+)
+def test_a_crop_keeps_the_proportions_and_takes_the_middle(command, size, resized, corner):
+    rng = np.random.default_rng(0)
+    (picture := Image.fromarray(rng.integers(0, 256, size[::-1], np.uint8))).save("p.png")
+    model = save_linear("m.onnx", ["n", 1, 8, 8], rng.normal(0, 0.3, (3, 64)))
+    done = command("predict", model, "p.png", "--scaling=unit", "--crop=0.8", "--resampling=bicubic", "--json", *NUMPY)
+    middle = picture.resize(resized, Image.BICUBIC).crop((*corner, corner[0] + 8, corner[1] + 8))
+    assert_answers(done, runtime_scores(model, np.asarray(middle)[None, None] / 255), range(3))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--mean 0.5 --std 0.5", "--scaling"),
+        ("--scaling standard --mean 0.5", "needs --mean and --std"),
+        ("--scaling standard --mean 127 --std 60", "--scaling none"),
+        ("--scaling unit --std 0", "above 0"),
+        ("--scaling unit --mean 0.1,0.2,0.3", "grey"),
+        ("--scaling unit --classes four.txt", "four.txt: has 4 lines; .* 3 classes"),
+        ("--scaling unit --classes 0.png", "0.png: .*UTF-8"),
+    ],
+)
+def test_options_that_do_not_fit_the_model_are_refused(command, options, cause):
+    Path("four.txt").write_text("background\na\nb\nc\n")
+    model, files = save_linear("m.onnx", ["n", 1, 6, 5], np.zeros((3, 30))), save_all(patterns()["x_test"][:1])
+    assert re.search(cause, command("predict", model, *files, *options.split(), *NUMPY).refusal())
 
 
 STORED = Path(__file__).with_name("model_v1.onnx")
@@ -96,6 +149,17 @@ def test_a_stored_model_of_version_1_predicts_past_bad_files(command):
     done = command("predict", STORED, files[0], "cut.png", "gone.png", *files[1:], "--json", *NUMPY)
     assert [line["label"] for line in done.lines()] == [NAMES[label] for label in arrays["y_test"][:3]]
     assert done.status == 1 and re.fullmatch(".*cut.png: .*cut short.*\n.*gone.png: .*No such file.*\n", done.err)
+
+
+def test_a_model_that_scales_its_input_is_not_scaled_twice(command):
+    assert "itself" in command("predict", STORED, *save_all(patterns()["x_test"][:1]), "--scaling", "unit").refusal()
+
+
+def test_every_file_of_a_folder_is_answered_or_named(command):
+    save_picture(Path("new/download.jpg_large"), patterns()["x_test"][0, 0], format="JPEG")
+    Path("new/notes.txt").write_text("no picture")
+    done = command("predict", STORED, "new", "--json", *NUMPY)
+    assert [Path(line["file"]).name for line in done.lines()] == ["download.jpg_large"] and "notes.txt" in done.err
 
 
 def test_a_console_without_the_letters_still_gets_its_line(command, monkeypatch):
@@ -135,7 +199,9 @@ def test_the_report_shows_each_class_and_the_most_confident_mistakes(command, tm
     arrays = patterns((3, 6, 5))
     wrong = np.flatnonzero(arrays["y_test"] == 0)[:3]
     arrays["y_test"][wrong] = 2
-    command("train", "--data", save_pictures(tmp_path / "data", arrays, NAMES), *QUICK)
+    done = command("train", "--data", save_pictures(tmp_path / "data", arrays, NAMES), *QUICK, "--json")
+    assert f"worst class: {NAMES[2]}, with 7 of 10 test images right" in done.out
+    assert (done.results()["worst_class"], done.results()["worst_class_accuracy"]) == (NAMES[2], 0.7)
     text = Path("run/report.html").read_text("utf-8")
     assert NAMES[0] not in text and str(tmp_path) not in text
     rows = [

@@ -140,25 +140,6 @@ def test_a_failed_start_leaves_an_earlier_run_alone(command, tmp_path):
     assert contents("run") == before
 
 
-def test_a_new_run_sets_the_earlier_one_aside(command):
-    command("train", *QUICK, "--epochs", 1, "--out", "run")
-    before = contents("run")
-    command("train", *QUICK, "--epochs", 2, "--out", "run")
-    assert contents("run/previous") == before
-    assert sorted(os.listdir("run")) == sorted([*FILES, "previous"])
-
-
-def test_previous_holds_one_run_and_keeps_files_that_are_not_ours(command):
-    for model in ("mlp", "run/model.onnx", "mlp"):
-        command("train", *QUICK, "--model", model, "--epochs", 1, "--out", "run")
-    Path("run/previous/notes.txt").write_bytes(b"mine")
-    for name in ("model.onnx", "report.html"):  # As after Ctrl-C.
-        Path("run", name).unlink()
-    stopped = Path("run/state.safetensors").read_bytes()
-    command("train", *QUICK, "--model", "mlp", "--epochs", 1, "--seed", 1, "--out", "run")
-    assert contents("run/previous") == {"state.safetensors": stopped, "notes.txt": b"mine"}
-
-
 @pytest.mark.parametrize("model", ["run/model.onnx", "run/previous/model.onnx", "link.onnx"])
 def test_fine_tuning_in_the_folder_of_the_model_resumes(command, model):
     for seed in (1, 2):

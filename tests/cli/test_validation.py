@@ -12,6 +12,7 @@ import pytest
 import staticgraph as sg
 from staticgraph.cli import trainer
 from staticgraph.cli.augment import augmented
+from staticgraph.data import dataset
 from tests.cli.models import runtime_scores, save_linear
 from tests.cli.saved import assert_same_run, changed, patterns, save_npz, save_pictures
 from tests.distributed.jobs import launch, needs_launcher
@@ -98,13 +99,34 @@ def test_a_folder_resumes_from_another_place_but_not_with_other_pictures(command
     assert "other data" in command(*resume, "--epochs", 4).refusal()
 
 
-def test_a_stored_run_of_version_2_resumes(command, tmp_path):
+def earlier_split(labels, share):
+    """The validation set of seed 0 in a run of version 2: the first of each class in one permutation."""
+    order = np.random.default_rng([0, 1, 2]).permutation(len(labels))
+    firsts = [order[labels[order] == label][: round(share * sum(labels == label))] for label in set(labels)]
+    return np.isin(np.arange(len(labels)), np.concatenate(firsts))
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_run_on_pictures_resumes_with_its_split(command, tmp_path, own_cache, version):
+    """The checkpoint holds a checksum of each set's images in order, so any other split would be refused."""
+    save_pictures(tmp_path / "data", patterns(), "abc")
+    shutil.copy("data/train/a/" + min(os.listdir("data/train/a")), "data/train/a/copy.png")
+    save_linear("linear.onnx", ["n", 1, 6, 5], np.zeros((3, 30)))
+    os.mkdir("run")
+    shutil.copy(Path(__file__).with_name(f"run_v{version}_pictures.safetensors"), "run/state.safetensors")
+    for epochs in (2, 3):  # The second resumes what the first has stored.
+        done = command("train", "--resume", "--epochs", epochs, "--out", "run", "--backend", "numpy", "--json")
+        assert done.results()["test_accuracy"] == 1 and f"resuming after step {3 * (epochs - 1)}" in done.out
+
+
+def test_a_stored_run_of_version_2_resumes(command, tmp_path, monkeypatch):
     """It has a new last layer, augmentation and a validation set."""
     shutil.copy(Path(__file__).with_name("run_v2.safetensors"), "state.safetensors")
     save_npz(tmp_path, patterns())
     save_linear("linear.onnx", ["n", 1, 6, 5], np.zeros((7, 30)))
     options = ("--data", "data.npz", "--model", "linear.onnx", "--backend", "numpy", "--epochs", 3, "--json")
     done = command("train", *options, "--resume", "--out", ".")
+    monkeypatch.setattr(dataset, "held_out", lambda labels, _, share, *rest: earlier_split(labels, share))
     fresh = command(
         "train", *options, *QUICK, "--augment", "--validation", 0.25, "--patience", 5, "--image-size", "6x5"
     )
