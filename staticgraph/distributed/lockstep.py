@@ -16,7 +16,6 @@ from staticgraph.distributed.messages import AllReduceStart
 from staticgraph.distributed.startup import joined
 from staticgraph.errors import ArgumentError, ShapeError
 from staticgraph.ir.graph import Graph, StepGraph
-from staticgraph.ir.origin import warn_user
 from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.cast import Identity
@@ -83,7 +82,9 @@ class Lockstep:
     def __init__(self, step: Step, plain_mean: bool) -> None:
         self.trains, self.plain_mean = step.trains, plain_mean
         self.facts, self.data, self.work = _fingerprint(step)
-        self.weights = [v for v in step.state.values() if v.trainable and v in step.updates]
+        # A weight that learns from its own rank's data alone is no replica.
+        reduced = step.graph.descendants([node for node in step.graph.nodes if isinstance(node.op, Collective)])
+        self.weights = [v for v in step.state.values() if v.trainable and step.updates.get(v) in reduced]
         self.streams = [variable for variable in step.updates if variable.role == "random"]
         self.introduced = False
 
@@ -103,9 +104,10 @@ class Lockstep:
                     tallies = job.gather(self.work)
                 lines = difference(other, tallies[other], rank, tallies[rank])
                 raise ArgumentError(f"ranks {other} and {rank} built different graphs for a step:\n{lines}")
-        if everyone[job.rank][2] != everyone[0][2]:
-            message = f"rank {job.rank} starts from other weights than rank 0; call distributed.broadcast first"
-            warn_user(message)
+        if strays := [rank for rank, (_, _, weights) in enumerate(everyone) if weights != everyone[0][2]]:
+            raise ArgumentError(
+                f"rank {strays[0]} starts from other weights than rank 0; call distributed.broadcast first"
+            )
         job.broadcast(self.streams)  # Masks then follow from rank 0's state and the rank, even without sg.seed.
         self.facts.append(f"function number {next(_numbers)}")  # Two that look alike are still not the same.
         self.introduced = True

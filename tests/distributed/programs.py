@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -195,10 +194,11 @@ def refusals():
 
     w, x = sg.parameter([float(RANK)]), sg.input("x", (1,))
     unshared = sg.compile([x], [], updates={w: w - distributed.all_reduce(F.sum(x))}, backend="numpy")
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
+    with pytest.raises(sg.ArgumentError, match="rank 1 starts from other weights"):
         unshared(np.ones(1))
-    assert [(item.filename, "broadcast" in str(item.message)) for item in seen] == [(__file__, True)] * (RANK > 0)
+    personal = sg.compile([x], distributed.all_reduce(F.sum(x)), updates={w: w - x}, backend="numpy")
+    personal(np.ones(1))
+    assert w.value == RANK - 1
 
 
 def fixed_shapes():
