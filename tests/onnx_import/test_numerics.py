@@ -14,6 +14,17 @@ def slope(model, x, backend="numpy"):
     return sg.compile(module.inputs, sg.grad(F.sum(module(*module.inputs)), module.inputs[0]), backend=backend)(x)
 
 
+def test_a_squeeze_without_axes_refuses_the_size_at_which_it_would_drop_another_axis(backend):
+    model = parse("float[n, 1, 3] x", "s = Squeeze(x)  y = ReduceSum <keepdims = 0> (s, first)", first=[0])
+    module = sg.import_onnx(model)
+    function = compiled(module, backend)
+    for x in (normal(0, 1, 3), normal(2, 1, 3), normal(5, 1, 3)):
+        assert_allclose(function(x)[0], x.sum((0, 1)), atol=1e-6)
+    with pytest.raises(sg.ShapeError, match="Squeeze without axes"):
+        function(x := normal(1, 1, 3))
+    assert_allclose(sg.compile([], module(x), backend=backend)(), on_runtime(model, {"x": x})[0], atol=1e-6)
+
+
 @pytest.mark.parametrize(("kind", "dtype"), [("int64", np.int64), ("int32", np.int32)])
 def test_integer_products_and_totals_keep_every_bit(backend, kind, dtype):
     limits = np.iinfo(dtype)

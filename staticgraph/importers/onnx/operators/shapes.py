@@ -168,6 +168,16 @@ def _one_hot(call: Call, index: Tensor, depth: Tensor, values: Tensor) -> Tensor
     return where(F.equal(index, positions(resized(index.shape, axis, size), axis)), values[1], values[0])
 
 
+def _squeeze(call: Call, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    """Without axes the rank would depend on whether a named size is 1, so that size is refused."""
+    if chosen := call.ints("axes", axes):
+        return F.squeeze(x, chosen)
+    y = F.squeeze(x)
+    never_one = tuple(smaller(2 * size, larger(size, 2)) for size in y.shape)
+    what = "a Squeeze without axes needs an sg.input of fixed size to drop a named size of 1: its result"
+    return expect(expect(y, never_one, what), y.shape, what)
+
+
 CONVERTERS: dict[str, Converter] = {
     "Concat": lambda call, *xs: F.concat(xs, call["axis"]),
     "Constant": _constant,
@@ -186,7 +196,7 @@ CONVERTERS: dict[str, Converter] = {
     "Slice": _slice,
     "SpaceToDepth": lambda call, x: F.space2depth(x, call["blocksize"], mode=call.get("mode", "DCR")),
     "Split": _split,
-    "Squeeze": lambda call, x, axes=None: F.squeeze(x, call.ints("axes", axes) or None),
+    "Squeeze": _squeeze,
     "Tile": lambda call, x, repeats: F.tile(x, counted("repeats", call.sizes("repeats", repeats), x.ndim)),
     "Transpose": lambda call, x: F.transpose(x, call.get("perm")),
     "Trilu": _trilu,
