@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from staticgraph.exporters.onnx_export.builder import Value
+from staticgraph.exporters.onnx_export.reductions import summand
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
 from staticgraph.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 from staticgraph.ir.sizes import Shape, at_most, positive
@@ -127,7 +128,8 @@ def _recurrence(onnx: Translator, node: Tensor, op: Recurrence, a: Tensor, b: Te
 
 def _accumulate(onnx: Translator, node: Tensor, op: Accumulate, x: Tensor) -> Value | Tensor:
     if op.function == "add":
-        return onnx.op("CumSum", onnx.value(x), onnx.constant(op.axis), reverse=int(op.reverse))
+        terms = summand(onnx, x, x.shape[op.axis])
+        return onnx.cast(onnx.op("CumSum", terms, onnx.constant(op.axis), reverse=int(op.reverse)), x.dtype)
     return op.product_before(x) * x
 
 

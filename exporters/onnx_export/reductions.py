@@ -7,18 +7,19 @@ from typing import Any
 
 from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.translator import Rules, Translator, expanded
-from staticgraph.ir.dtypes import FLOAT32, INT32, INT64, is_float
-from staticgraph.ir.sizes import Dim
+from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, is_float
+from staticgraph.ir.sizes import Dim, at_most, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Reduce, Sum, SumTo, sum_over
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.normalization import FixedNormalization, Normalization
 from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.reductions import Argmax, BatchMean, Max, Mean, Min, Variance
-from staticgraph.ops.shaping import reshape, resized
+from staticgraph.ops.shaping import Ints, reshape, resized
 from staticgraph.ops.softmax import CrossEntropy, LogSoftmax, Softmax
 from staticgraph.runtime.state import Variable
 
+MOST_FLOAT32_TERMS = 4096
 REDUCTIONS = {Sum: "ReduceSum", Max: "ReduceMax", Min: "ReduceMin", Mean: "ReduceMean", BatchMean: "ReduceMean"}
 
 
@@ -26,16 +27,38 @@ def _widened(onnx: Translator, x: Tensor) -> Value:
     return onnx.cast(onnx.value(x), INT32 if x.dtype.itemsize == 1 else x.dtype)
 
 
+def summand(onnx: Translator, x: Tensor, count: Dim) -> Value:
+    """A runtime may add one value after the other, and so many float32 values would drift."""
+    may_drift = is_float(x.dtype) and not at_most(count, MOST_FLOAT32_TERMS)
+    return onnx.cast(onnx.value(x), FLOAT64) if may_drift else _widened(onnx, x)
+
+
+def _has_nan(onnx: Translator, x: Tensor, axes: Ints) -> tuple[Value, Value]:
+    """For each element as an int32, and for each reduction as a bool. ONNX does not say what an extreme of NaN is."""
+    each = onnx.cast(onnx.op("IsNaN", onnx.value(x), dtype=BOOL), INT32)
+    return each, onnx.cast(onnx.op("ReduceMax", each, onnx.constant(axes)), BOOL)
+
+
 def _reduce(onnx: Translator, node: Tensor, op: Reduce, x: Tensor) -> Value | Tensor:
     if not op.axes:
         return x
+    name, axes = REDUCTIONS[type(op)], onnx.constant(op.axes)
     if isinstance(op, Mean) and x.dtype == FLOAT32 and x.ndim == 4 and op.axes == (2, 3):
         return onnx.op("GlobalAveragePool", onnx.value(x))
-    return onnx.cast(onnx.op(REDUCTIONS[type(op)], _widened(onnx, x), onnx.constant(op.axes)), x.dtype)
+    if not isinstance(op, Max | Min):
+        return onnx.cast(onnx.op(name, summand(onnx, x, product(x.shape[a] for a in op.axes)), axes), x.dtype)
+    extreme = onnx.cast(onnx.op(name, _widened(onnx, x), axes), x.dtype)
+    if not is_float(x.dtype):
+        return extreme
+    return onnx.op("Where", _has_nan(onnx, x, op.axes)[1], onnx.constant(math.nan, x.dtype), extreme, dtype=x.dtype)
 
 
 def _argmax(onnx: Translator, node: Tensor, op: Argmax, x: Tensor) -> Value:
-    return onnx.cast(onnx.op("ArgMax", _widened(onnx, x), dtype=INT64, axis=op.axes[0]), INT32)
+    place = onnx.op("ArgMax", _widened(onnx, x), dtype=INT64, axis=op.axes[0])
+    if is_float(x.dtype):
+        is_nan, has_nan = _has_nan(onnx, x, op.axes)
+        place = onnx.op("Where", has_nan, onnx.op("ArgMax", is_nan, dtype=INT64, axis=op.axes[0]), place, dtype=INT64)
+    return onnx.cast(place, INT32)
 
 
 def _argsort(onnx: Translator, node: Tensor, op: Argsort, x: Tensor) -> Value:

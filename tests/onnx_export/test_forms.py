@@ -78,6 +78,25 @@ def test_masked_and_large_scores(tmp_path):
     )
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_an_extreme_shows_a_nan_wherever_it_lies(tmp_path, dtype):
+    x, data = sg.input("x", (6, 5), dtype), normal(6, 5).astype(dtype)
+    data[range(5), range(5)] = np.nan
+    data[4, 0] = np.inf
+    outputs = [reduce(x, axis) for reduce in (F.max, F.min, F.argmax) for axis in (0, 1)]
+    sg.export_onnx(sg.compile([x], outputs, backend="numpy"), tmp_path / "m.onnx")
+    expected = [reduce(data, axis) for reduce in (np.max, np.min, np.argmax) for axis in (0, 1)]
+    for got, wanted in zip(session(tmp_path / "m.onnx").run(None, {"x": data}), expected, strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+def test_long_sums_do_not_drift(tmp_path):
+    x = sg.input("x", ("n", 2))
+    outputs = [F.sum(x, 0), F.mean(x, 0) * 1e6, F.cumsum(x, 0)[-1]]
+    sg.export_onnx(sg.compile([x], outputs, backend="numpy"), tmp_path / "m.onnx")
+    assert_allclose(session(tmp_path / "m.onnx").run(None, {"x": np.full((10**6, 2), 0.1, "f4")}), 1e5, rtol=1e-6)
+
+
 def test_float64_functions_that_are_spelled_out_are_right_to_the_last_places(tmp_path):
     x = sg.input("x", ("n",), "float64")
     sg.export_onnx(sg.compile([x], [F.erf(x), F.softplus(x)], backend="numpy"), tmp_path / "m.onnx")
