@@ -136,8 +136,10 @@ def run(args: argparse.Namespace) -> int:
                 if isinstance(result, FormatError):
                     say_on_stderr("error", result)
                     status = 1
+            if not readable:
+                continue
             with naming(args.model):
-                answers = predict([picture for _, picture in readable]) if readable else np.empty(0)
+                answers = predict([picture for _, picture in readable])
             for (file, _), chances in zip(readable, answers, strict=True):
                 for label in np.argsort(-chances, kind="stable")[: args.top]:
                     print(_line(file, names[label], float(chances[label]), args.json))

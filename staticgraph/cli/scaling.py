@@ -34,11 +34,12 @@ def _check_statistics(args: argparse.Namespace, channels: int) -> None:
 def black_and_white(args: argparse.Namespace, description: Description | None, channels: int) -> tuple[Array, Array]:
     """The model's input for the darkest and for the brightest pixel, in each channel."""
     if description is not None:
-        if args.scaling or args.mean or args.std:
+        if not (args.scaling or args.mean or args.std):
+            return np.array(description.black), np.array(description.white)
+        if (description.black, description.white) == (0, 255):  # Any other range was read off arrays, and may be off.
             raise ArgumentError(f"{args.model}: scales its input itself; leave out --scaling, --mean and --std")
-        return np.array(description.black), np.array(description.white)
     if args.scaling is None:
-        raise ArgumentError(f"{args.model}: does not say which values it takes; give {CHOICES}")
+        raise ArgumentError(f"{args.model}: needs --scaling to say which values it takes; give {CHOICES}")
     _check_statistics(args, channels)
     mean, deviation = np.reshape(args.mean or 0, (-1, 1, 1)), np.reshape(args.std or 1, (-1, 1, 1))
     return -mean / deviation, (WHITE[args.scaling] - mean) / deviation

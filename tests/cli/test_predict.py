@@ -87,6 +87,13 @@ def test_any_classifier_needs_a_scaling_until_it_is_described(command, tmp_path,
     assert_answers(done, runtime_scores("run/model.onnx", arrays["x_test"]), range(3), ends_in_softmax)
 
 
+def test_the_range_of_dark_arrays_can_be_given(command, tmp_path):
+    arrays = changed(patterns(), "x", lambda x: x // 4)
+    command("train", "--data", save_npz(tmp_path, arrays), *QUICK, "--lr", 1e-3)
+    done = command("predict", "run/model.onnx", *save_all(arrays["x_test"]), "--scaling", "none", "--json", *NUMPY)
+    assert_answers(done, runtime_scores("run/model.onnx", arrays["x_test"]), range(3))
+
+
 MEAN, DEVIATION = np.reshape([0.485, 0.456, 0.406], (3, 1, 1)), np.reshape([0.229, 0.224, 0.225], (3, 1, 1))
 
 
