@@ -247,6 +247,7 @@ FIRST_COLOUR_WHITE = np.where((np.asarray(paletted()) == 0)[..., None], 255, COL
 CMYK = Image.frombytes("CMYK", GREY.shape[::-1], see_through(255 - COLOUR, 0).tobytes())
 SAVED = {
     "colour.png": (COLOUR, {}, COLOUR, 0),
+    "colour.avif": (COLOUR, {"quality": 100, "subsampling": "4:4:4"}, COLOUR, 3),
     "colour.bmp": (COLOUR, {}, COLOUR, 0),
     "colour.webp": (COLOUR, {"lossless": True}, COLOUR, 0),
     "progressive.jpeg": (COLOUR, {"quality": 98, "subsampling": 0, "progressive": True}, COLOUR, 3),
