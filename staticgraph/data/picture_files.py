@@ -113,12 +113,11 @@ def _cause(path: str, error: Exception) -> str:
     if _lacks_its_end(content, kind):
         return "the picture is cut short"
     if isinstance(error, UnidentifiedImageError):
-        if kind is not None:
-            error = _plugins_complaint(path, kind) or error
-        elif _suffix(path) in PLUGIN_SUFFIXES:
+        if _suffix(path) in PLUGIN_SUFFIXES:
             return "Pillow cannot read this format; convert it to JPEG or PNG"
-        else:
+        if kind is None:
             return "the file is not a picture, or it has a format that is not read"
+        error = _plugins_complaint(path, kind) or error
     if SIGNS_OF_DAMAGE.search(str(error)):
         return f"the picture is cut short or damaged ({error})"
     return f"Pillow cannot read this {kind or 'picture'} ({error}); save it again as JPEG or PNG, or remove it"
