@@ -55,6 +55,7 @@ MODELS = {
     "poolformer": lambda: vision("poolformer_s12"),
     "llama": lambda: language("CausalLM", "llama", num_key_value_heads=2, **WIDTHS),
     "gpt_neox": lambda: language("CausalLM", "gpt_neox", **WIDTHS),
+    "bloom": lambda: language("CausalLM", "bloom", hidden_size=64, n_layer=2, n_head=4),
     "mamba": lambda: language("CausalLM", "mamba", hidden_size=32, num_hidden_layers=1),
     "deberta": lambda: language("MaskedLM", "deberta-v2", **WIDTHS),
     "roberta": lambda: language("MaskedLM", "roberta", **WIDTHS),

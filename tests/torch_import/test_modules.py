@@ -59,6 +59,26 @@ FAMILIES = {
         x.topk(2)[0],
         x.unfold(2, 3, 2),
     ],
+    "scatter reductions": lambda x: [
+        table.scatter_reduce(1, index, values, how, include_self=with_old)
+        for table, values in [(x[0, 0], x[1, 0]), (x[0, 0].round(), x[1, 0].round() + x[1, 0] - x[1, 0].detach())]
+        for index in (IDS[:, [0, 1, 2, 0, 1, 1]].repeat(3, 1)[:5], IDS.flatten().expand(5, 6))
+        for how in ("amax", "amin", "mean", "prod")
+        for with_old in (False, True)
+    ],
+    "bags": lambda x: (
+        [
+            T.embedding_bag(IDS.flatten(), x[0, 0], IDS.new_tensor([0, 2, 2, 5]), mode=mode, **options)
+            for mode in ("sum", "mean", "max")
+            for options in ({}, {"include_last_offset": False, "padding_idx": 2})
+        ]
+        + [T.embedding_bag(IDS, x[0, 0], mode="sum", per_sample_weights=x[1, 0, :2, :3])]
+    ),
+    "bits": lambda x: [
+        result
+        for n in [(x * 1e17).long(), (x * 1e8).int(), (x * 30).to(torch.int8), (x.abs() * 60).to(torch.uint8)]
+        for result in (n & n.flip(0), n | 5, n ^ n.flip(1), ~n, n << 3, n >> 2, n >> (n.flip(2) & 7), 1 << (n & 3))
+    ],
     "pooling": lambda x: [
         *(T.max_pool2d(x, 2, 2, 1, dilation, ceil_mode=True) for dilation in (1, 2)),
         *T.max_pool2d(x, 3, 2, 1, return_indices=True),

@@ -164,10 +164,10 @@ def test_the_model_keeps_the_dict_that_it_was_given(entry):
     assert model.settings is settings
 
 
-def test_a_cache_that_a_trace_has_met_holds_no_fakes():
+def test_a_cached_tensor_is_the_one_that_eager_code_gets():
     @functools.cache
     def mask(size):
-        return torch.ones(size, size).tril()
+        return torch.rand(size, size).tril()
 
     model, x = Net(lambda net, x: net.a(x) @ mask(4)), torch.randn(6, 4)
     got = sg.compile_torch(model, None, lambda model, x: model(x), backend="numpy")(x)

@@ -24,6 +24,7 @@ from torch._dynamo.symbolic_convert import InliningInstructionTranslator, Instru
 from torch._dynamo.variables import builder, user_defined
 from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 from torch._dynamo.variables.builtin import SetAttrBuiltinVariable
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable, CheckpointHigherOrderVariable
 
 from staticgraph.errors import ArgumentError
@@ -356,6 +357,18 @@ def _branch(number: Value, *rest: Any, **options: Any) -> None:
         branch_on(number.sym_num)
 
 
+def _cached_call(callee: Value, tx: Tracer, args: Any, kwargs: Any) -> Value | None:
+    """Dynamo would run a function behind ``functools.cache`` anew in each call, with new tensors and new draws."""
+    is_cached = type(callee) is WrapperUserFunctionVariable and hasattr(callee.wrapper_obj, "cache_info")
+    if not is_cached or not all(x.is_python_constant() for x in (*args, *kwargs.values())):
+        return None
+    named = {key: x.as_python_constant() for key, x in kwargs.items()}
+    result = callee.wrapper_obj(*(x.as_python_constant() for x in args), **named)
+    return variables.VariableTracker.build(
+        tx, result, GlobalSource(tx.output.install_global_by_id("___cached", result))
+    )
+
+
 def _is_skipped(filename: str | None, *rest: Any, **options: Any) -> Any:
     """Dynamo does not enter the schedulers, which also wrap their optimizer's step."""
     return trace_rules.SkipResult(False, "a scheduler") if filename == torch.optim.lr_scheduler.__file__ else None
@@ -372,6 +385,7 @@ _HOOKS: list[tuple[Any, str, Callable[..., Value | None]]] = [
     (variables.misc.DebuggingVariable, "call_function", _print),
     (variables.misc.LoggingLoggerVariable, "call_method", _log),
     (variables.SymNodeVariable, "evaluate_expr", _branch),
+    (WrapperUserFunctionVariable, "call_function", _cached_call),
     (variables.RandomVariable, "call_method", _drawn_once),
     (user_defined, "call_random_fn", _drawn_once),
     (variables.UserDefinedClassVariable, "call_function", _library_call),

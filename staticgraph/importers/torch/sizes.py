@@ -131,8 +131,8 @@ def branch_on(truth: torch.SymBool) -> None:
 def _only_rules_out_one(condition: Any) -> bool:
     """PyTorch's operators ask that to choose strides, which changes no value."""
     is_bound = isinstance(condition, sympy.Ge | sympy.Gt) and condition.rhs == 1 + isinstance(condition, sympy.Ge)
-    ones = dict.fromkeys(condition.free_symbols, sympy.Integer(1))
-    return is_bound or (isinstance(condition, sympy.Ne) and condition.xreplace(ones) == sympy.false)
+    is_product = isinstance(condition, sympy.Ne) and condition.lhs.is_polynomial() and condition.rhs.is_Integer
+    return is_bound or (is_product and condition.xreplace(dict.fromkeys(condition.free_symbols, 1)) == sympy.false)
 
 
 def conditions_of(shape_env: Any, symbols: Collection[sympy.Symbol], allows_ones: bool) -> list[Any]:
