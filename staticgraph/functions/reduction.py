@@ -77,7 +77,7 @@ def mean(x: Operand, axis: Axes = None, weights: Operand | None = None, keepdims
 
 
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The maximum over ``axis``, with shapes as in ``sum``. Every tied element gets the whole gradient.
+    """The maximum over ``axis``, with shapes as in ``sum``. Tied elements share the gradient evenly.
 
     >>> run(F.max([[1.0, 4.0], [3.0, 2.0]], axis=0))
     [3.0, 4.0]
@@ -86,7 +86,7 @@ def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The minimum over ``axis``, with shapes as in ``sum``. Every tied element gets the whole gradient.
+    """The minimum over ``axis``, with shapes as in ``sum``. Tied elements share the gradient evenly.
 
     >>> run(F.min([[1.0, 4.0], [3.0, 2.0]], axis=0))
     [1.0, 2.0]

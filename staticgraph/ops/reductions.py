@@ -11,7 +11,7 @@ from staticgraph.ir.dtypes import FLOAT64, INT32, Array, DType, extremes
 from staticgraph.ir.sizes import Dim, below, product
 from staticgraph.ir.tensor import Kind, Spec, Tensor
 from staticgraph.ops.broadcast import Reduce, Reduction, broadcast, sum_over
-from staticgraph.ops.cast import cast
+from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.leaves import positions
 from staticgraph.ops.shaping import Ints
@@ -29,7 +29,10 @@ class Extremum(Reduce):
         return super().infer(x)
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
-        return (where(apply("equal", x, y), gy, 0),)
+        """Tied elements share it. Beside a NaN there are none."""
+        tied, wide = apply("equal", x, y), widen(gy)
+        ties = apply("maximum", sum_over(cast(tied, wide.dtype), self.axes), 1)
+        return (where(tied, cast(wide / ties, gy.dtype), 0),)
 
 
 @dataclass(frozen=True)

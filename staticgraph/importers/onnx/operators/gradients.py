@@ -6,11 +6,8 @@ import staticgraph.functions as F
 from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, common_shape
-from staticgraph.ops.cast import cast
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.formulas import WithGradient
-from staticgraph.ops.reductions import Max, Min
-from staticgraph.ops.shaping import Ints
 
 _GUARD = WithGradient("guard", lambda gy, y, x, pole: (where(F.equal(pole, 0), 0, gy), None))  # type: ignore[arg-type, return-value]
 
@@ -27,15 +24,3 @@ def guarded(x: Tensor, pole: Tensor) -> Tensor:
     shape = common_shape("guard", [x.shape, pole.shape])
     spread = broadcast(x, shape)
     return _GUARD(spread, spread, broadcast(pole, shape))
-
-
-def extremum(op: type[Max | Min], x: Tensor, axes: Ints) -> Tensor:
-    """Tied elements share the gradient."""
-    from_the_end = tuple(axis - x.ndim for axis in axes)
-
-    def shared(gy: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        tied = F.equal(x, y)
-        return where(tied, gy / F.maximum(F.sum(cast(tied, gy.dtype), from_the_end, keepdims=True), 1), 0)
-
-    y = op(axes)(x)
-    return WithGradient(y.op.name, shared)(y, x) if is_float(x.dtype) else y

@@ -11,7 +11,6 @@ from staticgraph.functions.checks import integers
 from staticgraph.functions.indexing import from_either_end
 from staticgraph.importers.onnx.call import Call, Converter, fixed, numeric
 from staticgraph.importers.onnx.known import NotKnown
-from staticgraph.importers.onnx.operators.gradients import extremum
 from staticgraph.importers.onnx.operators.integers import multilinear
 from staticgraph.ir.dtypes import FLOAT64, INT64, extremes, is_float
 from staticgraph.ir.sizes import Dim, Shape, product
@@ -107,7 +106,7 @@ def scatter(x: Tensor, axes: int, rows: Tensor, updates: Tensor, reduction: str 
             y = old * F.prod(where(mine, new, 1), 1)
         else:
             candidates = F.concat([old[:, None], where(mine, new, extremes(old.dtype)[reduction == "min"])], 1)
-            y = extremum(Max if reduction == "max" else Min, candidates, (1,))
+            y = (Max if reduction == "max" else Min)((1,))(candidates)
     return reshape(cast(y, x.dtype), x.shape)
 
 

@@ -10,7 +10,7 @@ import staticgraph.functions as F
 from staticgraph.functions.checks import check_image, one_axis
 from staticgraph.importers.onnx.call import Call, Converter, counted, distinct_axes, floating, numeric
 from staticgraph.importers.onnx.operators import integers
-from staticgraph.importers.onnx.operators.gradients import extremum, guarded
+from staticgraph.importers.onnx.operators.gradients import guarded
 from staticgraph.ir.dtypes import BOOL, INT64, DType, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full, sum_over
@@ -36,7 +36,7 @@ def _extremum(op: type[Max | Min]) -> Fold:
         if extent(x, axes) == 0:
             shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
             return full(shape, _limit(x.dtype, op is Min), x.dtype)
-        return extremum(op, widen(numeric(x)), axes) if axes else x
+        return op(axes)(widen(numeric(x))) if axes else x
 
     return fold
 
@@ -101,7 +101,7 @@ CONVERTERS: dict[str, Converter] = {
     "CumSum": _cumulative,
     "GlobalAveragePool": _global_pool(lambda call, x, axes: Mean(axes)(x)),
     "GlobalLpPool": _global_pool(lambda call, x, axes: _norm(x, axes, call["p"])),
-    "GlobalMaxPool": _global_pool(lambda call, x, axes: extremum(Max, x, axes)),
+    "GlobalMaxPool": _global_pool(lambda call, x, axes: Max(axes)(x)),
     "ReduceL1": _reduction(lambda x, axes: sum_over(abs(x), axes)),
     "ReduceL2": _reduction(lambda x, axes: _norm(x, axes, 2)),
     "ReduceLogSum": _reduction(lambda x, axes: F.log(guarded(total := sum_over(floating(x), axes), total))),
