@@ -52,14 +52,16 @@ def _signed_tail(shape: Shape, dtype: DType) -> Tensor:
 
 
 def uniform(shape: Any = (), low: Any = 0.0, high: Any = 1.0, *, dtype: Any = "float32") -> Tensor:
-    """Uniform from ``low`` up to ``high``, which may be tensors.
+    """Uniform from ``low`` up to ``high``, which is left out. Both may be tensors.
 
     >>> sg.random.uniform((2, 3)).shape
     (2, 3)
     """
     shape, dtype = _request("uniform", shape, dtype)
     start = as_tensor(low, "random.uniform", dtype)
-    return broadcast(start + _unit(shape, dtype) * (high - start), shape, "random.uniform")
+    values = start + _unit(shape, dtype) * (high - start)
+    # What rounds up to the end goes to the start, which no value rounds up to.
+    return broadcast(where(apply("equal", values, high), start, values), shape, "random.uniform")
 
 
 def normal(shape: Any = (), *, dtype: Any = "float32") -> Tensor:

@@ -113,3 +113,11 @@ def test_refusals():
     for call in (lambda: random.randint(3, 3), lambda: random.randint(0, 2**40), lambda: random.normal(2, dtype="i4")):
         with pytest.raises(sg.Error, match="random"):
             call()
+
+
+@pytest.mark.parametrize(("dtype", "low"), [("float16", 100), ("float32", 100_000), ("float32", -100_001)])
+def test_uniform_stays_below_its_upper_end(backend, dtype, low):
+    high = sg.input("high", (), dtype)
+    draws = [sg.random.uniform((20_000,), low, end, dtype=dtype) for end in (low + 1, high)]
+    for values in sg.compile([high], draws, backend=backend)(low + 1):
+        assert (values.min(), values.max()) == (low, np.nextafter(np.array(low + 1, dtype), np.array(low, dtype)))
