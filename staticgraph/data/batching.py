@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ArgumentError, ShapeError
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import Array, refuse_masked
 
 
 def batches(
@@ -22,6 +22,7 @@ def batches(
         seed: Fixes the order; anything that ``numpy.random.default_rng`` takes. Give each epoch its own.
         drop_last: Leave out a last, smaller batch, so that a step is planned for one size only.
     """
+    refuse_masked(arrays, "batches")
     columns = [np.asarray(array) for array in arrays]
     if not isinstance(size, int | np.integer) or size < 1:
         raise ArgumentError(f"batches: got size={size!r}, expected an int of at least 1")

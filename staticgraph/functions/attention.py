@@ -8,7 +8,7 @@ import numpy as np
 
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.functions.checks import Operand, floats, number, share
-from staticgraph.ir.dtypes import BOOL, FLOAT64, is_float
+from staticgraph.ir.dtypes import BOOL, FLOAT64, is_float, refuse_masked
 from staticgraph.ir.sizes import Dim, Shape, differ
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops import leaves
@@ -96,6 +96,7 @@ def _in_groups(x: Tensor, groups: Dim | None, heads: Dim | None) -> Tensor:
 
 
 def attention_mask(name: str, given: Operand) -> Tensor:
+    refuse_masked(given, name)
     mask = given if isinstance(given, Tensor) else as_tensor(np.asarray(given), name)
     if mask.dtype != BOOL and not is_float(mask.dtype):
         raise DTypeError(f"{name}: got a mask of {mask.dtype}, expected bool (true attends) or floats to add")

@@ -9,7 +9,7 @@ import numpy as np
 from staticgraph.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from staticgraph.functions.checks import Operand, floats, integers, one_axis, whole
 from staticgraph.functions.strided import cells_of
-from staticgraph.ir.dtypes import BOOL, INT64
+from staticgraph.ir.dtypes import BOOL, INT64, refuse_masked
 from staticgraph.ir.sizes import Dim, Size, as_dim, at_most, below, is_static, larger, positive, product, smaller
 from staticgraph.ir.tensor import Cells, Tensor
 from staticgraph.ops.broadcast import common_shape
@@ -64,6 +64,7 @@ def _as_index(item: Any) -> Any:
         if item.dtype == BOOL:
             raise DTypeError("get_item: got a computed mask, expected a constant one; select with F.where instead")
         return integers("get_item", item, "an index")
+    refuse_masked(item, "get_item")
     try:
         array = np.asarray(item)
     except ValueError:

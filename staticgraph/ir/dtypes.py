@@ -1,5 +1,6 @@
 """The element types of tensors."""
 
+import sys
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -67,8 +68,21 @@ def as_dtype(value: Any, where: str) -> DType:
     return SUPPORTED[SUPPORTED.index(dtype)]
 
 
+def _is_masked(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and not isinstance(value[0], int | float) and any(map(_is_masked, value))
+    return isinstance(value, np.ma.MaskedArray)
+
+
+def refuse_masked(value: Any, where: str) -> None:
+    """NumPy's conversions drop a mask in silence, also that of an array in a list."""
+    if "numpy.ma" in sys.modules and _is_masked(value):  # NumPy imports it only on demand.
+        raise DTypeError(f"{where}: got a masked array, expected a plain one; fill it with .filled(value)")
+
+
 def as_array(value: Any, where: str, dtype: DType | None = None, *, copy: bool = True) -> Array:
     """``value`` as a dense array. Python numbers and lists become ``dtype``, else float32 or int32."""
+    refuse_masked(value, where)
     try:
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         array = (np.array if copy else np.asarray)(np.from_dlpack(value) if foreign else value, order="C")

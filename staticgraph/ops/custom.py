@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
-from staticgraph.ir.dtypes import Array, as_dtype
+from staticgraph.ir.dtypes import Array, as_dtype, refuse_masked
 from staticgraph.ir.sizes import as_shape
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.leaves import as_tensor
@@ -67,7 +67,9 @@ class Custom(Op):
 
     def reference(self, *xs: Array) -> Array:
         shape, dtype = self.infer(*xs)
-        y = np.asarray(self.user.function(*(x.copy() for x in xs)))
+        returned = self.user.function(*(x.copy() for x in xs))
+        refuse_masked(returned, f"{self.name}: the function's result")
+        y = np.asarray(returned)
         if y.shape != shape:
             raise ShapeError(f"{self.name}: the function returned shape {y.shape}, expected {shape} by its shape rule")
         if not np.can_cast(y.dtype, dtype, "same_kind"):

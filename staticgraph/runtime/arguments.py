@@ -9,7 +9,7 @@ import numpy as np
 
 from staticgraph.backends.protocol import Backend
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
-from staticgraph.ir.dtypes import kind_of
+from staticgraph.ir.dtypes import kind_of, refuse_masked
 from staticgraph.ir.sizes import evaluate, plain_name
 from staticgraph.ir.tensor import Tensor
 
@@ -34,6 +34,7 @@ def in_order(inputs: Sequence[Tensor], args: Sequence[Any], kwargs: Mapping[str,
 def convert(x: Tensor, value: Any, backend: Backend) -> Any:
     """``value`` as an array of the dtype of ``x``, on the host or on the backend's device."""
     where = f"input {x.name!r}"
+    refuse_masked(value, where)
     array = backend.device_array(value)
     try:
         if array is None:

@@ -37,8 +37,8 @@ POINTS = {  # A function, its operands, its value, and the first operands' gradi
     "pow by one half": (lambda x: 1 / x**0.5, [[-0.0, -inf, -1, 4]], [inf, 0, nan, 0.5], []),
     "pow of scalars": (lambda x: x**0 + x**2 + 2**x + 0**x, [[0, 2]], [3, 9], [[3 * LOG2, 12 + 12 * LOG2]]),
     "where": (lambda a, b: F.where(a > 0, a, b), [[1, nan], [nan, 2]], [1, 2], [[3, 0], [0, 3]]),
-    "max": (lambda x: F.max(x, 1), [[[2, 1, 2], [-inf] * 3]], [2, -inf], [[[3, 0, 3], [3, 3, 3]]]),
-    "min": (F.min, [[[1, 2], [1, 1]]], 1, [[[3, 0], [3, 3]]]),
+    "max": (lambda x: F.max(x, 1), [[[2, 1, 2], [-inf] * 3]], [2, -inf], [[[1.5, 0, 1.5], [1, 1, 1]]]),
+    "min": (F.min, [[[1, 2], [1, 1]]], 1, [[[1, 0], [1, 1]]]),
     "max of NaN": (lambda x: F.max(x, 1), [[[nan, 1, 2], [1, 2, nan]]], [nan, nan], []),
     "logsumexp": (lambda x: F.logsumexp(x, 1), [[[-inf, -inf], [inf, 0], [6e4, -inf]]], [-inf, inf, 6e4], []),
     "logsumexp of nothing": (lambda x: F.logsumexp(x[:0]), [[1]], -inf, [[0]]),
@@ -193,3 +193,40 @@ def test_arrays_and_numbers_on_the_left():
 
     for got, expected in zip(run("numpy", build, data), build(data)):
         assert_array_equal(got, expected, strict=True)
+
+
+@pytest.mark.parametrize(("extreme", "sign"), [(F.max, 1), (F.min, -1)])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_an_extreme_moves_as_fast_as_all_its_ties(backend, extreme, sign, dtype):
+    x, values = sg.input("x", (2, 4096), dtype), np.zeros((2, 4096), dtype)
+    values[0, :2] = sign
+    y = extreme(x, 1)
+    slope, speed = sg.compile([x], [sg.grad(y, x), sg.jvp(y, x, np.ones_like(values))], backend=backend)(values)
+    assert slope.tolist() == [[0.5] * 2 + [0] * 4094, [1 / 4096] * 4096]
+    assert speed.tolist() == [1, 1]
+
+
+MASKED = np.ma.masked_equal(np.float32([1, 2, -9999]), -9999)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: sg.compile([x], x, backend="numpy")(MASKED),
+        lambda x: sg.compile([rows := sg.input("rows", (1, 3))], rows, backend="numpy")([MASKED]),
+        lambda x: sg.compile([x], sg.CustomOp(lambda _: MASKED)(x), backend="numpy")([1, 2, 3]),
+        lambda x: x + MASKED,
+        lambda x: MASKED * x,
+        lambda x: x[MASKED.astype("int32")],
+        lambda x: sg.parameter(MASKED),
+        lambda x: setattr(sg.state(np.zeros(3, "float32")), "value", MASKED),
+        lambda x: sg.nn.Linear(1, 3, initial_bias=MASKED),
+        lambda x: sg.nn.Linear(1, 3).load_state_dict({"W": np.ones((3, 1), "float32"), "b": MASKED}),
+        lambda x: F.scaled_dot_product_attention(*[x[:, None]] * 3, MASKED),
+        lambda x: sg.check_gradients(F.sin, [MASKED]),
+        lambda x: sg.data.batches(MASKED, size=1),
+    ],
+)
+def test_a_masked_array_is_not_taken_without_its_mask(use):
+    with pytest.raises(sg.DTypeError, match="masked array"):
+        use(sg.input("x", (3,)))
