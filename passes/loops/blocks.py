@@ -2,15 +2,22 @@
 
 One scan does all that can be done in one visit to a block, as a linear layer, its cross entropy and their gradients.
 What has to wait for other work, as the gradient of attention does, gets a later scan that computes the block again.
+
+All regions are found first and rewritten together, so that their number does not multiply the walks over the graph.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter, or_
+from typing import NamedTuple, TypeAlias, cast
 
-from staticgraph.ir.graph import StepGraph, moved, nodes_behind
+import networkx as nx
+
+from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Tensor
@@ -78,49 +85,48 @@ def _stretches(region: Region) -> list[_Stretch]:
     return cut if saves else []
 
 
-class _Rewrite:
-    """Unless it ``carries`` its sums, each block gives its own, so that no block waits for another."""
+class _Scans:
+    """The scans of one region. Unless it ``carries`` its sums, each block gives its own, and waits for no other."""
 
-    def __init__(self, graph: StepGraph, region: Region, stretches: list[_Stretch], carries: bool = True) -> None:
-        self.graph, self.region, self.stretches, self.carries = graph, region, stretches, carries
-        self.ready: dict[Tensor, int] = {}  # After how many scans a node is known outside them.
-        self.stage: dict[Tensor, int] = {}  # The first scan that can compute it inside.
+    def __init__(self, region: Region, stretches: list[_Stretch], carries: bool = True) -> None:
+        self.region, self.stretches, self.carries = region, stretches, carries
+        self.stage: dict[Tensor, int] = {}  # The first scan that can compute a node inside.
         self.sinks: dict[int, list[Tensor]] = defaultdict(list)
-        self.new: dict[Tensor, Tensor] = {}
-        for node in graph.nodes:
-            self._find_stage(node)
+        self.bits = 0  # One for each of its scans.
+        self.inside: dict[int, list[Tensor]] = {}  # The nodes of each scan.
 
-    def _find_stage(self, node: Tensor) -> None:
+    def extend(self, node: Tensor) -> None:
+        """To work on the rows of a sink, as the logarithm of a sum."""
         region = self.region
-        self.ready[node] = max(map(self.ready.__getitem__, node.inputs), default=0)
-        if node not in region.operand_rows and node.op.kind in (Kind.MAP, Kind.VIEW):  # As the logarithm of a sum.
-            x = next((x for x in node.inputs if x in region.rows and x not in region.wide), None)
-            if x is not None and (digit := ahead(node, x, region.rows[x])) and (own := behind(node, digit)):
+        if node not in region.operand_rows and node.op.kind in (Kind.MAP, Kind.VIEW):
+            x = next(x for x in node.inputs if x in region.rows and x not in region.wide)
+            if (digit := ahead(node, x, region.rows[x])) and (own := behind(node, digit)):
                 region.rows[node], region.operand_rows[node] = digit, own
-        if node in region.operand_rows:
-            operands = zip(node.inputs, region.operand_rows[node], strict=True)
-            inside = {x for x, own in operands if x in region.wide or (own and region.rows.get(x) == own)}
-            self.stage[node] = max(((self.stage if x in inside else self.ready)[x] for x in node.inputs), default=0)
-        if node in region.sinks:
-            self.sinks[self.stage[node]].append(node)
-            self.ready[node] = self.stage[node] + 1
 
-    def outside(self, node: Tensor) -> Tensor:
-        for missing in nodes_behind(node, known=self.new):
-            with inheriting(missing.origin):
-                self.new[missing] = moved(missing, tuple(map(self.new.__getitem__, missing.inputs)))
-        return self.new[node]
+    def ready(self, awaited: int) -> int:
+        """After how many of its scans a node is known outside them, given the bits of all scans before the node."""
+        return (awaited & self.bits).bit_count()
 
-    def _inside(self, stage: int) -> list[Tensor]:
-        found, pending = set(self.sinks[stage]), list(self.sinks[stage])
-        while pending:
-            for x in pending.pop().inputs:
-                if x not in found and (x in self.region.wide or self.ready[x] > stage):
-                    found.add(x)
-                    pending.append(x)
-        return sorted(found, key=lambda node: node.id)
+    def find_stage(self, node: Tensor, awaited: Mapping[Tensor, int]) -> None:
+        region = self.region
+        operands = zip(node.inputs, region.operand_rows[node], strict=True)
+        inside = {x for x, own in operands if x in region.wide or (own and region.rows.get(x) == own)}
+        stages = (self.stage[x] if x in inside else self.ready(awaited[x]) for x in node.inputs)
+        self.stage[node] = max(stages, default=0)
 
-    def _one_block(self, nodes: list[Tensor], stretch: _Stretch, draft: Draft) -> dict[Tensor, Tensor]:
+    def find_inside(self, awaited: Mapping[Tensor, int]) -> None:
+        for stage, sinks in self.sinks.items():
+            found, pending = set(sinks), list(sinks)
+            while pending:
+                for x in pending.pop().inputs:
+                    if x not in found and (x in self.region.wide or self.ready(awaited[x]) > stage):
+                        found.add(x)
+                        pending.append(x)
+            self.inside[stage] = sorted(found, key=attrgetter("id"))
+
+    def _one_block(
+        self, nodes: list[Tensor], stretch: _Stretch, draft: Draft, outside: Mapping[Tensor, Tensor]
+    ) -> dict[Tensor, Tensor]:
         blocks: dict[Tensor, Tensor] = {}
         ports: dict[tuple[Tensor, Digit], Tensor] = {}
 
@@ -128,9 +134,9 @@ class _Rewrite:
             if x in blocks:
                 return blocks[x]
             if digit is None:
-                return x if isinstance(x.op, Constant) and x.count == 1 else draft.capture(self.outside(x))
+                return x if isinstance(x.op, Constant) and x.count == 1 else draft.capture(outside[x])
             if (x, digit) not in ports:
-                ports[x, digit] = draft.slice(stretch.cut(self.outside(x), digit))
+                ports[x, digit] = draft.slice(stretch.cut(outside[x], digit))
             return ports[x, digit]
 
         for node in nodes:
@@ -144,14 +150,15 @@ class _Rewrite:
                 blocks[node] = op(*map(operand, node.inputs, self.region.operand_rows[node]))
         return blocks
 
-    def _scan(self, stage: int) -> None:
-        rows, sinks, nodes = self.region.rows, self.sinks[stage], self._inside(stage)
+    def scan(self, stage: int, outside: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """The new form of that stage's sinks, from those of its operands."""
+        rows, sinks, nodes = self.region.rows, self.sinks[stage], self.inside[stage]
         totals = {sink: full(sink.shape, 0, sink.dtype) for sink in sinks if sink not in rows}
         parts: dict[Tensor, list[Tensor]] = {sink: [] for sink in sinks if sink in rows}
         for stretch in self.stretches:
             draft = Draft(stretch.steps)
             carries = {sink: draft.carry(total) for sink, total in totals.items() if self.carries}
-            blocks = self._one_block(nodes, stretch, draft)
+            blocks = self._one_block(nodes, stretch, draft, outside)
             draft.next.update((carry, carry + blocks[sink]) for sink, carry in carries.items())
             results = draft.finish({blocks[sink]: blocks[sink] for sink in sinks if sink not in carries})
             for sink in totals:
@@ -161,18 +168,15 @@ class _Rewrite:
                     totals[sink] += reshape(Sum((0,))(results.stacked(blocks[sink])), sink.shape)
             for sink, own in parts.items():
                 own.append(stretch.joined(results.stacked(blocks[sink]), rows[sink].outer(sink)))
-        self.new |= totals | {sink: reshape(Concat(1)(*own), sink.shape) for sink, own in parts.items()}
+        return totals | {sink: reshape(Concat(1)(*own), sink.shape) for sink, own in parts.items()}
 
-    def run(self) -> StepGraph:
-        """Nodes keep their order, but for those that a scan needs earlier."""
-        done = 0
-        for node in self.graph.nodes:
-            while done < self.ready[node]:
-                with inheriting(self.sinks[done][0].origin):
-                    self._scan(done)
-                done += 1
-            self.outside(node)
-        return self.graph.with_outputs(map(self.new.__getitem__, self.graph.outputs))
+
+class _Scan(NamedTuple):
+    scans: _Scans
+    stage: int
+
+
+_Task: TypeAlias = Tensor | _Scan
 
 
 def _counting(node: Tensor, digit: Digit, stretch: _Stretch, draft: Draft) -> Tensor:
@@ -184,24 +188,114 @@ def _counting(node: Tensor, digit: Digit, stretch: _Stretch, draft: Draft) -> Te
     return reshape(own + Iota((inner,), node.dtype)(), stretch.block_shape(node, digit))
 
 
+def _apart(found: Iterable[_Scans]) -> list[_Scans]:
+    """Those whose sinks no earlier one computes, and that compute no earlier one's."""
+    chosen = []
+    sinks: set[Tensor] = set()
+    computed: set[Tensor] = set()
+    for scans in found:
+        region = scans.region
+        if computed.isdisjoint(region.sinks) and sinks.isdisjoint(region.wide):
+            chosen.append(scans)
+            sinks.update(region.sinks)
+            computed.update(region.sinks, region.wide)
+    return chosen
+
+
+def _staged(graph: StepGraph, found: list[_Scans]) -> list[_Scans]:
+    """The same regions, once one walk has divided the nodes of each among its scans."""
+    if not found:
+        return found
+    members: dict[Tensor, list[_Scans]] = defaultdict(list)
+    narrow_rows: dict[Tensor, list[_Scans]] = defaultdict(list)
+    for scans in found:
+        for node in scans.region.operand_rows:
+            members[node].append(scans)
+    bits: dict[_Scan, int] = {}
+    awaited: dict[Tensor, int] = {}  # The bits of the scans before each node.
+    for node in graph.nodes:
+        awaited[node] = functools.reduce(or_, map(awaited.__getitem__, node.inputs), 0)
+        near = dict.fromkeys(scans for x in node.inputs for scans in narrow_rows.get(x, ()))
+        for scans in near:
+            scans.extend(node)
+        for scans in dict.fromkeys([*members.get(node, ()), *near]):
+            region = scans.region
+            if node in region.operand_rows:
+                scans.find_stage(node, awaited)
+            if node in region.rows and node not in region.wide:
+                narrow_rows[node].append(scans)
+            if node in region.sinks:
+                bit = bits.setdefault(_Scan(scans, scans.stage[node]), 1 << len(bits))
+                scans.sinks[scans.stage[node]].append(node)
+                scans.bits |= bit
+                awaited[node] |= bit
+    for scans in found:
+        scans.find_inside(awaited)
+    return found
+
+
+def _needs(graph: StepGraph, chosen: Sequence[_Scans]) -> nx.DiGraph[_Task]:
+    """An edge from each node or scan to what must be built before it."""
+    needs: nx.DiGraph[_Task] = nx.DiGraph()
+    scan_of = {sink: _Scan(scans, stage) for scans in chosen for stage, own in scans.sinks.items() for sink in own}
+    needs.add_nodes_from(graph.nodes)
+    needs.add_edges_from((node, x) for node in graph.nodes if node not in scan_of for x in node.inputs)
+    needs.add_edges_from(scan_of.items())
+    for scan in dict.fromkeys(scan_of.values()):
+        inside = dict.fromkeys(scan.scans.inside[scan.stage])
+        needs.add_edges_from((scan, x) for node in inside for x in node.inputs if x not in inside)
+    return needs
+
+
+def _without_cycles(graph: StepGraph, chosen: Sequence[_Scans]) -> nx.DiGraph[_Task]:
+    """A scan waits for the operands of all its sinks, so two may wait for each other. Only the first is then kept."""
+    needs, places = _needs(graph, chosen), {scans: place for place, scans in enumerate(chosen)}
+    later: set[_Scans] = set()
+    for cycle in nx.strongly_connected_components(needs):
+        later.update(sorted({task.scans for task in cycle if isinstance(task, _Scan)}, key=places.__getitem__)[1:])
+    return _needs(graph, [scans for scans in chosen if scans not in later]) if later else needs
+
+
+def _rewritten(graph: StepGraph, chosen: Sequence[_Scans]) -> StepGraph:
+    """Nodes keep their order, but for those that a scan needs earlier."""
+    new: dict[Tensor, Tensor] = {}
+    for task in nx.dfs_postorder_nodes(_without_cycles(graph, chosen)):
+        if isinstance(task, _Scan):
+            with inheriting(task.scans.sinks[task.stage][0].origin):
+                new |= task.scans.scan(task.stage, new)
+        elif task not in new:
+            with inheriting(task.origin):
+                new[task] = moved(task, tuple(map(new.__getitem__, task.inputs)))
+    return prune(graph.with_outputs(map(new.__getitem__, graph.outputs)))
+
+
+def _in_rounds(graph: StepGraph, choose: Callable[[StepGraph], Sequence[_Scans]]) -> StepGraph:
+    """A region that was in the way of another is looked at again in the next round."""
+    while chosen := choose(graph):
+        graph = _rewritten(graph, chosen)
+    return graph
+
+
+def _softmaxes(graph: StepGraph) -> Iterator[_Scans]:
+    for node in graph.nodes:
+        if isinstance(node.op, Max) and node.inputs[0].nbytes >= LEAST_BYTES:
+            regions = regions_around(graph, node.inputs[0], node.op.axes[-1])
+            ways = [_Scans(region, cut) for region in regions if node in region.sinks and (cut := _stretches(region))]
+            if ways:
+                yield max(ways, key=lambda way: way.stretches[0].steps)
+
+
 def run_in_blocks(graph: StepGraph) -> StepGraph:
     """The same graph if it has no softmax that is worth it."""
-    given, passed_over = graph, 0
-    while True:
-        maxima = [node for node in graph.nodes if isinstance(node.op, Max) and node.inputs[0].nbytes >= LEAST_BYTES]
-        if passed_over >= len(maxima):
-            return graph if graph is given else prune(graph)
-        (scores,), axes = maxima[passed_over].inputs, cast(Max, maxima[passed_over].op).axes
-        ways = [(region, cut) for region in regions_around(graph, scores, axes[-1]) if (cut := _stretches(region))]
-        ways = [(region, cut) for region, cut in ways if maxima[passed_over] in region.sinks]
-        if ways:
-            graph = _Rewrite(graph, *max(ways, key=lambda way: way[1][0].steps)).run()
-        else:
-            passed_over += 1
+
+    def choose(graph: StepGraph) -> list[_Scans]:
+        return _staged(graph, _apart(_softmaxes(graph)))
+
+    return _in_rounds(graph, choose)
 
 
-def _chain_rewrite(graph: StepGraph, region: Region, target: Target) -> _Rewrite | None:
-    """None unless one visit to each block does it all, its weights fit the cache, and few of its values are kept."""
+def _chain_scans(region: Region, target: Target) -> _Scans | None:
+    """None unless its weights fit the cache, and few of its values are kept."""
     written, first = sum(node.nbytes for node in region.products), region.products[0]
     weights = {x for x, digit in region.uses if digit is None and x not in region.wide}
     kept = sum(sink.nbytes for sink in region.sinks if sink in region.rows)
@@ -211,18 +305,24 @@ def _chain_rewrite(graph: StepGraph, region: Region, target: Target) -> _Rewrite
     extent, rows = region.rows[first].extent, first.count // first.dims[-1]
     wanted = min(max(rows // (4 * target.threads), CHAIN_ROWS[0]), CHAIN_ROWS[-1])
     cut = _cut(extent, max(1, wanted * extent // rows))
-    rewrite = _Rewrite(graph, region, cut, carries=False)
-    return rewrite if cut[0].steps >= LEAST_CHAIN_BLOCKS and set(rewrite.sinks) == {0} else None
+    return _Scans(region, cut, carries=False) if cut[0].steps >= LEAST_CHAIN_BLOCKS else None
 
 
-def run_chains_in_blocks(graph: StepGraph, target: Target) -> StepGraph:
-    """The same graph if it has no chain that is worth it."""
+def _chains(graph: StepGraph, target: Target) -> Iterator[_Scans]:
     seen: set[Tensor] = set()
     for node in graph.nodes if target.cache_bytes else ():
         is_tall = isinstance(node.op, Einsum) and node.ndim > 1 and node.dims[0] >= LEAST_CHAIN_BLOCKS
         if is_tall and node not in seen and node.count // node.dims[-1] >= LEAST_CHAIN_BLOCKS * CHAIN_ROWS[-1]:
             region = chain_around(graph, node, Digit(0, 1, node.dims[0]))
             seen.update(region.products)
-            if (rewrite := _chain_rewrite(graph, region, target)) is not None:
-                return run_chains_in_blocks(prune(rewrite.run()), target)
-    return graph
+            if (scans := _chain_scans(region, target)) is not None:
+                yield scans
+
+
+def run_chains_in_blocks(graph: StepGraph, target: Target) -> StepGraph:
+    """The same graph if it has no chain that is worth it. One visit to each block must do all of a chain's work."""
+
+    def choose(graph: StepGraph) -> list[_Scans]:
+        return _apart(scans for scans in _staged(graph, list(_chains(graph, target))) if set(scans.sinks) == {0})
+
+    return _in_rounds(graph, choose)

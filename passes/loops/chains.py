@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import heapq
+
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.einsum import Einsum
@@ -33,7 +35,7 @@ class _Search:
         if follows and node not in self.followed:
             self.followed.add(node)
             outside = [user for user in self.graph.users(node) if not self.passes_on(node, user)]
-            if outside or node in self.graph.outputs:
+            if outside or self.graph.is_output(node):
                 region.sinks[node] = None
 
     def passes_on(self, x: Tensor, user: Tensor) -> bool:
@@ -53,14 +55,19 @@ class _Search:
     def join_sums(self) -> None:
         """The gradients of a weight that is used many times are added within each block."""
         region, graph = self.region, self.graph
-        for node in graph.nodes:
+        pending = [(user.id, user) for sink in region.sinks for user in graph.users(sink)]
+        heapq.heapify(pending)
+        while pending:
+            _, node = heapq.heappop(pending)
             is_linear = is_function(node, "add") or isinstance(node.op, Reshape | Transpose)
-            own = (x in region.sinks and x not in region.rows and x not in graph.outputs for x in node.inputs)
+            own = (x in region.sinks and x not in region.rows and not graph.is_output(x) for x in node.inputs)
             if is_linear and all(own) and all(len(graph.users(x)) == 1 for x in node.inputs):
                 for x in set(node.inputs):
                     del region.sinks[x]
                     region.wide.add(x)
                 region.sinks[node], region.operand_rows[node] = None, (None,) * len(node.inputs)
+                for user in graph.users(node):
+                    heapq.heappush(pending, (user.id, user))
 
 
 def chain_around(graph: Graph, product: Tensor, row: Digit) -> Region:

@@ -142,7 +142,7 @@ class _Search:
             if self.unseen:
                 if not self.look_back(self.unseen.pop()):
                     return None
-            elif (x := self.unfollowed.pop()) in self.graph.outputs or not all(
+            elif self.graph.is_output(x := self.unfollowed.pop()) or not all(
                 self.look_ahead(x, user) for user in self.graph.users(x)
             ):
                 return None

@@ -236,7 +236,7 @@ def as_attention(node: Tensor, graph: Graph, wanted: Collection[Tensor] = ()) ->
         return None
     value, path = found
     inside = {node, *path}
-    is_private = all(x not in wanted and x not in graph.outputs and inside.issuperset(graph.users(x)) for x in path)
+    is_private = all(x not in wanted and not graph.is_output(x) and inside.issuperset(graph.users(x)) for x in path)
     return value if is_private else None
 
 

@@ -52,6 +52,13 @@ class Graph:
         digraph.add_edges_from((operand, node) for node in self.nodes for operand in node.inputs)
         return digraph
 
+    @cached_property
+    def _outputs(self) -> frozenset[Tensor]:
+        return frozenset(self.outputs)
+
+    def is_output(self, node: Tensor) -> bool:
+        return node in self._outputs
+
     def users(self, node: Tensor) -> Collection[Tensor]:
         return self.digraph.succ[node]
 

@@ -104,3 +104,21 @@ def test_steps_without_carries_are_shared_among_threads(reverse):
     ids[70] = 40
     with pytest.raises(IndexError, match="40"):
         function(data, ids)
+
+
+def test_chains_that_wait_for_each_other(monkeypatch):
+    """Each has a sum that the other's second output needs, so their scans cannot both stay whole."""
+    monkeypatch.setattr(NativeBackend, "cache_bytes", 4096)
+    rng, x = np.random.default_rng(0), sg.input("x", (2000, 4))
+    rows, weights = rng.standard_normal(x.shape, "f4"), rng.standard_normal((2, 4, 16), "f4")
+
+    def sums(x, tanh):
+        a, b = (tanh(x @ w) for w in weights)
+        means = a.mean(0), b.mean(0)
+        return [tanh(a + means[1]).sum(0), tanh(b + means[0]).sum(0)]
+
+    function = sg.compile([x], sums(x, F.tanh), backend="native")
+    kernels = function.plan().kernels
+    assert any(kernel.name == "scan" for kernel in kernels)
+    assert sum("matmul" in kernel.ops for kernel in kernels if not kernel.body) == 1
+    np.testing.assert_allclose(function(rows), sums(rows.astype("f8"), np.tanh), atol=1e-2)

@@ -12,7 +12,7 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import optim
+from staticgraph import nn, optim
 from tests.passes.fusing_backend import compile_on
 
 
@@ -56,6 +56,29 @@ def calls_to_plan(model, operators):
 @pytest.mark.parametrize("model", [chain, wide, stacked_recurrence, shrinking])
 def test_eight_times_the_operators_take_about_eight_times_the_work(model):
     assert calls_to_plan(model, 1200) < 10 * calls_to_plan(model, 150)
+
+
+def classifier(x):
+    return F.softmax_cross_entropy(nn.Linear(32, 4096)(x[:2048]), np.zeros(2048, "int32"))
+
+
+def narrow_network(x):
+    return F.mean(nn.Sequential(nn.Linear(48), F.tanh, nn.Linear(48), F.tanh, nn.Linear(1))(x) ** 2)
+
+
+@pytest.mark.parametrize("region", [classifier, narrow_network])
+def test_eight_times_the_blocked_regions_take_about_eight_times_the_work(region):
+    def calls(count):
+        x = sg.input("x", (20_000, 32))
+        loss = sum(region(x) for _ in range(count))
+        weights = sg.compile([x], loss).state.values()
+        step = sg.compile([x], loss, updates=optim.SGD(weights, 0.1).minimize(loss), backend="native")
+        with cProfile.Profile() as profile:
+            plan = step.plan()
+        assert sum(kernel.name == "scan" for kernel in plan.kernels) >= count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(48) < 10 * calls(6)
 
 
 PRINT_SOURCES = """
