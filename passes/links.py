@@ -11,7 +11,7 @@ from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Op, Tensor
 from staticgraph.ops.broadcast import Broadcast, Reduction, Sum
 from staticgraph.ops.cast import Cast, Copy
-from staticgraph.ops.einsum import Einsum
+from staticgraph.ops.einsum import Einsum, WeightedSum
 from staticgraph.ops.elementwise import Elementwise
 from staticgraph.ops.formulas import Polynomial
 from staticgraph.ops.indexing import CheckIndex, Take
@@ -74,6 +74,7 @@ _LINKS = Table[Callable[[Tensor, Any], Links]](
         Broadcast: _broadcast,
         Reshape: _reshape,
         Einsum: _einsum,
+        WeightedSum: _einsum,
         Transpose: lambda node, op: {axis: (old,) for axis, old in enumerate(op.axes)},
         Concat: lambda node, op: _same(node, (axis for axis in range(node.ndim) if axis != op.axis)),
         Take: lambda node, op: {axis: (None, axis) for axis in range(node.inputs[1].ndim)},

@@ -14,6 +14,8 @@ from staticgraph.ir.dtypes import FLOAT64, Array
 from staticgraph.ir.sizes import Dim, differ
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import full
+from staticgraph.ops.cast import cast
+from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.shaping import Ints
 
 LONGEST_SUM = 2048
@@ -94,9 +96,30 @@ class Einsum(Op):
         return 2 * node.count * math.prod(node.inputs[0].dims[self.a.index(label)] for label in self.roles.depth)
 
 
+@dataclass(frozen=True)
+class WeightedSum(Einsum):
+    """A contraction in which a zero in ``a`` takes nothing from ``b``, not even from a NaN or an infinity."""
+
+    kind = Kind.COMPOSITE
+
+    def expand(self, a: Tensor, b: Tensor) -> Tensor:
+        """The largest number stands in for an infinity. A second product finds how much weight each sum gives to what
+        is not finite, and the sum is infinite if all of that lies on one sign."""
+        product, largest = Einsum(self.a, self.b, self.out), float(np.finfo(b.dtype).max)
+        bounded = where(apply("equal", b, b), apply("maximum", apply("minimum", b, largest), -largest), 0)
+        y, weight = product(a, bounded), abs(product(a, cast(apply("not_equal", b, bounded), b.dtype)))
+        is_infinite = abs(y) > apply("minimum", weight, 1) * (0.999 * largest)
+        return y * where(apply("equal", weight, 0), 1, where(is_infinite, full((), np.inf, b.dtype), np.nan))
+
+
 def einsum(
-    a: Tensor, a_labels: Sequence[object], b: Tensor, b_labels: Sequence[object], out: Sequence[object]
+    a: Tensor,
+    a_labels: Sequence[object],
+    b: Tensor,
+    b_labels: Sequence[object],
+    out: Sequence[object],
+    op: type[Einsum] = Einsum,
 ) -> Tensor:
     """For float32 and float64. Labels are any values, such as the letters of a string."""
     known = list(dict.fromkeys([*a_labels, *b_labels]))
-    return Einsum(*(tuple(map(known.index, labels)) for labels in (a_labels, b_labels, out)))(a, b)
+    return op(*(tuple(map(known.index, labels)) for labels in (a_labels, b_labels, out)))(a, b)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.transformers import test_layers, test_rows
+from tests.transformers import test_layers, test_masking, test_rows
 from tests.transformers.conftest import small_blocks  # noqa: F401
 from tests.transformers.formula import check, on, random_case
 
@@ -22,3 +22,13 @@ def test_puts(backend):
 
 def test_decoding(backend):
     test_layers.check_decoding(backend, "llama", 6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_outliers_under_a_mask(seed, backend):
+    test_masking.check_outliers(seed, backend=backend)
+
+
+def test_what_is_visible_and_what_is_not(backend):
+    test_masking.test_a_visible_infinity_keeps_its_sign(backend)
+    test_masking.test_tokens_that_a_cache_went_back_over_reach_nothing(backend, 3)

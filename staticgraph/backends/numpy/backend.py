@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from staticgraph.backends.numpy.loops import Loop, temporary_bytes
+from staticgraph.backends.numpy.weighted_sum import CheckedWeightedSum, checked
 from staticgraph.backends.protocol import Executable, HostBackend, HostExecutable
 from staticgraph.backends.signals import interrupts_held_back
 from staticgraph.backends.storage import refused_memory
 from staticgraph.ir.dtypes import Array
+from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution, FilterGradient
-from staticgraph.ops.einsum import LONGEST_SUM, Einsum, matmul_in_pieces
+from staticgraph.ops.einsum import LONGEST_SUM, Einsum, WeightedSum, matmul_in_pieces
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.shaping import ints
@@ -56,6 +58,10 @@ def _matmul_bytes(kernel: Kernel, node: Tensor) -> int:
     return _totals(node) + _copies(kernel, node)
 
 
+def _weighted_sum_bytes(kernel: Kernel, node: Tensor) -> int:
+    return _totals(node) + _copies(kernel, node) + 2 * (node.inputs[1].nbytes + node.nbytes)
+
+
 def _convolution_bytes(kernel: Kernel, node: Tensor) -> int:
     op = node.op
     assert isinstance(op, ConvolutionPass)
@@ -90,6 +96,7 @@ HEAVY = Table[Lowering](
     "the numpy backend",
     {
         Einsum: Lowering(_matmul_bytes, _matmul),
+        CheckedWeightedSum: Lowering(_weighted_sum_bytes),
         Convolution: Lowering(_convolution_bytes),
         Deconvolution: Lowering(_convolution_bytes),
         FilterGradient: Lowering(_convolution_bytes),
@@ -107,6 +114,12 @@ def _lowering(node: Tensor) -> Lowering:
 
 class NumpyBackend(HostBackend):
     name = "numpy"
+
+    def keeps(self, composite: Tensor) -> bool:
+        return isinstance(composite.op, WeightedSum)
+
+    def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
+        return graph.rewrite(checked) if any(map(self.keeps, graph.nodes)) else graph
 
     def transient_bytes(self, kernel: Kernel) -> int:
         node = kernel.anchor

@@ -65,6 +65,32 @@ SG_LOCAL void multiply_matrices(matrix c, matrix a, matrix b, sg_int rows, sg_in
     }
 }
 
+SG_LOCAL int is_finite(matrix m, sg_int rows, sg_int columns) {
+    if (m.across != 1 && m.down == 1) return is_finite(turned(m), columns, rows);
+    const sg_int whole = m.across == 1 ? columns / LANES * LANES : 0;
+    words spoilt = {0};
+    int is_spoilt = 0;
+    for (sg_int r = 0; r < rows; r++) {
+        const real *const row = from_row(m, r).data;
+        for (sg_int c = 0; c < whole; c += LANES) spoilt |= MASK(AT(row + c) * 0 != 0);
+        for (sg_int c = whole; c < columns; c++) is_spoilt |= row[c * m.across] * 0 != 0;
+    }
+    return !is_spoilt && !any_lane(spoilt);
+}
+
+/* c += a b, where a weight of zero takes nothing, not even from a NaN. The weights are a, or else b. */
+SG_LOCAL void add_weighted(matrix c, matrix a, matrix b, sg_int rows, sg_int depth, sg_int columns, int a_weighs) {
+    for (sg_int r = 0; r < rows; r++)
+        for (sg_int n = 0; n < columns; n += LANES) {
+            vec sum = {0};
+            for (sg_int i = 0; i < depth; i++) {
+                const vec x = repeated(a.data[r * a.down + i * a.across]), y = AT(b.data + i * b.down + n);
+                sum += CHOOSE((a_weighs ? x : y) != 0, x * y, (vec){0});
+            }
+            AT(c.data + r * c.down + n) += sum;
+        }
+}
+
 /* A block of queries of one head, and the block of keys that it has got to. */
 typedef struct {
     const sg_kernel *kernel;
@@ -137,9 +163,7 @@ SG_INLINE int is_buried(const sweep *w, real depth) {
     for (sg_int r = 0; r < w->queries; r++) {
         words above = {0};
         for (sg_int c = 0; c < w->keys; c += LANES) above |= ~MASK(AT(w->spare + r * QUERIES + c) + depth < w->largest[r]);
-        sg_u32 any = 0;
-        for (sg_int i = 0; i < WORD_LANES; i++) any |= LANE(above, i);
-        if (any) return 0;
+        if (any_lane(above)) return 0;
     }
     return 1;
 }
@@ -176,7 +200,7 @@ SG_LOCAL int next_scores(sweep *w, matrix k) {
     for (sg_int at = 0; at < w->keys * QUERIES && (w->hides || w->bias); at += QUERIES) EACH_QUERY(w, c) {
         vec s = AT(w->scores + at + c);
         if (w->hides) s = CHOOSE(AT(w->visible + at + c) != 0, s, repeated(w->bias ? 0 : EXCLUDED));
-        if (w->bias) s += AT(w->bias + at + c);
+        if (w->bias) s = CHOOSE(AT(w->bias + at + c) == EXCLUDED, repeated(EXCLUDED), s + AT(w->bias + at + c));
         AT(w->scores + at + c) = s;
     }
     if (p->causal && w->key + w->keys > w->query + 1) {
@@ -211,22 +235,54 @@ SG_LOCAL void fold_scores(const sweep *w, real *totals, real *results) {
     }
 }
 
+/* results += keys' weights, where the rows of `keys` are the tile's. They are searched for a NaN only if `in_doubt`. */
+SG_LOCAL void add_keys(const sweep *w, real *results, matrix keys, sg_int width, real *weights, int in_doubt) {
+    const matrix own = from_row(keys, w->key);
+    if (in_doubt && !is_finite(own, w->keys, width))
+        add_weighted(by_queries(results), turned(own), by_queries(weights), width, w->keys, w->queries, 0);
+    else
+        multiply_matrices(by_queries(results), turned(own), by_queries(weights), width, w->keys, w->queries, 1);
+}
+
+SG_INLINE int has_mask(const sweep *w) { return w->p->causal || w->visible || w->bias || w->factor; }
+
+/* Sums the weighted values over all keys, starting from the largest scores that the sweep holds. */
+SG_LOCAL void sum_values(sweep *w, real *totals, real *results, int in_doubt) {
+    const sg_attention *const p = w->p;
+    const matrix k = operand(w, &p->k), v = operand(w, &p->v);
+    w->key = w->keys = 0;
+    EACH_QUERY(w, c) {
+        AT(totals + c) = (vec){0};
+        for (sg_int r = 0; r < p->value_width; r++) AT(results + r * QUERIES + c) = (vec){0};
+    }
+    while (next_scores(w, k)) {
+        fold_scores(w, totals, results);
+        add_keys(w, results, v, p->value_width, w->scores, in_doubt);
+    }
+}
+
+SG_INLINE int has_finite_results(const sweep *w, real *results) {
+    words spoilt = {0};
+    EACH_QUERY(w, c) {
+        words own = {0};
+        for (sg_int r = 0; r < w->p->value_width; r++) own |= MASK(AT(results + r * QUERIES + c) * 0 != 0);
+        spoilt |= own & first_lanes(w->queries - c);
+    }
+    return !any_lane(spoilt);
+}
+
 static void attention_task(const sg_kernel *kernel, sg_int task, sg_int thread) {
     const sg_attention *const p = kernel->params;
     const sg_int items = p->heads * p->blocks;
     for (sg_int item = items * task / p->tasks; item < items * (task + 1) / p->tasks; item++) {
         sweep w = start_sweep(kernel, item / p->blocks, thread);
         real *const totals = take(&w, QUERIES), *const results = take(&w, p->value_width * QUERIES);
-        const matrix k = operand(&w, &p->k), v = operand(&w, &p->v), kept = operand(&w, &p->kept);
+        const matrix kept = operand(&w, &p->kept);
         start_queries(&w, item % p->blocks);
-        EACH_QUERY(&w, c) {
-            AT(w.largest + c) = repeated(LOWEST), AT(totals + c) = (vec){0};
-            for (sg_int r = 0; r < p->value_width; r++) AT(results + r * QUERIES + c) = (vec){0};
-        }
-        while (next_scores(&w, k)) {
-            fold_scores(&w, totals, results);
-            multiply_matrices(by_queries(results), turned(from_row(v, w.key)), by_queries(w.scores), p->value_width, w.keys, w.queries, 1);
-        }
+        EACH_QUERY(&w, c) AT(w.largest + c) = repeated(LOWEST);
+        sum_values(&w, totals, results, 0);
+        /* A NaN may have come from a masked value. The results are fewer to search than the values. */
+        if (has_mask(&w) && !has_finite_results(&w, results)) sum_values(&w, totals, results, 1);
         EACH_QUERY(&w, c) {
             const vec total = AT(totals + c);
             words zeros = {0};

@@ -13,24 +13,33 @@ SG_LOCAL void store_sums(const sweep *w, real *sums) {
     if (gv.data) copy_matrix(gv, (matrix){sums + WHOLE_VECTORS(p->width), pitch_of_sums(p), 1}, p->keys, p->value_width);
 }
 
-/* From scores to the weights as they were used, and from the gradient of those to that of the scores. */
-SG_LOCAL void weigh(const sweep *w, real *slopes, const real *inverses, const real *means) {
+/* From scores to the weights as they were used, and from the gradient of those to that of the scores. Both are zero for
+ * a masked key, whatever its value holds, and for a query whose inverse is zero. */
+SG_INLINE void weigh(const sweep *w, real *slopes, const real *inverses, const real *means, const int has_factor) {
+    const vec zero = {0};
+    real *const scores = w->scores;
+    const sg_int size = w->keys * QUERIES;
     EACH_QUERY(w, c) {
         const vec largest = AT(w->largest + c), inverse = AT(inverses + c), mean = AT(means + c);
-        if (w->factor)
-            for (sg_int at = c; at < w->keys * QUERIES; at += QUERIES) {
-                const vec weight = decay(AT(w->scores + at) - largest) * inverse, factor = AT(w->factor + at);
-                AT(w->scores + at) = weight * factor, AT(slopes + at) = weight * (AT(slopes + at) * factor - mean);
-            }
-        else
-            for (sg_int at = c; at < w->keys * QUERIES; at += QUERIES) {
-                const vec weight = decay(AT(w->scores + at) - largest) * inverse;
-                AT(w->scores + at) = weight, AT(slopes + at) = weight * (AT(slopes + at) - mean);
-            }
+        const words is_used = MASK(inverse != 0);
+        for (sg_int at = c; at < size; at += QUERIES) {
+            const vec power = decay(AT(scores + at) - largest), weight = power * inverse;
+            const vec factor = has_factor ? AT(w->factor + at) : repeated(1);
+            const vec slope = has_factor ? CHOOSE(factor != 0, AT(slopes + at) * factor, zero) : AT(slopes + at);
+            const words counts = MASK(power != 0) & is_used;
+            AT(scores + at) = blend(counts, weight * factor, zero);
+            AT(slopes + at) = blend(counts, weight * (slope - mean), zero);
+        }
     }
 }
 
-SG_LOCAL void add_block(sweep w, sg_int block, real *sums) {
+/* sums += weights rows, where `rows` has one for each query. */
+SG_INLINE void add_queries(const sweep *w, matrix sums, real *weights, matrix rows, sg_int width, int are_finite) {
+    if (are_finite) multiply_matrices(sums, by_queries(weights), rows, w->keys, w->queries, width, 1);
+    else add_weighted(sums, by_queries(weights), rows, w->keys, w->queries, width, 1);
+}
+
+SG_LOCAL void add_block(sweep w, sg_int block, real *sums, int doubts_keys) {
     const sg_attention *const p = w.p;
     const sg_int pitch = pitch_of_sums(p), v_first = WHOLE_VECTORS(p->width);
     real *const slopes = w.spare, *const inverses = take(&w, QUERIES), *const means = take(&w, QUERIES);
@@ -47,23 +56,31 @@ SG_LOCAL void add_block(sweep w, sg_int block, real *sums) {
         vec mean = {0}; /* Of the gradients of a query's weights, under those weights. */
         for (sg_int r = 0; r < p->value_width; r++) mean += AT(gy + r * QUERIES + c) * AT(gq + r * QUERIES + c);
         AT(means + c) = mean;
+        if (has_mask(&w) && any_lane(MASK(mean != mean))) { /* A query that the loss does not use keeps its NaN to itself. */
+            words is_used = {0};
+            for (sg_int r = 0; r < p->value_width; r++) is_used |= MASK(AT(gy + r * QUERIES + c) != 0);
+            AT(inverses + c) = blend(is_used, AT(inverses + c), (vec){0});
+        }
         for (sg_int r = 0; r < p->width; r++) AT(gq + r * QUERIES + c) = (vec){0};
     }
     copy_matrix(q_rows, turned(by_queries(w.q)), w.queries, p->width);
     copy_matrix(gy_rows, from_row(operand(&w, &p->gy), w.query), w.queries, p->value_width);
+    const int has_finite_q = !has_mask(&w) || is_finite(q_rows, w.queries, p->width);
+    const int has_finite_gy = !has_mask(&w) || is_finite(gy_rows, w.queries, p->value_width);
     real zero = 0;
     if (gbias.data) copy_matrix(from_row(gbias, w.query), (matrix){&zero, 0, 0}, w.queries, p->keys);
 
     while (next_scores(&w, k)) {
         multiply_matrices(by_queries(slopes), from_row(v, w.key), by_queries(gy), w.keys, p->value_width, w.queries, 0);
-        weigh(&w, slopes, inverses, means);
+        if (w.factor) weigh(&w, slopes, inverses, means, 1);
+        else weigh(&w, slopes, inverses, means, 0);
         if (gbias.data) copy_matrix(from_row(turned(from_row(gbias, w.query)), w.key), by_queries(slopes), w.keys, w.queries);
         for (sg_int at = 0; at < w.keys * QUERIES && w.hides; at += QUERIES)
             EACH_QUERY(&w, c) AT(slopes + at + c) = CHOOSE(AT(w.visible + at + c) != 0, AT(slopes + at + c), (vec){0});
         const matrix gk = {sums + w.key * pitch, pitch, 1}, gv = {gk.data + v_first, pitch, 1};
-        if (p->gv.arg >= 0) multiply_matrices(gv, by_queries(w.scores), gy_rows, w.keys, w.queries, p->value_width, 1);
-        if (p->gk.arg >= 0) multiply_matrices(gk, by_queries(slopes), q_rows, w.keys, w.queries, p->width, 1);
-        if (p->gq.arg >= 0) multiply_matrices(by_queries(gq), turned(from_row(k, w.key)), by_queries(slopes), p->width, w.keys, w.queries, 1);
+        if (p->gv.arg >= 0) add_queries(&w, gv, w.scores, gy_rows, p->value_width, has_finite_gy);
+        if (p->gk.arg >= 0) add_queries(&w, gk, slopes, q_rows, p->width, has_finite_q);
+        if (p->gq.arg >= 0) add_keys(&w, gq, k, p->width, slopes, doubts_keys);
     }
     if (p->gq.arg < 0) return;
     for (sg_int r = 0; r < p->width; r++) scale_all(gq + r * QUERIES, w.queries, *(const real *)w.kernel->parts.entry.args[0]);
@@ -77,7 +94,8 @@ static void attention_gradient_task(const sg_kernel *kernel, sg_int task, sg_int
         sweep w = start_sweep(kernel, item / p->shares, thread);
         real *const sums = p->shares > 1 ? (real *)kernel->workspace + item * size : take(&w, size);
         for (sg_int i = 0; i < size; i += LANES) AT(sums + i) = (vec){0};
-        for (sg_int block = item % p->shares; block < p->blocks; block += p->shares) add_block(w, block, sums);
+        const int doubts_keys = has_mask(&w) && !is_finite(operand(&w, &p->k), p->keys, p->width);
+        for (sg_int block = item % p->shares; block < p->blocks; block += p->shares) add_block(w, block, sums, doubts_keys);
         if (p->shares == 1) store_sums(&w, sums);
     }
 }

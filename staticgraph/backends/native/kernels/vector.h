@@ -22,6 +22,7 @@ SG_INLINE vec into_exponent(vec x) {
     both.bits <<= 23;
     return both.value;
 }
+SG_INLINE vec absolute(vec x) { return x < 0 ? -x : x; }
 #else
 #pragma GCC diagnostic ignored "-Wpsabi" /* No vector is passed out of the file. */
 #define LANES ((sg_int)(SG_VECTOR_BYTES / sizeof(real)))
@@ -42,7 +43,27 @@ typedef sg_u32 words __attribute__((vector_size(SG_VECTOR_BYTES)));
 SG_INLINE vec blend(words mask, vec a, vec b) { return (vec)(((words)a & mask) | ((words)b & ~mask)); }
 /* Moves the low bits of each float32 to where its exponent lies. */
 SG_INLINE vec into_exponent(vec x) { return (vec)((words)x << 23); }
+SG_INLINE vec absolute(vec x) { return (vec)((words)x & ~(words)-(vec){0}); }
 #endif
+
+SG_INLINE words first_lanes(sg_int count) {
+    vec lane;
+    for (sg_int i = 0; i < LANES; i++) LANE(lane, i) = i;
+    return MASK(lane < (real)count);
+}
+
+SG_INLINE int any_lane(words mask) {
+    sg_u32 any = 0;
+    for (sg_int i = 0; i < WORD_LANES; i++) any |= LANE(mask, i);
+    return any != 0;
+}
+
+/* Four sums at a time, since each addition waits for the last. */
+SG_INLINE real sum_of_lanes(vec x) {
+    real sums[4] = {0};
+    UNROLLED for (int i = 0; i < LANES; i++) sums[i % 4] = i < 4 ? LANE(x, i) : sums[i % 4] + LANE(x, i);
+    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+}
 
 /* Stores that miss the nearest cache wait for each other, which prefetches do not. */
 SG_INLINE void will_write(const real *start, const sg_int count) {
