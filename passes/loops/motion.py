@@ -24,7 +24,7 @@ from staticgraph.ir.tensor import Op, Result, Tensor
 from staticgraph.ops.broadcast import Broadcast, Sum, SumTo, broadcast
 from staticgraph.ops.cast import Cast, Expect, Identity
 from staticgraph.ops.einsum import Einsum, einsum
-from staticgraph.ops.elementwise import Elementwise, is_function
+from staticgraph.ops.elementwise import Elementwise, is_function, where
 from staticgraph.ops.indexing import CheckIndex, ScatterAdd, Take
 from staticgraph.ops.loop import Body, Loop, Port, Results, Role, role_of, transplant, with_bodies
 from staticgraph.ops.shaping import Reshape, Transpose, reshape
@@ -131,19 +131,25 @@ class _Sink(_Scan):
         return total.inputs[1] if only_added_to and all(map(self._sums_over_steps, _terms(total.inputs[1]))) else None
 
     def _sums_over_steps(self, term: Tensor) -> bool:
+        if _is_gated(term):
+            return self._sums_over_steps(term.inputs[1]) and _source(term.inputs[0]) in self.stackable
         if isinstance(term.op, Reshape | Transpose | Expect):
             return all(map(self._sums_over_steps, _terms(term.inputs[0])))
         return isinstance(term.op, Einsum | SumTo | Sum | ScatterAdd) and self.stackable.issuperset(term.inputs)
 
-    def _summed(self, value: Tensor) -> Tensor:
+    def _summed(self, value: Tensor, gates: tuple[Tensor, ...] = ()) -> Tensor:
+        """Over the steps in which all ``gates`` are true."""
         sums = []
         for term in _terms(value):
             with inheriting(term.origin):
                 op = term.op
-                if isinstance(op, Reshape | Transpose | Expect):
-                    sums.append(op(self._summed(term.inputs[0])))
+                if _is_gated(term):
+                    sums.append(self._summed(term.inputs[1], (*gates, self.stacked(_source(term.inputs[0])))))
                     continue
-                operands = [self.stacked(x) for x in term.inputs]
+                if isinstance(op, Reshape | Transpose | Expect):
+                    sums.append(op(self._summed(term.inputs[0], gates)))
+                    continue
+                operands = [functools.reduce(_in_steps, gates, self.stacked(x)) for x in term.inputs]
                 if isinstance(op, Einsum):
                     sums.append(einsum(operands[0], (STEP, *op.a), operands[1], (STEP, *op.b), op.out))
                 else:
@@ -170,6 +176,19 @@ class _Sink(_Scan):
         if carries[index] not in self.sums:
             return self.results.last(carries[index])
         return self._summed(self.sums[carries[index]])
+
+
+def _source(x: Tensor) -> Tensor:
+    return x.inputs[0] if isinstance(x.op, Broadcast) else x
+
+
+def _is_gated(term: Tensor) -> bool:
+    """Whether each step takes it whole or not at all."""
+    return is_function(term, "where") and not _source(term.inputs[0]).ndim and splat(term.inputs[2]) == 0
+
+
+def _in_steps(x: Tensor, gate: Tensor) -> Tensor:
+    return where(reshape(gate, (*gate.shape, *(1,) * (x.ndim - 1))), x, 0)
 
 
 def _terms(value: Tensor) -> list[Tensor]:

@@ -13,7 +13,7 @@ from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.graph import Graph, nodes_behind
 from staticgraph.ir.origin import inheriting
-from staticgraph.ir.tensor import Kind, Op, Result, Several, Tensor
+from staticgraph.ir.tensor import Gate, Kind, Op, Result, Several, Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast, full
 from staticgraph.ops.cast import Again, expect
 from staticgraph.ops.leaves import as_tensor
@@ -50,14 +50,17 @@ def grad(ys: Any, xs: Any, grad_outputs: Any = None) -> Tensor | list[Tensor | N
     return gradients[0] if isinstance(xs, Tensor) else gradients
 
 
-def pull_back(seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor]) -> list[Tensor | None]:
+def pull_back(
+    seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor], gate: Gate | None = None
+) -> list[Tensor | None]:
     """The gradient of each target, given pairs of an output and its gradient."""
     graph, wanted = Graph(y for y, _ in seeds), set(targets)
     dependent = graph.descendants(targets, through=lambda node: node.op.passes_gradients(node))
-    first_view = _first_views(graph, wanted)
+    first_view = _first_views(graph, wanted) if gate is None else {}  # Equal views may lie behind different gates.
     arriving: dict[Tensor, list[Tensor]] = defaultdict(list)
     of_results: dict[Tensor, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     found: dict[Tensor, Tensor] = {}
+    stands_for: dict[Tensor, Tensor] = {}  # For the nodes of stand-ins, that of the graph.
     for y, seed in seeds:
         arriving[y].append(seed)
 
@@ -78,6 +81,7 @@ def pull_back(seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor])
 
     def walk_instead(node: Tensor, stand_in: Tensor) -> None:
         for new in nodes_behind(stand_in, known=graph.digraph):
+            stands_for.setdefault(new, stands_for.get(node, node))
             if new.op.passes_gradients(new) and not dependent.isdisjoint(new.inputs):
                 dependent.add(new)
                 pending.append(new)
@@ -98,7 +102,10 @@ def pull_back(seeds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Tensor])
         with inheriting(node.origin._replace(backward=True, composite=node.origin.composite or node.op.name)):
             for x, gx in zip(node.inputs, operand_gradients(node), strict=True):
                 if gx is not None and x in dependent:
-                    _arrive(arriving[first_view.get(x, x)], _fitted(gx, x, f"{node.op.name}: the gradient"))
+                    gradient = _fitted(gx, x, f"{node.op.name}: the gradient")
+                    if gate is not None and x in graph.digraph:
+                        gradient = gate(stands_for.get(node, node), x, gradient)
+                    _arrive(arriving[first_view.get(x, x)], gradient)
     return [found.get(x) for x in targets]
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
-from staticgraph.ir.dtypes import BOOL, INT64
-from staticgraph.ir.graph import Older, nodes_behind
+from staticgraph.ir.dtypes import BOOL, INT64, is_float
+from staticgraph.ir.graph import Older, moved, nodes_behind
+from staticgraph.ir.origin import inheriting
 from staticgraph.ir.sizes import Dim, as_dim, below, shapes_differ
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ir.tree import Path, filled, leaves, spelled
 from staticgraph.ops.broadcast import Broadcast, full
-from staticgraph.ops.cast import cast, expect
+from staticgraph.ops.cast import StopGradient, cast, expect
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.leaves import Constant, as_tensor, constant
 from staticgraph.ops.loop import Draft, Results, transplant
@@ -140,6 +141,23 @@ def _predicate(name: str, what: str, value: Any) -> Tensor:
     return reshape(expect(x, (1,) * x.ndim, f"{name}: {what}"), ())
 
 
+def _only_if_run(steady: Sequence[Tensor], steps: Dim) -> dict[Tensor, Tensor]:
+    """The work that a scan leaves outside, with no gradient unless there is a step: its slope may be infinite."""
+    has_steps = as_tensor(steps, "scan", INT64) > 0
+    copies: dict[Tensor, Tensor] = {}
+
+    def operand(x: Tensor) -> Tensor:
+        if x in copies or not is_float(x.dtype) or isinstance(x.op, Constant):
+            return copies.get(x, x)
+        return where(has_steps, x, StopGradient()(x))
+
+    for node in steady:
+        if node.inputs and (node.op.kind is not Kind.VIEW or node.inputs[0] in copies):
+            with inheriting(node.origin):
+                copies[node] = moved(node, tuple(map(operand, node.inputs)))
+    return copies
+
+
 class _Trace:
     """Turns the nodes that are built from now on into the body of a loop."""
 
@@ -181,10 +199,13 @@ class _Trace:
             if not varying.isdisjoint(node.inputs) or (draft.limited and node.op.kind is not Kind.LEAF):
                 varying.add(node)
 
+        steady = [node for node in nodes_behind(*outputs, known=self.older) if node not in varying]
+        moved_out = {} if isinstance(draft.length, int) and draft.length else _only_if_run(steady, draft.length)
+
         def outside(node: Tensor) -> Tensor | None:
             if node in varying or isinstance(node.op, Broadcast) or (isinstance(node.op, Constant) and node.count == 1):
                 return None
-            return draft.capture(node)
+            return draft.capture(moved_out.get(node, node))
 
         inside = transplant(outputs, outside)
         return draft.finish(inside), inside

@@ -65,8 +65,13 @@ class Op:
 
     @property
     def may_refuse(self) -> bool:
-        """Whether it can stop the call, so that no state may be written before it."""
+        """Whether it can raise an error."""
         return self.kind is Kind.HOST
+
+    @property
+    def precedes_updates(self) -> bool:
+        """Whether the call can end in it, by a refusal or by Ctrl-C, so that no state may be written before it."""
+        return self.may_refuse
 
     @property
     def cheap(self) -> bool:
@@ -212,8 +217,10 @@ class Cells:
     offset: Dim
 
 
+# From a node, its operand and the gradient that it gives that operand, to the gradient that arrives.
+Gate: TypeAlias = "Callable[[Tensor, Tensor, Tensor], Tensor]"
 # From pairs of a tensor and its gradient, to the gradients of some tensors behind them.
-PullBack: TypeAlias = "Callable[[Sequence[tuple[Tensor, Tensor]], Sequence[Tensor]], list[Tensor | None]]"
+PullBack: TypeAlias = "Callable[[Sequence[tuple[Tensor, Tensor]], Sequence[Tensor], Gate | None], list[Tensor | None]]"
 next_id = itertools.count().__next__
 
 

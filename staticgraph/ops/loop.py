@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
@@ -12,13 +14,14 @@ import networkx as nx
 import numpy as np
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import Array, DType
+from staticgraph.ir.dtypes import BOOL, Array, DType
 from staticgraph.ir.graph import Graph, evaluate, moved, nodes_behind
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.sizes import Dim, Shape, below
 from staticgraph.ir.tensor import Kind, Op, PullBack, Result, Several, Spec, Tensor
 from staticgraph.ops.broadcast import Broadcast, full
 from staticgraph.ops.cast import cast, widen
+from staticgraph.ops.elementwise import where
 from staticgraph.ops.shaping import Reshape, Transpose
 
 Item = TypeVar("Item")
@@ -161,7 +164,9 @@ class Loop(Several):
                 seeds.append((value, carried[port]))
 
         ports, of_rows = [port for port in body.ports if port in active], {}
-        for port, gradient in zip(ports, pull_back(seeds, ports), strict=True):
+        liveness = _Liveness(body, active, gys, draft)
+        gate = liveness.gate if any(liveness.may_lack(node) for node in active if node.inputs) else None
+        for port, gradient in zip(ports, pull_back(seeds, ports, gate), strict=True):
             if role_of(port) is Role.CARRY:
                 draft.next[carried[port]] = full(port.shape, 0, port.dtype) if gradient is None else gradient
             elif gradient is not None and role_of(port) is Role.SLICE:
@@ -184,6 +189,47 @@ def _between(body: Body, sources: Sequence[Tensor], sinks: Sequence[Tensor]) -> 
     flow.remove_nodes_from([node for node in body.nodes if not node.op.passes_gradients(node)])
     after = set().union(*nx.bfs_layers(flow, [node for node in sources if node in flow]))
     return after & set().union(*nx.bfs_layers(flow.reverse(copy=False), [node for node in sinks if node in flow]))
+
+
+class _Liveness:
+    """In which steps the nodes of a body have a gradient at all.
+
+    A last carry that nothing uses has none, and zeros in its place would turn an infinite slope into NaN. So the
+    backward loop carries a flag for each carry that may lack one, and drops what comes from such carries alone.
+    """
+
+    def __init__(self, body: Body, active: set[Tensor], seeded: Collection[int], draft: Draft) -> None:
+        values, count = body.next_carries + body.collected, len(body.carries)
+        carries = [index for index in range(count) if body.carries[index] in active]
+        stacks = {index for index in seeded if index >= count}
+        # For each node, the results whose gradients reach it within one step.
+        self.sources: dict[Tensor, frozenset[int]] = defaultdict(frozenset)
+        for index in (*carries, *stacks):
+            self.sources[values[index]] |= {index}
+        for node in reversed(body.nodes):
+            for x in node.inputs if node in active else ():
+                self.sources[x] |= self.sources[node]
+        always = set(seeded)
+        while lost := {index for index in always - stacks if always.isdisjoint(self.sources[body.carries[index]])}:
+            always -= lost
+        self.flags = {index: draft.carry(full((), index in seeded, BOOL)) for index in carries if index not in always}
+        for index, flag in self.flags.items():
+            is_live = self._is_live(body.carries[index])
+            draft.next[flag] = full((), True, BOOL) if is_live is None else is_live
+
+    def may_lack(self, node: Tensor) -> bool:
+        return self.flags.keys() >= self.sources[node]
+
+    def _is_live(self, node: Tensor) -> Tensor | None:
+        """None if it is in every step."""
+        flags = (self.flags[index] for index in sorted(self.sources[node]))
+        return functools.reduce(operator.or_, flags, full((), False, BOOL)) if self.may_lack(node) else None
+
+    def gate(self, node: Tensor, x: Tensor, gradient: Tensor) -> Tensor:
+        """One selection, where the gradient joins others or leaves the body, serves all the nodes before it."""
+        if (x.inputs and self.sources[x] == self.sources[node]) or (is_live := self._is_live(node)) is None:
+            return gradient
+        return where(is_live, gradient, 0)
 
 
 class Results:

@@ -64,7 +64,9 @@ class LogSumExp(Reduce):
         return shift + _log_of_total(x - shift, self.axes)
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
-        return (gy * Softmax(self.axes)(x),)
+        # Where every term is impossible, none moves the sum, and the softmax would be NaN.
+        is_impossible = apply("equal", y, -np.inf)
+        return (where(is_impossible, 0, gy) * Softmax(self.axes)(where(is_impossible, 0, x)),)
 
 
 @dataclass(frozen=True)

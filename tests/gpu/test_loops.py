@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
+from tests.loops import test_unused_work
 from tests.loops.bodies import InGraph, RandomLoop, assert_agree, expected
 from tests.loops.test_layers import Recorded
 
@@ -28,3 +29,9 @@ def test_new_lengths_share_their_kernels(backend):
         values = np.arange(time * 6.0).reshape(time, 2, 3)
         np.testing.assert_array_equal(function(values).get(), values[:, ::-1].cumsum(0))
     assert function._backend.compilations <= 2
+
+
+def test_unused_work_reaches_no_gradient(backend):
+    test_unused_work.test_a_last_carry(backend, reverse=False)
+    test_unused_work.test_a_scan_of_no_steps(backend)
+    test_unused_work.test_a_forbidden_tag_of_a_crf(backend, np.s_[:, 0])
