@@ -83,7 +83,8 @@ class Footprint:
         total = LIBRARY_CODE
         for real in {unit.real for unit in self.units}:
             headers = with_includes(unit.header for unit in self.units if unit.real == real and not unit.text)
-            own = [name for name in headers if name not in with_includes(["vector.h"])]
+            left_out = [*with_includes(["vector.h"]), "guard.h"]  # Portable C compiles none of the guard.
+            own = [name for name in headers if name not in left_out]
             total += int(CODE_PER_DRIVER_CHARACTER * sum(len(header_text(name)) for name in own))
             total += TILE_CODE * ("tile.h" in headers)
         for unit in self.units:

@@ -192,18 +192,15 @@ def test_long_products_do_not_drift():
 
 @pytest.mark.parametrize(("variable", "option"), [("0", None), ("1", False)])
 def test_winograd_can_be_turned_off(monkeypatch, variable, option):
-    """Without it, a NaN reaches exactly the outputs whose window holds it."""
+    """Without it, sums of small integers are exact."""
     monkeypatch.setenv("STATICGRAPH_WINOGRAD", variable)
     image = np.ones((2, 32, 24, 24), "f4")
-    image[0, 0, 10, 10] = np.nan
     x = sg.input("x", image.shape)
     result = F.convolution_2d(x, np.ones((32, 32, 3, 3), "f4"), pad=1)
     direct, fast = (sg.compile([x], result, backend="native", winograd=choice) for choice in (option, True))
-    y = direct(image)
-    assert np.isnan(fast(image)).sum() > 9 * 32 and fast.source() != direct.source()
-    expected = np.zeros(y.shape, bool)
-    expected[0, :, 9:12, 9:12] = True
-    np.testing.assert_array_equal(np.isnan(y), expected)
+    taps = np.array([2, *[3] * 22, 2])
+    assert (direct(image) == 32 * np.outer(taps, taps)).all()
+    assert fast.source() != direct.source()
 
 
 @pytest.mark.parametrize(("shape", "batch_axes", "outputs"), [((1, 700), 1, 45), ((3, 5, 4, 9), 2, 300)])

@@ -286,6 +286,25 @@ class DirectConvolution(Record):
     most_depth: int
 
 
+class WinogradGuard(Record):
+    """Places count the pixels of the input's box, unless they are offsets."""
+
+    pixels: int
+    ratio: int  # How many times a tile's largest pixel may exceed the mean of a window.
+    has_thin_windows: bool  # Padding leaves some window fewer than two pixels.
+    tiles: Longs  # The first pixel of each.
+    tile_pixels: Longs  # From there, like the next.
+    windows: Longs  # The first pixel of each of its outputs.
+    results: Longs  # The offset of each of those from the tile's first result.
+    outputs: int
+    taps: Longs  # From a window's first pixel.
+    tap_offsets: Longs
+    most_depth: int  # Of the weights that are packed for direct sums at once.
+    magnitudes_at: int
+    filters_at: int
+    piece_at: int
+
+
 class WinogradConvolution(Record):
     in_tiles: Tiling
     out_tiles: Tiling
@@ -294,6 +313,8 @@ class WinogradConvolution(Record):
     in_points_at: int
     out_points_at: int
     filters_at: int
+    gains_at: int
+    guard: WinogradGuard
 
 
 class Convolution(Record):
@@ -359,7 +380,7 @@ class Gradient(Record):
     out_block: int
     out_blocks: int
     lanewise: bool
-    direct: DirectGradient | None
+    direct: DirectGradient  # Also for the tasks that Winograd's algorithm fails.
     winograd: WinogradGradient | None
     sums_pitch: int
     sums_bytes: int

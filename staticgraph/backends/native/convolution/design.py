@@ -83,7 +83,8 @@ def packed_elements(problem: Problem, design: Design) -> int:
     if design.winograd:
         blocks = problem.groups * ceil_div(problem.out_channels, design.column_block)
         points = math.prod(spans(problem.sweeps, design.tile))
-        return blocks * points * machine.odd_lines(problem.in_channels * design.column_block)
+        gains = machine.padded(problem.in_channels)
+        return blocks * (points * machine.odd_lines(problem.in_channels * design.column_block) + gains)
     planes, columns = (
         (problem.out_channels, problem.groups) if design.lanewise else (problem.groups, problem.out_channels)
     )

@@ -27,7 +27,7 @@ from staticgraph.backends.native.convolution.geometry import (
     spans,
 )
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
-from staticgraph.backends.native.image import Launch
+from staticgraph.backends.native.image import WORD_BYTES, Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import Array
@@ -35,6 +35,8 @@ from staticgraph.ir.program import Access, Buffer, Kernel
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution
 from staticgraph.ops.shaping import Ints
+
+GUARD_WEIGHTS = 8192  # That the guard packs at once. A panel of one channel always fits.
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class PackFilters(Planned):
 
 @dataclass(frozen=True, kw_only=True)
 class PlannedConvolution(Convolution, Planned):
-    """Of an image, and of weights that are packed unless the design transforms them on the way."""
+    """Of an image and its weights: packed, unless the design transforms them on the way, and for Winograd's guard also
+    as they are."""
 
     direct_flops: int
 
@@ -61,11 +64,11 @@ class PlannedConvolution(Convolution, Planned):
     def name(self) -> str:
         return "deconvolution" if self.backward else "convolution"
 
-    def infer(self, x: Tensor, w: Tensor) -> Spec:
+    def infer(self, x: Tensor, *weights: Tensor) -> Spec:
         batch, *size = (sweep.size_out for sweep in self.problem.sweeps)
         return Spec((batch, self.problem.groups * self.problem.out_channels, *size), x.dtype)
 
-    def reference(self, x: Array, w: Array) -> Array:
+    def reference(self, *operands: Array) -> Array:
         raise NotImplementedError(self.name)
 
     def flops(self, node: Tensor) -> int:
@@ -78,8 +81,9 @@ def lower(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
     sweeps = (Sweep(x.dims[0], x.dims[0]), *map(backward_sweep if backward else forward_sweep, op.window.axes))
     problem = Problem(sweeps, op.groups, x.dims[1] // op.groups, node.dims[1] // op.groups, machine)
     design = choose(problem, 1 in steady)
-    weights = w if design.filter_block else PackFilters(problem, design, backward)(w)
-    return PlannedConvolution(problem, design, backward, op.window, op.groups, direct_flops=op.flops(node))(x, weights)
+    packed = [] if design.filter_block else [PackFilters(problem, design, backward)(w)]
+    weights = [*packed, w] if design.winograd else packed
+    return PlannedConvolution(problem, design, backward, op.window, op.groups, direct_flops=op.flops(node))(x, *weights)
 
 
 def pixel_tile(ndim: int, widths: Ints, interleave: int = 1, plane: int = 0) -> Tile:
@@ -161,7 +165,14 @@ class ConvolutionKernel:
         self.held = held = sizes(problem, design, self.box)
         item, threads = problem.machine.itemsize, problem.threads
         self.slots = min(self.box.count, 2 * threads * TASKS_PER_THREAD if threads > 1 else 1)
-        own = Scratch(held.image * item)
+        pixels = problem.machine.padded(self.box.pixels_in) if design.winograd else 0  # The guard reads whole vectors.
+        own = Scratch(max(held.image, pixels * held.in_pitch) * item)
+        self.magnitudes_at = own.take(pixels * item)
+        per_channel = problem.taps * min(problem.machine.panel, design.column_block)
+        self.guard_depth = min(problem.in_channels, GUARD_WEIGHTS // per_channel) if design.winograd else 0
+        self.guard_filters_at = own.take(self.guard_depth * per_channel * item)
+        self.piece_at = own.take(WORD_BYTES if design.winograd else 0)
+        self.gains_at = own.take(held.in_pitch * item if design.filter_block else 0)
         self.results_at = own.take(held.results * item)
         self.in_points_at = own.take(held.points * held.in_point_pitch * item)
         self.out_points_at = own.take(held.points * held.out_point_pitch * item)
@@ -190,6 +201,29 @@ class ConvolutionKernel:
             most_depth=problem.machine.most_depth(1 if self.op.design.lanewise else problem.out_channels),
         )
 
+    def _guard(self) -> contract.WinogradGuard:
+        box, problem, tile = self.box, self.op.problem, self.op.design.tile
+
+        def places(counts: Ints, extent: Ints = box.extent_in, pitch: int = 1) -> Array:
+            return grid(list(map(range, counts)), box.tile_strides(extent, pitch))
+
+        return contract.WinogradGuard(
+            pixels=box.pixels_in,
+            ratio=winograd.safe_ratio(tile[1:], problem.kernel, problem.in_channels),
+            has_thin_windows=math.prod(sweep.fewest_pixels for sweep in problem.sweeps) < 2,
+            tiles=box.tile_starts(box.extent_in, 1),
+            tile_pixels=places(spans(problem.sweeps, tile)),
+            windows=places(tile[1:]),
+            results=places(tile[1:], box.extent_out, self.held.out_pitch),
+            outputs=math.prod(tile),
+            taps=places(problem.kernel),
+            tap_offsets=places(problem.kernel, pitch=self.held.in_pitch),
+            most_depth=self.guard_depth,
+            magnitudes_at=self.magnitudes_at,
+            filters_at=self.guard_filters_at,
+            piece_at=self.piece_at,
+        )
+
     def _winograd(self) -> contract.WinogradConvolution:
         box, held, design = self.box, self.held, self.op.design
         return contract.WinogradConvolution(
@@ -200,11 +234,13 @@ class ConvolutionKernel:
             in_points_at=self.in_points_at,
             out_points_at=self.out_points_at,
             filters_at=self.filters_at,
+            gains_at=self.gains_at,
+            guard=self._guard(),
         )
 
     def launch(self, literal: bool) -> Launch:
-        problem, design, (x, w) = self.op.problem, self.op.design, self.node.inputs
-        weights, real, block = self.kernel.reads[w], value_type(x.dtype), design.group_block
+        problem, design, (x, *forms) = self.op.problem, self.op.design, self.node.inputs
+        weights, real, block = [self.kernel.reads[w] for w in forms], value_type(x.dtype), design.group_block
         inputs, outputs = problem.in_channels, problem.out_channels
         if design.lanewise:
             tiles = [pixel_tile(x.ndim, block_widths(problem.groups, block, n), n, block) for n in (inputs, outputs)]
@@ -212,7 +248,7 @@ class ConvolutionKernel:
             tiles = [pixel_tile(x.ndim, (inputs,)), pixel_tile(x.ndim, block_widths(outputs, design.column_block))]
         epilogue = Epilogue(self.kernel, tiles[1], literal)
         parts = Parts(
-            entry=Part(function=driver("convolution.h", "sg_run_convolution", real), args=[weights]),
+            entry=Part(function=driver("convolution.h", "sg_run_convolution", real), args=weights),
             load=load_part(self.kernel, x, tiles[0], real, literal),
             store=epilogue.store(),
             totals=epilogue.totals(),
@@ -221,7 +257,7 @@ class ConvolutionKernel:
             filter_transform=_filter_transform(self.op) if design.filter_block else None,
         )
         params = contract.Convolution(
-            filters=_filter_layout(self.op, weights if design.filter_block else None),
+            filters=_filter_layout(self.op, weights[-1] if design.winograd else None),
             input=self.box.region_in(self.held.in_pitch),
             output=self.box.region_out(self.held.out_pitch),
             boxes=self.box.count,

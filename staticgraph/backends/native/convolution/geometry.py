@@ -54,6 +54,13 @@ class Sweep:
         """Of a plain sweep. The pixels of a Winograd tile lie this far apart, so that many tiles are interleaved."""
         return (self.reach - 1) // (self.taps - 1) if self.taps > 1 else 1
 
+    @property
+    def fewest_pixels(self) -> int:
+        """That a window of a plain sweep holds. Only those near the ends meet the padding."""
+        edge = min(self.positions, self.reach)
+        windows = (*range(edge), *range(self.positions - edge, self.positions))
+        return min(sum(0 <= q + t + self.start < self.size_in for _, t in self.phases[0]) for q in windows)
+
     def period(self, tile: int) -> int:
         """The fewest positions that whole tiles cover."""
         return tile * self.dilation if tile > 1 else 1
@@ -140,18 +147,25 @@ class Box:
             sample=[1] * axes,
         )
 
-    def tiling(self, extent: Ints, pixel_pitch: int, pitch: int, point_pitch: int) -> Tiling:
-        """For the pixels of the input or of the result."""
-        pixels = dense_strides(extent, pixel_pitch)
+    def tile_starts(self, extent: Ints, pixel_pitch: int) -> Array:
         firsts = [
             [at for at in range(q) if at % sweep.period(m) < sweep.dilation]
             for sweep, q, m in zip(self.sweeps, self.positions, self.tile, strict=True)
         ]
+        return grid(firsts, dense_strides(extent, pixel_pitch))
+
+    def tile_strides(self, extent: Ints, pixel_pitch: int) -> list[int]:
+        """Between the pixels of a tile, on each spatial axis."""
+        pixels = dense_strides(extent, pixel_pitch)
+        return [step * sweep.dilation for step, sweep in zip(pixels, self.sweeps, strict=True)][1:]
+
+    def tiling(self, extent: Ints, pixel_pitch: int, pitch: int, point_pitch: int) -> Tiling:
+        """For the pixels of the input or of the result."""
         return Tiling(
             pitch=pitch,
             point_pitch=point_pitch,
-            offsets=grid(firsts, pixels),
-            pixel_strides=[step * sweep.dilation for step, sweep in zip(pixels, self.sweeps, strict=True)][1:],
+            offsets=self.tile_starts(extent, pixel_pitch),
+            pixel_strides=self.tile_strides(extent, pixel_pitch),
             point_strides=dense_strides(spans(self.sweeps, self.tile), point_pitch),
         )
 

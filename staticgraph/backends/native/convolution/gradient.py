@@ -135,7 +135,7 @@ class GradientKernel:
             out_blocks=ceil_div(problem.out_channels, design.out_block),
             lanewise=design.lanewise,
             sums_pitch=self.held.sums_pitch,
-            direct=None if design.winograd else self._direct(),
+            direct=self._direct(),
             winograd=self._winograd() if design.winograd else None,
             sums_bytes=self.sums_bytes,
             slot_bytes=totals_bytes(self.kernel),

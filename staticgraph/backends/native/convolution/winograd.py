@@ -22,6 +22,8 @@ POINTS = {4: ("1",), 6: ("5/8", "3/2"), 8: ("1/2", "1", "2")}
 ZERO = Fraction(0)
 MOST_TAPS = 125
 MOST_POINTS = 216
+RATIO_SCALE = 100  # Data at the edge of `safe_ratio` then has about a third of the error allowed.
+LEAST_RATIO = 4
 
 
 class Matrices(NamedTuple):
@@ -64,6 +66,20 @@ def matrices(m: int, r: int) -> Matrices:
         ),
         transposed((*(tuple(p**k for k in range(m)) for p in points), _unit_row(m - 1, m))),
     )
+
+
+@functools.cache
+def _error_growth(m: int, r: int) -> float:
+    """The rounding error of the worst output on one axis, as a multiple of the direct sum's, for random operands."""
+    inputs, filters, outputs = (np.array(matrix, float) ** 2 for matrix in matrices(m, r))
+    return math.sqrt((outputs @ (inputs.sum(1) * filters.sum(1))).max() / r)
+
+
+def safe_ratio(tile: Ints, kernel: Ints, channels: int) -> int:
+    """How many times a tile's largest pixel may exceed the mean of a window, for an error within 1e-4 of its sum."""
+    growth = math.prod(map(_error_growth, tile, kernel))
+    growth *= math.sqrt(max(1, channels / 32))  # Each channel that is added to a huge one rounds at that one's size.
+    return max(LEAST_RATIO, int(RATIO_SCALE * math.sqrt(math.prod(kernel)) / growth))
 
 
 def tile_choices(kernel: Ints, outputs: Ints) -> list[Ints]:

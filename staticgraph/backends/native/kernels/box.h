@@ -66,6 +66,9 @@ SG_INLINE void expect_box(lookahead *ahead, const sg_part *part, const sg_region
     visit_box(part, r, &bounds, pixels, column, columns, 0, 0, ahead);
 }
 
+/* Only float32 vectors use it, so other builds drop its code. */
+#define USES_WINOGRAD(points) (LANES > 1 && sizeof(real) == 4 && (points))
+
 /* Winograd's transforms are generated: each applies one small matrix along every axis, to `count` channels. */
 typedef void transform_function(const real *from, const sg_int *from_strides, real *to, const sg_int *to_strides, sg_int count);
 

@@ -1,10 +1,9 @@
-/* convolution.h: the convolution and its data gradient, in any dimension. args: the weights, packed unless
- * `transforms_filters`. load reads the image.
+/* convolution.h: the convolution and its data gradient, in any dimension. args: the packed weights, unless
+ * `transforms_filters`; then with Winograd the weights as they are. load reads the image.
  *
  * The gradient of a strided convolution has one phase for each remainder of the stride, with only the taps that reach
  * it, so it multiplies no zeros. Narrow groups are `lanewise`: a vector spans groups instead of one group's outputs. */
-#include "filters.h"
-#include "tile.h"
+#include "guard.h"
 
 SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const real *filters, real *results,
                               sg_int columns, lookahead *ahead) {
@@ -20,26 +19,34 @@ SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const 
     }
 }
 
-static void winograd_products(const sg_kernel *k, const sg_convolution *p, char *scratch, sg_int group, sg_int column,
-                              sg_int columns, lookahead *ahead) {
+#ifndef SG_PORTABLE
+static void winograd_products(const sg_kernel *k, const sg_convolution *p, char *scratch, sg_int box,
+                              sg_int group, sg_int column, sg_int columns, lookahead *ahead) {
     const sg_filter_layout *f = &p->filters;
     const sg_winograd_convolution *w = &p->winograd;
-    const real *const weights = k->parts.entry.args[0], *const in = (real *)(scratch + w->in_points_at);
+    const real *const packed = k->parts.entry.args[0];
+    real *const in = (real *)(scratch + w->in_points_at);
+    const real *const plane = (const real *)k->parts.entry.args[w->transforms_filters ? 0 : 1] + group * f->plane_stride;
     real *const out = (real *)(scratch + w->out_points_at), *const local = (real *)(scratch + w->filters_at);
-    const sg_int blocks = (f->columns + p->column_block - 1) / p->column_block;
+    real *const local_gains = (real *)(scratch + w->gains_at);
+    const sg_int block = group * blocks_in_plane(f) + column / p->column_block;
     const sg_int pitch = point_pitch_for(w->depth * p->column_block);
     product m = {.a_pitch = w->in_tiles.pitch, .c_pitch = w->out_tiles.pitch, .a_step = 1, .rows = p->rows, .taps = 1};
     m.ahead = ahead;
+    const real *const gains = w->transforms_filters ? local_gains : packed + gains_start(f, block);
+    const int is_first = column % p->part_columns == 0; /* The task's other blocks of columns use the same points. */
+    const int measures_early = is_first && !w->transforms_filters;
+    if (measures_early) transform_and_measure(k, p, scratch, gains);
+    else if (is_first) transform_tiles(&k->parts.in_transform, &w->in_tiles, p->rows, (real *)scratch, in, p->in_channels, 0);
     for (sg_int first = 0; first < f->depth; first += w->depth, m.accumulate = 1) {
         m.depth = SG_MIN(w->depth, f->depth - first);
         const real *filters = local;
         if (w->transforms_filters) {
-            const real *const plane = weights + group * f->plane_stride;
-            transform_filters(k, f, plane, first, m.depth, column, columns, local, pitch, 0);
+            transform_filters(k, f, plane, first, m.depth, column, columns, local, pitch, 0, local_gains);
             const int last = first + m.depth == f->depth;
             expect_filters(ahead, f, plane, last ? 0 : first + m.depth, w->depth, column + last * columns, p->column_block);
         } else {
-            filters = weights + (group * blocks + column / p->column_block) * f->points * pitch;
+            filters = packed + block * f->points * pitch;
         }
         for (sg_int point = 0; point < f->points; point++)
             for (sg_int n = 0; n < columns; n += PANEL) {
@@ -50,12 +57,13 @@ static void winograd_products(const sg_kernel *k, const sg_convolution *p, char 
             }
     }
     transform_tiles(&k->parts.out_transform, &w->out_tiles, p->rows, (real *)(scratch + p->results_at), out, columns, 1);
+    guard_box(p, scratch, box, plane, gains, column, columns, measures_early);
 }
+#endif
 
 static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_convolution *p = k->params;
     const sg_filter_layout *f = &p->filters;
-    const sg_winograd_convolution *w = &p->winograd;
     const sg_int part = task % p->column_parts, slot = task / p->column_parts / p->group_blocks;
     const sg_int group = task / p->column_parts % p->group_blocks * p->group_block;
     const sg_int groups = SG_MIN(p->group_block, p->groups - group), panel_depth = f->taps * f->depth;
@@ -65,6 +73,7 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const real *const weights = k->parts.entry.args[0];
     void *const totals = k->workspace + slot * p->slot_bytes;
     lookahead ahead;
+    if (USES_WINOGRAD(f->points)) UNLESS_PORTABLE(start_guard(p, scratch));
 
     for (sg_int box = p->boxes * slot / p->slots; box < p->boxes * (slot + 1) / p->slots; box++) {
         box_bounds bounds;
@@ -82,14 +91,11 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
             visit_box(&k->parts.store, &p->output, &bounds, results, group * p->out_channels, groups * p->out_channels, totals, 0, 0);
             continue;
         }
-        if (f->points)
-            transform_tiles(&k->parts.in_transform, &w->in_tiles, p->rows, image, (real *)(scratch + w->in_points_at),
-                            p->in_channels, 0);
         for (sg_int column = part * p->part_columns; column < end; column += p->column_block) {
             const sg_int columns = SG_MIN(p->column_block, end - column);
             expect_box(&ahead, &k->parts.store, &p->output, box, results, group * p->out_channels + column, columns);
             set_pace(&ahead, 0, p->rows * (f->points ? f->points : f->taps) * f->depth * columns / (SG_TILE_ROWS * PANEL));
-            if (f->points) winograd_products(k, p, scratch, group, column, columns, &ahead);
+            if (USES_WINOGRAD(f->points)) UNLESS_PORTABLE(winograd_products(k, p, scratch, box, group, column, columns, &ahead));
             else
                 for (sg_int n = 0; n < columns; n += PANEL)
                     direct_products(p, image, weights + (group * plane_columns + column + n) * panel_depth, results + n,

@@ -85,15 +85,13 @@ SG_LOCAL void store_item(const sg_kernel *k, sg_int item, const real *sums, real
     }
 }
 
-static void gradient_task(const sg_kernel *k, sg_int task, sg_int thread) {
+/* Sums an item over one split of the boxes. */
+SG_LOCAL void sum_boxes(const sg_kernel *k, gradient_item it, sg_int split, char *scratch, real *sums, int by_winograd) {
     const sg_gradient *p = k->params;
     const sg_winograd_gradient *w = &p->winograd;
-    const sg_int items = p->group_blocks * p->out_blocks * p->in_blocks, item = task % items, split = task / items;
-    const gradient_item it = locate_item(p, item);
-    char *const scratch = k->scratch + thread * k->scratch_pitch;
+    const sg_int points = USES_WINOGRAD(by_winograd) ? w->points : 0;
     real *const image = (real *)scratch, *const gradient = (real *)(scratch + p->gradient_at);
-    real *const sums = (real *)(p->splits > 1 ? k->workspace + p->partials + task * p->sums_bytes : scratch + p->sums_at);
-    if (!w->points) clear(sums, p->sums_bytes / sizeof(real));
+    if (!points) clear(sums, p->sums_bytes / sizeof(real));
     const sg_int first = p->boxes * split / p->splits, end = p->boxes * (split + 1) / p->splits;
     const sg_int in_column = it.group * p->in_channels + it.in_first, in_columns = it.groups * it.in_count;
     const sg_int out_column = it.group * p->out_channels + it.out_first, out_columns = it.groups * it.out_count;
@@ -102,7 +100,7 @@ static void gradient_task(const sg_kernel *k, sg_int task, sg_int thread) {
         box_bounds bounds;
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
-        load_box(&k->parts.second_load, &p->output, box, gradient, out_column, out_columns, w->points != 0);
+        load_box(&k->parts.second_load, &p->output, box, gradient, out_column, out_columns, points != 0);
         expect_nothing(&ahead);
         if (box + 1 < end) {
             expect_box(&ahead, &k->parts.second_load, &p->output, box + 1, gradient, out_column, out_columns);
@@ -111,16 +109,57 @@ static void gradient_task(const sg_kernel *k, sg_int task, sg_int thread) {
             const sg_block weights = {0, 0, 0, out_column, 1, 0, out_columns, 1, it.in_first * p->taps, it.in_count * p->taps, 0};
             expect_block(&ahead, &k->parts.store, &weights);
         }
-        const sg_int depth = (w->points ? w->points : p->taps) * p->positions;
+        const sg_int depth = (points ? points : p->taps) * p->positions;
         if (!p->lanewise) set_pace(&ahead, 0, depth * it.in_count * it.columns / (SG_TILE_ROWS * PANEL));
-        if (w->points) add_winograd(k, &it, scratch, box > first, &ahead);
+        if (points) add_winograd(k, &it, scratch, box > first, &ahead);
         else add_direct(p, &it, &bounds, image, gradient, sums, &ahead);
     }
-    for (sg_int c = 0; w->points && c < it.in_count; c++)
+    for (sg_int c = 0; points && c < it.in_count; c++)
         ((transform_function *)k->parts.filter_transform.function)((real *)(scratch + w->point_sums_at) + c * p->sums_pitch,
                                                           w->point_strides, sums + c * p->taps * p->sums_pitch,
                                                           w->tap_strides, it.columns);
-    if (p->splits == 1) store_item(k, item, sums, image);
+}
+
+/* The sum of the squares of an item's values, whose rows are its input channels. */
+SG_LOCAL real sum_of_squares(const gradient_item *it, const real *rows, sg_int pitch) {
+    real total = 0;
+    for (sg_int n = 0; n < it->columns; n += LANES) {
+        vec sums[4] = {0};
+        for (sg_int c = 0; c < it->in_count; c += 4)
+            UNROLLED for (int i = 0; i < 4; i++) {
+                const vec x = c + i < it->in_count ? *(const vec *)(rows + (c + i) * pitch + n) : (vec){0};
+                sums[i] += x * x;
+            }
+        total += sum_of_lanes(blend(first_lanes(it->columns - n), (sums[0] + sums[1]) + (sums[2] + sums[3]), (vec){0}));
+    }
+    return total;
+}
+
+#define MOST_CANCELLATION 0x1p20f /* In squares, so ten of a sum's 24 bits. */
+
+/* Winograd's points hold the products of all pixels of a tile, and those that share no window cancel only in the last
+ * transform. So a huge pixel beside a gradient of zero leaves nothing of a tap but rounding error. */
+SG_LOCAL int has_lost_digits(const sg_gradient *p, const gradient_item *it, const char *scratch, const real *sums) {
+    const sg_winograd_gradient *w = &p->winograd;
+    real mean = 0;
+    for (sg_int point = 0; point < w->points; point++)
+        mean += sum_of_squares(it, (const real *)(scratch + w->point_sums_at) + point * w->points_pitch, p->sums_pitch) / w->points;
+    if (!(mean < SG_INFINITY)) return 1;
+    for (sg_int tap = 0; tap < p->taps; tap++)
+        if (mean > MOST_CANCELLATION * sum_of_squares(it, sums + tap * p->sums_pitch, p->taps * p->sums_pitch)) return 1;
+    return 0;
+}
+
+static void gradient_task(const sg_kernel *k, sg_int task, sg_int thread) {
+    const sg_gradient *p = k->params;
+    const sg_int items = p->group_blocks * p->out_blocks * p->in_blocks, item = task % items, split = task / items;
+    const gradient_item it = locate_item(p, item);
+    char *const scratch = k->scratch + thread * k->scratch_pitch;
+    real *const sums = (real *)(p->splits > 1 ? k->workspace + p->partials + task * p->sums_bytes : scratch + p->sums_at);
+    const int by_winograd = USES_WINOGRAD(p->winograd.points);
+    sum_boxes(k, it, split, scratch, sums, by_winograd);
+    if (by_winograd && has_lost_digits(p, &it, scratch, sums)) sum_boxes(k, it, split, scratch, sums, 0);
+    if (p->splits == 1) store_item(k, item, sums, (real *)scratch);
 }
 
 static void combine_task(const sg_kernel *k, sg_int item, sg_int thread) {

@@ -32,13 +32,52 @@ SG_INLINE void expect_filters(lookahead *ahead, const sg_filter_layout *f, const
     else expect_span(ahead, start, columns * f->taps * size, f->depth_stride * size, count);
 }
 
-/* to[point][panel][k][width], with `point_pitch` between points. With `in_whole`, k runs over all summed channels. */
+#define LEAST_GAIN 0x1p-50f
+#define MOST_CHANNEL_SHARE 1024 /* Of a column's squared weights, as a multiple of what its other channels have. */
+
+/* The sum of squared weights of each column of a panel, and the largest part that one channel has in it. */
+typedef struct {
+    vec sum[SG_PANEL_VECTORS], most[SG_PANEL_VECTORS];
+} column_squares;
+
+/* Adds up the squares of taps[tap][k][pitch], for each channel k and for each column. */
+SG_INLINE void add_squares(const real *taps, sg_int tap_count, sg_int count, sg_int pitch, real *channels, column_squares *columns) {
+    for (sg_int k = 0; k < count; k++) {
+        vec of_channel = {0};
+        for (sg_int j = 0; j < pitch / LANES; j++) {
+            vec squares = {0};
+            for (sg_int tap = 0; tap < tap_count; tap++) {
+                const vec weights = *(const vec *)(taps + (tap * count + k) * pitch + j * LANES);
+                squares += weights * weights;
+            }
+            of_channel += squares;
+            columns->sum[j] += squares;
+            columns->most[j] = CHOOSE(squares > columns->most[j], squares, columns->most[j]);
+        }
+        channels[k] += sum_of_lanes(of_channel);
+    }
+}
+
+SG_INLINE int has_dominant_channel(const column_squares *columns) {
+    words dominant = {0};
+    for (sg_int j = 0; j < SG_PANEL_VECTORS; j++)
+        dominant |= MASK(columns->most[j] > MOST_CHANNEL_SHARE * (columns->sum[j] - columns->most[j]));
+    return any_lane(dominant);
+}
+
+/* to[point][panel][k][width], with `point_pitch` between points. With `in_whole`, k runs over all summed channels.
+ *
+ * It also sets these channels' gains for guard.h: the norm of each one's weights. Where a column rests on one channel,
+ * no sum over channels tells its error. The gains are then NaN, so that all is computed directly. */
 SG_LOCAL void transform_filters(const sg_kernel *k, const sg_filter_layout *f, const real *plane, sg_int first, sg_int count,
-                                sg_int column, sg_int columns, real *to, sg_int point_pitch, int in_whole) {
+                                sg_int column, sg_int columns, real *to, sg_int point_pitch, int in_whole, real *gains) {
     _Alignas(64) real taps[SG_TRANSFORMED_TAPS];
     const sg_int batch = SG_MIN(16, SG_TRANSFORMED_TAPS / (f->taps * PANEL));
     sg_int from_strides[SG_AXES], to_strides[SG_AXES];
+    int is_uneven = 0;
+    clear(gains + first, count);
     for (sg_int n = 0; n < columns; n += PANEL) {
+        column_squares squares = {0};
         const sg_int width = SG_MIN(PANEL, columns - n), pitch = WHOLE_VECTORS(width);
         for (sg_int done = 0; done < count; done += batch) {
             const sg_int now = SG_MIN(batch, count - done);
@@ -47,10 +86,13 @@ SG_LOCAL void transform_filters(const sg_kernel *k, const sg_filter_layout *f, c
                 from *= f->kernel[axis], step *= f->spans[axis];
             }
             gather_filters(f, plane, first + done, now, column + n, width, taps, now);
+            add_squares(taps, f->taps, now, pitch, gains + first + done, &squares);
             real *const place = to + (in_whole ? n * f->depth + (first + done) * pitch : n * count + done * pitch);
             ((transform_function *)k->parts.filter_transform.function)(taps, from_strides, place, to_strides, now * pitch);
         }
+        is_uneven |= count >= 4 && has_dominant_channel(&squares);
     }
+    for (sg_int c = first; c < first + count; c++) gains[c] = is_uneven ? SG_NAN : SG_LIBM(sqrtf)(gains[c]) + LEAST_GAIN;
 }
 
 /* Points lie an odd number of cache lines apart, or a transform's stores would all fall into one set. */
@@ -61,6 +103,12 @@ SG_INLINE sg_int point_pitch_for(sg_int count) {
 
 SG_INLINE sg_int block_width(const sg_filter_layout *f) { return f->points ? f->column_block : f->panel; }
 SG_INLINE sg_int blocks_in_plane(const sg_filter_layout *f) { return (f->columns + block_width(f) - 1) / block_width(f); }
+
+/* Packed weights end with the gains of each block of columns. */
+SG_INLINE sg_int gains_start(const sg_filter_layout *f, sg_int block) {
+    const sg_int points = f->planes * blocks_in_plane(f) * f->points * point_pitch_for(f->depth * f->column_block);
+    return points + block * WHOLE_VECTORS(f->depth);
+}
 
 /* With too few blocks of columns for the threads, their summed channels are cut too. */
 SG_INLINE sg_int depth_parts(const sg_kernel *k, const sg_filter_layout *f) {
@@ -74,9 +122,10 @@ static void pack_task(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED) 
     const sg_int first = f->depth * (task % parts) / parts, count = f->depth * (task % parts + 1) / parts - first;
     const real *const from = (const real *)k->parts.entry.args[0] + plane * f->plane_stride;
     real *const to = k->parts.entry.args[1];
-    if (f->points) {
+    if (USES_WINOGRAD(f->points)) {
         const sg_int pitch = point_pitch_for(f->depth * step);
-        transform_filters(k, f, from, first, count, column, width, to + block * f->points * pitch, pitch, 1);
+        real *const gains = to + gains_start(f, block);
+        transform_filters(k, f, from, first, count, column, width, to + block * f->points * pitch, pitch, 1, gains);
     } else {
         const sg_int start = (plane * WHOLE_VECTORS(f->columns) + column) * f->taps * f->depth + first * WHOLE_VECTORS(width);
         gather_filters(f, from, first, count, column, width, to + start, f->depth);
