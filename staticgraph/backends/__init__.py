@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from staticgraph.backends.cores import performance_cores
 from staticgraph.backends.protocol import Backend
 from staticgraph.errors import ArgumentError, BackendError
 from staticgraph.ir.origin import warn_user
@@ -41,8 +42,7 @@ def _cgroup_cores(root: Path = Path("/")) -> float:
 
 def usable_cores() -> int:
     """Ranks that may run on the same cores divide them."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(1, math.ceil(min(cores, _cgroup_cores())) // place().sharing), MOST_THREADS)
+    return min(max(1, math.ceil(min(performance_cores(), _cgroup_cores())) // place().sharing), MOST_THREADS)
 
 
 def thread_count(threads: int | None = None) -> int:

@@ -53,7 +53,7 @@ def test_launcher_of_another_mpi_is_refused():
 
 def test_ranks_of_one_host_divide_its_cores(monkeypatch):
     monkeypatch.delenv("STATICGRAPH_THREADS", raising=False)
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(14)), raising=False)
+    monkeypatch.setattr("staticgraph.backends.performance_cores", lambda: 14)
     monkeypatch.setattr("staticgraph.backends._cgroup_cores", lambda: 64)
     monkeypatch.setenv("PMI_SIZE", "64")
     assert (thread_count(), thread_count(5)) == (1, 5)

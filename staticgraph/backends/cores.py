@@ -1,0 +1,57 @@
+"""Counting the cores that are worth a thread. A step waits for its slowest thread, and one thread fills a core's
+vector units, so neither efficiency cores nor hyperthreads count."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import os
+import sys
+from pathlib import Path
+
+import psutil
+
+DEVICES = Path("/sys/devices")
+LEAST_CAPACITY = 0.6  # Of the fastest core. Arm's middle cores have more, and its little ones less.
+
+
+def _listed(file: Path) -> set[int]:
+    """From Linux's lists of CPUs, such as ``0-3,8``."""
+    ranges = (part.split("-") for part in file.read_text().strip().split(",") if part)
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+@functools.cache
+def _on_linux(allowed: frozenset[int], devices: Path) -> int:
+    """psutil counts the whole machine, and does not tell which CPUs share a core, or of what kind they are."""
+    atoms = _listed(file) if (file := devices / "cpu_atom/cpus").exists() else set()
+    folders = [devices / f"system/cpu/cpu{cpu}" for cpu in allowed - atoms or allowed]
+    capacities = [int(file.read_text()) if (file := folder / "cpu_capacity").exists() else 1 for folder in folders]
+    least = LEAST_CAPACITY * max(capacities)
+    fast = (folder for folder, capacity in zip(folders, capacities, strict=True) if capacity >= least)
+    return len({(folder / "topology/thread_siblings_list").read_text() for folder in fast})
+
+
+def _on_apple_silicon() -> int:
+    """0 on any other Mac."""
+    count = ctypes.c_int(0)
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    name = b"hw.perflevel0.physicalcpu"
+    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return count.value
+
+
+def performance_cores() -> int:
+    """Among those that this process may run on."""
+    logical = psutil.cpu_count() or 1
+    allowed = frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(logical))
+    try:
+        return _on_linux(allowed, DEVICES)
+    except (OSError, ValueError):  # Another system, or a sandbox that hides the topology.
+        cores = psutil.cpu_count(logical=False) or logical
+    if sys.platform == "darwin":
+        cores = _on_apple_silicon() or cores
+    elif cores < logical < 2 * cores:  # Only the performance cores have a second thread.
+        cores = logical - cores
+    return math.ceil(len(allowed) * cores / logical)
