@@ -4,14 +4,16 @@ Whoever touches state says what it reads and writes, joins a queue, and waits fo
 with it. So calls on separate state overlap, readers share, and a writer is never starved.
 
 An entry is a lock, held for as long as it is in force. Waiting is taking that lock, and ``with`` releases it
-even if Ctrl-C lands in the clean-up, so an interrupted call blocks nobody.
+even if Ctrl-C lands in the clean-up, so an interrupted call blocks nobody. No ``with`` takes a lock that others know
+of: on Python 3.14 a signal can land after it has taken the lock, and before it is bound to release it.
 """
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Callable, Iterable
-from threading import Lock, RLock, get_ident
+from threading import Lock, get_ident
 from typing import TypeVar, TypeVarTuple
 
 import networkx as nx
@@ -44,31 +46,44 @@ class Claim:
                 _queue.pop(entry, None)
 
 
-# For each entry: its claim, its thread, and the entries that it still waits for.
-_queue: dict[Lock, tuple[Claim, int, list[Lock]]] = {}
-_joining = RLock()  # A signal handler may read state while its thread is joining the queue.
+# For each entry, in the order of arrival: its claim, its thread, and the entries that it still waits for, or None until
+# it knows those. It needs no lock, since storing an entry and copying the whole are each atomic.
+_queue: dict[Lock, tuple[Claim, int, list[Lock] | None]] = {}
 _forks: dict[int, Lock] = {}  # By thread.
+_call = operator.methodcaller("__call__")
 
 
 def _wait_in_queue(entry: Lock, claim: Claim) -> None:
-    with _joining:
-        awaited = _conflicting(claim) if _queue else []
-        _queue[entry] = claim, get_ident(), awaited
+    thread = get_ident()
+    _queue[entry] = claim, thread, None
+    awaited = _conflicting(entry, claim) if len(_queue) > 1 else []
+    _queue[entry] = claim, thread, awaited
     while awaited:
-        with awaited[-1]:
-            awaited.pop()
+        # No bytecode runs between these two calls, and so no signal handler.
+        list(map(_call, (awaited[-1].acquire, awaited[-1].release)))
+        awaited.pop()
 
 
-def _conflicting(claim: Claim) -> list[Lock]:
-    earlier = {entry: facts for entry, facts in _queue.copy().items() if entry.locked()}
-    conflicting = [entry for entry, (other, _, _) in earlier.items() if other.conflicts(claim)]
+def _conflicting(own: Lock, claim: Claim) -> list[Lock]:
+    earlier: dict[Lock, tuple[Claim, int, list[Lock]]] = {}
+
+    def in_the_way_of(later: Claim) -> list[Lock]:
+        return [entry for entry, (other, _, _) in earlier.items() if other.conflicts(later)]
+
+    for entry, (other, thread, awaited) in _queue.copy().items():
+        if entry is own:
+            break
+        if entry.locked():
+            earlier[entry] = other, thread, in_the_way_of(other) if awaited is None else awaited.copy()
+    conflicting = in_the_way_of(claim)
     if not conflicting or all(thread != get_ident() for _, thread, _ in earlier.values()):
         return conflicting
-    # This comes from inside a CustomOp. The calls that it holds up have written nothing yet, so it goes before them.
+    # This comes from inside a CustomOp or a signal handler. The calls that it holds up have written nothing yet, so it
+    # goes before them.
     holds_up: nx.DiGraph[Lock | int] = nx.DiGraph()
     for entry, (_, thread, awaited) in earlier.items():
         holds_up.add_edge(thread, entry)
-        holds_up.add_edges_from((other, thread) for other in awaited.copy())
+        holds_up.add_edges_from((other, thread) for other in awaited)
     held_up = nx.descendants(holds_up, get_ident())
     for entry, (other, _, awaited) in earlier.items():
         if entry in held_up and not awaited and not other.writes.isdisjoint(claim.writes):
@@ -93,8 +108,6 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    global _joining
-    _joining = RLock()
     for entry, (_, thread, _) in _queue.copy().items():
         if thread != get_ident():  # Only the forking thread lives on.
             del _queue[entry]

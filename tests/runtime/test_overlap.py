@@ -169,3 +169,30 @@ CALL_WITHOUT_MEMORY = """if True:
 def test_a_call_without_memory_changes_no_state_and_can_be_repeated(backend, what):
     done = run_python(CALL_WITHOUT_MEMORY, backend, what)
     assert done.stdout.split() == ["True", "0", "True", "1"], done.stderr
+
+
+INTERRUPTED = """
+import random, signal, threading, numpy as np, staticgraph as sg
+count, dice = sg.state(np.zeros(2, "float32")), random.Random(0)
+step = sg.compile([], [], updates={count: count + 1}, backend="numpy")
+step()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for _ in range(3000):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-4, 3e-4))
+        while True:
+            step()
+    except KeyboardInterrupt:
+        pass
+    (other := threading.Thread(target=step, daemon=True)).start()
+    other.join(30)
+    if other.is_alive():
+        break
+print("blocked" if other.is_alive() else "free")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a timer that signals")
+def test_an_interrupted_call_blocks_no_other_thread():
+    """Python 3.14 can run a handler just after ``with`` has taken a lock."""
+    assert run_python(INTERRUPTED).stdout.strip() == "free"
