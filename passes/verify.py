@@ -114,7 +114,7 @@ class _Memory:
                 if lost_one in written or (lost_one in in_use and not self.is_in_place(kernel, node, lost_one)):
                     raise PlanError(f"kernel {index} writes {node!r} over an overlapping value while it still needs it")
             written.add(self.contents[access.buffer])
-        if self.updated and any(node.op.may_refuse for node in kernel.nodes):
+        if self.updated and any(node.op.precedes_updates for node in kernel.nodes):
             raise PlanError(f"kernel {index} can refuse the call after state was written")
 
     def is_in_place(self, kernel: Kernel, value: Tensor, old: _Contents) -> bool:

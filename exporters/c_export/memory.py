@@ -39,7 +39,7 @@ class Statics:
         self.program, self.image, self.portable = program, image, portable
         self.alignment = PORTABLE_ALIGNMENT if portable else ALIGNMENT
         self.names: dict[Tensor, str] = {}
-        self.lines = ["static sg_i64 sg_fault[2] SG_UNUSED;"]
+        self.lines = ["static sg_i64 sg_fault[3] SG_UNUSED;"]
         self._writable("sg_arena", program.arena_bytes)
         self._writable("sg_scratch", image.threads * image.scratch_pitch)
 

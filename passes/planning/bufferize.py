@@ -50,7 +50,7 @@ class _InPlace:
     def __init__(self, groups: Sequence[Group], kernels: Sequence[Kernel], kept: Collection[Buffer]) -> None:
         self.groups, self.kernels, self.kept = groups, kernels, kept
         self.last_use = {buffer: index for index, kernel in enumerate(kernels) for buffer in kernel.buffers()}
-        self.last_check = max((index for index, group in enumerate(groups) if group.may_refuse), default=-1)
+        self.last_check = max((index for index, group in enumerate(groups) if group.precedes_updates), default=-1)
         self.merged: dict[Buffer, Buffer] = {}  # The buffer that takes the place of each that is no longer needed.
         self.overwritten: set[Buffer] = set()
 

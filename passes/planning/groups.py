@@ -45,6 +45,10 @@ class Group:
         return list(dict.fromkeys(value for x, _ in self.operands() for value in sources(x)))
 
     @cached_property
+    def precedes_updates(self) -> bool:
+        return self.may_refuse or (self.anchor is not None and self.anchor.op.precedes_updates)
+
+    @property
     def may_refuse(self) -> bool:
         """Whether it can stop the call, so that no state may be written before it."""
         return any(node.op.may_refuse for node in (*self.body, *([] if self.anchor is None else [self.anchor])))

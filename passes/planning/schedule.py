@@ -49,7 +49,7 @@ class _Scheduler:
             for base in self.bases[group]:
                 self.readers[base][group] = None
         self.missing = dict(self.digraph.in_degree)
-        self.checks = {group: None for group in groups if group.may_refuse}
+        self.checks = {group: None for group in groups if group.precedes_updates}
         self.allocated: set[Tensor] = set()
         self.queue: list[tuple[bool, float, Group]] = []
         self.parked: dict[Group, None] = {}

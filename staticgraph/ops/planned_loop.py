@@ -10,6 +10,15 @@ from staticgraph.ir.program import ALIGNMENT, Access, Kernel, Program
 from staticgraph.ir.tensor import Kind, Several, Spec, Tensor
 from staticgraph.ops.loop import Loop, Role, role_of
 
+# Work is counted in the FLOPs of a product.
+KERNEL_WORK = 1000  # To start one.
+ELEMENT_WORK = 20  # For each operation outside a product.
+LONG_WORK = 5 * 10**10  # About a second of one core.
+
+
+def _work(node: Tensor) -> int:
+    return node.op.flops(node) * (1 if node.op.kind is Kind.HEAVY else ELEMENT_WORK)
+
 
 @dataclass(frozen=True, eq=False)
 class Lane:
@@ -38,6 +47,26 @@ class PlannedLoop(Several):
     def may_refuse(self) -> bool:
         inside = (node for kernel in self.lanes[0].program.kernels for node in kernel.nodes)
         return self.kind is Kind.HOST or any(node.op.may_refuse for node in inside)
+
+    @property
+    def work(self) -> int:
+        """Of one lane, with every step taken."""
+        step = KERNEL_WORK
+        for kernel in self.lanes[0].program.kernels:
+            if (inner := loop_of(kernel)) is not None:
+                step += inner.work
+            else:
+                step += KERNEL_WORK + sum(map(_work, kernel.nodes))
+        return int(self.loop.length) * step
+
+    @property
+    def is_long(self) -> bool:
+        """Ctrl-C ends a long loop. A short one is waited for, so that updates need not wait for it."""
+        return self.work > LONG_WORK
+
+    @property
+    def precedes_updates(self) -> bool:
+        return self.may_refuse or self.is_long
 
     @property
     def shares_steps(self) -> bool:

@@ -1,6 +1,7 @@
 """Threads, forks, the choice of backend, and memory over a long run."""
 
 import os
+import platform
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -164,11 +165,30 @@ def test_defaults_come_from_the_environment(backend, monkeypatch):
         ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
     ],
 )
-def test_threads_follow_the_affinity_and_the_quota(membership, files, cores, tmp_path, monkeypatch):
+def test_threads_follow_the_quota(membership, files, cores, tmp_path, monkeypatch):
     for name, text in {"proc/self/cgroup": membership, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(backends._cgroup_cores, "__defaults__", (tmp_path,))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+    monkeypatch.setattr(backends, "performance_cores", lambda: 8)
     monkeypatch.delenv("STATICGRAPH_THREADS", raising=False)
     assert sg.compile([], 1.0, backend="numpy").threads == cores
+
+
+SMALL_STACKS = """
+import ctypes, threading, numpy as np, staticgraph as sg, staticgraph.functions as F
+libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+libc.pthread_attr_init(attributes)
+libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(128 << 10))
+assert libc.pthread_setattr_default_np(attributes) == 0
+threading.stack_size(8 << 20)
+x = sg.input("x", (256, 4096))
+moments = sg.compile([x], [F.sum(x**k, 0) for k in range(1, 25)], threads=2, backend="native")
+print({float(moments(np.ones(x.shape, "float32"))[-1].mean()) for _ in range(100)})
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="sets glibc's default")
+def test_the_pool_does_not_depend_on_the_default_stack():
+    """That of musl is too small for a wide kernel."""
+    assert run_python(SMALL_STACKS).stdout.strip() == "{256.0}"

@@ -28,7 +28,9 @@ class BForm(enum.IntEnum):
 
 PIECES_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
 GRADIENT_STRIP = 16  # Columns of a weight gradient that are turned into the user's layout at once.
+INTERRUPTED = -1  # In place of the number of an index check, which counts from 1.
 LIMITS = {
+    "INTERRUPTED": INTERRUPTED,
     "AXES": MOST_AXES,
     "MOST_THREADS": MOST_THREADS,
     "LINE_BYTES": LINE_BYTES,
@@ -84,10 +86,23 @@ class Kernel(Record):
     # Each thread's own. It is at one address for all kernels, so it stays in that core's caches.
     scratch: Annotated[Address, "char *{}"]
     scratch_pitch: int
-    fault: Annotated[Memory, "sg_i64 *{}"]  # The number of a failed index check, from 1, and the index.
+    fault: Annotated[Memory, "sg_i64 *{}"]  # The number of a failed index check, the index, and an sg_python or 0.
     checks_before: int
     threads: int
     flush: bool  # Whether denormals count as zero.
+
+
+class Python(Record):
+    """What a long loop needs to run Python's signal handlers, and what it leaves of an exception that they raise."""
+
+    main_thread: int
+    take_gil: Annotated[int, "int (*{})(void)"]
+    release_gil: Annotated[int, "void (*{})(int)"]
+    run_handlers: Annotated[int, "int (*{})(void)"]
+    fetch_error: Annotated[int, "void (*{})(void **, void **, void **)"]
+    error_type: Annotated[int, "void *{}"] = 0
+    error_value: Annotated[int, "void *{}"] = 0
+    error_traceback: Annotated[int, "void *{}"] = 0
 
 
 class Window(Record):
@@ -113,6 +128,7 @@ class Lane(Record):
 class Loop(Record):
     length: int
     reverse: bool
+    is_long: bool  # A signal may end it.
     lane_count: int
     step_tasks: int  # If the lanes share the steps, into how many runs those are cut.
     lanes: Annotated[Sequence[Callable[..., Lane]], "const sg_lane *const *{}"]  # Each adds its kernels to the image.

@@ -6,17 +6,16 @@ import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from itertools import starmap
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from staticgraph.backends.native import library
-from staticgraph.backends.native.contract import Memory
+from staticgraph.backends.native import interrupts, library
+from staticgraph.backends.native.contract import INTERRUPTED, Memory
 from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES, Image, Symbol
 from staticgraph.backends.native.unit import Unit
 from staticgraph.backends.protocol import HostExecutable, home_bytes
 from staticgraph.backends.storage import on_a_line
-from staticgraph.errors import BoundsError
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Tensor
@@ -36,7 +35,8 @@ class NativeExecutable(HostExecutable):
     ) -> None:
         super().__init__(program, arena)
         self._run, self._checks, self._libraries = run, image.checks, libraries
-        self._words, self._fault = np.array(image.words, np.int64), np.zeros(2, np.int64)
+        self._words, self._python = np.array(image.words, np.int64), interrupts.python_record()
+        self._fault = np.array([0, 0, self._python.ctypes.data], np.int64)
         self._memory: dict[Symbol, Array] = {
             Memory.IMAGE: self._words,
             Memory.ARENA: arena,
@@ -79,7 +79,7 @@ class NativeExecutable(HostExecutable):
         for place, view in enumerate(self.input_views):
             view[...] = inputs[place]
         if check := self._run(*self._step):
-            raise self._refusal(check)
+            self._fail(check)
         for place, view in enumerate(self.output_views):
             results[place][...] = view
         return results
@@ -109,8 +109,10 @@ class NativeExecutable(HostExecutable):
             result[...] = view
         return results
 
-    def _refusal(self, check: int) -> BoundsError:
-        return self._checks[check - 1].refusal(int(self._fault[1]))
+    def _fail(self, check: int) -> NoReturn:
+        if check == INTERRUPTED:
+            interrupts.raise_fetched(self._python)
+        raise self._checks[check - 1].refusal(int(self._fault[1]))
 
     def run_kernels(self, first: int, end: int) -> None:
         """The updates come after the last kernel in Python, so one call into C applies them all."""
@@ -125,4 +127,4 @@ class NativeExecutable(HostExecutable):
 
     def _run_in_c(self, first: int, end: int) -> None:
         if check := self._run(self._start + first * KERNEL_BYTES, self._start + end * KERNEL_BYTES):
-            raise self._refusal(check)
+            self._fail(check)

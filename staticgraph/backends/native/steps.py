@@ -45,7 +45,12 @@ class StepsKernel:
         length = int(self.op.loop.length)
         step_tasks = min(length, 4 * TASKS_PER_THREAD * len(lanes)) if self.op.shares_steps and len(lanes) > 1 else 0
         params = contract.Loop(
-            length=length, reverse=self.op.loop.reverse, lane_count=len(lanes), step_tasks=step_tasks, lanes=lanes
+            length=length,
+            reverse=self.op.loop.reverse,
+            is_long=self.op.is_long,
+            lane_count=len(lanes),
+            step_tasks=step_tasks,
+            lanes=lanes,
         )
         return Launch(Parts(entry=Part(function=Unit("sg_run_loop", "loop.h"), args=self.args)), params, len(lanes))
 

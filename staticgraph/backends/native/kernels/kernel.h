@@ -82,6 +82,9 @@ struct sg_runner {
     void (*parallel)(const sg_kernel *kernel, sg_task *task, sg_int count);
     /* Runs kernels up to `end`. Returns 0, or the number of an index check that failed; no kernel has run after it. */
     sg_int (*run)(const sg_kernel *kernel, const sg_kernel *end);
+    /* For long loops: `parallel` that polls while it waits, and the poll, which fails the call if a signal says so. */
+    void (*parallel_polling)(const sg_kernel *kernel, sg_task *task, sg_int count);
+    void (*poll)(const sg_kernel *kernel);
 };
 
 /* Element [line][r][c] of the tile is row `row + line * line_step + r * row_step`, column `column + c`, of a tensor. */

@@ -26,7 +26,9 @@ static void sg_lane_task(const sg_kernel *k, sg_int task, sg_int thread) {
     for (sg_int step = first; step < (lane->limit ? (sg_int)*lane->limit : end); step++, skipped = lane->setup) {
         const sg_int row = p->reverse ? (lane->limit ? (sg_int)*lane->limit : p->length) - 1 - step : step;
         for (const sg_window *w = lane->ports; w->bytes; w++) *(void **)w->place = sg_window_start(k, w) + row * w->stride;
-        if (job->runner->run(lane->kernels + skipped, lane->kernels + lane->count)) return;
+        job->runner->run(lane->kernels + skipped, lane->kernels + lane->count);
+        if (p->is_long) job->runner->poll(k);
+        if (SG_SHARED_LOAD(k->fault)) return;
     }
     for (const sg_window *w = lane->ends; w->bytes; w++) sg_memcpy(sg_window_start(k, w), w->place, w->bytes);
 }
@@ -36,5 +38,7 @@ SG_EXPORT void sg_run_loop(const sg_kernel *k, const sg_runner *runner) {
     char is_set_up[SG_MOST_THREADS];
     sg_memset(is_set_up, 0, p->lane_count);
     const sg_loop_job job = {*k, runner, is_set_up};
-    runner->parallel(&job.kernel, sg_lane_task, p->step_tasks ? p->step_tasks : p->lane_count);
+    const sg_int tasks = p->step_tasks ? p->step_tasks : p->lane_count;
+    if (p->is_long) runner->parallel_polling(&job.kernel, sg_lane_task, tasks);
+    else runner->parallel(&job.kernel, sg_lane_task, tasks);
 }

@@ -4,8 +4,7 @@
  *
  * Each thread owns a range of a job's tasks, and steals from the others when it is done. The caller waits only for
  * tasks that were begun, so a worker that has lost its core to another process delays nothing else. */
-#include "runtime.h"
-#include "threads.h"
+#include "signals.h"
 
 #define SG_SPIN_NANOSECONDS 300000
 
@@ -74,7 +73,7 @@ static void sg_start_workers(sg_int wanted) {
     while (sg_pool.workers < wanted && sg_start_worker(sg_pool.workers + 1)) sg_pool.workers++;
 }
 
-static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count) {
+SG_INLINE void sg_run_job(const sg_kernel *kernel, sg_task *task, sg_int count, const int polls) {
     const sg_int threads = SG_MIN(kernel->threads, count);
     if (threads <= 1 || __atomic_exchange_n(&sg_pool.busy, 1, __ATOMIC_ACQUIRE)) {
         for (sg_int index = 0; index < count; index++) task(kernel, index, 0);
@@ -94,6 +93,12 @@ static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count) {
         sg_unlock();
     }
     sg_work(0);
-    for (sg_int spins = 0; __atomic_load_n(&sg_pool.done, __ATOMIC_ACQUIRE) < count;) sg_wait_a_little(&spins);
+    for (sg_int spins = 0; __atomic_load_n(&sg_pool.done, __ATOMIC_ACQUIRE) < count;) {
+        sg_wait_a_little(&spins);
+        if (polls) sg_poll(kernel);
+    }
     __atomic_store_n(&sg_pool.busy, 0, __ATOMIC_RELEASE);
 }
+
+static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count) { sg_run_job(kernel, task, count, 0); }
+static void sg_parallel_polling(const sg_kernel *kernel, sg_task *task, sg_int count) { sg_run_job(kernel, task, count, 1); }

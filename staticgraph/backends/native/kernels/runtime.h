@@ -2,9 +2,11 @@
 #include "denormals.h"
 
 static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count);
+static void sg_parallel_polling(const sg_kernel *kernel, sg_task *task, sg_int count);
+static void sg_poll(const sg_kernel *kernel);
 
 static sg_int sg_run_kernels(const sg_kernel *kernel, const sg_kernel *end) {
-    static const sg_runner runner = {sg_parallel, sg_run_kernels};
+    static const sg_runner runner = {sg_parallel, sg_run_kernels, sg_parallel_polling, sg_poll};
     const sg_u64 callers_mode = sg_get_mode();
     sg_int failed = 0;
     for (sg_int flush = -1; kernel < end && !failed; kernel++) {

@@ -4,3 +4,6 @@
 static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count) {
     for (sg_int index = 0; index < count; index++) task(kernel, index, 0);
 }
+
+static void sg_parallel_polling(const sg_kernel *kernel, sg_task *task, sg_int count) { sg_parallel(kernel, task, count); }
+static void sg_poll(const sg_kernel *kernel SG_UNUSED) {}

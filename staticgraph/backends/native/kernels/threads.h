@@ -1,6 +1,8 @@
 /* threads.h: all that the pool needs from the operating system: threads, one lock with its condition, and a clock. */
 #include "kernel.h"
 
+#define SG_STACK_BYTES (8 << 20) /* As glibc gives. A wide kernel overflows the 128 KB of musl. */
+
 static void sg_worker(sg_int thread);
 SG_UNUSED static void sg_forget_workers(void);
 
@@ -18,6 +20,7 @@ SG_UNUSED static void sg_forget_workers(void);
 SG_SYSTEM void *CreateThread(void *, sg_uint, sg_u32 (*)(void *), void *, sg_u32, sg_u32 *);
 SG_SYSTEM int CloseHandle(void *);
 SG_SYSTEM int SwitchToThread(void);
+SG_SYSTEM sg_u32 GetCurrentThreadId(void);
 SG_SYSTEM void AcquireSRWLockExclusive(void **);
 SG_SYSTEM void ReleaseSRWLockExclusive(void **);
 SG_SYSTEM int SleepConditionVariableSRW(void **, void **, sg_u32, sg_u32);
@@ -26,7 +29,6 @@ SG_SYSTEM int QueryPerformanceCounter(sg_i64 *);
 SG_SYSTEM int QueryPerformanceFrequency(sg_i64 *);
 #define SG_FOREVER 0xFFFFFFFFu
 #define SG_STACK_IS_ONLY_RESERVED 0x10000u
-#define SG_STACK_BYTES (8 << 20) /* As on Linux. */
 
 static void *sg_mutex, *sg_condition;
 #define sg_lock() AcquireSRWLockExclusive(&sg_mutex)
@@ -34,6 +36,7 @@ static void *sg_mutex, *sg_condition;
 #define sg_sleep() SleepConditionVariableSRW(&sg_condition, &sg_mutex, SG_FOREVER, 0)
 #define sg_wake_all() WakeAllConditionVariable(&sg_condition)
 #define sg_yield() SwitchToThread()
+#define sg_thread_id() ((sg_int)GetCurrentThreadId())
 
 static sg_i64 sg_nanoseconds(void) {
     sg_i64 ticks, per_second;
@@ -61,6 +64,7 @@ static pthread_cond_t sg_condition = PTHREAD_COND_INITIALIZER;
 #define sg_sleep() pthread_cond_wait(&sg_condition, &sg_mutex)
 #define sg_wake_all() pthread_cond_broadcast(&sg_condition)
 #define sg_yield() sched_yield()
+#define sg_thread_id() ((sg_int)pthread_self())
 
 static sg_i64 sg_nanoseconds(void) {
     struct timespec now;
@@ -83,9 +87,13 @@ static int sg_start_worker(sg_int thread) {
     sigset_t all, old; /* Signals such as Ctrl-C belong to the program's own threads. */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &old);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, SG_STACK_BYTES);
     pthread_t id;
-    const int started = !pthread_create(&id, 0, sg_thread_main, (void *)thread);
+    const int started = !pthread_create(&id, &attributes, sg_thread_main, (void *)thread);
     if (started) pthread_detach(id);
+    pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &old, 0);
     return started;
 }
