@@ -24,7 +24,7 @@ class ScatterKernel:
         self.threads = machine.threads_for((rows + entries) * (20 + columns / 2))
         slots, slot_bytes = min(rows, self.threads * TASKS_PER_THREAD), totals_bytes(kernel)
         shared = Scratch(slots * slot_bytes)
-        lists = shared.take(8 * (rows + entries))
+        lists = shared.take(8 * (rows + 2 * entries))
         self.params = contract.Scatter(
             rows=rows, columns=columns, entries=entries, slots=slots, slot_bytes=slot_bytes, lists=lists
         )

@@ -4,7 +4,7 @@
 
 static void scatter_task(const sg_kernel *k, sg_int slot, sg_int thread SG_UNUSED) {
     const sg_scatter *p = k->params;
-    const sg_int *const next = (const sg_int *)(k->workspace + p->lists), *const first = next + p->entries;
+    const sg_int *const order = (const sg_int *)(k->workspace + p->lists), *const ends = order + p->entries;
     real values[SG_SCATTER_COLUMNS];
     double sums[SG_SCATTER_COLUMNS];
     sg_block block = {values, 0, 0, 0, 1, 0, 1, 1, 0, 0, k->workspace + slot * p->slot_bytes};
@@ -12,7 +12,8 @@ static void scatter_task(const sg_kernel *k, sg_int slot, sg_int thread SG_UNUSE
         for (block.column = 0; block.column < p->columns; block.column += SG_SCATTER_COLUMNS) {
             const sg_int count = block.columns = SG_MIN(SG_SCATTER_COLUMNS, p->columns - block.column);
             for (sg_int c = 0; c < count; c++) sums[c] = 0;
-            for (block.row = first[row]; block.row >= 0; block.row = next[block.row]) {
+            for (sg_int place = row ? ends[row - 1] : 0; place < ends[row]; place++) {
+                block.row = order[place];
                 sg_run_block(&k->parts.load, &block);
                 for (sg_int c = 0; c < count; c++) sums[c] += values[c];
             }
@@ -24,13 +25,18 @@ static void scatter_task(const sg_kernel *k, sg_int slot, sg_int thread SG_UNUSE
 
 SG_EXPORT void sg_run_scatter(const sg_kernel *k, const sg_runner *runner) {
     const sg_scatter *p = k->params;
-    sg_int *const next = (sg_int *)(k->workspace + p->lists), *const first = next + p->entries;
-    const sg_block indices = {next, 0, 1, 0, 1, 0, p->entries, 1, 0, 1, 0};
+    sg_int *const order = (sg_int *)(k->workspace + p->lists), *const ends = order + p->entries;
+    sg_int *const index = ends + p->rows;
+    const sg_block indices = {index, 0, 1, 0, 1, 0, p->entries, 1, 0, 1, 0};
     sg_run_block(&k->parts.second_load, &indices);
-    for (sg_int row = 0; row < p->rows; row++) first[row] = -1;
-    for (sg_int entry = p->entries; entry-- > 0;) { /* Each index gives way to a link in its row's list. */
-        const sg_int row = next[entry];
-        next[entry] = first[row], first[row] = entry;
+    /* A counting sort, so that a thread reads its own run of the order. Each row's end starts as its start. */
+    for (sg_int row = 0; row < p->rows; row++) ends[row] = 0;
+    for (sg_int entry = 0; entry < p->entries; entry++) ends[index[entry]]++;
+    for (sg_int row = 0, start = 0; row < p->rows; row++) {
+        const sg_int count = ends[row];
+        ends[row] = start;
+        start += count;
     }
+    for (sg_int entry = 0; entry < p->entries; entry++) order[ends[index[entry]]++] = entry;
     sg_run_with_totals(k, runner, scatter_task, p->slots, p->slots);
 }
