@@ -41,6 +41,31 @@ def labelled(call):
 
 
 @idiom
+def a_step_on_the_flattened_weights():  # TRPO
+    net = mlp(4, 5, 2)
+
+    def step(x, y):
+        flat = nn.utils.parameters_to_vector(torch.autograd.grad(T.mse_loss(net(x), y), list(net.parameters())))
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(net.parameters()) - 0.1 * flat, net.parameters())
+
+    return Program(step, [net])
+
+
+@idiom
+def a_scaler_that_is_switched_off():  # nanoGPT
+    net, scaler = mlp(4, 5, 2), torch.amp.GradScaler("cpu", enabled=False)
+    optimizer = sgd(net)
+
+    def step(x, y):
+        scaler.scale(T.mse_loss(net(x), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    return Program(step, [net])
+
+
+@idiom
 def clamping_each_gradient():  # DQN
     net = mlp(4, 5, 2)
     optimizer = torch.optim.RMSprop(net.parameters())

@@ -218,3 +218,16 @@ def test_a_step_keeps_no_batch():
     del x
     gc.collect()
     assert gone() is None
+
+
+def test_new_data_keeps_its_strides_and_its_offset():
+    def make():
+        weight = torch.nn.Parameter(torch.zeros(3, 3))
+
+        def step(x, y):
+            weight.data = x[2:5, 1:].T
+            return weight.detach()[1:], x * 2
+
+        return Program(step, [weight])
+
+    agrees(make)

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import random
+import sys
 import textwrap
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -116,6 +118,13 @@ def test_a_global_of_code_that_belongs_to_no_module(name, form):
         return Fit(scope["Tempered"](4, 3), between=lambda call: scope.update(TEMPERATURE=0.5))
 
     trains_as_eager(make, form)
+
+
+def test_a_global_of_a_module_that_has_replaced_another(monkeypatch):
+    for scale in (2, 3):
+        monkeypatch.setitem(sys.modules, "settings", module := types.ModuleType("settings"))
+        exec(f"SCALE = {scale}\ndef scaled(x): return x * SCALE", vars(module))
+        assert sg.compile_torch(module.scaled, backend="numpy")(torch.ones(1)).item() == scale
 
 
 @dataclasses.dataclass(slots=True)
@@ -232,3 +241,24 @@ def test_a_rate_that_is_a_tensor_and_a_group_that_joins_late(form):
         return Fit(net, optimizer=optimizer, between=between)
 
     trains_as_eager(make, form)
+
+
+def test_an_optimizer_inside_a_wrapper_that_steps_through_a_weak_proxy(form):
+    """As Lightning's does."""
+
+    class Strategy:
+        def step(self, optimizer):
+            optimizer.step(lambda: None)
+
+    class Wrapped(torch.optim.AdamW):
+        def __init__(self, inner, strategy):
+            self.inner, self.strategy = inner, weakref.proxy(strategy)
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def step(self):
+            self.strategy.step(self.inner)
+
+    strategy = Strategy()
+    trains_as_eager(lambda: Fit(net := Net(), optimizer=Wrapped(torch.optim.AdamW(net.parameters()), strategy)), form)

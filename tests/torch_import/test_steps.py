@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import staticgraph as sg
+from tests.torch_import import twins
 
 nn, T = torch.nn, torch.nn.functional
 
@@ -256,3 +257,16 @@ def test_the_entry_called_loss_is_what_a_dict_trains():
     before = model.bias.item()
     sg.compile_torch(model, torch.optim.SGD(model.parameters(), 0.1), loss_fn)(torch.ones(5, 4))
     assert model.bias.item() == pytest.approx(before - 0.1 * 5)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_an_encoder_in_evaluation_gives_zeros_for_padding_only_where_pytorch_does(additive):
+    masks = torch.tensor([[[0, 0, 1], [0, 0, 0]], [[1, 0, 0], [0, 0, 1]], [[0, 1, 1], [0, 0, 1]]]).bool()
+
+    def make():
+        layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        encoder = torch.nn.TransformerEncoder(layer, 2, torch.nn.LayerNorm(4)).eval()
+        step = torch.no_grad()(lambda x, mask: encoder(x, src_key_padding_mask=mask * -1e9 if additive else mask))
+        return twins.Program(step, [], lambda call: (torch.randn(2, 3, 4), masks[call % 3]))
+
+    twins.agrees(make)

@@ -39,8 +39,8 @@ def compile_torch(
     ``clip_norm`` is that of ``clip_grad_norm_``. In both forms, ``options`` are those of ``sg.compile``.
     """
     _require_torch("compile_torch")
-    from staticgraph.importers.torch.short_form import training_step
-    from staticgraph.importers.torch.step import TorchStep
+    from staticgraph.importers.torch.running.short_form import training_step
+    from staticgraph.importers.torch.running.step import TorchStep
 
     if optimizer is not None or loss_fn is not None or clip_norm is not None:
         return TorchStep(training_step(model, optimizer, loss_fn, clip_norm), options)

@@ -10,14 +10,14 @@ import torch
 from torch.utils import _pytree as tree
 
 from staticgraph.errors import ArgumentError, Error
+from staticgraph.importers.torch.capture.stand_ins import refuse
+from staticgraph.importers.torch.capture.tracing import Trace, new_entry
 from staticgraph.importers.torch.convert import Converter
 from staticgraph.importers.torch.early import Early
 from staticgraph.importers.torch.places import DEPENDS_ON_DATA, refusal
 from staticgraph.importers.torch.sizes import Sizes, truths_of, value_of
-from staticgraph.importers.torch.stand_ins import refuse
-from staticgraph.importers.torch.tape import SYMBOLIC, Layout, Node, Output, Own, nodes_behind
+from staticgraph.importers.torch.tape import SYMBOLIC, Node, Output, Own, nodes_behind
 from staticgraph.importers.torch.tensors import array_of
-from staticgraph.importers.torch.tracing import Trace, new_entry
 from staticgraph.ir.sizes import Shape, differ
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import expect
@@ -60,8 +60,6 @@ class Forward:
         self._stored: dict[Node, Tensor] = {}
         self.shapes: list[Any] = [tuple(x.shape) for x in examples]  # With symbols for the free sizes.
         for place, (node, x) in enumerate(zip(tape.inputs, trace.examples, strict=True)):
-            if place in trace.temporaries and isinstance(node.layout, Layout):
-                raise ArgumentError(f"from_torch: {trace.input_names[place]} changes from call to call")
             if isinstance(x, torch.Tensor) and x in places:
                 self._arguments[node], self.shapes[places[x]] = places[x], node.layout.shape
             elif isinstance(x, torch.Tensor):

@@ -12,6 +12,7 @@ from torch.utils import _pytree as tree
 
 from staticgraph.errors import ArgumentError, DTypeError, Error, ShapeError
 from staticgraph.importers.torch.forward import Forward, trace_modes
+from staticgraph.importers.torch.places import positional_names
 from staticgraph.importers.torch.sizes import NeedsNumbers, value_of
 from staticgraph.importers.torch.tensors import array_of, dtype_of
 from staticgraph.ir.sizes import Dim, named
@@ -26,8 +27,7 @@ from staticgraph.runtime.state import Variable
 
 def _input_names(function: Any, args: Any) -> list[str]:
     """For each tensor among the arguments, the name of its parameter and the keys that lead to it."""
-    parameters = inspect.signature(function).parameters.values()
-    own = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    own = positional_names(function)
     by_name = {own[place] if place < len(own) else f"input_{place}": value for place, value in enumerate(args)}
     paths = (path for path, leaf in tree.tree_leaves_with_path(by_name) if isinstance(leaf, torch.Tensor))
     return [".".join(str(*dataclasses.astuple(key)) for key in path) for path in paths]
@@ -86,6 +86,10 @@ class TorchModel(Module):
         self._members: dict[str, Variable] = {}
         variables: dict[torch.Tensor, Tensor] = {}
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            if torch.nn.parameter.is_lazy(tensor):
+                raise ArgumentError(f"from_torch: {name} has no shape yet; call the module once first")
+            if tensor._backward_hooks:
+                raise ArgumentError(f"from_torch: {name} has a backward hook; change its gradient after sg.grad")
             is_weight = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
             variables[tensor] = self._members[name] = Variable(array_of(tensor, name), trainable=is_weight)
             self._members[name].frozen = is_weight and not tensor.requires_grad

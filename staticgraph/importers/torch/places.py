@@ -35,6 +35,16 @@ def innermost(frames: Iterable[tuple[str, int]]) -> Origin:
     return Origin(Layer(), *(own[-1] if own else current_origin()[1:3]))
 
 
+def positional_names(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(
+            function.forward if isinstance(function, torch.nn.Module) else function
+        ).parameters
+    except ValueError:  # A function in C.
+        return []
+    return [p.name for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
 def _dotted(path: str) -> str:
     return re.sub(r"\[(?:'([^']*)'|(\d+))\]", r".\1\2", _MEMBER.sub(r".\1", path))
 
@@ -44,8 +54,7 @@ class Names:
 
     def __init__(self, function: Any, scope: Mapping[str, Any]) -> None:
         self._scope = dict(scope)
-        parameters = inspect.signature(function).parameters.values()
-        self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._positional = positional_names(function)
 
     def of(self, text: str) -> str:
         """With each such name as the user's code has it: ``model.head``."""

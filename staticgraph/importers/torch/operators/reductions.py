@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -32,15 +31,6 @@ def _reducing(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return reshape(formula(x, _axes(x, dims if isinstance(dims, int | list) else None)), call.shape)
 
     return convert
-
-
-def _extreme(reduce: Callable[..., Tensor], x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Tied elements share the gradient."""
-    best = reduce(x, axes, keepdims=True)
-    if not is_float(x.dtype):
-        return best
-    fixed, ties = F.stop_gradient(best), F.sum(cast(F.equal(x, best), x.dtype), axes, keepdims=True)
-    return fixed + F.where(F.isfinite(best), best - fixed, 0) / F.maximum(ties, 1)
 
 
 def _along_one_axis(formula: Callable[..., Any]) -> Callable[..., list[Tensor]]:
@@ -87,11 +77,7 @@ def _deviation(call: Call, *args: Any) -> list[Tensor]:
 def _norm(call: Call, x: Tensor, order: float, dims: Any, *rest: Any) -> Tensor:
     x, axes = call.promoted(x), _axes(x, dims)
     if order == 0 or math.isinf(order):
-        y = (
-            _extreme(F.max if order > 0 else F.min, abs(x), axes)
-            if order
-            else F.sum(cast(F.not_equal(x, 0), x.dtype), axes)
-        )
+        y = (F.max if order > 0 else F.min)(abs(x), axes) if order else F.sum(cast(F.not_equal(x, 0), x.dtype), axes)
     else:
         y = F.norm(x, order, axes) if order >= 1 else F.sum(abs(x) ** order, axes) ** (1 / order)
     return reshape(y, call.shape)
@@ -136,8 +122,8 @@ add_rows(
         "sum sum.dim_IntList": F.sum,
         "mean mean.dim": F.mean,
         "prod prod.dim_int": lambda x, axes: F.prod(_floats(x), axes),
-        "amax max": functools.partial(_extreme, F.max),
-        "amin min": functools.partial(_extreme, F.min),
+        "amax max": F.max,
+        "amin min": F.min,
         "logsumexp": F.logsumexp,
     },
     _reducing,

@@ -12,9 +12,9 @@ from torch._functorch.autograd_function import autograd_function_apply
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from staticgraph.errors import ArgumentError, Error
-from staticgraph.importers.torch import stand_ins
+from staticgraph.importers.torch.capture import stand_ins
+from staticgraph.importers.torch.capture.recording import Recorder
 from staticgraph.importers.torch.places import DEPENDS_ON_DATA, Names, refusal
-from staticgraph.importers.torch.recording import Recorder
 from staticgraph.importers.torch.tape import SYMBOLIC, Backward, Layout, Node, Output, Own, Tape, leaves, symbols_in
 
 # Below autograd, these would give values without derivatives.
@@ -68,6 +68,7 @@ class _Lowering:
     def _set_data(self, node: fx.Node, x: torch.Tensor, data: torch.Tensor) -> None:
         self.recorder.read(data)
         self.recorder.bind(x, self.recorder.alias(x).with_data(self.recorder.alias(data)))
+        x.data = data  # For its strides and offset.
 
     def _grad(
         self,
@@ -215,7 +216,7 @@ def lower(module: fx.GraphModule, examples: Sequence[Any], fake_mode: Any, names
             moved = {
                 node: lowering.output(x, x)
                 for node, x in tensors.items()
-                if recorder.alias(x).memory is not memories[node]
+                if recorder.alias(x).memory is not memories[node] or not recorder.alias(x).is_whole
             }
     except GuardOnDataDependentSymNode as error:
         raise refusal(recorder.origin, DEPENDS_ON_DATA) from error

@@ -23,12 +23,12 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 
 from staticgraph.errors import Error
-from staticgraph.importers.torch.hooks import standing_in
-from staticgraph.importers.torch.inspection import carried_values, member_names
-from staticgraph.importers.torch.lowering import lower
+from staticgraph.importers.torch.capture.hooks import standing_in
+from staticgraph.importers.torch.capture.inspection import carried_values, member_names
+from staticgraph.importers.torch.capture.lowering import lower
+from staticgraph.importers.torch.capture.stand_ins import begin, finish
 from staticgraph.importers.torch.places import DEPENDS_ON_DATA, Names, innermost, refusal
 from staticgraph.importers.torch.sizes import conditions_of
-from staticgraph.importers.torch.stand_ins import begin, finish
 from staticgraph.importers.torch.tape import Layout, Tape
 
 SETTINGS = {
@@ -78,19 +78,6 @@ def _freeing(axes: Sequence[tuple[torch.Tensor, set[int]]]) -> Iterator[None]:
             vars(x).pop(FREE_AXES, None)
 
 
-@contextlib.contextmanager
-def _without_choice_of_kernels() -> Iterator[None]:
-    """A fake convolution asks which library would run it, and would make the batch size a condition of the trace."""
-    onednn, nnpack = torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled()
-    try:
-        torch._C._set_mkldnn_enabled(False)
-        torch._C._set_nnpack_enabled(False)
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(onednn)
-        torch._C._set_nnpack_enabled(nnpack)
-
-
 def _refusal(error: Exception) -> Error:
     stack = getattr(error, "real_stack", None) or getattr(error, "user_stack", None) or ()
     where = innermost((frame.filename, frame.lineno or 0) for frame in stack)
@@ -99,9 +86,8 @@ def _refusal(error: Exception) -> Error:
         return refusal(where, DEPENDS_ON_DATA)
     explanation = re.search(r"Explanation: (.*)", said)
     why = said.partition("\n")[0] + (f": {explanation[1]}" if explanation else "")
-    return refusal(
-        where, why if isinstance(error, Error | torch._dynamo.exc.Unsupported) else f"{type(error).__name__}: {why}"
-    )
+    is_explained = isinstance(error, Error | torch._dynamo.exc.Unsupported)
+    return refusal(where, why if is_explained else f"{type(error).__name__}: {why}")
 
 
 class _Guards(CheckFunctionManager):
@@ -139,7 +125,7 @@ class Trace:
         self.tape = Tape([], [], {}, {}, [], {}, set(), {}, {})
         self.examples: list[Any] = []  # The graph's inputs in this call.
         self.input_names: list[str] = []
-        self.temporaries: set[int] = set()  # The inputs that are new in each call: numbers as tensors, and gradients.
+        self.temporaries: set[int] = set()  # The inputs that are new in each call: numbers, arrays and gradients.
         self.carried: list[str] = []  # Without replays: the Python values that it reads and then changes.
         names, members = self._names(call), dict[int, str]()
 
@@ -151,7 +137,6 @@ class Trace:
             standing_in(at_the_end=inspect),
             torch._dynamo.config.patch(**SETTINGS, replay_side_effects=replays),
             torch.fx.experimental._config.patch(backed_size_oblivious=allows_ones),
-            _without_choice_of_kernels(),
             get_metrics_context(),
             dynamo_timed("staticgraph"),
             compile_context(CompileContext(convert_frame.get_compile_id({}))),
@@ -165,9 +150,8 @@ class Trace:
                 self._describe_inputs(arguments, members, names)
             self.free_axes = _free_axes(self.tape)
             self.conditions = conditions_of(output.shape_env, self.free_axes, allows_ones)
-            for symbol in [*output.shape_env.backed_var_to_val] if allows_ones else ():
-                if symbol.is_integer and output.shape_env.backed_var_to_val[symbol] > 1:
-                    output.shape_env.evaluate_expr(symbol >= 2)
+            if allows_ones:
+                _guard_against_ones(output.shape_env)
             self.guards = _Guards(entry, output)  # Last, since the steps before add conditions on sizes.
         self.guards.holds = self.guards.guard_manager.root.check
         self._code = traced.bytecode
@@ -194,7 +178,7 @@ class Trace:
         for place, argument in enumerate(arguments):
             name = members.get(id(self.examples[place])) or names.of(argument.source.name)
             self.input_names.append(f"{name}_{place}" if name in self.input_names else name)
-            if argument.pass_arg_as_tensor or argument.source.name.endswith(".grad"):
+            if argument.pass_arg_as_tensor or re.search(r"\.grad$|^___from_numpy", argument.source.name):
                 self.temporaries.add(place)
 
     def with_graph(self, graph: Callable[..., Any]) -> Callable[..., Any]:
@@ -210,6 +194,12 @@ class Trace:
             return "an object that it used is gone"
         said = failed[0].partition("  #")[0].strip()
         return f"this no longer holds: {self._names(call).of(said)}"
+
+
+def _guard_against_ones(shape_env: Any) -> None:
+    for symbol, example in list(shape_env.backed_var_to_val.items()):
+        if symbol.is_integer and example > 1:
+            shape_env.evaluate_expr(symbol >= 2)
 
 
 def _free_axes(tape: Tape) -> dict[Any, tuple[int, int]]:

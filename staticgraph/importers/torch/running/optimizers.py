@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,64 +13,16 @@ import torch
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError
 from staticgraph.importers.torch.operators.table import in_dtype
-from staticgraph.importers.torch.sharing import Shared, fed_state
+from staticgraph.importers.torch.optimizer_kinds import flags_of, kind_of, numbers_of
+from staticgraph.importers.torch.running.sharing import Shared, fed_state
 from staticgraph.ir.dtypes import FLOAT64, DType
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.shaping import reshape
 from staticgraph.optim import formulas
 
-
-class _Kind(NamedTuple):
-    formula: formulas.Formula
-    numbers: tuple[str, ...]  # Beside the rate and the weight decay.
-    flags: tuple[str, ...]  # Beside maximize.
-    slots: dict[str, str]  # PyTorch's name for each.
-
-
-_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq", "u": "exp_inf", "mu_product": "mu_product"}
-_AVERAGES = {"ms": "square_avg", "mg": "grad_avg", "ms_step": "acc_delta", "v": "momentum_buffer"}
-_DECOUPLED = "decoupled_weight_decay"
-_KINDS = {
-    torch.optim.SGD: _Kind(formulas.sgd, ("momentum", "dampening"), ("nesterov",), _AVERAGES),
-    torch.optim.Adam: _Kind(formulas.adam, ("eps", "betas"), ("amsgrad", _DECOUPLED), _MOMENTS),
-    torch.optim.NAdam: _Kind(formulas.nadam, ("eps", "momentum_decay", "betas"), (_DECOUPLED,), _MOMENTS),
-    torch.optim.RAdam: _Kind(formulas.radam, ("eps", "betas"), (_DECOUPLED,), _MOMENTS),
-    torch.optim.Adamax: _Kind(formulas.adamax, ("eps", "betas"), (), _MOMENTS),
-    torch.optim.RMSprop: _Kind(formulas.rmsprop, ("eps", "alpha", "momentum"), ("centered",), _AVERAGES),
-    torch.optim.Adagrad: _Kind(formulas.adagrad, ("eps", "lr_decay"), (), {"sum": "sum"}),
-    torch.optim.Adadelta: _Kind(formulas.adadelta, ("eps", "rho"), (), _AVERAGES),
-}
-_STEPS = {inspect.unwrap(kind.step) for kind in _KINDS}
 _ADD_TERMS = ("weight_decay", "momentum", "dampening", "lr_decay")  # At zero, a formula leaves their term out.
 _NO_STATE: dict[str, Any] = {}
-
-
-def is_fused_step(function: Any) -> bool:
-    """Only the innermost wrapper counts. Dynamo traces those around it, and so the hooks and a subclass's own code."""
-    if function.__code__.co_name != "_use_grad":
-        return False
-    if function.__wrapped__ not in _STEPS:
-        fused = ", ".join(kind.__name__ for kind in _KINDS)
-        raise ArgumentError(f"{function.__qualname__} is not supported, but AdamW, {fused} are")
-    return True
-
-
-def _kind_of(optimizer: Any) -> _Kind:
-    return next(_KINDS[kind] for kind in type(optimizer).__mro__ if kind in _KINDS)
-
-
-def _numbers_of(optimizer: Any) -> tuple[str, ...]:
-    return "lr", "weight_decay", *_kind_of(optimizer).numbers
-
-
-def _flags_of(optimizer: Any) -> tuple[str, ...]:
-    return "maximize", "differentiable", *_kind_of(optimizer).flags
-
-
-def settings_of(optimizer: Any) -> tuple[str, ...]:
-    """The keys of a group that a step reads."""
-    return *_numbers_of(optimizer), *_flags_of(optimizer)
 
 
 class _Counts:
@@ -106,17 +57,17 @@ class Updates:
     """What one function does with one optimizer. A weight is known by its place among the function's ``inputs``."""
 
     def __init__(self, optimizer: Any, label: str, inputs: Sequence[Any], names: Sequence[str], shared: Shared) -> None:
-        self.shared, self._optimizer, self._kind = shared, optimizer, _kind_of(optimizer)
+        self.shared, self._optimizer, self._kind = shared, optimizer, kind_of(optimizer)
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         held = set(weights)
         self._inputs = {place: x for place, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x in held}
         self._names, self._label = names, label
         self._slots: dict[tuple[int, str], torch.Tensor] = {}
         self._fresh: list[tuple[int, str]] = []  # The optimizer gets these with the first call.
-        self._keys = _numbers_of(optimizer)
+        self._keys = numbers_of(optimizer)
         self._has_betas = "betas" in self._keys
         self._read_numbers = operator.itemgetter(*(key for key in self._keys if key != "betas"))
-        self._read_switches = operator.itemgetter(*_flags_of(optimizer), *(k for k in self._keys if k in _ADD_TERMS))
+        self._read_switches = operator.itemgetter(*flags_of(optimizer), *(k for k in self._keys if k in _ADD_TERMS))
         self._form = self._current_form()
         shape = len(optimizer.param_groups), len(self._keys) + self._has_betas
         self._numbers = fed_state(np.zeros(shape), f"{label}.numbers")
@@ -133,7 +84,7 @@ class Updates:
     def _settings(self, place: int, assigned: Mapping[str, Any]) -> tuple[formulas.Settings, bool]:
         """Those of a group, and whether it maximizes."""
         group, row = {**self._optimizer.param_groups[place], **assigned}, self._numbers[place]
-        flags: dict[str, Any] = {key: bool(group[key]) for key in _flags_of(self._optimizer)}
+        flags: dict[str, Any] = {key: bool(group[key]) for key in flags_of(self._optimizer)}
         if flags.pop("differentiable"):
             raise ArgumentError("an optimizer with differentiable=True is not supported")
 

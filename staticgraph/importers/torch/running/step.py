@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -14,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from staticgraph.errors import ArgumentError
-from staticgraph.importers.torch.runner import Runner
-from staticgraph.importers.torch.tracing import Trace, new_entry
+from staticgraph.importers.torch.capture.tracing import Trace, new_entry
+from staticgraph.importers.torch.running.runner import Runner
 from staticgraph.ir.origin import warn_user
 from staticgraph.runtime.function import Function, compile
 
@@ -80,14 +81,18 @@ class TorchStep:
         if _is_being_traced():  # One compiled function calls another.
             return self._function(*args, **kwargs)
         call = {"function": self._function, "args": args, "kwargs": kwargs}
-        with self._lock:
-            traced = self._traced[0] if self._traced and self._traced[0].trace.guards.holds(call) else self._find(call)
-            return traced.run(self._function, args, kwargs)
+        try:
+            with self._lock:
+                is_latest = self._traced and self._traced[0].trace.guards.holds(call)
+                return (self._traced[0] if is_latest else self._find(call)).run(self._function, args, kwargs)
+        except KeyboardInterrupt:  # On Python 3.14 it can land after `with` has taken the lock, but before the block.
+            with contextlib.suppress(RuntimeError):
+                self._lock.release()
+            raise
 
     def _find(self, call: Mapping[str, Any]) -> _Traced:
-        found = next((traced for traced in self._traced[1:] if traced.trace.guards.holds(call)), None) or self._trace(
-            call
-        )
+        earlier = (traced for traced in self._traced[1:] if traced.trace.guards.holds(call))
+        found = next(earlier, None) or self._trace(call)
         self._traced = [found, *(traced for traced in self._traced if traced is not found)][:KEPT]
         return found
 

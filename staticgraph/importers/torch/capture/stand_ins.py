@@ -1,7 +1,7 @@
 """What Dynamo traces in place of the parts of PyTorch at which it would break the graph.
 
 A stand-in is plain Python, which Dynamo inlines with its usual guards and side effects. Where Python cannot say what
-is needed, it calls a primitive: a function without a body, whose meaning in the trace ``hooks.py`` gives.
+is needed, it calls a primitive: a function without a body, whose meaning in the trace ``primitives.py`` gives.
 """
 
 from __future__ import annotations
@@ -214,6 +214,25 @@ def untracked_checkpoint(function: Callable[..., Any], *args: Any, **options: An
 
 def nothing(*args: Any, **kwargs: Any) -> None:
     return None
+
+
+def encoder_forward(
+    encoder: Any, src: torch.Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+) -> Any:
+    """In evaluation PyTorch drops padding that comes last in every row, and gives zeros there."""
+    first, padding = encoder.layers[0], src_key_padding_mask
+    may_drop = torch.backends.mha._is_fastpath_enabled and encoder.use_nested_tensor and not first.training
+    needs_gradient = torch.is_grad_enabled() and any([x.requires_grad for x in (src, *first.parameters())])  # noqa: C419
+    if padding is None or mask is not None or src.dim() != 3 or needs_gradient or not may_drop:
+        return torch.nn.TransformerEncoder.forward(encoder, src, mask, padding, is_causal)
+    dropped = padding != 0
+    is_last = (dropped[:, 1:] | ~dropped[:, :-1]).all()
+    if not encoder.mask_check:
+        torch._assert_async(is_last, "the padding must come last, with mask_check=False")
+    for layer in encoder.layers:
+        src = layer(src, src_key_padding_mask=padding)
+    src = src.masked_fill(dropped[..., None] & is_last, 0)
+    return src if encoder.norm is None else encoder.norm(src)
 
 
 def is_said_to_be_causal(mask: Any, is_causal: Any = None, size: Any = None) -> bool:

@@ -16,7 +16,7 @@ import torch
 
 import staticgraph.functions as F
 from staticgraph.backends.storage import Clock
-from staticgraph.importers.torch.sharing import Borrowed, address_of, fed_state
+from staticgraph.importers.torch.running.sharing import Borrowed, address_of, fed_state
 from staticgraph.ir.dtypes import INT32, UINT8
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast

@@ -6,6 +6,7 @@ that have a converter, and has PyTorch decompose the others. An operator that wr
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from staticgraph.errors import ArgumentError
-from staticgraph.importers.torch.aliasing import Alias, View
+from staticgraph.importers.torch.capture.aliasing import Alias, View
 from staticgraph.importers.torch.operators import CONVERTERS, name_of
 from staticgraph.importers.torch.operators.rewrites import REWRITES, for_each
 from staticgraph.importers.torch.tape import SYMBOLIC, Layout, Node, Own, leaves, mapped, symbols_in
@@ -128,7 +129,9 @@ class Recorder(TorchDispatchMode):
             return function(*args, **kwargs)
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
-        operands, result = _by_position(op, args, kwargs), op(*args, **kwargs)
+        # A fake convolution asks which library would run it, and would make the batch size a condition of the trace.
+        with self.shape_env.suppress_guards() if name_of(op) == "convolution" else contextlib.nullcontext():
+            operands, result = _by_position(op, args, kwargs), op(*args, **kwargs)
         layout, is_several = _layouts(result), isinstance(result, list | tuple)
         self.structural += [own.shape for own in (layout if is_several else [layout]) if own is not None]
         if name_of(op) != "select.int":  # Its index may be a tensor.

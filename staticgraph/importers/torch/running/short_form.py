@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from staticgraph.errors import DTypeError
 from staticgraph.functions.checks import within
-from staticgraph.importers.torch.stand_ins import all_weights, backward, refuse
+from staticgraph.importers.torch.capture.stand_ins import all_weights, backward, refuse
 
 
 def _loss_in(result: Any) -> Any:

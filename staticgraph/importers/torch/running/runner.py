@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from staticgraph.errors import Error
-from staticgraph.importers.torch.building import Built, Roles
+from staticgraph.importers.torch.capture.tracing import Trace
 from staticgraph.importers.torch.early import Early
-from staticgraph.importers.torch.overlap import Spans
-from staticgraph.importers.torch.results import Results
+from staticgraph.importers.torch.running.building import Built, Roles
+from staticgraph.importers.torch.running.overlap import Spans
+from staticgraph.importers.torch.running.results import Results
 from staticgraph.importers.torch.tape import Layout, Own, nodes_behind, symbols_in
 from staticgraph.importers.torch.tensors import checked_dtype
-from staticgraph.importers.torch.tracing import Trace
 from staticgraph.ir.sizes import named
 from staticgraph.runtime.function import Function
 
