@@ -77,9 +77,9 @@ class Results:
             return [*map(torch.from_numpy, arrays[: len(self._outputs)])]
         tensors = [*map(torch.from_numpy, arrays)]
         rest = iter(tensors[len(self._returned) :])
-        with torch.no_grad():
-            for place in self._written:
-                inputs[place].copy_(next(rest))
+        for place in self._written:  # copy_ would wake PyTorch's threads, which then spin on our cores.
+            inputs[place].detach().numpy()[...] = next(rest).numpy()
+        torch._C._increment_version([inputs[place] for place in self._written])
         results = []
         for x in self._outputs:
             if isinstance(x, Output):
