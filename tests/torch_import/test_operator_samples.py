@@ -16,7 +16,7 @@ DEPEND_ON_DATA = """argwhere combinations corrcoef cov masked_select narrow nn.f
 nn.functional.gaussian_nll_loss nonzero"""
 OTHERS = """angle as_strided_scatter cummax cummin frexp histc i0 logcumsumexp mode nanmedian nextafter
 nn.functional.embedding nn.functional.linear_cross_entropy.chunked_none nn.functional.pdist nn.functional.rrelu
-nonzero_static stft"""  # The embedding's sample has max_norm.
+nonzero_static sgn stft"""  # The embedding's sample has max_norm.
 REFUSED = {*FACTORIZATIONS.split(), *DEPEND_ON_DATA.split(), *OTHERS.split()}
 OPERATORS = [
     info

@@ -270,3 +270,16 @@ def test_an_encoder_in_evaluation_gives_zeros_for_padding_only_where_pytorch_doe
         return twins.Program(step, [], lambda call: (torch.randn(2, 3, 4), masks[call % 3]))
 
     twins.agrees(make)
+
+
+def test_the_margin_loss_of_a_lone_example_has_no_batch_axis():
+    loss, labels = nn.MultiLabelMarginLoss(reduction="none"), torch.tensor([2, 0, -1, 0])
+    twins.agrees(lambda: twins.Program(loss, [], lambda call: (torch.randn(4), labels)))
+
+
+@pytest.mark.parametrize(
+    ("function", "raised"), [(lambda x: {}["key"], "KeyError\\('key"), (lambda x: x @ x[1:], "RuntimeError")]
+)
+def test_an_error_in_the_users_code_is_named(function, raised):
+    with pytest.raises(sg.Error, match=f"test_steps.py:{function.__code__.co_firstlineno} raises {raised}"):
+        sg.compile_torch(function)(torch.ones(3))

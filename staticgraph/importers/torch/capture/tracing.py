@@ -22,7 +22,7 @@ from torch._dynamo.utils import dynamo_timed, get_metrics_context
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 
-from staticgraph.errors import Error
+from staticgraph.errors import ArgumentError, Error
 from staticgraph.importers.torch.capture.hooks import standing_in
 from staticgraph.importers.torch.capture.inspection import carried_values, member_names
 from staticgraph.importers.torch.capture.lowering import lower
@@ -84,6 +84,8 @@ def _refusal(error: Exception) -> Error:
     said = str(error).strip()
     if re.search(r"data[- ]dependent|dynamic (?:output )?shape", said, re.IGNORECASE):
         return refusal(where, DEPENDS_ON_DATA)
+    if raised := re.search(r"(?:raised exception|got) (\w+\(.*\))$", said, re.MULTILINE):  # As eager code would.
+        return ArgumentError(f"{where} raises {raised[1]}")
     explanation = re.search(r"Explanation: (.*)", said)
     why = said.partition("\n")[0] + (f": {explanation[1]}" if explanation else "")
     is_explained = isinstance(error, Error | torch._dynamo.exc.Unsupported)

@@ -124,6 +124,12 @@ def _median(x: torch.Tensor) -> Any:
     return middle + moving if x.is_floating_point() else middle
 
 
+def _multilabel_margin(x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
+    """PyTorch's decomposition gives a lone example a batch axis."""
+    loss = aten.multilabel_margin_loss_forward(x, target, reduction)[0]
+    return loss if x.ndim == 2 else loss.sum()
+
+
 def _squeeze(x: torch.Tensor, dims: Any = None) -> Any:
     """Its shape depends on whether a free size is 1, which PyTorch does not note."""
     for dim in range(x.ndim) if dims is None or not x.ndim else [dims] if isinstance(dims, int) else dims:
@@ -139,6 +145,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "embedding_bag": _embedding_bag,
     "embedding_bag.padding_idx": _embedding_bag,
     "median": _median,
+    "multilabel_margin_loss": _multilabel_margin,
     "squeeze": _squeeze,
     "squeeze.dims": _squeeze,
     "squeeze.dim": _squeeze,
