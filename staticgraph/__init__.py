@@ -2,13 +2,12 @@
 
 import importlib as _importlib
 import os as _os
-import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if not _os.path.isdir(_os.path.join(__path__[0], "passes")):  # A source tree without the symlinks.
     __path__.append(_os.path.dirname(__path__[0]))
 
-from staticgraph import data, functions, moved, nn, optim, version
+from staticgraph import data, functions, nn, optim, version
 from staticgraph.errors import (
     ArgumentError,
     BackendError,
@@ -40,8 +39,6 @@ from staticgraph.runtime.state import Variable
 
 __version__ = version.VERSION
 
-_sys.meta_path.insert(0, moved.MovedModules())  # First, or a moved package's files would load a second time.
-
 # Loaded at first use, since importing onnx takes longer than all the rest.
 _LAZY = {
     "check_gradients": "gradient_check",
@@ -58,8 +55,6 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in moved.MOVED:
-            return _importlib.import_module(f"staticgraph.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'staticgraph' has no attribute {name!r}")
         return getattr(_importlib.import_module(f"staticgraph.{_LAZY[name]}"), name)

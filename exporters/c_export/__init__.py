@@ -29,13 +29,12 @@ class Exported(NamedTuple):
 
 
 def export_c(
-    function: Function | None = None,
-    directory: PathLike | None = None,
-    /,
+    function: Function,
+    directory: PathLike,
     *,
-    name: str | int = "model",
-    sizes: Mapping[str, int] | int | None = None,
-    processor: str | int = "host",
+    name: str = "model",
+    sizes: Mapping[str, int] | None = None,
+    processor: str = "host",
     memory_limit: int | None = None,
     **named: Any,
 ) -> Exported:
@@ -48,37 +47,22 @@ def export_c(
         function: From ``sg.compile``, on any backend.
         directory: It is made if need be.
         name: Of the files, and the start of each name in C.
-        sizes: A value for each named size. They may also come as keywords: a whole number binds the size of that name,
-            even if an option has the same one.
+        sizes: A value for each named size. They may also come as keywords, unless an argument has that name.
         processor: ``"host"``, ``"x86-64-v3"``, ``"aarch64"``, ``"wasm32"`` or ``"portable"``.
         memory_limit: In place of the function's own. For portable C it bounds the RAM.
     """
-    function = named.pop("function", None) if function is None else function
-    directory = named.pop("directory", None) if directory is None else directory
     if not isinstance(function, Function):
         raise DTypeError(f"export_c: got {type(function).__name__}, expected a function from sg.compile")
-    if directory is None:
-        raise ArgumentError("export_c: got no directory, expected one for the files")
-    named |= sizes if isinstance(sizes, Mapping) else {}
-
-    def option(key: str, value: Any, usual: Any) -> Any:
-        if key in function.step.size_names and key not in named and isinstance(value, numbers.Integral):
-            named[key] = value
-            return usual
-        return value
-
-    if not isinstance(option("sizes", sizes, None), Mapping | None):
+    if not isinstance(sizes, Mapping | None):
         raise ArgumentError(f"export_c: got sizes={sizes!r}, expected a dict of names to numbers")
-    name, processor = option("name", name, "model"), option("processor", processor, "host")
-    limit = option("memory_limit", memory_limit, None)
     if not isinstance(name, str) or not re.fullmatch(r"(?!(main|sg)$)[a-z]\w*", name, re.ASCII | re.IGNORECASE):
         raise ArgumentError(f"export_c: got name={name!r}, expected a C identifier other than 'main' and 'sg'")
     if not isinstance(processor, str) or processor not in PROCESSORS:
         raise ArgumentError(f"export_c: got processor={processor!r}, expected one of {', '.join(PROCESSORS)}")
-    if limit is not None and not (isinstance(limit, numbers.Real) and 0 <= float(limit) < math.inf):
-        raise ArgumentError(f"export_c: got memory_limit={limit!r}, expected a number of bytes")
-    limit = function.memory_limit if limit is None else int(float(limit))
-    bound = check_sizes(function.step.size_names, named)
+    if memory_limit is not None and not (isinstance(memory_limit, numbers.Real) and 0 <= memory_limit < math.inf):
+        raise ArgumentError(f"export_c: got memory_limit={memory_limit!r}, expected a number of bytes")
+    limit = function.memory_limit if memory_limit is None else int(memory_limit)
+    bound = check_sizes(function.step.size_names, {**named, **(sizes or {})})
     if function.step.trains and 0 in bound.values():
         raise ArgumentError(f"export_c: got {bound} for a training step, expected at least one sample")
 

@@ -99,7 +99,9 @@ def _new_record(settings: Settings, data: Dataset, model: str) -> Record:
     settings = dataclasses.replace(settings, batch_size=min(settings.batch_size, len(data.x_train)))
     if settings.batch_size < distributed.size():
         raise ArgumentError(f"got batches of {settings.batch_size} for {distributed.size()} ranks; raise --batch-size")
-    arrays = [array for array in (*data, data.x_val, data.y_val) if array is not None]
+    arrays = [
+        x for x in (data.x_train, data.y_train, data.x_test, data.y_test, data.x_val, data.y_val) if x is not None
+    ]
     checksum = zlib.crc32(repr([array.shape for array in arrays]).encode())
     for array in arrays:
         checksum = zlib.crc32(array.data, checksum)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,24 +24,22 @@ DIGITS = Path(__file__).with_name("digits.npz")
 MOST_USUAL_CHANNELS = 4
 
 
-class _Arrays(NamedTuple):
+@dataclass(eq=False)
+class Dataset:
+    """Images are ``(n, channels, height, width)``, with the values that were stored. Labels are int32.
+
+    Where the labels were names, label ``i`` stands for ``class_names[i]``.
+    """
+
     x_train: Array
     y_train: Array
     x_test: Array
     y_test: Array
-
-
-class Dataset(_Arrays):
-    """Images are ``(n, channels, height, width)``, with the values that were stored. Labels are int32.
-
-    It unpacks into those four arrays. Where the labels were names, label ``i`` stands for ``class_names[i]``.
-    """
-
     class_names: tuple[str, ...] | None = None
     x_val: Array | None = None
     y_val: Array | None = None
     # Only from a folder of pictures: the file of each image under "train", "val" and "test", and the other files.
-    files: dict[str, tuple[str, ...]] | None = None
+    files: dict[str, tuple[str, ...]] | None = field(default=None, repr=False)
     passed_over: tuple[str, ...] = ()
 
     @property

@@ -20,8 +20,6 @@ from staticgraph.optim.gradients import clip_by_global_norm, listed, working_dty
 from staticgraph.passes.transforms.autodiff import grad
 from staticgraph.runtime.state import Variable, write_variables
 
-__all__ = ["Group", "Optimizer", "Parameters", "Updates", "clip_by_global_norm", "working_dtype"]
-
 Updates = dict[Variable, Tensor]
 Parameters = Iterable[Variable] | Iterable[Mapping[str, Any]]
 
@@ -160,9 +158,7 @@ class Optimizer:
                 f"{type(self).__name__}.minimize: got a loss of shape {loss.shape}, expected one number; "
                 "reduce it with F.mean or F.sum, and check that its operands did not broadcast"
             )
-        grads, options = grad(loss, self.params), {"clip_norm": clip_norm, "accumulate": accumulate}
-        # A subclass may have an apply of its own, which takes no options.
-        return self.apply(grads) if (clip_norm, accumulate) == (None, 1) else self.apply(grads, **options)  # type: ignore[arg-type]
+        return self.apply(grad(loss, self.params), clip_norm=clip_norm, accumulate=accumulate)
 
     def apply(
         self, grads: Iterable[Any] | Mapping[Variable, Any], *, clip_norm: float | None = None, accumulate: int = 1

@@ -199,7 +199,5 @@ def test_inputs_count_against_the_two_gigabytes(tmp_path):
 def test_a_size_may_have_the_name_of_an_argument(size, tmp_path):
     x = sg.input("x", (size, 2))
     function = sg.compile([x], x + 1, backend="numpy")
-    sg.export_c(function, tmp_path, **{size: 7})
     sg.export_c(function=function, directory=tmp_path, name="net", sizes={size: 9})
-    assert "MODEL_IN0_X_COUNT 14" in (tmp_path / "model.h").read_text()
     assert "NET_IN0_X_COUNT 18" in (tmp_path / "net.h").read_text()

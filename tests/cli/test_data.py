@@ -14,8 +14,12 @@ from staticgraph import data
 from tests.cli.saved import IDX_NAMES, changed, idx_bytes, patterns, save_idx, save_npz
 
 
+def arrays_of(loaded):
+    return {name: getattr(loaded, name) for name in ("x_train", "y_train", "x_test", "y_test")}
+
+
 def assert_holds(loaded, arrays):
-    for name, array in loaded._asdict().items():
+    for name, array in arrays_of(loaded).items():
         assert array.dtype == (np.float32 if name.startswith("x") else np.int32)
         np.testing.assert_array_equal(array, arrays[name])
 
@@ -157,7 +161,7 @@ def save_labelled(folder, y_train, y_test):
 @pytest.mark.parametrize("save", [np.array, lambda names: np.char.encode(names, "utf-8")[:, None]])
 def test_names_are_numbered_over_both_sets(tmp_path, save):
     loaded = data.load(save_labelled(tmp_path, save(["émeu", "cat ", "7", "cat"]), np.array(["émeu", "dog"])))
-    _, y_train, _, y_test = loaded
+    y_train, y_test = loaded.y_train, loaded.y_test
     assert (y_train.tolist(), y_test.tolist(), y_test.dtype) == ([3, 1, 0, 1], [3, 2], np.int32)
     assert loaded.class_names == ("7", "cat", "dog", "émeu")
     assert data.load(save_labelled(tmp_path, save(["7", "A"]), save(["7"]))).y_test.tolist() == [0]
@@ -188,7 +192,7 @@ SCALINGS = {
 @pytest.mark.parametrize("test", SCALINGS)
 @pytest.mark.parametrize("train", SCALINGS)
 def test_sets_must_be_scaled_alike(tmp_path, train, test):
-    arrays = changed(data.load()._asdict(), "x", lambda x: np.round(x * 255 / 16))
+    arrays = changed(arrays_of(data.load()), "x", lambda x: np.round(x * 255 / 16))
     arrays = changed(changed(arrays, "x_train", SCALINGS[train]), "x_test", SCALINGS[test])
     if train == test:
         assert_holds(data.load(save_npz(tmp_path, arrays)), arrays)
@@ -201,7 +205,7 @@ def test_sets_must_be_scaled_alike(tmp_path, train, test):
 
 @pytest.mark.filterwarnings("error")
 def test_noisy_test_images_pass_and_dim_ones_get_a_warning(tmp_path):
-    arrays, rng = data.load()._asdict(), np.random.default_rng(0)
+    arrays, rng = arrays_of(data.load()), np.random.default_rng(0)
     data.load(save_npz(tmp_path, changed(arrays, "x_test", lambda x: x + rng.normal(size=x.shape))))
     with pytest.warns(RuntimeWarning, match="from 0 to 8, but .* from 0 to 16"):
         data.load(save_npz(tmp_path, changed(arrays, "x_test", lambda x: x / 2)))
