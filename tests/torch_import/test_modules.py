@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnx import helper
 
 import staticgraph as sg
 import staticgraph.functions as F
@@ -141,6 +143,19 @@ def test_names_ties_modes_and_free_sizes():
         np.testing.assert_allclose(value, net.state_dict()[name], atol=1e-6)
     with pytest.raises(sg.ShapeError, match="dynamic_shapes"):
         model(sg.input("x", (2, 4)))
+
+
+def test_dilated_max_pooling_plans_what_onnxs_does(tmp_path):
+    shape = (8, 16, 32, 32)
+    x, y = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, size)
+        for name, size in (("x", shape), ("y", "nchw"))
+    )
+    node = helper.make_node("MaxPool", ["x"], ["y"], kernel_shape=[3, 3], dilations=[2, 2], pads=[1] * 4)
+    onnx.save(helper.make_model(helper.make_graph([node], "pool", [x], [y])), tmp_path / "pool.onnx")
+    models = sg.import_onnx(tmp_path / "pool.onnx"), sg.from_torch(torch.nn.MaxPool2d(3, 1, 1, 2), torch.ones(shape))
+    theirs, ours = (sg.compile(m.inputs, sg.grad(m(*m.inputs), m.inputs)).plan().peak_bytes for m in models)
+    assert ours == theirs
 
 
 def test_a_second_derivative():

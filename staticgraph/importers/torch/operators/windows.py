@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import staticgraph.functions as F
+from staticgraph.functions.checks import floats, make_window
 from staticgraph.functions.sampling import interpolate
 from staticgraph.importers.torch.operators.shapes import on_axis
 from staticgraph.importers.torch.operators.table import Call, add_rows, converts
@@ -19,6 +20,7 @@ from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
 from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.leaves import Iota
+from staticgraph.ops.pooling import MaxPooling
 from staticgraph.ops.shaping import Ints, reshape
 
 
@@ -87,9 +89,8 @@ def _max_with_indices(x: Tensor, size: Shape, *options: Any) -> list[Tensor]:
 
 def _max(x: Tensor, size: Shape, *options: Any) -> list[Tensor]:
     kernel, stride, pad, dilate = _window(size, *options[:4])
-    if max(dilate) > 1:
-        return _max_with_indices(x, size, *options)[:1]
-    return [F.max_pooling_nd(x, kernel, stride, pad, options[4])]
+    window = make_window("max_pool", x.shape[2:], kernel, stride, pad, dilate, cover_all=options[4])
+    return [MaxPooling(window)(floats("max_pool", x))]
 
 
 def _average(
