@@ -79,7 +79,7 @@ def _compile(case, backend, threads):
         return compile_on(backend, case.inputs, case.outputs, updates=case.updates, threads=threads, **options)
 
     function = compiled(optimize=not case.chance(0.05))
-    if function.optimize and case.chance(0.3):
+    if function.options.optimize and case.chance(0.3):
         plan = function.plan()
         limit = plan.peak_bytes - int(plan.arena_bytes * case.random.uniform(0, 0.5))
         try:

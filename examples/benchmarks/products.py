@@ -15,7 +15,7 @@ import numpy as np
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.backends import thread_count
+from staticgraph.backends.cores import thread_count
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.storage import aligned_empty
 

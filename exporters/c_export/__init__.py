@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from staticgraph.backends.options import CompileOptions
 from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.exporters.c_export.folder import MAIN, write_export
@@ -59,9 +58,8 @@ def export_c(
         raise ArgumentError(f"export_c: got name={name!r}, expected a C identifier other than 'main' and 'sg'")
     if not isinstance(processor, str) or processor not in PROCESSORS:
         raise ArgumentError(f"export_c: got processor={processor!r}, expected one of {', '.join(PROCESSORS)}")
-    if memory_limit is not None and not (isinstance(memory_limit, numbers.Real) and 0 <= memory_limit < math.inf):
-        raise ArgumentError(f"export_c: got memory_limit={memory_limit!r}, expected a number of bytes")
-    limit = function.memory_limit if memory_limit is None else int(memory_limit)
+    limit = CompileOptions.checked("export_c", memory_limit=memory_limit).memory_limit
+    limit = function.options.memory_limit if limit is None else limit
     bound = check_sizes(function.step.size_names, {**named, **(sizes or {})})
     if function.step.trains and 0 in bound.values():
         raise ArgumentError(f"export_c: got {bound} for a training step, expected at least one sample")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from staticgraph.backends.native.attention import BlockedAttention
 from staticgraph.backends.native.backend import NativeBackend
@@ -19,9 +19,9 @@ from staticgraph.ir.sizes import Binding, product
 from staticgraph.ir.tensor import Kind
 from staticgraph.ops.attention import score_shape
 from staticgraph.ops.planned_loop import all_kernels, loop_of
-from staticgraph.passes.pipeline import Limit, Options, Pipeline
+from staticgraph.passes.pipeline import Limit, Pipeline
 from staticgraph.runtime.function import Function
-from staticgraph.runtime.plans import memory_outside
+from staticgraph.runtime.plans import memory_outside, pass_options
 
 MOST_STATIC_BYTES = 2**31 - 2**26  # What a linker can address in the usual code model, less room for the code.
 MOST_INDEX = 2**31 - 2**16  # With 32 bits, less room for a loop to step past its end.
@@ -41,10 +41,8 @@ def plan_export(function: Function, processor: Processor, sizes: Mapping[str, in
     step, portable = function.step, processor.is_portable
     state_bytes = sum(variable.nbytes for variable in step.state.values())
     _check_static_bytes(state_bytes)
-    backend = (FlashBackend if portable else NativeBackend)(
-        function.threads if processor.has_threads else 1, processor.cpu
-    )
-    backend.winograd = function.another_backend("native").winograd
+    options = replace(function.options, threads=function.threads if processor.has_threads else 1)
+    backend = (FlashBackend if portable else NativeBackend)(options, processor.cpu)
     frozen = step.frozen if portable else {}
     saved = SavedState(step, frozen)
     graph = with_constants(step.graph, {x: saved.values[x] for x in frozen.values()}) if frozen else step.graph
@@ -62,8 +60,8 @@ def plan_export(function: Function, processor: Processor, sizes: Mapping[str, in
         parts = footprint(program).beside_arena if portable else memory_outside(step, sizes, backend, program)
         return sum(parts.values())
 
-    options = Options(backend, optimize=function.optimize and not function.check_numerics, reuse=function.optimize)
-    program = Pipeline(graph, options).program(sizes, None if limit is None else Limit(limit, beside_arena))
+    pipeline = Pipeline(graph, pass_options(backend))
+    program = pipeline.program(sizes, None if limit is None else Limit(limit, beside_arena))
     _check_for_python(program)
     constants = sum(node.nbytes for node in constants_of(program))
     arrays = saved.nbytes + portable * saved.embedded_bytes + constants + argument_bytes(program)

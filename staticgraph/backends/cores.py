@@ -3,6 +3,7 @@ vector units, so neither efficiency cores nor hyperthreads count."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -12,6 +13,10 @@ from pathlib import Path
 
 import psutil
 
+from staticgraph.errors import ArgumentError
+from staticgraph.ranks import place
+
+MOST_THREADS = 256
 DEVICES = Path("/sys/devices")
 LEAST_CAPACITY = 0.6  # Of the fastest core. Arm's middle cores have more, and its little ones less.
 
@@ -55,3 +60,37 @@ def performance_cores() -> int:
     elif cores < logical < 2 * cores:  # Only the performance cores have a second thread.
         cores = logical - cores
     return math.ceil(len(allowed) * cores / logical)
+
+
+def _cgroup_cores(root: Path = Path("/")) -> float:
+    """The least CPU quota of this process's cgroup and those above it, under cgroup v2 or v1."""
+    try:
+        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return math.inf
+    quotas = [math.inf]
+    for _, controllers, group in memberships:
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount, names = ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else ("", ["cpu.max"])
+        own = Path(group.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / path for path in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # No quota reads "max" in v2, and -1 in v1.
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                quotas.append(quota / period if quota > 0 and period > 0 else math.inf)
+    return min(quotas)
+
+
+def usable_cores() -> int:
+    """Ranks that may run on the same cores divide them."""
+    return min(max(1, math.ceil(min(performance_cores(), _cgroup_cores())) // place().sharing), MOST_THREADS)
+
+
+def thread_count(threads: int | None = None) -> int:
+    given = os.environ.get("STATICGRAPH_THREADS") or None if threads is None else threads
+    if given is None:
+        return usable_cores()
+    if not str(given).strip().isdecimal() or not 1 <= int(given) <= MOST_THREADS:
+        name = "STATICGRAPH_THREADS" if threads is None else "threads"
+        raise ArgumentError(f"got {name}={given!r}, expected a whole number from 1 to {MOST_THREADS}")
+    return int(given)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.storage import Stored, aligned_empty, refused_memory
 from staticgraph.errors import BackendError, MemoryLimitError
 from staticgraph.ir.dtypes import UINT8, Array
@@ -61,21 +62,14 @@ class Backend(Target):
     name: ClassVar[str]
     runs_alone = False  # Its calls overlap with no other.
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads  # Plans are made for so many, and so are the bits of their results.
-        self.workers = threads  # Fewer may do the work.
-        self.requested: str | None = None  # The backend that its function was compiled for by name.
+    def __init__(self, options: CompileOptions) -> None:
+        self.options, self.threads = options, options.threads
+        self.workers = options.threads  # A loaded function may run on fewer threads than it was planned for.
         self.warn: Callable[[str], None] | None = None  # Before it gives way to NumPy. With None, it never does.
         self.saved_code: list[dict[str, Any]] = []  # From the file that its function was loaded from.
-        self.winograd: bool | None = None  # Whether it may be used; None leaves that to the environment.
         self.compilations = 0  # How often it has needed a compiler.
         self.sizes_vary = False  # Its code now takes extents and strides as arguments.
         self._has_code = False
-
-    @property
-    def uses_winograd(self) -> bool | None:
-        """With the environment's say, on a backend that has the algorithm."""
-        return self.winograd
 
     def check(self) -> None:
         """Raise ``BackendError`` if this backend cannot run here."""
@@ -143,8 +137,8 @@ def physical_memory() -> int | None:
 class HostBackend(Backend):
     """A backend whose arena and state are NumPy arrays."""
 
-    def __init__(self, threads: int) -> None:
-        super().__init__(threads)
+    def __init__(self, options: CompileOptions) -> None:
+        super().__init__(options)
         self.arena = np.empty(0, np.uint8)
 
     def acquire(self, variables: Sequence[Stored]) -> None:

@@ -10,16 +10,18 @@ import shlex
 import numpy as np
 
 import staticgraph as sg
-from staticgraph.backends import CLASSES, make_backend, thread_count
+from staticgraph.backends import CLASSES, make_backend
 from staticgraph.backends.cache import cache_folder
+from staticgraph.backends.cores import thread_count
 from staticgraph.backends.native.toolchain import find_toolchain
+from staticgraph.backends.options import CompileOptions
 from staticgraph.errors import BackendError
 from staticgraph.reports.text import format_table
 
 
 def _availability(name: str, threads: int) -> str:
     try:
-        make_backend(name, threads).check()
+        make_backend(name, CompileOptions(threads=threads)).check()
     except BackendError as error:
         return f"unavailable: {' '.join(str(error).split())}"
     return "available"

@@ -53,11 +53,9 @@ def _tally(nodes: Sequence[Tensor]) -> list[str]:
 class RankFunction(Function):
     """A function that all ranks call together. Its calls overlap with no other, so that messages keep their order."""
 
-    def __init__(
-        self, step: Step, backend: Backend, memory_limit: int | None, optimize: bool, check_numerics: bool
-    ) -> None:
+    def __init__(self, step: Step, backend: Backend) -> None:
         self._lockstep = Lockstep(step, self.has_plain_mean(step))
-        super().__init__(replace(step, graph=self.connect(step)), backend, memory_limit, optimize, check_numerics)
+        super().__init__(replace(step, graph=self.connect(step)), backend)
         self._claim.alone = True
 
     def connect(self, step: Step) -> StepGraph:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from staticgraph import checkpoint
-from staticgraph.backends import choose_backend, make_backend, thread_count
+from staticgraph.backends import choose_backend, make_backend
 from staticgraph.backends.numpy.interpreter import Interpreter
+from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.protocol import Backend, Executable, MissingCodeError
 from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
 from staticgraph.backends.storage import Clock
 from staticgraph.checkpoint.files import PathLike
 from staticgraph.checkpoint.frozen import FROZEN_KEY, with_frozen
-from staticgraph.errors import ArgumentError, BackendError, ShapeError
+from staticgraph.errors import BackendError, ShapeError
 from staticgraph.ir.origin import warn_user
 from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Kind, Op, Tensor
@@ -40,12 +41,10 @@ SETTLED_CALLS = 100
 class Function:
     """A compiled step. Call it with arrays, by position or by input name."""
 
-    def __init__(
-        self, step: Step, backend: Backend, memory_limit: int | None, optimize: bool, check_numerics: bool
-    ) -> None:
-        self.step, self.memory_limit, self.optimize, self.check_numerics = step, memory_limit, optimize, check_numerics
+    def __init__(self, step: Step, backend: Backend) -> None:
+        self.step, self.options = step, backend.options
         self._backend = self._latest_backend = backend
-        self._plans = Plans(step, backend, memory_limit, optimize, check_numerics)
+        self._plans = Plans(step, backend)
         self._variables = list(step.state.values())
         # The backend stands for the arena, so calls of one function take turns.
         self._claim = Claim(self._variables, [backend, *step.updates], alone=backend.runs_alone)
@@ -192,7 +191,7 @@ class Function:
         if self._interprets(backend) and not as_planned:
             graph = expand(specialize(self._plans.pipeline.as_written, plan.sizes))
             return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
-        if self.check_numerics and not as_planned:
+        if self.options.check_numerics and not as_planned:
             load = compile_stepper(backend, plan.program, settled)
             return lambda: CheckedExecutable(load())
         if has_stepped_loops(plan.program):
@@ -207,7 +206,7 @@ class Function:
         return 0 in plan.sizes.values() or any(x.shape[:1] == (0,) for x in self.step.inputs)
 
     def _interprets(self, backend: Backend) -> bool:
-        return backend.name == "numpy" and not self.optimize and not self.check_numerics
+        return backend.name == "numpy" and not self.options.optimize and not self.options.check_numerics
 
     def program_for(self, backend: Backend, sizes: Mapping[str, Any]) -> Program:
         """This function's program for any backend, such as the one that exported C is planned for."""
@@ -217,17 +216,11 @@ class Function:
         """The kernels and the memory of a call with these named sizes. Nothing is allocated or compiled."""
         return self._plans.entry(sizes).plan
 
-    def another_backend(self, name: str) -> Backend:
-        """One with this function's options, to plan for."""
-        backend = make_backend(name, self.threads)
-        backend.winograd = self._backend.winograd
-        return backend
-
     def source(self, backend: str = "native", /, **sizes: int) -> str:
         """The generated C (``"native"``) or CUDA (``"cupy"``) as one text that compiles. It needs no device."""
         if "backend" in sizes and "backend" not in self.step.size_names:
             backend = str(sizes.pop("backend"))
-        printer = self.another_backend(backend)
+        printer = make_backend(backend, self.options)
         return printer.source(self.program_for(printer, sizes))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
@@ -255,18 +248,10 @@ class Function:
         ``sg.load`` reads it. The first save also compiles code that serves other sizes than those run so far.
         ``sizes``, such as ``[{"batch": 1}]``, compiles for exactly those instead.
         """
-        step, backend = encode_step(self.step), self._backend
+        step = encode_step(self.step)
         self._coverage.extend(sizes)
-        options = {
-            "backend": backend.requested,
-            "threads": self.threads,
-            "memory_limit": self.memory_limit,
-            "optimize": self.optimize,
-            "check_numerics": self.check_numerics,
-            "winograd": backend.uses_winograd,
-        }
-        values = list(read_variables(self.step.state).values())
-        checkpoint.write_function(path, {"step": step, "values": values, "options": options, "code": backend.code()})
+        values, code = list(read_variables(self.step.state).values()), self._backend.code()
+        checkpoint.write_function(path, {"step": step, "values": values, "options": asdict(self.options), "code": code})
 
     def save_state(self, path: PathLike, metadata: Mapping[str, str] | None = None) -> None:
         """Write all of ``state``, and notes such as the epoch, to one safetensors file, replaced atomically."""
@@ -304,12 +289,7 @@ def compile(
     outputs: Any,
     *,
     updates: Mapping[Variable, Any] | None = None,
-    backend: str | None = None,
-    threads: int | None = None,
-    memory_limit: int | None = None,
-    optimize: bool = True,
-    check_numerics: bool = False,
-    winograd: bool | None = None,
+    **options: Any,
 ) -> Function:
     """Turn a graph into a function of arrays. It is planned and compiled at the first call with each set of sizes.
 
@@ -317,21 +297,16 @@ def compile(
         inputs: Placeholders from ``sg.input``.
         outputs: A tensor, or a list, tuple or dict of them. Results mirror it.
         updates: The next value of parameters and state. Outputs and next values all see the old values.
+
+    Options:
         backend: ``"native"``, ``"numpy"`` or ``"cupy"``. By default ``STATICGRAPH_BACKEND``, else native.
         threads: By default ``STATICGRAPH_THREADS``, else the cores that the process may use.
         memory_limit: Bytes for ``plan.peak_bytes``, met by recomputing activations.
         optimize: False runs the graph as written, with one array for each node.
         check_numerics: Raise ``NumericsError`` at the first NaN or infinity, leaving the state as it was.
         winograd: False computes every convolution directly. By default ``STATICGRAPH_WINOGRAD``, else True.
+        tf32: True lets a GPU multiply in TensorFloat-32. By default ``STATICGRAPH_TF32``, else False.
     """
-    if winograd is not None and not isinstance(winograd, bool | np.bool_):
-        raise ArgumentError(f"compile: got winograd={winograd!r}, expected True, False or None")
-    if memory_limit is not None and not (
-        isinstance(memory_limit, int | float | np.number) and 0 <= memory_limit < np.inf
-    ):
-        raise ArgumentError(f"compile: got memory_limit={memory_limit!r}, expected a number of bytes")
-    step, limit = make_step(inputs, outputs, updates), None if memory_limit is None else int(memory_limit)
+    chosen, step = CompileOptions.checked("compile", **options), make_step(inputs, outputs, updates)
     kind = next((node.op.function_type() for node in step.graph.nodes if isinstance(node.op, Collective)), Function)
-    chosen = choose_backend(backend, thread_count(threads))
-    chosen.winograd = None if winograd is None else bool(winograd)
-    return kind(step, chosen, limit, bool(optimize), bool(check_numerics))
+    return kind(step, choose_backend(chosen))

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
+from dataclasses import replace
 
 from staticgraph import checkpoint
-from staticgraph.backends import CLASSES, choose_backend, thread_count, warn_of_numpy
+from staticgraph.backends import CLASSES, choose_backend, warn_of_numpy
+from staticgraph.backends.cores import thread_count
+from staticgraph.backends.options import CompileOptions
 from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import FormatError
 from staticgraph.runtime.function import Function
@@ -27,15 +30,19 @@ def load(
     """
     document = checkpoint.read_function(path)
     try:
-        step, options = decode_step(document["step"], document["values"]), document["options"]
+        step, saved = (
+            decode_step(document["step"], document["values"]),
+            CompileOptions.checked("load", **document["options"]),
+        )
         code = [{**row, "data": bytes(row["data"])} for row in document["code"]] if native_code else []
-        preferred = options["backend"] if options["backend"] in CLASSES else None
-        saved_threads, winograd = thread_count(options["threads"]), options["winograd"]
-        settings = options["memory_limit"], options["optimize"], options["check_numerics"]
+        preferred = saved.backend if saved.backend in CLASSES else None
     except MALFORMED as error:
         raise FormatError(f"{os.fspath(path)} is malformed, or needs a newer staticgraph: {error}") from None
     workers = thread_count(threads)
-    planned = saved_threads if threads is None else workers
-    chosen = choose_backend(backend, planned, preferred=preferred, saved_code=code, warn=functools.cache(warn_of_numpy))
-    chosen.winograd, chosen.workers = winograd, workers
-    return Function(step, chosen, *settings)
+    options = replace(
+        saved, backend=preferred if backend is None else backend, threads=saved.threads if threads is None else workers
+    )
+    warn = functools.cache(warn_of_numpy)
+    chosen = choose_backend(options, is_only_preferred=backend is None, saved_code=code, warn=warn)
+    chosen.workers = workers
+    return Function(step, chosen)

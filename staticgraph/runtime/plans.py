@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from staticgraph.backends import make_backend
@@ -39,6 +39,12 @@ def memory_outside(step: Step, sizes: Mapping[str, int], target: Target, program
     }
 
 
+def pass_options(backend: Backend, stepped: bool = False) -> Options:
+    """Fusion would hide the value that ``check_numerics`` has to name."""
+    given = backend.options
+    return Options(backend, optimize=given.optimize and not given.check_numerics, reuse=given.optimize, stepped=stepped)
+
+
 @dataclass(eq=False)
 class Entry:
     """A plan, and what a call needs once it has been compiled."""
@@ -60,25 +66,22 @@ class Entry:
 class Plans:
     """It takes no lock, so planning blocks nobody. Two threads that ask for one new size may both plan it."""
 
-    def __init__(self, step: Step, backend: Backend, memory_limit: int | None, optimize: bool, checked: bool) -> None:
-        self.step, self.backend, self.memory_limit = step, backend, memory_limit
-        self.options = Options(backend, optimize=optimize and not checked, reuse=optimize, stepped=checked)
-        self.pipeline = Pipeline(step.graph, self.options)
+    def __init__(self, step: Step, backend: Backend) -> None:
+        self.step, self.backend = step, backend
+        self.pipeline = Pipeline(step.graph, pass_options(backend, stepped=backend.options.check_numerics))
         self.by_sizes: dict[tuple[int, ...], Entry] = {}  # The one asked for longest ago comes first.
         self.by_arguments: dict[Hashable, Entry] = {}  # The compiled ones, by the shapes and dtypes of a call.
 
     @functools.cached_property
     def on_numpy(self) -> Plans:
         """For the sizes that have no code, when there is no compiler."""
-        numpy, options = make_backend("numpy", self.backend.threads), self.options
-        return Plans(self.step, numpy, self.memory_limit, optimize=options.reuse, checked=options.stepped)
+        return Plans(self.step, make_backend("numpy", self.backend.options))
 
-    def program(self, target: Target, sizes: Mapping[str, int]) -> Program:
-        outside = functools.partial(memory_outside, self.step, sizes, target)
-        limit = None if self.memory_limit is None else Limit(self.memory_limit, lambda p: sum(outside(p).values()))
-        if target is self.backend:
-            return self.pipeline.program(sizes, limit)
-        return Pipeline(self.step.graph, replace(self.options, target=target, stepped=False)).program(sizes, limit)
+    def program(self, target: Backend, sizes: Mapping[str, int]) -> Program:
+        outside, most = functools.partial(memory_outside, self.step, sizes, target), target.options.memory_limit
+        limit = None if most is None else Limit(most, lambda program: sum(outside(program).values()))
+        pipeline = self.pipeline if target is self.backend else Pipeline(self.step.graph, pass_options(target))
+        return pipeline.program(sizes, limit)
 
     def entry(self, given: Mapping[str, Any]) -> Entry:
         sizes = check_sizes(self.step.size_names, given)

@@ -12,6 +12,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.backends import make_backend
+from staticgraph.backends.options import CompileOptions
 
 SUBJECTS = ("agreement", "known_faults", "kernels", "executor", "library", "loops", "transformers")
 
@@ -23,7 +24,7 @@ def main():
     options, others = parser.parse_known_args()
     try:
         if not options.emulate:
-            make_backend("cupy", 1).check()
+            make_backend("cupy", CompileOptions()).check()
     except sg.BackendError as error:
         return str(error)
     os.environ["STATICGRAPH_TEST_DEVICE"] = "shim" if options.emulate else "gpu"

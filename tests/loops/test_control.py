@@ -143,12 +143,13 @@ def test_a_long_rollout_trains_in_a_tenth_of_its_memory(backend):
     free = rollout(steps, backend=backend)
     lean = rollout(steps, backend=backend, memory_limit=free.plan().peak_bytes // (10 if backend == "native" else 4))
     x = np.random.default_rng(0).normal(size=(16, 4))
-    assert lean.plan().peak_bytes <= lean.memory_limit
+    assert lean.plan().peak_bytes <= lean.options.memory_limit
     assert_allclose([lean(x) for _ in range(2)], [free(x) for _ in range(2)], rtol=1e-3)
     with pytest.raises(sg.MemoryLimitError) as refusal:
         rollout(steps, backend=backend, memory_limit=100).plan()
     assert (
-        rollout(steps, backend=backend, memory_limit=refusal.value.required_bytes).plan().peak_bytes < lean.memory_limit
+        rollout(steps, backend=backend, memory_limit=refusal.value.required_bytes).plan().peak_bytes
+        < lean.options.memory_limit
     )
 
 

@@ -15,6 +15,7 @@ from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.native.unit import SERIAL_RUNTIME, Unit
+from staticgraph.backends.options import CompileOptions
 from tests import small_workloads
 
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
@@ -60,7 +61,10 @@ def test_the_widest_tile_stays_in_registers(compiler, tmp_path, monkeypatch):
 
 
 def test_compiles_for_the_other_architecture(tmp_path: Path):
-    step, printer = small_workloads.build("resnet20").step(), native.NativeBackend(2, PROCESSORS["neon"])
+    step, printer = (
+        small_workloads.build("resnet20").step(),
+        native.NativeBackend(CompileOptions(threads=2), PROCESSORS["neon"]),
+    )
     (tmp_path / "step.c").write_text(printer.source(step.program_for(printer, {"batch": 16})))
     target = "aarch64-linux-gnu" if platform.machine() == "x86_64" else "x86_64-linux-gnu"
     command = [*ZIG, "-target", target, "-O1", "-Wall", "-Werror", "-c", "step.c"]

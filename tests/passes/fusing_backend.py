@@ -55,5 +55,5 @@ def compile_on(backend, *args, **options):
     """``sg.compile``, which also knows the name "fusing"."""
     function = sg.compile(*args, backend="numpy" if backend == "fusing" else backend, **options)
     if backend == "fusing":
-        return sg.Function(function.step, FusingBackend(1), function.memory_limit, function.optimize, False)
+        return sg.Function(function.step, FusingBackend(function.options))
     return function

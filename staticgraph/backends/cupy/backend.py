@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,11 +70,6 @@ class CupyBackend(Backend):
     recomputes = True
     runs_alone = True  # All functions share one stream.
 
-    def __init__(self, threads: int) -> None:
-        """The threads only compile."""
-        super().__init__(threads)
-        self.tf32 = os.environ.get("STATICGRAPH_TF32", "").strip().lower() in ("1", "true", "yes", "on")
-
     def check(self) -> None:
         self.device = open_device()
         with self.device.active():
@@ -132,7 +126,7 @@ class CupyBackend(Backend):
 
         def load() -> Executable:
             with self.device.active():
-                return CupyExecutable(program, commands, checks, self.device, self.arena, self.tf32)
+                return CupyExecutable(program, commands, checks, self.device, self.arena, self.options.tf32)
 
         return load
 

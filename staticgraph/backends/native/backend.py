@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.supply import Supply, runner
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.native.unit import RUNTIME, Unit
+from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.protocol import Executable, HostBackend
 from staticgraph.backends.stepper import flattened
 from staticgraph.backends.storage import aligned_empty
@@ -44,14 +44,12 @@ class NativeBackend(HostBackend):
     runs_loops = True
     fuses_rows = True
 
-    def __init__(self, threads: int, cpu: Cpu | None = None) -> None:
+    def __init__(self, options: CompileOptions, cpu: Cpu | None = None) -> None:
         """``cpu`` plans for another processor than the compiler's, to print source for it."""
-        super().__init__(threads)
+        super().__init__(options)
         self._chosen_cpu = cpu
         self._scratch = np.empty(0, UINT8)
         self._pitches: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
-        setting = os.environ.get("STATICGRAPH_WINOGRAD", "1").strip().lower()
-        self._usual_winograd = setting not in ("0", "false", "no", "off")
 
     @functools.cached_property
     def cpu(self) -> Cpu:
@@ -65,12 +63,8 @@ class NativeBackend(HostBackend):
         self.cpu = self._chosen_cpu or self._supply.cpu
 
     @property
-    def uses_winograd(self) -> bool:
-        return self._usual_winograd if self.winograd is None else bool(self.winograd)
-
-    @property
     def _machine(self) -> Machine:
-        return Machine(self.cpu, 4, self.threads, self.uses_winograd)
+        return Machine(self.cpu, 4, self.threads, self.options.winograd)
 
     @property
     def cache_bytes(self) -> int:

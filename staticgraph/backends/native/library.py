@@ -15,8 +15,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from staticgraph.backends import usable_cores
 from staticgraph.backends.cache import DiskCache, digest
+from staticgraph.backends.cores import usable_cores
 from staticgraph.backends.native import host
 from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.source import compose

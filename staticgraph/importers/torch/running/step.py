@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from staticgraph.backends.options import CompileOptions
 from staticgraph.errors import ArgumentError
 from staticgraph.importers.torch.capture.tracing import Trace, new_entry
 from staticgraph.importers.torch.running.runner import Runner
 from staticgraph.ir.origin import warn_user
-from staticgraph.runtime.function import Function, compile
+from staticgraph.runtime.function import Function
 
 KEPT = 8  # Of the traces of one function.
 TRACES_BEFORE_WARNING = 3
@@ -52,9 +53,7 @@ class TorchStep:
     """It keeps the latest traces of a function, and runs the first whose guards hold."""
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        known = inspect.signature(compile).parameters.keys() - {"inputs", "outputs", "updates"}
-        if unknown := options.keys() - known:
-            raise ArgumentError(f"compile_torch: got {sorted(unknown)}, expected options of sg.compile")
+        CompileOptions.checked("compile_torch", **options)
         functools.update_wrapper(self, function, updated=())
         self._function, self._options, self._entry = function, options, new_entry()
         self._traced: list[_Traced] = []  # The latest comes first.
