@@ -10,17 +10,14 @@ It runs before loops are pruned, so any value of a body can be had stacked.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import networkx as nx
 
 from staticgraph.ir.graph import AnyGraph, moved
 from staticgraph.ir.origin import inheriting
-from staticgraph.ir.sizes import Dim
-from staticgraph.ir.table import Table
-from staticgraph.ir.tensor import Op, Result, Tensor
+from staticgraph.ir.tensor import Result, Tensor
 from staticgraph.ops.broadcast import Broadcast, Sum, SumTo, broadcast
 from staticgraph.ops.cast import Cast, Expect, Identity
 from staticgraph.ops.einsum import Einsum, einsum
@@ -30,40 +27,11 @@ from staticgraph.ops.loop import Body, Loop, Port, Results, Role, role_of, trans
 from staticgraph.ops.shaping import Reshape, Transpose, reshape
 from staticgraph.ops.slicing import Slice
 from staticgraph.passes.rewrites.simplify import splat
+from staticgraph.passes.transforms.batching import BATCHING, Batch
 
 STEP = "step"  # The label of the new first axis.
-
-
-def _each_element(op: Op, steps: Dim, operands: Sequence[Tensor], stacked: Sequence[bool]) -> Tensor:
-    return op(*(x if has else broadcast(x, (steps, *x.shape)) for x, has in zip(operands, stacked, strict=True)))
-
-
-def _product(op: Einsum, steps: Dim, operands: Sequence[Tensor], stacked: Sequence[bool]) -> Tensor:
-    a, b = ((STEP,) * has + labels for has, labels in zip(stacked, (op.a, op.b), strict=True))
-    return einsum(operands[0], a, operands[1], b, (STEP, *op.out))
-
-
-def _broadcast(op: Broadcast, steps: Dim, operands: Sequence[Tensor], stacked: Sequence[bool]) -> Tensor:
-    own = operands[0].shape[1:]
-    return Broadcast((steps, *op.shape), op.where)(
-        reshape(operands[0], (steps, *(1,) * (len(op.shape) - len(own)), *own))
-    )
-
-
-# An operator on all steps at once. Each takes it, the number of steps, its operands, and which of them are stacked.
-ALL_STEPS = Table[Callable[[Any, Dim, Sequence[Tensor], Sequence[bool]], Tensor]](
-    "moving work out of a loop",
-    {
-        **dict.fromkeys((Elementwise, Cast, CheckIndex, Identity), _each_element),
-        Einsum: _product,
-        Broadcast: _broadcast,
-        Take: lambda op, steps, xs, stacked: op(*xs),
-        Expect: lambda op, steps, xs, stacked: Expect((steps, *op.shape), op.what)(*xs),
-        Reshape: lambda op, steps, xs, stacked: Reshape((steps, *op.shape))(*xs),
-        Transpose: lambda op, steps, xs, stacked: Transpose((0, *(1 + axis for axis in op.axes)))(*xs),
-        Slice: lambda op, steps, xs, stacked: Slice((0, *op.starts), (1, *op.steps), (steps, *op.shape))(*xs),
-    },
-)
+# What may lie between a slice and a product that is done for all steps at once.
+_MOVABLE = {Einsum, Elementwise, Cast, CheckIndex, Identity, Broadcast, Take, Expect, Reshape, Transpose, Slice}
 
 
 class _Scan:
@@ -77,13 +45,15 @@ class _Scan:
         return transplant([value], self.operands.get)[value]
 
     def can_map(self, value: Tensor) -> bool:
-        return value.op in ALL_STEPS and not (isinstance(value.op, Take) and value.inputs[0] in self.varying)
+        return type(value.op) in _MOVABLE and not (isinstance(value.op, Take) and value.inputs[0] in self.varying)
 
     def on_all_steps(self, value: Tensor, stacked: Callable[[Tensor], Tensor]) -> Tensor:
         varying = [x in self.varying for x in value.inputs]
         operands = [stacked(x) if varies else self.outside(x) for x, varies in zip(value.inputs, varying, strict=True)]
         with inheriting(value.origin):
-            return ALL_STEPS[value.op](value.op, self.op.length, operands, varying)
+            result = BATCHING[value.op](value, value.op, Batch(self.op.length, operands, varying))
+        assert result is not None
+        return result
 
 
 def _hoist(scan: _Scan) -> Tensor:
