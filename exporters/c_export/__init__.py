@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from staticgraph.backends.options import CompileOptions
-from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.exporters.c_export.folder import MAIN, write_export
 from staticgraph.exporters.c_export.interface import Interface
 from staticgraph.exporters.c_export.planning import plan_export
 from staticgraph.exporters.c_export.processors import PROCESSORS
 from staticgraph.exporters.c_export.step import step_source
+from staticgraph.files.writing import PathLike
 from staticgraph.runtime.arguments import check_sizes
 from staticgraph.runtime.function import Function
 

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from staticgraph.checkpoint.files import PathLike, Pieces, accessing, replace_files, unused
+from staticgraph.files.writing import PathLike, Pieces, accessing, replace_files, unused
 from staticgraph.ir.origin import warn_user
 
 MAIN = "main.c"

@@ -11,9 +11,9 @@ from pathlib import Path
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto, TensorProto
 
-from staticgraph.checkpoint.files import replace_files, unused
 from staticgraph.errors import FormatError
 from staticgraph.exporters.onnx_export.builder import element_type
+from staticgraph.files.writing import replace_files, unused
 from staticgraph.ir.dtypes import Array
 
 PROTOBUF_LIMIT = 2**31 - 2**20  # Less a margin for the framing of the weights.

@@ -1,8 +1,7 @@
 """The files that hold state, and whole functions."""
 
 from staticgraph.checkpoint.container import read_function, write_function
-from staticgraph.checkpoint.files import replace_file
 from staticgraph.checkpoint.matching import check_match
 from staticgraph.checkpoint.storage import Checkpoint, Service, encode, read
 
-__all__ = ["Checkpoint", "Service", "check_match", "encode", "read", "read_function", "replace_file", "write_function"]
+__all__ = ["Checkpoint", "Service", "check_match", "encode", "read", "read_function", "write_function"]

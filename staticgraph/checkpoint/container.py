@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.checkpoint.files import PathLike, accessing, replace_file
 from staticgraph.errors import FormatError
+from staticgraph.files.writing import PathLike, accessing, replace_file
 from staticgraph.ir.dtypes import Array
 
 VERSION = 1

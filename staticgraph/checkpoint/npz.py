@@ -3,37 +3,18 @@
 from __future__ import annotations
 
 import io
-import lzma
-import math
 import re
 import struct
-import tokenize
 import zipfile
-import zlib
 from pathlib import Path
 
-import numpy as np
-
-from staticgraph.checkpoint.files import PathLike, accessing
 from staticgraph.errors import FormatError
+from staticgraph.files.arrays import DAMAGE, read_npy_header, read_values
+from staticgraph.files.writing import PathLike, accessing
 from staticgraph.ir.dtypes import Array
 
 SNAPSHOT_MODEL = re.compile(r"(updater\.)?model:[^.]+\.")  # Where a snapshot of a trainer or updater keeps a model.
 END_RECORD = struct.Struct("<4s6xH10x")  # Of a zip file: its signature, and the number of members.
-# What zipfile and NumPy's header parser raise for a damaged file.
-DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    struct.error,
-    tokenize.TokenError,
-    EOFError,
-    OverflowError,
-    RuntimeError,
-    SyntaxError,
-    TypeError,
-    ValueError,
-)
 
 
 def is_npz(path: PathLike) -> bool:
@@ -44,14 +25,10 @@ def is_npz(path: PathLike) -> bool:
 
 def _parse(name: str, content: bytes) -> Array:
     stream = io.BytesIO(content)
-    old = np.lib.format.read_magic(stream) == (1, 0)
-    shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
-    if dtype.hasobject:
+    header = read_npy_header(stream)
+    if header.dtype.hasobject:
         raise ValueError(f"{name} holds Python objects, as Chainer stores a link that was never called")
-    if excess := math.prod(shape) * dtype.itemsize - (len(content) - stream.tell()):
-        raise ValueError(f"{name} claims the shape {shape}, which is {'more' if excess > 0 else 'less'} than it holds")
-    stream.seek(0)
-    return np.lib.format.read_array(stream, allow_pickle=False)
+    return read_values(name, stream, header)
 
 
 def _check_count(file: Path, archive: zipfile.ZipFile) -> None:

@@ -12,8 +12,8 @@ import safetensors
 import safetensors.numpy
 
 from staticgraph.checkpoint.container import SIGNATURE
-from staticgraph.checkpoint.files import PathLike, accessing
 from staticgraph.errors import DTypeError, FormatError
+from staticgraph.files.writing import PathLike, accessing
 from staticgraph.ir.dtypes import Array
 
 VERSION = 2

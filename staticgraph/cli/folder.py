@@ -18,9 +18,9 @@ import filelock
 import onnx
 
 from staticgraph import checkpoint
-from staticgraph.checkpoint.files import unused
 from staticgraph.cli.record import Record, encode_record
 from staticgraph.errors import FormatError
+from staticgraph.files.writing import unused
 from staticgraph.runtime.state import Variable, save_variables
 
 MODEL, STATE, REPORT = "model.onnx", "state.safetensors", "report.html"

@@ -11,11 +11,11 @@ import numpy as np
 
 import staticgraph as sg
 from staticgraph.backends import CLASSES, make_backend
-from staticgraph.backends.cache import cache_folder
 from staticgraph.backends.cores import thread_count
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.options import CompileOptions
 from staticgraph.errors import BackendError
+from staticgraph.files.cache import cache_folder
 from staticgraph.reports.text import format_table
 
 

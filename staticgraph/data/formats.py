@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import gzip
-import io
-import lzma
-import math
 import os
 import re
 import struct
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from staticgraph.errors import FormatError
+from staticgraph.files.arrays import DAMAGE, Header, read_npy_header, read_values
 from staticgraph.ir.dtypes import Array
 
 # Each array of a data set, with its split and its content.
@@ -32,22 +28,9 @@ PARTS = {
 KEY_WORDS = {"images": "x|images?|imgs?|data", "labels": "y|labels?|targets?"}
 IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 IDX_NAME = re.compile(r"(.*[-_.])?(train|test|t10k)[-_.](image|label)s?(?:[-_.]idx\d?)?(?:[-_.]ubyte)?(?:\.gz)?")
-CHUNK_BYTES = 1 << 22
 WHAT_IS_READ = "labelled images: a folder with a subfolder of pictures for each class, IDX files, or an .npz file"
 FOR_TABLES = "for a table, start from examples/table.py"
 TABLE_NAME = re.compile(r".*\.(csv|tsv|tab|xls[xmb]?|ods|numbers|parquet|feather|arrow|arff|jsonl)(\.(gz|bz2|xz|zip))?")
-# What gzip, zipfile and NumPy's header parser raise for a damaged file.
-DAMAGE = (
-    ValueError,
-    TypeError,
-    RuntimeError,
-    SyntaxError,
-    tokenize.TokenError,
-    zipfile.BadZipFile,
-    gzip.BadGzipFile,
-    zlib.error,
-    lzma.LZMAError,
-)
 
 
 class Stored(NamedTuple):
@@ -75,20 +58,6 @@ def refuse_table(path: str | Path) -> None:
         raise FormatError(f"{path}: got a table, but this reads {WHAT_IS_READ}; {FOR_TABLES}")
 
 
-def _read_values(
-    source: str, stream: IO[bytes] | io.BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype[Any], fortran: bool
-) -> Stored:
-    claimed, held = math.prod(shape) * dtype.itemsize, bytearray()
-    # Memory grows only with what is really there. Reading to the end also checks the CRC of gzip and zip.
-    while len(held) <= claimed and (chunk := stream.read(CHUNK_BYTES)):
-        held += chunk
-    if len(held) != claimed:
-        found = f"is truncated: it holds {len(held)} bytes" if len(held) < claimed else "holds more data"
-        raise FormatError(f"{source}: the file {found}, but its header claims {claimed} bytes, for shape {shape}")
-    order: Literal["C", "F"] = "F" if fortran else "C"
-    return Stored(source, np.frombuffer(held, dtype).reshape(shape, order=order))
-
-
 def _read_idx(path: Path) -> Stored:
     with reading(path), path.open("rb") as file:
         # Browsers unpack a download and keep its name, so the content decides.
@@ -97,7 +66,7 @@ def _read_idx(path: Path) -> Stored:
         if zeros or code not in IDX_DTYPES:
             raise FormatError(f"{path}: not an IDX file; it starts with the bytes {zeros:04x}{code:02x}{ndim:02x}")
         shape = struct.unpack(f">{ndim}I", stream.read(4 * ndim))
-        return _read_values(str(path), stream, shape, np.dtype(IDX_DTYPES[code]), False)
+        return Stored(str(path), read_values(str(path), stream, Header(shape, False, np.dtype(IDX_DTYPES[code]))))
 
 
 def _find_idx(folder: Path, files: list[Path], split: str, content: str) -> Path:
@@ -133,13 +102,11 @@ def read_idx_files(folder: Path, files: list[Path]) -> dict[str, Stored]:
 
 def _read_npy(source: str, archive: zipfile.ZipFile, member: str, may_be_text: bool) -> Stored:
     with reading(source), archive.open(member) as stream:
-        first = np.lib.format.read_magic(stream) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read_header(stream)
-        if dtype.kind not in ("biufSU" if may_be_text else "biuf"):
+        header = read_npy_header(stream)
+        if header.dtype.kind not in ("biufSU" if may_be_text else "biuf"):
             advice = " or text; save it after .astype(int) or .astype(str)" if may_be_text else ""
-            raise FormatError(f"{source}: got dtype {dtype}, expected numbers{advice}")
-        return _read_values(source, stream, shape, dtype, fortran)
+            raise FormatError(f"{source}: got dtype {header.dtype}, expected numbers{advice}")
+        return Stored(source, read_values(source, stream, header))
 
 
 def _find_key(path: Path, keys: list[str], part: str) -> str:

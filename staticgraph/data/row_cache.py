@@ -21,8 +21,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from staticgraph.backends.cache import DiskCache, digest, size_limit
 from staticgraph.errors import FormatError
+from staticgraph.files.cache import DiskCache, digest, evict, remove
 from staticgraph.ir.dtypes import Array
 from staticgraph.reports.text import format_bytes
 
@@ -99,7 +99,7 @@ class RowCache:
             finally:
                 Path(partial).unlink(missing_ok=True)
             for outdated in set(earlier) - {entry}:
-                _remove(outdated)
+                remove(outdated)
         if self.evicts:
             _evict(folder, entry)
         return entry
@@ -135,19 +135,8 @@ class RowCache:
 
 def _evict(folder: Path, kept: Path) -> None:
     """Remove what killed processes left, and the oldest entries, until those beside ``kept`` fit the limit."""
-    room, found = size_limit(), []
-    for path in folder.iterdir():
+    for path in folder.glob("*.partial"):
         with contextlib.suppress(OSError):
-            if OWN_NAME.fullmatch(path.name):
-                found.append((path.stat(), path))
-    for status, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
-        if path.suffix == ".partial":
-            if time.time() - status.st_mtime > SECONDS_IN_USE:
-                _remove(path)
-        elif path != kept and (room := room - status.st_size) < 0:
-            _remove(path)
-
-
-def _remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
+            if OWN_NAME.fullmatch(path.name) and time.time() - path.stat().st_mtime > SECONDS_IN_USE:
+                path.unlink()
+    evict(folder, lambda path: path != kept and path.suffix == ".rows" and bool(OWN_NAME.fullmatch(path.name)))

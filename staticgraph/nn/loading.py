@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from staticgraph import checkpoint
-from staticgraph.checkpoint.files import PathLike
 from staticgraph.checkpoint.npz import is_npz, read_npz
 from staticgraph.errors import ShapeError
+from staticgraph.files.writing import PathLike
 from staticgraph.ir.dtypes import Array
 from staticgraph.nn.chainer_files import SavedAs, check_saved_as, from_chainer
 from staticgraph.nn.loadable import Loadable, joined

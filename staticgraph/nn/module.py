@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
-from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import ArgumentError, DTypeError
+from staticgraph.files.writing import PathLike
 from staticgraph.ir.dtypes import Array, as_array
 from staticgraph.ir.origin import NO_LAYER, Layer, current_layer
 from staticgraph.nn.chainer_files import SavedAs

@@ -15,9 +15,9 @@ from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.protocol import Backend, Executable, MissingCodeError
 from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
 from staticgraph.backends.storage import Clock
-from staticgraph.checkpoint.files import PathLike
 from staticgraph.checkpoint.frozen import FROZEN_KEY, with_frozen
 from staticgraph.errors import BackendError, ShapeError
+from staticgraph.files.writing import PathLike
 from staticgraph.ir.origin import warn_user
 from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Kind, Op, Tensor

@@ -10,8 +10,8 @@ from staticgraph import checkpoint
 from staticgraph.backends import CLASSES, choose_backend, warn_of_numpy
 from staticgraph.backends.cores import thread_count
 from staticgraph.backends.options import CompileOptions
-from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import FormatError
+from staticgraph.files.writing import PathLike
 from staticgraph.runtime.function import Function
 from staticgraph.runtime.saved.decoding import MALFORMED, decode_step
 

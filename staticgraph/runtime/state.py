@@ -9,8 +9,8 @@ import numpy as np
 
 from staticgraph import checkpoint
 from staticgraph.backends.storage import Stored, copy_all
-from staticgraph.checkpoint.files import PathLike
 from staticgraph.errors import DTypeError, ShapeError
+from staticgraph.files.writing import PathLike, replace_file
 from staticgraph.ir.dtypes import Array, as_array, is_float
 from staticgraph.runtime.admission import Claim
 
@@ -117,7 +117,7 @@ def save_variables(path: PathLike, variables: Mapping[str, Variable], metadata: 
         arrays = {name: variable.host() for name, variable in variables.items()}
         return checkpoint.encode(arrays, auxiliary, services(variables), metadata)
 
-    checkpoint.replace_file(path, *Claim(reads=variables.values()).run(encode))
+    replace_file(path, *Claim(reads=variables.values()).run(encode))
 
 
 def load_variables(

@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from staticgraph.backends.cache import digest
 from staticgraph.backends.cupy.commands import BLOCK, FLAG, Launch, ceil_div
 from staticgraph.backends.cupy.views import span
 from staticgraph.codegen.body import Body
 from staticgraph.codegen.nest import Loop, Numbers, braces, offset, split_index
 from staticgraph.codegen.scalar import apply, value_type
 from staticgraph.codegen.sweep import Sweep
+from staticgraph.files.cache import digest
 from staticgraph.ir.dtypes import DType
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ops.indexing import CheckIndex

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from staticgraph.backends.cache import DiskCache, digest
 from staticgraph.backends.cupy import libraries
 from staticgraph.backends.cupy.commands import ceil_div, compose
 from staticgraph.errors import BackendError
+from staticgraph.files.cache import DiskCache, digest
 
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
 LEAST_TEXTS = 8  # Fewer are not worth a compilation of their own.

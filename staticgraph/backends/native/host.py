@@ -16,7 +16,7 @@ import sysconfig
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from staticgraph.backends.cache import digest
+from staticgraph.files.cache import digest
 
 WINDOWS = sys.platform == "win32"
 # Windows on ARM reports its own processor even to a Python for x86-64, which it emulates.

@@ -15,7 +15,6 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from staticgraph.backends.cache import DiskCache, digest
 from staticgraph.backends.cores import usable_cores
 from staticgraph.backends.native import host
 from staticgraph.backends.native.cpu import Cpu
@@ -23,6 +22,7 @@ from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import Toolchain
 from staticgraph.backends.native.unit import Unit
 from staticgraph.errors import BackendError
+from staticgraph.files.cache import DiskCache, digest
 
 LEAST_BUNDLE = 6  # Starting a compiler costs as much as a few small functions.
 MOST_BUNDLE = 48

@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass, replace
 from importlib import resources
 from typing import Any
 
-from staticgraph.backends.cache import DiskCache, cache_folder, digest
 from staticgraph.backends.native import host, library
 from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.library import Library, source_key
@@ -21,6 +20,7 @@ from staticgraph.backends.native.toolchain import Toolchain
 from staticgraph.backends.native.unit import RUNTIME, Unit
 from staticgraph.backends.protocol import MissingCodeError
 from staticgraph.errors import BackendError
+from staticgraph.files.cache import DiskCache, cache_folder, digest
 
 REMEMBERED_TOOLCHAINS = 8
 

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from staticgraph.backends.cache import digest
 from staticgraph.backends.native import host
 from staticgraph.backends.native.cpu import Cpu, from_macros
 from staticgraph.backends.native.host import ADVICE
 from staticgraph.errors import BackendError
+from staticgraph.files.cache import digest
 
 # No -ffast-math: these only drop errno and traps, which keep loops from vectorizing.
 FLAGS = ("-std=gnu11", "-O2", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-pipe")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from staticgraph.backends.cache import digest
+from staticgraph.files.cache import digest
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from staticgraph.backends.cache import digest
+from staticgraph.files.cache import digest
 from tests.gpu.shim.machine import Violation
 
 HERE = Path(__file__).parent

@@ -13,7 +13,7 @@ import os
 import re
 import stat
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import platformdirs
@@ -110,18 +110,24 @@ class DiskCache:
             raise
 
     def trim(self) -> None:
-        """Remove what was used longest ago until the limit is met. Only files of this cache are touched."""
-        room, files = size_limit(), []
-        if self.folder is None:
-            return
-        with contextlib.suppress(OSError), os.scandir(self.folder) as entries:
-            for entry in entries:
-                with contextlib.suppress(OSError):
-                    if _OURS.fullmatch(entry.name):
-                        status = entry.stat(follow_symlinks=False)
-                        files.append((status.st_mtime, max(status.st_size, FILE_BYTES), entry.path))
-        for _, size, path in sorted(files, reverse=True):
-            room -= size
-            if room < 0:
-                with contextlib.suppress(OSError):
-                    os.unlink(path)
+        if self.folder is not None:
+            evict(self.folder, lambda path: bool(_OURS.fullmatch(path.name)))
+
+
+def evict(folder: Path, may_go: Callable[[Path], bool]) -> None:
+    """Of the files that ``may_go``, remove those used longest ago until the rest meet the limit."""
+    room, files = size_limit(), []
+    with contextlib.suppress(OSError):
+        for path in filter(may_go, folder.iterdir()):
+            with contextlib.suppress(OSError):
+                status = path.lstat()
+                files.append((status.st_mtime, max(status.st_size, FILE_BYTES), path))
+    for _, size, path in sorted(files, reverse=True):
+        room -= size
+        if room < 0:
+            remove(path)
+
+
+def remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

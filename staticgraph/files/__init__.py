@@ -1,0 +1,1 @@
+"""Plumbing for files: safe replacement, the cache on disk, and arrays behind a header."""
