@@ -21,6 +21,8 @@ static struct {
     sg_int sleepers __attribute__((aligned(128)));
     sg_int busy __attribute__((aligned(128)));
     sg_int workers;
+    int watches_forks;
+    sg_thread threads[SG_MOST_THREADS];
 } sg_pool;
 
 /* Yielding now and then keeps a waiting thread from starving one that shares its core. */
@@ -70,7 +72,13 @@ static void sg_forget_workers(void) { sg_pool.workers = sg_pool.sleepers = sg_po
 
 /* If a thread cannot be started, the others take its tasks. */
 static void sg_start_workers(sg_int wanted) {
-    while (sg_pool.workers < wanted && sg_start_worker(sg_pool.workers + 1)) sg_pool.workers++;
+    while (sg_pool.workers < wanted) {
+        if (!sg_pool.watches_forks) sg_pool.watches_forks = sg_call_after_fork(sg_forget_workers);
+        sg_thread *const thread = &sg_pool.threads[sg_pool.workers];
+        *thread = (sg_thread){sg_worker, sg_pool.workers + 1};
+        if (!sg_start_thread(thread)) return;
+        sg_pool.workers++;
+    }
 }
 
 SG_INLINE void sg_run_job(const sg_kernel *kernel, sg_task *task, sg_int count, const int polls) {
@@ -80,7 +88,8 @@ SG_INLINE void sg_run_job(const sg_kernel *kernel, sg_task *task, sg_int count, 
         return;
     }
     sg_start_workers(threads - 1);
-    sg_pool.kernel = kernel, sg_pool.task = task;
+    sg_pool.kernel = kernel;
+    sg_pool.task = task;
     __atomic_store_n(&sg_pool.done, 0, __ATOMIC_RELAXED);
     for (sg_int thread = 0; thread < threads; thread++) {
         const sg_u64 next = count * thread / threads, end = count * (thread + 1) / threads;

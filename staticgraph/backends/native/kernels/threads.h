@@ -3,8 +3,13 @@
 
 #define SG_STACK_BYTES (8 << 20) /* As glibc gives. A wide kernel overflows the 128 KB of musl. */
 
-static void sg_worker(sg_int thread);
-SG_UNUSED static void sg_forget_workers(void);
+/* What a new thread does: it calls run(number). The record must outlive the thread. */
+typedef struct {
+    void (*run)(sg_int number);
+    sg_int number;
+} sg_thread;
+
+static void sg_run_thread(const sg_thread *thread) { thread->run(thread->number); }
 
 #if defined(__x86_64__)
 #define sg_pause() __builtin_ia32_pause()
@@ -40,14 +45,20 @@ static void *sg_mutex, *sg_condition;
 
 static sg_i64 sg_nanoseconds(void) {
     sg_i64 ticks, per_second;
-    QueryPerformanceCounter(&ticks), QueryPerformanceFrequency(&per_second);
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&per_second);
     return (sg_i64)(ticks * (1e9 / per_second));
 }
 
-static sg_u32 sg_thread_main(void *thread) { return sg_worker((sg_int)thread), 0; }
+static sg_u32 sg_thread_main(void *thread) {
+    sg_run_thread(thread);
+    return 0;
+}
 
-static int sg_start_worker(sg_int thread) {
-    void *const handle = CreateThread(0, SG_STACK_BYTES, sg_thread_main, (void *)thread, SG_STACK_IS_ONLY_RESERVED, 0);
+static int sg_call_after_fork(void (*forget_threads)(void)) { return forget_threads != 0; } /* There is no fork. */
+
+static int sg_start_thread(sg_thread *thread) {
+    void *const handle = CreateThread(0, SG_STACK_BYTES, sg_thread_main, thread, SG_STACK_IS_ONLY_RESERVED, 0);
     if (handle) CloseHandle(handle);
     return handle != 0;
 }
@@ -72,18 +83,22 @@ static sg_i64 sg_nanoseconds(void) {
     return (sg_i64)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static void *sg_thread_main(void *thread) { return sg_worker((sg_int)thread), thread; }
+static void *sg_thread_main(void *thread) {
+    sg_run_thread(thread);
+    return 0;
+}
 
-/* Only the forking thread lives on in a child. */
-static void sg_after_fork(void) {
-    sg_forget_workers();
+static void sg_reset_lock(void) {
     pthread_mutex_init(&sg_mutex, 0);
     pthread_cond_init(&sg_condition, 0);
 }
 
-static int sg_start_worker(sg_int thread) {
-    static int watching;
-    if (!watching) watching = !pthread_atfork(0, 0, sg_after_fork);
+/* Only the forking thread lives on in a child. */
+static int sg_call_after_fork(void (*forget_threads)(void)) {
+    return !pthread_atfork(0, 0, sg_reset_lock) && !pthread_atfork(0, 0, forget_threads);
+}
+
+static int sg_start_thread(sg_thread *thread) {
     sigset_t all, old; /* Signals such as Ctrl-C belong to the program's own threads. */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &old);
@@ -91,7 +106,7 @@ static int sg_start_worker(sg_int thread) {
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, SG_STACK_BYTES);
     pthread_t id;
-    const int started = !pthread_create(&id, &attributes, sg_thread_main, (void *)thread);
+    const int started = !pthread_create(&id, &attributes, sg_thread_main, thread);
     if (started) pthread_detach(id);
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &old, 0);
