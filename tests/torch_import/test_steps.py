@@ -272,9 +272,15 @@ def test_an_encoder_in_evaluation_gives_zeros_for_padding_only_where_pytorch_doe
     twins.agrees(make)
 
 
-def test_the_margin_loss_of_a_lone_example_has_no_batch_axis():
-    loss, labels = nn.MultiLabelMarginLoss(reduction="none"), torch.tensor([2, 0, -1, 0])
-    twins.agrees(lambda: twins.Program(loss, [], lambda call: (torch.randn(4), labels)))
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("labels", [[2, 1, -1, 0], [[2, 0, -1, 1], [-1, 0, 0, 0], [3, 3, 1, 0]]], ids=["lone", "batch"])
+def test_a_margin_loss_ends_its_labels_at_the_first_negative_one(labels, reduction):
+    def step(x, y):
+        loss = T.multilabel_margin_loss(x.requires_grad_(), y, reduction=reduction)
+        return loss.detach(), torch.autograd.grad(loss.sum(), x)
+
+    y = torch.tensor(labels)
+    twins.agrees(lambda: twins.Program(step, [], lambda call: (torch.randn(y.shape), y)))
 
 
 @pytest.mark.parametrize(

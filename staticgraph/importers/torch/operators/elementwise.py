@@ -159,6 +159,22 @@ def _hardswish(x: Tensor) -> Tensor:
     return F.where(x <= -3, 0, F.where(x >= 3, x, x * (x + 3) / 6))
 
 
+# Where PyTorch's derivative is finite, that of its decomposition may not be. So these keep clear of their bad points.
+def _sinc(x: Tensor) -> Tensor:
+    angle = math.pi * F.where(F.equal(x, 0), 1, x)
+    return F.where(F.equal(x, 0), 1, F.sin(angle) / angle)
+
+
+def _angle(y: Tensor, x: Tensor) -> Tensor:
+    is_origin = F.equal(y, 0) & F.equal(x, 0)
+    return F.where(is_origin, F.stop_gradient(F.arctan2(y, x)), F.arctan2(y, F.where(is_origin, 1, x)))
+
+
+def _times_log(log: _Formula, pole: int, x: Tensor, y: Tensor) -> Tensor:
+    is_zero = F.equal(x, 0) & ((y <= pole) | F.isinf(y))
+    return x * log(F.where(is_zero, pole + 1, y))
+
+
 _SAME_NAMES = "cos cosh digamma erf erfc erfinv exp expm1 gelu lgamma log log10 log1p log2 rsqrt sigmoid silu sin sinh"
 add_rows(
     {
@@ -179,6 +195,8 @@ add_rows(
         "relu": lambda x: F.relu(x) if is_float(x.dtype) else F.maximum(x, 0),
         "leaky_relu": lambda x, k: F.where(x > 0, x, x * k) if isinstance(k, Tensor) else F.leaky_relu(x, k),
         "elu": lambda x, alpha, scale, inner: scale * F.where(x > 0, x, alpha * F.expm1(F.minimum(x, 0) * inner)),
+        "celu": lambda x, alpha: F.where(x > 0, x, alpha * F.expm1(F.minimum(x, 0) / alpha)),
+        "sinc": _sinc,
         "hardtanh": lambda x, low, high: F.where(x <= low, low, F.where(x >= high, high, x)),
         "hardsigmoid": lambda x: F.relu6(x + 3) / 6,
         "hardswish": _hardswish,
@@ -199,7 +217,9 @@ add_rows(
         "minimum": functools.partial(_extreme, F.minimum, 0.5),
         "fmax": functools.partial(_ignoring_nan, "fmax", F.maximum),
         "fmin": functools.partial(_ignoring_nan, "fmin", F.minimum),
-        "atan2": F.arctan2,
+        "atan2": _angle,
+        "xlogy.Tensor": functools.partial(_times_log, F.log, 0),
+        "special_xlog1py": functools.partial(_times_log, F.log1p, -1),
         "hypot": lambda a, b: F.sqrt(F.square(cast(a, FLOAT64)) + F.square(cast(b, FLOAT64))),
         "copysign.Tensor copysign.Scalar": functools.partial(apply, "copysign"),
         "special_zeta": F.zeta,

@@ -15,6 +15,7 @@ from staticgraph.importers.torch.sizes import branch_on
 
 aten = torch.ops.aten
 BAG_MEAN, BAG_MAX = 1, 2  # ATen's codes for a mode.
+UNREDUCED, MEAN = 0, 1  # And for a loss's reduction.
 _FOR_EACH: dict[str, Callable[..., Any]] = {
     "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
     "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
@@ -125,9 +126,20 @@ def _median(x: torch.Tensor) -> Any:
 
 
 def _multilabel_margin(x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
+    """PyTorch's decomposition takes each place after the end of the labels for class 0."""
+    scores, labels = torch.atleast_2d(x, target)
+    is_listed = (labels < 0).cumsum(1) == 0
+    is_label = ((labels[:, :, None] == torch.arange(scores.shape[1])) & is_listed[:, :, None]).any(1)
+    margins = (1 - scores.gather(1, labels * is_listed)[:, :, None] + scores[:, None]).relu()
+    losses = torch.where(is_listed[:, :, None] & ~is_label[:, None], margins, 0).sum((1, 2)) / scores.shape[1]
+    if reduction == UNREDUCED and x.ndim == 2:
+        return losses
+    return losses.mean() if reduction == MEAN else losses.sum()
+
+
+def _multi_margin(x: torch.Tensor, target: torch.Tensor, *options: Any) -> Any:
     """PyTorch's decomposition gives a lone example a batch axis."""
-    loss = aten.multilabel_margin_loss_forward(x, target, reduction)[0]
-    return loss if x.ndim == 2 else loss.sum()
+    return NotImplemented if target.ndim else aten.multi_margin_loss(x, target[None], *options).sum()
 
 
 def _squeeze(x: torch.Tensor, dims: Any = None) -> Any:
@@ -145,6 +157,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "embedding_bag": _embedding_bag,
     "embedding_bag.padding_idx": _embedding_bag,
     "median": _median,
+    "multi_margin_loss": _multi_margin,
     "multilabel_margin_loss": _multilabel_margin,
     "squeeze": _squeeze,
     "squeeze.dims": _squeeze,
