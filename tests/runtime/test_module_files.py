@@ -200,7 +200,7 @@ def test_npz_with_objects_or_false_sizes_is_refused(tmp_path):
     np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (2, 10**13)})
     with zipfile.ZipFile(tmp_path / "false", "w") as archive:
         archive.writestr("W.npy", header.getvalue())
-    with pytest.raises(sg.FormatError, match="more than it holds"):
+    with pytest.raises(sg.FormatError, match="holds 0 bytes, but its header claims"):
         layer.load(tmp_path / "false")
     with pytest.raises(sg.FormatError, match="missing: W"):
         layer.load(save_npz(tmp_path / "empty", {}))

@@ -181,7 +181,7 @@ def test_options_are_kept(options, tmp_path, lose_the_compiler):
     loaded = sg.load(tmp_path / "step.sg")
     assert loaded(np.ones((7, 3))).tolist() == [7, 7, 7]
     assert (loaded.backend, loaded.threads) == ("native", 3)
-    assert {name: getattr(loaded, name) for name in options} == options
+    assert {name: getattr(loaded.options, name) for name in options} == options
     assert sg.load(tmp_path / "step.sg", threads=1).threads == 1
 
 
