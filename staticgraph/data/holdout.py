@@ -37,11 +37,10 @@ def _in_several_classes(labels: Array, keys: Array) -> Array:
     return np.isin(places, places[labels != labels[firsts][places]])
 
 
-def _by_content(labels: Array, keys: Array, share: float, seed: int, purpose: str) -> Array:
+def _by_content(labels: Array, keys: Array, disputed: Array, share: float, seed: int, purpose: str) -> Array:
     """An image's lot depends on nothing but itself, so a new one moves a class's boundary by one place at most."""
     salt = f"{seed} {purpose} ".encode()
     lots = np.array([hashlib.sha256(salt + key).digest() for key in keys.tolist()], "S32")
-    disputed = _in_several_classes(labels, keys)  # Such an image has no right answer to score.
     mask = np.zeros(len(labels), bool)
     for rows in _by_class(np.arange(len(labels)), labels):
         candidates = np.unique(lots[rows[~disputed[rows]]])
@@ -51,11 +50,12 @@ def _by_content(labels: Array, keys: Array, share: float, seed: int, purpose: st
 
 def held_out(labels: Array, keys: Array, share: float, request: Request, purpose: str, source: object) -> Array:
     """A mask of the rows to set aside. Rows with one key are copies, and stay together."""
+    disputed = _in_several_classes(labels, keys)  # Such an image has no right answer to score.
     # Where every image is in several classes, no split can flatter the score.
-    if request.splits_by_position or _in_several_classes(labels, keys).all():
+    if request.splits_by_position or disputed.all():
         mask = _by_position(labels, share, request.seed, purpose)
     else:
-        mask = _by_content(labels, keys, share, request.seed, purpose)
+        mask = _by_content(labels, keys, disputed, share, request.seed, purpose)
     if not mask.any():
         raise FormatError(
             f"{source}: each class has one image to train on, copies aside, so none is left for a {purpose} set"
