@@ -112,6 +112,10 @@ class Machine:
     def panel(self) -> int:
         return self.lanes * self.cpu.panel_vectors
 
+    @property
+    def tile_rows(self) -> int:
+        return self.cpu.tile_rows
+
     def vectors(self, count: int) -> int:
         return -(-count // self.lanes)
 

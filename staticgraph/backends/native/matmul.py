@@ -190,7 +190,7 @@ class MatmulKernel:
         panel = machine.odd_lines(block.depth * machine.panel)
         panels = ceil_div(block.columns, machine.panel) if block.holds_b or b_form is BForm.BY_DEPTH else 1
         panels *= b_form in (BForm.BY_DEPTH, BForm.GATHERED)
-        height = machine.cpu.tile_rows
+        height = machine.tile_rows
         a_lines, a_width = (ceil_div(block.rows, height), block.depth * height + 8) if a_by_depth else block[:2]
         a_bytes = pack_a * a_lines * machine.odd_lines(a_width) * item
         cuts_ahead = pack_a and a_by_depth and self.a_step is not None and block.columns >= 2 * machine.panel

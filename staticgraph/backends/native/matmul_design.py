@@ -83,7 +83,7 @@ def _cycles(product: Product, block: Block) -> float:
 
 def _candidates(product: Product) -> Iterator[Block]:
     machine, rows, depth, columns = product.machine, product.rows, product.depth, product.columns
-    most, tile_rows = machine.cpu.limits.most_side, machine.cpu.tile_rows
+    most, tile_rows = machine.cpu.limits.most_side, machine.tile_rows
     most_depth = machine.most_depth(columns)
     if product.a_by_depth:  # It takes a line for each step, often in few sets: in place, of the nearest cache.
         most_depth = min(most_depth, MOST_COPIED_STEPS) if product.pack_a else most_depth // 2

@@ -55,10 +55,10 @@ SG_LOCAL void copy_matrix(matrix to, matrix from, sg_int rows, sg_int columns) {
 
 /* c (+)= a b, where the rows of b and c are whole vectors. */
 SG_LOCAL void multiply_matrices(matrix c, matrix a, matrix b, sg_int rows, sg_int depth, sg_int columns, int accumulate) {
-    lookahead nothing;
-    expect_nothing(&nothing);
+    prefetch_queue nothing;
+    clear_prefetches(&nothing);
     product m = {.a = a.data, .a_pitch = a.down, .a_step = a.across, .b_step = b.down, .c_pitch = c.down, .rows = rows,
-                 .taps = 1, .depth = depth, .accumulate = accumulate, .ahead = &nothing};
+                 .taps = 1, .depth = depth, .accumulate = accumulate, .prefetches = &nothing};
     for (sg_int n = 0; n < columns; n += PANEL) {
         m.b = b.data + n, m.c = c.data + n;
         multiply(&m, SG_MIN(PANEL, columns - n));

@@ -1,6 +1,6 @@
 /* box.h: convolutions work on boxes of pixels that fit the cache. A box is loaded with its padding and with its
  * channels innermost, whatever the layout of the tensor. Axis 0 is the batch. */
-#include "ahead.h"
+#include "prefetch.h"
 
 /* The pixels from `low` up to `high` lie in the tensor. */
 typedef struct {
@@ -22,9 +22,9 @@ SG_INLINE void clear(real *start, sg_int count) {
 }
 
 /* Hands the part of a box that lies in the tensor to `part`, a plane at a time. With `pad`, clears the rest.
- * With `ahead`, only notes there what the part would touch. */
+ * With `prefetches`, only notes there what the part would touch. */
 SG_LOCAL void visit_box(const sg_part *part, const sg_region *r, const box_bounds *b, real *pixels, sg_int column,
-                        sg_int columns, void *totals, int pad, lookahead *ahead) {
+                        sg_int columns, void *totals, int pad, prefetch_queue *prefetches) {
     const sg_int x = r->axes - 1, y = x - 1, pitch = r->pitch, line = r->extent[x] * pitch, plane = r->extent[y] * line;
     sg_block block = {0, line, pitch, 0, b->high[y] - b->low[y], r->sample[y] * r->size[x], b->high[x] - b->low[x],
                       r->sample[x], column, columns, totals};
@@ -44,7 +44,7 @@ SG_LOCAL void visit_box(const sg_part *part, const sg_region *r, const box_bound
                 gap = first + i * line + block.rows * pitch;
             }
             block.tile = first, block.row = row;
-            if (ahead) expect_block(ahead, part, &block);
+            if (prefetches) prefetch_block(prefetches, part, &block);
             else sg_run_block(part, &block);
         }
         if (pad) clear(gap, pixels + plane - gap);
@@ -58,12 +58,12 @@ SG_INLINE void load_box(const sg_part *part, const sg_region *r, sg_int box, rea
     visit_box(part, r, &bounds, pixels, column, columns, 0, pad, 0);
 }
 
-SG_INLINE void expect_box(lookahead *ahead, const sg_part *part, const sg_region *r, sg_int box, real *pixels, sg_int column,
+SG_INLINE void prefetch_box(prefetch_queue *prefetches, const sg_part *part, const sg_region *r, sg_int box, real *pixels, sg_int column,
                           sg_int columns) {
     if (!SG_PREFETCHES || part->streams[0] < 0) return;
     box_bounds bounds;
     locate_box(r, box, &bounds);
-    visit_box(part, r, &bounds, pixels, column, columns, 0, 0, ahead);
+    visit_box(part, r, &bounds, pixels, column, columns, 0, 0, prefetches);
 }
 
 /* Only float32 vectors use it, so other builds drop its code. */

@@ -6,22 +6,22 @@
 #include "guard.h"
 
 SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const real *filters, real *results,
-                              sg_int columns, lookahead *ahead) {
+                              sg_int columns, prefetch_queue *prefetches) {
     const sg_int *phase = p->direct.phase_table;
     product m = between(&p->direct.a_rows, &p->direct.c_rows);
     m.a = image, m.rows = p->rows;
-    m.a_step = p->lanewise ? p->group_block : 1, m.depth = p->direct.depth, m.ahead = ahead;
+    m.a_step = p->lanewise ? p->group_block : 1, m.depth = p->direct.depth, m.prefetches = prefetches;
     m.b_step = p->lanewise ? LANES : WHOLE_VECTORS(columns), m.b_across = p->filters.taps * p->filters.depth * LANES;
     for (sg_int i = 0; i < p->direct.phases; i++, phase += 3) {
         m.a_taps = p->direct.a_taps + phase[0], m.taps = phase[1];
         m.b = filters + phase[0] * p->direct.depth * m.b_step, m.c = results + phase[2];
-        multiply_in_pieces(&m, columns, p->direct.most_depth, p->lanewise);
+        multiply_in_k_blocks(&m, columns, p->direct.most_depth, p->lanewise);
     }
 }
 
 #ifndef SG_PORTABLE
 static void winograd_products(const sg_kernel *k, const sg_convolution *p, char *scratch, sg_int box,
-                              sg_int group, sg_int column, sg_int columns, lookahead *ahead) {
+                              sg_int group, sg_int column, sg_int columns, prefetch_queue *prefetches) {
     const sg_filter_layout *f = &p->filters;
     const sg_winograd_convolution *w = &p->winograd;
     const real *const packed = k->parts.entry.args[0];
@@ -32,7 +32,7 @@ static void winograd_products(const sg_kernel *k, const sg_convolution *p, char 
     const sg_int block = group * blocks_in_plane(f) + column / p->column_block;
     const sg_int pitch = point_pitch_for(w->depth * p->column_block);
     product m = {.a_pitch = w->in_tiles.pitch, .c_pitch = w->out_tiles.pitch, .a_step = 1, .rows = p->rows, .taps = 1};
-    m.ahead = ahead;
+    m.prefetches = prefetches;
     const real *const gains = w->transforms_filters ? local_gains : packed + gains_start(f, block);
     const int is_first = column % p->part_columns == 0; /* The task's other blocks of columns use the same points. */
     const int measures_early = is_first && !w->transforms_filters;
@@ -44,7 +44,7 @@ static void winograd_products(const sg_kernel *k, const sg_convolution *p, char 
         if (w->transforms_filters) {
             transform_filters(k, f, plane, first, m.depth, column, columns, local, pitch, 0, local_gains);
             const int last = first + m.depth == f->depth;
-            expect_filters(ahead, f, plane, last ? 0 : first + m.depth, w->depth, column + last * columns, p->column_block);
+            prefetch_filters(prefetches, f, plane, last ? 0 : first + m.depth, w->depth, column + last * columns, p->column_block);
         } else {
             filters = packed + block * f->points * pitch;
         }
@@ -72,34 +72,34 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
     real *const image = (real *)scratch, *const results = (real *)(scratch + p->results_at);
     const real *const weights = k->parts.entry.args[0];
     void *const totals = k->workspace + slot * p->slot_bytes;
-    lookahead ahead;
+    prefetch_queue prefetches;
     if (USES_WINOGRAD(f->points)) UNLESS_PORTABLE(start_guard(p, scratch));
 
     for (sg_int box = p->boxes * slot / p->slots; box < p->boxes * (slot + 1) / p->slots; box++) {
         box_bounds bounds;
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, group * p->in_channels, groups * p->in_channels, 1);
-        expect_nothing(&ahead);
+        clear_prefetches(&prefetches);
         if (box + 1 < p->boxes)
-            expect_box(&ahead, &k->parts.load, &p->input, box + 1, image, group * p->in_channels, groups * p->in_channels);
+            prefetch_box(&prefetches, &k->parts.load, &p->input, box + 1, image, group * p->in_channels, groups * p->in_channels);
         if (p->lanewise) {
-            expect_box(&ahead, &k->parts.store, &p->output, box, results, group * p->out_channels, groups * p->out_channels);
+            prefetch_box(&prefetches, &k->parts.store, &p->output, box, results, group * p->out_channels, groups * p->out_channels);
             for (sg_int u = 0; u < p->out_channels; u++)
                 for (sg_int g = 0; g < groups; g += LANEWISE_COLUMNS)
                     direct_products(p, image + g, weights + (u * plane_columns + group + g) * panel_depth,
-                                    results + u * p->group_block + g, SG_MIN(LANEWISE_COLUMNS, groups - g), &ahead);
+                                    results + u * p->group_block + g, SG_MIN(LANEWISE_COLUMNS, groups - g), &prefetches);
             visit_box(&k->parts.store, &p->output, &bounds, results, group * p->out_channels, groups * p->out_channels, totals, 0, 0);
             continue;
         }
         for (sg_int column = part * p->part_columns; column < end; column += p->column_block) {
             const sg_int columns = SG_MIN(p->column_block, end - column);
-            expect_box(&ahead, &k->parts.store, &p->output, box, results, group * p->out_channels + column, columns);
-            set_pace(&ahead, 0, p->rows * (f->points ? f->points : f->taps) * f->depth * columns / (SG_TILE_ROWS * PANEL));
-            if (USES_WINOGRAD(f->points)) UNLESS_PORTABLE(winograd_products(k, p, scratch, box, group, column, columns, &ahead));
+            prefetch_box(&prefetches, &k->parts.store, &p->output, box, results, group * p->out_channels + column, columns);
+            pace_prefetches(&prefetches, 0, p->rows * (f->points ? f->points : f->taps) * f->depth * columns / (SG_TILE_ROWS * PANEL));
+            if (USES_WINOGRAD(f->points)) UNLESS_PORTABLE(winograd_products(k, p, scratch, box, group, column, columns, &prefetches));
             else
                 for (sg_int n = 0; n < columns; n += PANEL)
                     direct_products(p, image, weights + (group * plane_columns + column + n) * panel_depth, results + n,
-                                    SG_MIN(PANEL, columns - n), &ahead);
+                                    SG_MIN(PANEL, columns - n), &prefetches);
             visit_box(&k->parts.store, &p->output, &bounds, results, group * p->out_channels + column, columns, totals, 0, 0);
         }
     }

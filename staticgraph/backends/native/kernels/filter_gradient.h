@@ -23,14 +23,14 @@ SG_INLINE gradient_item locate_item(const sg_gradient *p, sg_int item) {
 
 /* Only positions that exist take part, so an infinity that no window reads stays out. */
 static void add_direct(const sg_gradient *p, const gradient_item *it, const box_bounds *b, const real *image,
-                       const real *gradient, real *sums, lookahead *ahead) {
+                       const real *gradient, real *sums, prefetch_queue *prefetches) {
     const sg_direct_gradient *const d = &p->direct;
     const sg_int rows = it->in_count * p->taps, step = p->lanewise ? LANEWISE_COLUMNS : PANEL;
     sg_int x = p->output.axes - 1;
     sg_int a_lines[SG_LISTED_ROWS], b_lines[SG_LISTED_ROWS], index[SG_AXES] = {0};
     product m = it->in_count < p->in_block ? between(&d->short_a_rows, &d->short_c_rows) : between(&d->a_rows, &d->c_rows);
     m.a_taps = a_lines, m.b_taps = b_lines, m.a_step = d->in_steps[x], m.b_step = d->out_steps[x];
-    m.rows = rows, m.depth = b->high[x], m.accumulate = 1, m.ahead = ahead, m.b_across = LANES;
+    m.rows = rows, m.depth = b->high[x], m.accumulate = 1, m.prefetches = prefetches, m.b_across = LANES;
     /* Lines that follow each other in both boxes are one line. */
     while (x && d->in_steps[x - 1] == m.depth * m.a_step && d->out_steps[x - 1] == m.depth * m.b_step) m.depth *= b->high[--x];
     for (sg_int axis = 0; axis >= 0;) {
@@ -43,13 +43,13 @@ static void add_direct(const sg_gradient *p, const gradient_item *it, const box_
             for (sg_int n = 0; n < it->columns; n += step) {
                 m.a = image + (p->lanewise ? n : 0), m.b = gradient + u * p->group_block + n;
                 m.c = sums + u * rows * p->sums_pitch + n;
-                multiply_in_pieces(&m, SG_MIN(step, it->columns - n), d->most_depth, p->lanewise);
+                multiply_in_k_blocks(&m, SG_MIN(step, it->columns - n), d->most_depth, p->lanewise);
             }
         m.taps = 0;
     }
 }
 
-static void add_winograd(const sg_kernel *k, const gradient_item *it, char *scratch, int accumulate, lookahead *ahead) {
+static void add_winograd(const sg_kernel *k, const gradient_item *it, char *scratch, int accumulate, prefetch_queue *prefetches) {
     const sg_gradient *p = k->params;
     const sg_winograd_gradient *w = &p->winograd;
     real *const in = (real *)(scratch + w->in_points_at), *const out = (real *)(scratch + w->out_points_at);
@@ -57,7 +57,7 @@ static void add_winograd(const sg_kernel *k, const gradient_item *it, char *scra
     transform_tiles(&k->parts.out_transform, &w->out_tiles, p->positions, (real *)(scratch + p->gradient_at), out,
                     it->columns, 0);
     product m = {.a_pitch = 1, .a_step = w->in_tiles.pitch, .b_step = w->out_tiles.pitch, .c_pitch = p->sums_pitch};
-    m.rows = it->in_count, m.taps = 1, m.depth = p->positions, m.accumulate = accumulate, m.ahead = ahead;
+    m.rows = it->in_count, m.taps = 1, m.depth = p->positions, m.accumulate = accumulate, m.prefetches = prefetches;
     for (sg_int point = 0; point < w->points; point++)
         for (sg_int n = 0; n < it->columns; n += PANEL) {
             m.a = in + point * w->in_tiles.point_pitch, m.b = out + point * w->out_tiles.point_pitch + n;
@@ -95,24 +95,24 @@ SG_LOCAL void sum_boxes(const sg_kernel *k, gradient_item it, sg_int split, char
     const sg_int first = p->boxes * split / p->splits, end = p->boxes * (split + 1) / p->splits;
     const sg_int in_column = it.group * p->in_channels + it.in_first, in_columns = it.groups * it.in_count;
     const sg_int out_column = it.group * p->out_channels + it.out_first, out_columns = it.groups * it.out_count;
-    lookahead ahead;
+    prefetch_queue prefetches;
     for (sg_int box = first; box < end; box++) {
         box_bounds bounds;
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
         load_box(&k->parts.second_load, &p->output, box, gradient, out_column, out_columns, points != 0);
-        expect_nothing(&ahead);
+        clear_prefetches(&prefetches);
         if (box + 1 < end) {
-            expect_box(&ahead, &k->parts.second_load, &p->output, box + 1, gradient, out_column, out_columns);
-            expect_box(&ahead, &k->parts.load, &p->input, box + 1, image, in_column, in_columns);
+            prefetch_box(&prefetches, &k->parts.second_load, &p->output, box + 1, gradient, out_column, out_columns);
+            prefetch_box(&prefetches, &k->parts.load, &p->input, box + 1, image, in_column, in_columns);
         } else if (p->splits == 1) {
             const sg_block weights = {0, 0, 0, out_column, 1, 0, out_columns, 1, it.in_first * p->taps, it.in_count * p->taps, 0};
-            expect_block(&ahead, &k->parts.store, &weights);
+            prefetch_block(&prefetches, &k->parts.store, &weights);
         }
         const sg_int depth = (points ? points : p->taps) * p->positions;
-        if (!p->lanewise) set_pace(&ahead, 0, depth * it.in_count * it.columns / (SG_TILE_ROWS * PANEL));
-        if (points) add_winograd(k, &it, scratch, box > first, &ahead);
-        else add_direct(p, &it, &bounds, image, gradient, sums, &ahead);
+        if (!p->lanewise) pace_prefetches(&prefetches, 0, depth * it.in_count * it.columns / (SG_TILE_ROWS * PANEL));
+        if (points) add_winograd(k, &it, scratch, box > first, &prefetches);
+        else add_direct(p, &it, &bounds, image, gradient, sums, &prefetches);
     }
     for (sg_int c = 0; points && c < it.in_count; c++)
         ((transform_function *)k->parts.filter_transform.function)((real *)(scratch + w->point_sums_at) + c * p->sums_pitch,

@@ -23,13 +23,13 @@ SG_LOCAL void gather_filters(const sg_filter_layout *f, const real *plane, sg_in
 }
 
 /* For weights in the usual layout, where the taps are adjacent. */
-SG_INLINE void expect_filters(lookahead *ahead, const sg_filter_layout *f, const real *plane, sg_int first, sg_int count,
+SG_INLINE void prefetch_filters(prefetch_queue *prefetches, const sg_filter_layout *f, const real *plane, sg_int first, sg_int count,
                               sg_int column, sg_int columns) {
     if (column >= f->columns) return;
     const real *const start = plane + first * f->depth_stride + column * f->column_stride;
     const sg_int size = sizeof(real);
-    if (f->depth_stride == f->taps) expect_span(ahead, start, count * f->taps * size, f->column_stride * size, columns);
-    else expect_span(ahead, start, columns * f->taps * size, f->depth_stride * size, count);
+    if (f->depth_stride == f->taps) prefetch_span(prefetches, start, count * f->taps * size, f->column_stride * size, columns);
+    else prefetch_span(prefetches, start, columns * f->taps * size, f->depth_stride * size, count);
 }
 
 #define LEAST_GAIN 0x1p-50f

@@ -152,10 +152,10 @@ typedef struct {
 SG_LOCAL void compute_waiting(repair *r) {
     const sg_filter_layout *f = &r->p->filters;
     const sg_int most_depth = r->p->winograd.guard.most_depth;
-    lookahead nothing;
-    expect_nothing(&nothing);
+    prefetch_queue nothing;
+    clear_prefetches(&nothing);
     product m = {.a_rows = r->windows, .c_rows = r->outputs, .a_taps = r->p->winograd.guard.tap_offsets, .a_step = 1,
-                 .b = r->filters, .rows = r->waiting, .taps = f->taps, .ahead = &nothing};
+                 .b = r->filters, .rows = r->waiting, .taps = f->taps, .prefetches = &nothing};
     for (sg_int n = 0; n < r->columns; n += PANEL) {
         const sg_int width = SG_MIN(PANEL, r->columns - n);
         m.b_step = WHOLE_VECTORS(width);

@@ -46,15 +46,15 @@ SG_LOCAL piece piece_of(const sg_kernel *k, sg_int column, sg_int item, sg_int s
 }
 
 /* A block of a plain matrix, if it lies along one of its axes. */
-SG_LOCAL void expect_matrix(lookahead *ahead, const real *start, sg_int down, sg_int across, sg_int rows, sg_int columns) {
+SG_LOCAL void expect_matrix(prefetch_queue *prefetches, const real *start, sg_int down, sg_int across, sg_int rows, sg_int columns) {
     const sg_int size = sizeof(real);
-    if (across == 1) expect_span(ahead, start, columns * size, down * size, rows);
-    else if (down == 1) expect_span(ahead, start, rows * size, across * size, columns);
+    if (across == 1) prefetch_span(prefetches, start, columns * size, down * size, rows);
+    else if (down == 1) prefetch_span(prefetches, start, rows * size, across * size, columns);
 }
 
-SG_INLINE void expect_a(lookahead *ahead, const sg_matmul *p, const piece *w) {
+SG_INLINE void expect_a(prefetch_queue *prefetches, const sg_matmul *p, const piece *w) {
     const sg_int down = p->rows.a_stride[0], across = p->a_step;
-    if (p->expects_a) expect_matrix(ahead, w->a + w->row * down + w->step * across, down, across, w->rows, w->depth);
+    if (p->expects_a) expect_matrix(prefetches, w->a + w->row * down + w->step * across, down, across, w->rows, w->depth);
 }
 
 SG_INLINE const real *packed_panel(const sg_matmul *p, const piece *w, sg_int n) {
@@ -65,11 +65,11 @@ SG_INLINE int comes_by_panels(const sg_matmul *p, int packs) {
     return p->expects_b && (p->b_form == SG_B_PACKED || (packs && p->b_form == SG_B_GATHERED));
 }
 
-SG_LOCAL void expect_b(lookahead *ahead, const sg_matmul *p, const piece *w, sg_int n, sg_int columns) {
+SG_LOCAL void expect_b(prefetch_queue *prefetches, const sg_matmul *p, const piece *w, sg_int n, sg_int columns) {
     const sg_int down = p->depth.b_stride[0], across = p->columns.b_stride[0];
     if (!p->expects_b) return;
-    if (p->b_form == SG_B_PACKED) expect_matrix(ahead, packed_panel(p, w, n), PANEL, 1, w->depth, PANEL);
-    else expect_matrix(ahead, w->b + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
+    if (p->b_form == SG_B_PACKED) expect_matrix(prefetches, packed_panel(p, w, n), PANEL, 1, w->depth, PANEL);
+    else expect_matrix(prefetches, w->b + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
 }
 
 /* What a thread has in its scratch. */
@@ -79,7 +79,7 @@ typedef struct {
 } stock;
 
 SG_INLINE tiled_copy copy_of(const sg_matmul *p, const piece *w, char *scratch, sg_int side) {
-    const sg_int readable = SG_MAX(0, p->rows.count - w->row - 8 + SG_TILE_ROWS); /* cut_four reads eight rows. */
+    const sg_int readable = SG_MAX(0, p->rows.count - w->row - 8 + SG_TILE_ROWS); /* pack_four_steps reads eight rows. */
     return (tiled_copy){(real *)(scratch + p->a_at + side * p->second_a), w->a + w->row, p->a_pitch, w->rows, w->depth,
                         SG_MIN(w->rows + SG_TILE_ROWS - 1, readable) / SG_TILE_ROWS};
 }
@@ -114,7 +114,7 @@ SG_LOCAL void multiply_and_cut(const product *m, const sg_matmul *p, const piece
     tiled_copy copy = copy_of(p, next, scratch, own->side ^= 1);
     copy.source += next->step * p->a_step;
     own->item = next->item, own->step = next->step;
-    own->steps = multiply_while_cutting(m, &copy, p->a_step);
+    own->steps = multiply_while_packing(m, &copy, p->a_step);
 }
 
 /* Adds a piece's products to the tile. With `packs`, its panels of b have yet to be filled. `next_b` is `next` if
@@ -135,7 +135,7 @@ SG_LOCAL void add_piece(product *m, const sg_matmul *p, const piece *w, const pi
             gather(panels, 0, m->b_step, w->b, depth, w->depth, columns, width);
         }
         if (comes_by_panels(p, packs) && (next_b || !is_last)) /* The next panel is needed before all else. */
-            expect_b(m->ahead, p, is_last ? next_b : w, is_last ? 0 : n + PANEL, PANEL);
+            expect_b(m->prefetches, p, is_last ? next_b : w, is_last ? 0 : n + PANEL, PANEL);
         if (SG_PREFETCHES && p->second_a && next && width == PANEL && n + 2 * PANEL > w->columns) multiply_and_cut(m, p, next, scratch);
         else multiply(m, width);
     }
@@ -151,7 +151,7 @@ SG_LOCAL void sum_pieces(const sg_kernel *k, char *scratch, piece *w, sg_int pie
     const int packs = !is_held && (p->b_form == SG_B_BY_DEPTH || p->b_form == SG_B_GATHERED);
     const int by_rows = p->b_form == SG_B_BY_DEPTH || p->b_form == SG_B_IN_PLACE;
     sg_int a_rows[SG_MOST_SIDE];
-    lookahead ahead;
+    prefetch_queue prefetches;
     *held = *w;
     for (sg_int turn = 0; turn < pieces; turn++) {
         if (turn && turn % SG_PIECES_PER_SUM == 0)
@@ -159,17 +159,17 @@ SG_LOCAL void sum_pieces(const sg_kernel *k, char *scratch, piece *w, sg_int pie
         const int is_last = turn + 1 == pieces, goes_on = !is_last || (block && w->item + 1 < p->batch.count * p->row_blocks);
         const piece next = goes_on ? piece_of(k, w->column, w->item + is_last, is_last ? 0 : w->step + w->depth) : *w;
         const int next_reads_b = goes_on && (is_last ? !p->holds_b || next.b != w->b : !is_held);
-        product m = {.c = result, .c_pitch = p->tile_pitch, .rows = w->rows, .taps = 1, .depth = w->depth, .ahead = &ahead};
+        product m = {.c = result, .c_pitch = p->tile_pitch, .rows = w->rows, .taps = 1, .depth = w->depth, .prefetches = &prefetches};
         m.accumulate = turn % SG_PIECES_PER_SUM != 0;
         find_a(&m, p, w, scratch, a_rows);
-        expect_nothing(&ahead);
-        if (next_reads_b && by_rows) expect_b(&ahead, p, &next, 0, next.columns);
+        clear_prefetches(&prefetches);
+        if (next_reads_b && by_rows) expect_b(&prefetches, p, &next, 0, next.columns);
         if (p->expects_held && goes_on && !next_reads_b)
-            expect_span(&ahead, panels + (is_last ? 0 : turn + 1) * p->piece_pitch, p->piece_pitch * sizeof(real), 0, 1);
-        if (goes_on) expect_a(&ahead, p, &next);
-        if (is_last && block) expect_block(&ahead, &k->parts.store, block);
+            prefetch_span(&prefetches, panels + (is_last ? 0 : turn + 1) * p->piece_pitch, p->piece_pitch * sizeof(real), 0, 1);
+        if (goes_on) expect_a(&prefetches, p, &next);
+        if (is_last && block) prefetch_block(&prefetches, &k->parts.store, block);
         const sg_int late = comes_by_panels(p, packs) * w->depth * w->columns * (sg_int)sizeof(real);
-        if (late || ahead.size) set_pace(&ahead, late, w->rows / SG_TILE_ROWS * w->depth * WHOLE_VECTORS(w->columns) / PANEL);
+        if (late || prefetches.size) pace_prefetches(&prefetches, late, w->rows / SG_TILE_ROWS * w->depth * WHOLE_VECTORS(w->columns) / PANEL);
         add_piece(&m, p, w, goes_on ? &next : 0, next_reads_b ? &next : 0, scratch, panels + turn * p->piece_pitch, packs);
         *w = next;
     }

@@ -27,8 +27,8 @@ SG_INLINE void paired_tiles(const product *p, sg_int end, const int of_rows) {
     const sg_int b_step = p->b_step, b_turn = steps * b_step, depth = p->depth, c_pitch = p->c_pitch;
     const real *const last = p->b + depth * b_step;
     for (sg_int first = 0; first < end; first += 8) {
-        trickle soon = {0};
-        if (p->ahead->size) soon = take_ahead(p->ahead, depth, depth / steps, steps);
+        prefetch_plan soon = {0};
+        if (p->prefetches->size) soon = plan_prefetches(p->prefetches, depth, depth / steps, steps);
         vec sum[8][4];
         const real *a[3], *b = p->b;
         UNROLLED for (int i = 0; i < 8; i += 3) a[i / 3] = p->a + (first + i) * p->a_pitch;

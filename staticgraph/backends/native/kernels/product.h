@@ -4,7 +4,7 @@
  *
  * The tables let it read windows where they lie, so there is no im2col buffer. Rows of b and c are whole vectors;
  * what the lanes past the last column hold does not matter. The drivers own blocking, edges and threads. */
-#include "ahead.h"
+#include "prefetch.h"
 
 typedef struct {
     const real *a, *b;
@@ -16,7 +16,7 @@ typedef struct {
     sg_int rows, taps, depth;
     int accumulate;
     int in_tiles; /* In spite of a_rows, the rows within each SG_TILE_ROWS are evenly spaced. */
-    lookahead *ahead;
+    prefetch_queue *prefetches;
 } product;
 
 /* Tuned for AMD's cores, GCC would load the vector again in each multiply-add, and the loads would set the pace. */

@@ -1,7 +1,7 @@
 /* put.h: writing rows by index, and finding the indices that repeat. Both only move memory, on one thread. */
 #include "kernel.h"
 
-#define SG_ROWS_AHEAD 8
+#define SG_PREFETCH_ROWS 8
 
 /* args: x, the indices, the values and the result, all dense. The result may be x itself. */
 SG_EXPORT void sg_run_put(const sg_kernel *k, const sg_runner *runner SG_UNUSED) {
@@ -13,7 +13,7 @@ SG_EXPORT void sg_run_put(const sg_kernel *k, const sg_runner *runner SG_UNUSED)
     if (y != args[0]) sg_memcpy(y, args[0], p->outer * p->rows * p->row_bytes);
     for (sg_int outer = 0; outer < p->outer; outer++, y += p->rows * p->row_bytes)
         for (sg_int entry = 0; entry < p->entries; entry++, values += p->row_bytes) {
-            if (entry + SG_ROWS_AHEAD < p->entries) SG_PREFETCH_TO_WRITE(y + index[entry + SG_ROWS_AHEAD] * p->row_bytes);
+            if (entry + SG_PREFETCH_ROWS < p->entries) SG_PREFETCH_TO_WRITE(y + index[entry + SG_PREFETCH_ROWS] * p->row_bytes);
             sg_memcpy(y + index[entry] * p->row_bytes, values, p->row_bytes);
         }
 }

@@ -16,9 +16,9 @@ SG_INLINE void add_products(vec sum[8][4], const real *const a[8], sg_int *index
 /* Rows from `first` on, of which `height` at most; the last is repeated to fill the tile. With `lanewise`, a is a
  * vector too, and each lane is a channel of its own. */
 SG_INLINE void register_tile(const product *p, sg_int first, const int height, const int vectors, const int lanewise) {
-    const int prefetches = SG_PREFETCHES && height > 4;
-    trickle soon = {0};
-    if (prefetches && p->ahead->size) soon = take_ahead(p->ahead, p->taps * p->depth, p->taps * p->depth, 1);
+    const int may_prefetch = SG_PREFETCHES && height > 4;
+    prefetch_plan soon = {0};
+    if (may_prefetch && p->prefetches->size) soon = plan_prefetches(p->prefetches, p->taps * p->depth, p->taps * p->depth, 1);
     vec sum[8][4];
     const real *a[8];
     const sg_int last = p->rows - 1, a_step = p->a_step, b_step = p->b_step, depth = p->depth;
@@ -33,7 +33,7 @@ SG_INLINE void register_tile(const product *p, sg_int first, const int height, c
         sg_int at = p->a_taps ? p->a_taps[t] : 0;
         if (p->b_taps) b = p->b + p->b_taps[t];
         const real *const end = b + depth * b_step;
-        for (sg_int rest = depth; prefetches && soon.runs && rest;) {
+        for (sg_int rest = depth; may_prefetch && soon.runs && rest;) {
             const sg_int steps = SG_MIN(rest, left);
             for (const real *const stop = b + steps * b_step; b != stop; at += a_step, b += b_step, soon.at += soon.step) {
                 SG_PREFETCH((const void *)soon.at);
@@ -85,8 +85,8 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
     const sg_int tail = SG_PREFETCHES && p->depth >= 48 ? 2 * height : 0; /* Steps during which c is fetched. */
     const sg_int turns = (p->depth - tail) / turn;
     for (; first < end; first += height) {
-        trickle soon = {0};
-        if (SG_PREFETCHES && p->ahead->size && turns) soon = take_ahead(p->ahead, p->depth - tail, turns, turn);
+        prefetch_plan soon = {0};
+        if (SG_PREFETCHES && p->prefetches->size && turns) soon = plan_prefetches(p->prefetches, p->depth - tail, turns, turn);
         vec sum[8][4];
         const real *a[3], *b = p->b;
         UNROLLED for (int i = 0; i < height; i += 3) a[i / 3] = p->a + (p->a_rows ? p->a_rows[first + i] : (first + i) * p->a_pitch);
@@ -102,7 +102,7 @@ SG_INLINE void plain_tiles(const product *p, sg_int first, sg_int end, const int
         const sg_int c_pitch = p->c_pitch;
         real *const c = p->c + first * c_pitch;
         for (const real *row = c, *const stop = c + tail / 2 * c_pitch; row != stop; row += c_pitch) {
-            will_write(row, vectors * LANES);
+            prefetch_for_write(row, vectors * LANES);
             STEPS(2);
         }
 #undef STEPS
@@ -174,7 +174,7 @@ SG_INLINE void multiply(const product *p, sg_int columns) {
 }
 
 /* The same in pieces of at most `most` steps, so that each piece of b serves all rows from the nearest cache. */
-SG_INLINE void multiply_in_pieces(const product *whole, sg_int columns, sg_int most, const int lanewise) {
+SG_INLINE void multiply_in_k_blocks(const product *whole, sg_int columns, sg_int most, const int lanewise) {
     product p = *whole;
     const sg_int taps = SG_MAX(1, most / whole->depth), pieces = (whole->depth + most - 1) / most;
     const sg_int depth = (whole->depth + pieces - 1) / pieces;
@@ -194,4 +194,57 @@ SG_INLINE void multiply_in_pieces(const product *whole, sg_int columns, sg_int m
             else multiply(&p, columns);
         }
     } while ((t += taps) < whole->taps);
+}
+
+/* An a whose rows are adjacent becomes [tile][step][row], so that a tile reads no lines that are mostly others'. */
+typedef struct {
+    real *tiles;
+    const real *source;
+    sg_int pitch, rows, depth;
+    sg_int whole; /* Tiles that pack_four_steps may take. */
+} tiled_copy;
+
+/* Four steps of a tile, from `row` on. Reads up to eight rows of each. */
+SG_INLINE void pack_four_steps(real *to, const real *const from[4], sg_int row) {
+#if SG_TILE_ROWS == 6 && SG_VECTOR_BYTES >= 32 && !defined(SG_PORTABLE)
+    if (LANES >= 8) { /* Whole vectors, since a store across two lines is slow. */
+        octet in[4];
+        UNROLLED for (int j = 0; j < 4; j++) in[j] = *(const octet *)(from[j] + row);
+        ((octet *)to)[0] = SHUFFLE(in[0], in[1], 0, 1, 2, 3, 4, 5, 8, 9);
+        ((octet *)to)[1] = SHUFFLE(in[1], in[2], 2, 3, 4, 5, 8, 9, 10, 11);
+        ((octet *)to)[2] = SHUFFLE(in[2], in[3], 4, 5, 8, 9, 10, 11, 12, 13);
+        return;
+    }
+#endif
+    UNROLLED for (int j = 0; j < 4; j++) sg_memcpy(to + j * SG_TILE_ROWS, from[j] + row, SG_TILE_ROWS * sizeof(real));
+}
+
+/* A full panel's product with a tiled a. The multiply-adds leave the stores idle, so it fills another copy on the way,
+ * whose source has steps that are `step` apart. Returns how many of those it finished. */
+SG_LOCAL sg_int multiply_while_packing(const product *p, const tiled_copy *copy, sg_int step) {
+    enum { HEIGHT = SG_TILE_ROWS, VECTORS = SG_PANEL_VECTORS };
+    const sg_int tiles = copy->whole, pitch = copy->pitch, b_step = p->b_step, fours = p->depth / 4;
+    const sg_int cuts = tiles * (copy->depth / 4);
+    const real *from = copy->source;
+    real *to = copy->tiles;
+    sg_int first = 0, left = tiles, done = 0;
+    for (; first + HEIGHT <= p->rows && done + fours <= cuts; first += HEIGHT, done += fours) {
+        vec sum[8][4];
+        const real *a[3], *b = p->b;
+        UNROLLED for (int i = 0; i < HEIGHT; i += 3) a[i / 3] = p->a + p->a_rows[first] + i;
+        UNROLLED for (int i = 0; i < HEIGHT; i++) UNROLLED for (int j = 0; j < VECTORS; j++) sum[i][j] = (vec){0};
+        for (const real *const stop = b + 4 * fours * b_step; b != stop; to += pitch, from += HEIGHT) {
+            if (!left--) left = tiles - 1, to += 4 * HEIGHT - tiles * pitch, from += 4 * step - tiles * HEIGHT;
+            prefetch_for_write(to + 8 * HEIGHT, 4 * HEIGHT);
+            pack_four_steps(to, (const real *const[]){from, from + step, from + 2 * step, from + 3 * step}, 0);
+            add_plain_steps(sum, a, sizeof(real), HEIGHT, &b, b_step, 4, HEIGHT, VECTORS);
+        }
+        for (const real *const stop = p->b + p->depth * b_step; b != stop; b += b_step)
+            add_plain_products(sum, a, sizeof(real), HEIGHT, b, HEIGHT, VECTORS);
+        finish_tile(sum, p->c + first * p->c_pitch, p->c_pitch, p->accumulate, HEIGHT, VECTORS);
+    }
+    product rest = *p;
+    rest.a_rows += first, rest.c += first * p->c_pitch, rest.rows -= first;
+    if (rest.rows) multiply(&rest, PANEL);
+    return done ? done / tiles * 4 : 0;
 }

@@ -66,6 +66,6 @@ SG_INLINE real sum_of_lanes(vec x) {
 }
 
 /* Stores that miss the nearest cache wait for each other, which prefetches do not. */
-SG_INLINE void will_write(const real *start, const sg_int count) {
+SG_INLINE void prefetch_for_write(const real *start, const sg_int count) {
     UNROLLED for (sg_int i = 0; i < count; i += SG_LINE_BYTES / sizeof(real)) SG_PREFETCH_TO_WRITE(start + i);
 }
