@@ -1,5 +1,6 @@
-"""The README and the docs: their Python runs, their links lead somewhere, and the reference is complete."""
+"""The README and the docs: their Python runs, their links and names lead somewhere, and the reference is complete."""
 
+import operator
 import re
 import runpy
 import textwrap
@@ -8,13 +9,21 @@ from pathlib import Path
 import pytest
 
 import staticgraph as sg
-from staticgraph import data, nn, optim
+import staticgraph.functions as F
+from staticgraph import data, distributed, nn, optim
 from staticgraph.cli import main
 from staticgraph.optim import schedules
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+MODULES = {"sg": sg, "F": F, "nn": nn, "optim": optim, "schedules": schedules, "data": data, "distributed": distributed}
+NOT_OURS = {  # PyTorch's names, and a stand-in for any name.
+    "migrating.md": {"nn.Parameter", "nn.Conv2d", "nn.MultiheadAttention", "nn.Embedding"},
+    "pytorch.md": {"nn.TransformerEncoderLayer"},
+    "operators.md": {"F.name"},
+    "reference.md": {"F.name"},
+}
 
 
 def page_name(page):
@@ -50,9 +59,39 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+def code_spans(page):
+    return re.findall("`([^`]*)`", prose(page))
+
+
+def dotted_names(page):
+    """Such as ``nn.Linear``, wherever the prose has one as code."""
+    pattern = rf"(?<![\w./-])(?:{'|'.join(MODULES)})(?:\.\w+)+"
+    return {name for span in code_spans(page) for name in re.findall(pattern, span)}
+
+
+def exists(name):
+    module, _, path = name.partition(".")
+    try:
+        operator.attrgetter(path)(MODULES[module])
+    except AttributeError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
+def test_every_name_in_the_prose_exists(page):
+    assert {name for name in dotted_names(page) if not exists(name)} <= NOT_OURS.get(page.name, set())
+
+
 def test_the_reference_has_every_public_name():
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text("utf-8")))
-    assert [name for module in (sg, nn, optim, schedules, data) for name in module.__all__ if name not in words] == []
+    public = {
+        f"{alias}.{name}"
+        for alias, module in MODULES.items()
+        for name in module.__all__
+        if not any(getattr(module, name) is other for other in MODULES.values())
+    }
+    # The functions have a page of their own, which the next test checks.
+    assert {name for name in public if not name.startswith("F.")} - dotted_names(ROOT / "docs/api.md") == set()
 
 
 def test_the_function_reference_follows_the_docstrings():

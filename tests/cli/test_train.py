@@ -204,6 +204,13 @@ def test_nonsense_in_a_stored_run_is_refused(command, old, new):
     assert "state.safetensors: the record of this run is damaged" in done.refusal()
 
 
+def test_a_flipped_bit_in_the_settings_of_a_run_is_refused(command):
+    command("train", *QUICK, "--model", "mlp", "--epochs", 1, "--out", "run")
+    path = Path("run/state.safetensors")
+    path.write_bytes(path.read_bytes().replace(b"standard", b"qtandard"))
+    assert "damaged" in command("train", "--resume", "--epochs", 2, "--out", "run").refusal()
+
+
 def test_a_tilde_is_the_home_folder_in_every_path(command, tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
     for variable in ("HOME", "USERPROFILE"):

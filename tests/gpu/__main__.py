@@ -1,4 +1,4 @@
-"""Runs the vectors, the random graphs, the workloads and the known faults on a real GPU.
+"""Runs the vectors, the random graphs, the workloads and the promises of a call on a real GPU.
 
 python -m tests.gpu [--graphs N] [--emulate] [pytest's options]
 """
@@ -14,7 +14,7 @@ import staticgraph as sg
 from staticgraph.backends import make_backend
 from staticgraph.backends.options import CompileOptions
 
-SUBJECTS = ("agreement", "known_faults", "kernels", "executor", "library", "loops", "transformers")
+SUBJECTS = ("agreement", "promises", "kernels", "executor", "library", "loops", "transformers")
 
 
 def main():

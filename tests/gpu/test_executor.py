@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import staticgraph as sg
 import staticgraph.functions as F
 from tests import small_workloads
-from tests.test_known_faults import normal
+from tests.operators.checks import normal
 
 
 def values(function):

@@ -9,7 +9,7 @@ import staticgraph.functions as F
 from staticgraph import nn
 from staticgraph.backends.cupy import convolution, loops, products
 from staticgraph.ops.elementwise import FLOATS, RULES, apply
-from tests.test_known_faults import normal
+from tests.operators.checks import normal
 
 
 def both(build, *arrays):

@@ -62,6 +62,56 @@ def test_the_last_of_repeated_updates_stays_and_takes_the_gradient(backend):
     assert_array_equal(function(feed["u"][:0], feed["i"][:0])[0], normal(4, 2))
 
 
+def result(inputs, node, backend, *arrays):
+    return compiled(sg.import_onnx(parse(inputs, f"y = {node}")), backend)(*arrays)[0]
+
+
+def test_elu_just_below_zero_is_close_to_its_input(backend):
+    x = np.float32([-3e-9, -2e-7, -5e-6])
+    assert_allclose(result("float[3] x", "Elu(x)", backend, x), np.expm1(x.astype(np.float64)), rtol=1e-4)
+
+
+def test_a_float_remainder_is_exact(backend):
+    """It is right where the quotient rounds up to a whole number, and where the quotient is huge."""
+    a, b = np.float64([1, 6, 1e19]), np.float64([0.1, 0.2, 7])
+    got = result("double[3] a, double[3] b", "Mod <fmod = 1> (a, b)", backend, a, b)
+    assert_allclose(got, np.fmod(a, b), rtol=1e-12)
+
+
+def test_an_odd_exponent_is_not_rounded_to_an_even_one_in_the_dtype_of_the_base(backend):
+    got = result("float16[3] x, int64[3] n", "Pow(x, n)", backend, np.float16([-1, -1, -1]), np.int64([3, 2049, 5001]))
+    assert_array_equal(got, [-1, -1, -1])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+@pytest.mark.parametrize(("operator", "expected"), [("Div", [-3, 2]), ("Mod", [1, 1])])
+def test_an_integer_division_by_zero_is_refused(backend, operator, expected, dtype):
+    function = compiled(sg.import_onnx(parse(f"{dtype}[2] a, {dtype}[2] b", f"y = {operator}(a, b)")), backend)
+    a = np.array([-7, 7], dtype)
+    assert function(a, np.array([2, 3], dtype))[0].tolist() == expected
+    with pytest.raises(sg.BoundsError, match="division by zero"):
+        function(a, np.array([2, 0], dtype))
+
+
+def test_a_repeated_index_stores_the_last_update_and_not_a_blend(backend):
+    arrays = np.zeros(4, np.int64), np.int64([1, 1, 2]), np.int64([2, 9, 4])
+    got = result("int64[4] x, int64[3] i, int64[3] u", "ScatterElements(x, i, u)", backend, *arrays)
+    assert_array_equal(got, [0, 9, 4, 0])
+
+
+def test_integers_that_a_scatter_does_not_name_keep_every_bit(backend):
+    arrays = np.int64([2**63 - 1, 2**60 + 1, 0]), np.int64([[2]]), np.int64([7])
+    got = result("int64[3] x, int64[1, 1] i, int64[1] u", "ScatterND(x, i, u)", backend, *arrays)
+    assert_array_equal(got, np.int64([2**63 - 1, 2**60 + 1, 7]))
+
+
+def test_grid_sample_gives_zero_outside_whatever_the_nearest_pixel_holds(backend):
+    image, grid = np.ones((1, 1, 4, 4), np.float32), np.float32([[[[-3, -3], [0.25, 0.25]]]])
+    image[0, 0, 0, 0] = np.nan
+    got = result("float[1, 1, 4, 4] x, float[1, 1, 2, 2] grid", "GridSample(x, grid)", backend, image, grid)
+    assert_allclose(got.ravel(), [0, 1], atol=1e-6)
+
+
 def test_powers_with_integer_exponents(backend):
     base, exponent = np.int64([3, -7, -1, -1, 2, 0, 5]), np.int64([39, 21, 2**60 + 1, -3, -1, 0, 1])
     whole = compiled(sg.import_onnx(parse("int64[n] x, int64[n] e", "y = Pow(x, e)")), backend)

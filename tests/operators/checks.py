@@ -7,6 +7,10 @@ import staticgraph as sg
 TOLERANCES = {"float16": 1e-2, "float32": 5e-5, "float64": 1e-11}
 
 
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
 def run(backend, build, *arrays, **options):
     """``build`` on a placeholder for each array."""
     arrays = [np.asarray(array) for array in arrays]

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import staticgraph as sg
 import staticgraph.functions as F
 from tests.operators.cases import draw_case
-from tests.operators.checks import run
+from tests.operators.checks import normal, run
 
 
 @pytest.mark.parametrize("named", [False, True], ids=["fixed", "named"])
@@ -35,6 +35,14 @@ def test_any_dtype_with_index_inputs(backend):
     results = run(backend, lambda i, j, *xs: [x[i, ::-2, j] for x in xs], rows, columns, *arrays)
     for got, array in zip(results, arrays):
         assert_array_equal(got, array[rows, ::-2, columns], strict=True)
+
+
+def test_repeated_indices_add_their_gradients(backend):
+    """An element picked several times receives the sum of the gradients of its copies."""
+    x = sg.input("x", (4,))
+    picked = x[np.array([0, 2, 0, 0, 3, -1])]
+    slope = sg.grad(F.sum(picked * np.float32([1, 2, 4, 8, 16, 32])), x)
+    assert_array_equal(sg.compile([x], slope, backend=backend)(normal(4)), [13, 0, 2, 48])
 
 
 def test_bounds_made_of_named_sizes_follow_python():

@@ -177,6 +177,22 @@ def test_dropout_draws_the_same_masks_as_the_reference(backend):
     assert_allclose(np.corrcoef(masks), np.eye(4), atol=0.02)
 
 
+def test_dropout_masks(backend):
+    """Each use of dropout draws its own mask at each call, and its gradient uses that same mask."""
+    sg.seed(0)
+    x = sg.input("x", (64, 96))
+    h, drop = x.T, nn.Dropout(0.5)
+    first, second = drop(h, train=True), drop(h, train=True)
+    f = sg.compile([x], [first, second, sg.grad(F.sum(first), x)], backend=backend)
+    ones = np.ones((64, 96), np.float32)
+    a, b, slope = f(ones)
+    assert set(np.unique(a)) == {0, 2}
+    assert_array_equal(slope, a.T)
+    later = f(ones)[0]
+    for one, other in [(a, 0), (a, b), (a, later), (b, later), (a[:, 1:], a[:, :-1])]:
+        assert 0.45 < np.mean(one == other) < 0.55
+
+
 def test_dropout_layer_is_off_unless_training():
     model, data = nn.Sequential(nn.Dropout(0.5)), np.ones(100, np.float16)
     assert_array_equal(run("numpy", model, data), data)

@@ -11,7 +11,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn, optim
 from tests.operators.cases import Draw
-from tests.operators.checks import run
+from tests.operators.checks import normal, run
 
 
 def sgd(w, g, state, lr, momentum=0, weight_decay=0, nesterov=False):
@@ -151,6 +151,45 @@ def test_frozen_layers_stay_and_repeated_parameters_move_once():
     after = model.state_dict()
     assert [name for name in before if not np.array_equal(before[name], after[name])] == ["1.b", "2.W", "2.b"]
     assert_array_equal(after["2.b"], [-1.5])
+
+
+def test_centered_rmsprop_survives_a_steady_gradient(backend):
+    """The spread of a gradient that never changes shrinks to nothing, and rounding must not make it negative."""
+    w, gradient = sg.parameter(np.zeros(64, np.float32)), np.linspace(0.1, 3, 64, dtype=np.float32)
+    loss = F.sum(w * gradient)
+    step = sg.compile([], loss, updates=optim.RMSprop([w], 1e-3, 0.9, centered=True).minimize(loss), backend=backend)
+    for _ in range(30):
+        step()
+    left = 0.9 ** np.arange(1, 31)
+    early = -1e-3 * np.sum((left * (1 - left)) ** -0.5)
+    assert_allclose(w.value, early, rtol=1e-3)
+    for _ in range(270):
+        step()
+    assert np.isfinite(w.value).all() and (w.value < early).all()
+
+
+def test_clipping_counts_a_shared_weight_once(backend):
+    """A weight that two lists hold takes one step, so its gradient enters the joint norm once."""
+    w = sg.parameter(np.zeros(2, np.float32))
+    loss, sgd = F.sum(w * np.float32([3, 4])), optim.SGD([w, w], 1.0)
+    updates = sgd.apply(optim.clip_by_global_norm(sg.grad(loss, sgd.params), 1.0))
+    sg.compile([], loss, updates=updates, backend=backend)()
+    assert_allclose(w.value, [-0.6, -0.8], rtol=1e-5)
+
+
+def test_layer_used_twice_is_updated_once(backend):
+    """A shared weight takes one step, along the sum of the gradients from all of its uses."""
+    weight, data = normal(3, 3), normal(5, 3, seed=1)
+    layer = nn.Linear(3, 3, nobias=True)
+    layer.W.value = weight
+    model = nn.Sequential(layer, layer)
+    x = sg.input("x", (5, 3))
+    loss = F.sum(model(x))
+    updates = optim.SGD(model.parameters(), lr=0.1).minimize(loss)
+    sg.compile([x], loss, updates=updates, backend=backend)(data)
+    w, ones = weight.astype(np.float64), np.ones((5, 3))
+    slope = ones.T @ (data @ w.T) + (ones @ w).T @ data
+    assert_allclose(layer.W.value, w - 0.1 * slope, atol=1e-5)
 
 
 def test_a_loss_that_is_not_one_number_is_refused():

@@ -91,8 +91,8 @@ def test_sru_does_not_grow_with_time():
     assert len(nodes) == 1
 
 
-@pytest.mark.parametrize("blocks", [6, 200])
-def test_named_length_stays_small_through_residual_blocks_that_crop_their_input(blocks):
+@pytest.mark.parametrize(("blocks", "backend"), [(6, "native"), (200, "numpy")])
+def test_named_length_stays_small_through_residual_blocks_that_crop_their_input(blocks, backend):
     values = expected = np.random.default_rng(0).normal(size=(1, 1, blocks + 34))
     h = x = sg.input("x", (1, 1, "time"), "float64")
     for _ in range(blocks):
@@ -100,16 +100,16 @@ def test_named_length_stays_small_through_residual_blocks_that_crop_their_input(
         h = y + h[:, :, -y.shape[2] :] / 2
         expected = 0.25 * expected[:, :, :-1] + 0.75 * expected[:, :, 1:]
     assert len(str(h.shape[2])) < 2000
-    assert_allclose(sg.compile([x], h, backend="numpy")(values), expected)
+    assert_allclose(sg.compile([x], h, backend=backend)(values), expected)
 
 
-@pytest.mark.parametrize("steps", [10, 200])
-def test_named_length_stays_small_in_a_sliding_window(steps):
+@pytest.mark.parametrize(("steps", "backend"), [(10, "native"), (200, "numpy")])
+def test_named_length_stays_small_in_a_sliding_window(steps, backend):
     window = x = sg.input("x", ("time",))
     for _ in range(steps):
         window = F.concat([window[1:], window[:1]], 0)
     assert len(str(window.shape[0])) < 2000
-    assert_array_equal(sg.compile([x], window, backend="numpy")(np.arange(7.0)), np.roll(np.arange(7), -steps))
+    assert_array_equal(sg.compile([x], window, backend=backend)(np.arange(7.0)), np.roll(np.arange(7), -steps))
 
 
 def test_wavenet_with_a_free_length_exports_and_imports(tmp_path):

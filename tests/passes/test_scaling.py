@@ -104,3 +104,12 @@ def test_the_same_graph_gives_the_same_c_whatever_the_hash_seed():
     first = digests("1")
     assert len(set(first)) == 9
     assert digests("777") == first
+
+
+def test_graph_deeper_than_the_recursion_limit(backend):
+    h = x = sg.input("x", (4,), "float64")
+    for _ in range(1200):
+        h = h * 0.999 + 0.001
+    value, slope = sg.compile([x], [h, sg.grad(h, x)], backend=backend)(np.full(4, 3.0))
+    np.testing.assert_allclose(value, 1 + 2 * 0.999**1200, rtol=1e-9)
+    np.testing.assert_allclose(slope, 0.999**1200, rtol=1e-9)

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn, optim
+from tests.operators.checks import normal
 from tests.runtime.models import batch, bits, classifier, training
 
 X = np.arange(12, dtype="f4").reshape(3, 4) - 5
@@ -79,6 +80,47 @@ def test_outputs_and_updates_see_old_values(backend):
     a, b = sg.state(X[:, :3]), sg.state(-X[:, :3])
     old = sg.compile([], a, updates={a: a.T + b, b: a}, backend=backend)()
     assert_array_equal([old, a.value, b.value], [X[:, :3], X[:, :3].T - X[:, :3], X[:, :3]])
+
+
+def test_results_survive_later_calls(backend):
+    """Results kept from earlier calls still hold their own values after later calls."""
+    x = sg.input("x", ("batch", 3))
+    f = sg.compile([x], [x * 2 + 1, F.sum(x)], backend=backend)
+    kept = [f(np.full((4, 3), k, np.float32)) for k in range(5)]
+    for k, (scaled, total) in enumerate(kept):
+        assert_array_equal(scaled, np.full((4, 3), 2 * k + 1))
+        assert total == 12 * k
+
+
+def test_updates_all_read_the_old_values(backend):
+    """Two states can trade values in one call while a third is updated with itself."""
+    a, b, c = (sg.state(np.full(5, k, np.float32)) for k in (1, 2, 3))
+    f = sg.compile([], a * 10 + b, updates={c: c, a: b, b: a}, backend=backend)
+    for output, next_a, next_b in [(12, 2, 1), (21, 1, 2), (12, 2, 1)]:
+        assert_array_equal(f(), np.full(5, output))
+        assert_array_equal(a.value, np.full(5, next_a))
+        assert_array_equal(b.value, np.full(5, next_b))
+        assert_array_equal(c.value, np.full(5, 3))
+
+
+def test_inputs_in_any_memory_order(backend):
+    """Only an array's values matter, not its strides, and a call never writes to it."""
+    base, weight = normal(12, 12), normal(6, 4, seed=1)
+    frozen = base[:6, :6].copy()
+    frozen.flags.writeable = False
+    x = sg.input("x", (6, 6))
+    f = sg.compile([x], F.relu(x + 1) @ weight, backend=backend)
+    for array in [
+        base[:6, :6].copy(),
+        np.asfortranarray(base[:6, :6]),
+        base[::2, 1::2],
+        base[:6, :6][::-1, ::-1],
+        np.broadcast_to(base[0, :6], (6, 6)),
+        frozen,
+    ]:
+        before = array.astype(np.float64)
+        assert_allclose(f(array), np.maximum(before + 1, 0) @ weight, atol=1e-5)
+        assert_array_equal(array, before)
 
 
 def test_state_is_shared_by_functions_on_any_backend(backend):

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn
 from staticgraph.nn import Sequential
+from tests.operators.checks import normal
 
 FILES = Path(__file__).parent / "files" / "chainer"
 
@@ -98,6 +100,17 @@ def test_list_is_a_chain_list_unless_shapes_or_the_option_differ(tmp_path):
         model = InTurn(dense(*sizes)[::2])
         model.load(tmp_path / "chain.npz", saved_as=saved_as)
         assert_computes(model, name)
+
+
+def test_chainer_numbers_the_links_of_a_sequential_backwards(backend, tmp_path):
+    """Chainer saves three links as 0, 2 and 1."""
+    weights = [normal(5, 6, seed=1), normal(4, 5, seed=2), normal(3, 4, seed=3)]
+    np.savez(tmp_path / "mlp.npz", **{f"{place}/W": w for place, w in zip((0, 2, 1), weights, strict=True)})
+    first, second, third = (nn.Linear(*w.T.shape, nobias=True) for w in weights)
+    model, x, data = nn.Sequential(first, F.tanh, second, F.tanh, third), sg.input("x", (2, 6)), normal(2, 6)
+    model.load(tmp_path / "mlp.npz")
+    expected = np.tanh(np.tanh(data @ weights[0].T) @ weights[1].T) @ weights[2].T
+    assert_allclose(sg.compile([x], model(x), backend=backend)(data), expected, atol=1e-5)
 
 
 def test_partial_load_into_a_longer_model():

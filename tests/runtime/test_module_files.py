@@ -142,6 +142,31 @@ def test_batch_counters_of_pytorch_are_ignored(tmp_path):
     assert_holds(own, {"num_batches_tracked": 7})
 
 
+def flip(path, position, mask):
+    content = bytearray(path.read_bytes())
+    content[position] ^= mask
+    path.write_bytes(content)
+
+
+def test_checkpoint_with_a_flipped_bit_in_a_weight_is_refused(tmp_path):
+    path = tmp_path / "layer.safetensors"
+    nn.Linear(4, 4, nobias=True, initialW=0.5).save(path)
+    flip(path, path.read_bytes().rindex(np.float32(0.5).tobytes()) + 3, 0x40)  # 0.5 becomes 1.7e38.
+    with pytest.raises(sg.FormatError):
+        nn.Linear(4, 4, nobias=True).load(path)
+
+
+@pytest.mark.parametrize(
+    ("offset", "mask"), [(8, 0x10), (10, 0x01)], ids=["in the header's length", "in the header's opening brace"]
+)
+def test_npz_weights_with_a_flipped_bit_are_refused(tmp_path, offset, mask):
+    path = tmp_path / "layer.npz"
+    np.savez(path, W=np.ones((100, 100), "f4"))
+    flip(path, path.read_bytes().index(b"\x93NUMPY") + offset, mask)
+    with pytest.raises(sg.FormatError):
+        nn.Linear(100, 100, nobias=True).load(path)
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_flipped_bit_in_an_npz_is_refused_or_harmless(save, tmp_path):
     """Some bytes, such as dates, mean nothing. A partial load would not miss a member that the damage hides."""

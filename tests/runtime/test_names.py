@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import staticgraph as sg
 import staticgraph.functions as F
@@ -58,3 +59,15 @@ def test_any_string_names_an_input_or_a_size(backend):
     function = sg.compile(inputs, {name: F.sum(x) for name, x in zip(names, inputs)}, backend=backend)
     assert function(**{name: np.ones(k) for k, name in enumerate(names, 1)}) == dict(zip(names, range(1, 7)))
     assert function.plan(**{name or "n": 2 for name in names}).peak_bytes > 0
+
+
+def test_names_are_only_labels(backend):
+    """Any text can name an input or a parameter, and names that look alike stay distinct."""
+    names = ["in:0", "in_0", "in/0", "a */ b", 'say "x"', "double", "größe", "end\\"]
+    inputs = [sg.input(name, (3,)) for name in names]
+    total = sg.parameter(np.full(3, 0.5, np.float32), name="w */\n#error")
+    for k, x in enumerate(inputs):
+        total = total + x * 2**k
+    f = sg.compile(inputs, total, backend=backend)
+    got = f(**{name: np.full(3, k, np.float32) for k, name in enumerate(names)})
+    assert_array_equal(got, np.full(3, 0.5 + sum(k * 2**k for k in range(8))))

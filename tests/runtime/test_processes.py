@@ -43,6 +43,25 @@ def test_same_inputs_and_threads_give_the_same_bits(backend):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_product_on_several_threads_runs_on_both_sides_of_a_fork(backend):
+    code = """if True:
+        import os, signal, sys, numpy as np, staticgraph as sg, staticgraph.functions as F
+        x = sg.input("x", (384, 384))
+        f = sg.compile([x], F.relu(x @ x), backend=sys.argv[1], threads=2)
+        ones = np.ones((384, 384), np.float32)
+        assert (f(ones) == 384).all()
+        child = os.fork()
+        if child == 0:
+            signal.alarm(30)
+            os._exit(0 if (f(ones * 2) == 1536).all() else 1)
+        assert os.waitpid(child, 0)[1] == 0, "the child hung, crashed or was wrong"
+        assert (f(ones * 3) == 3456).all()
+    """
+    done = run_python(code, backend)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_forked_child_has_its_own_state_even_if_a_thread_was_stepping(backend):
     code = """if True:
         import os, signal, sys, threading, numpy as np, staticgraph as sg

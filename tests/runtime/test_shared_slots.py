@@ -44,6 +44,26 @@ def test_step_counts_follow_their_parameters(path):
     assert_allclose(values(weights), [0.4, 0.2, 0.1], rtol=1e-4)
 
 
+def test_resume_with_parameters_in_another_order(backend, tmp_path):
+    """Adam's count of steps belongs to a parameter's name, as its moments do, not to its place in the list."""
+
+    def program(order):
+        head, body = sg.parameter(np.float32([1]), "head"), sg.parameter(np.float32([1]), "body")
+        adam = optim.Adam([head, body][::order], 0.1)
+        losses = F.sum(head * 2), F.sum(head * 2 + body * 3)
+        return head, body, *(sg.compile([], loss, updates=adam.minimize(loss), backend=backend) for loss in losses)
+
+    *_, warm_up, step = program(1)
+    for _ in range(5):
+        warm_up()
+    step.save_state(tmp_path / "state.safetensors")
+    head, body, _, resumed = program(-1)
+    resumed.load_state(tmp_path / "state.safetensors")
+    resumed()
+    # Under a steady gradient each step of Adam has the length of the rate.
+    assert_allclose([head.value, body.value], [[0.4], [0.9]], rtol=1e-4)
+
+
 def test_functions_that_share_an_optimizer_restore_their_own_counts(tmp_path):
     def program(order):
         weights = parameters()

@@ -59,3 +59,12 @@ def test_containers_and_conditions_go_by_identity():
     assert a == a and a != b and not any([a == b, a != a, a == 0])
     with pytest.raises(sg.DTypeError, match="equal"):
         F.where(a == b, a, a)
+
+
+def test_comparing_with_a_number_gives_a_mask(backend):
+    """``ids == 0`` is how a padding mask is written, so it cannot be a plain False."""
+    ids = sg.input("ids", (3,), "int32")
+    x = F.cast(ids + 5, "float32")
+    outputs = [F.where(ids == 0, 0.0, x), F.where(ids != 0, x, 0.0)]
+    assert_array_equal(sg.compile([ids], outputs, backend=backend)([0, 1, 0]), [[0, 6, 0]] * 2)
+    assert ids in [x, ids] and x not in [ids] and {ids: 1}[ids] == 1
