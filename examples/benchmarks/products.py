@@ -15,9 +15,9 @@ import numpy as np
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.backends.cores import thread_count
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.storage import aligned_empty
+from staticgraph.cores import thread_count
 
 CHAINS = 12  # Independent sums: more than the latency of a multiply-add times the units that do them.
 BARE_LOOP = """

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.backends.cores import thread_count
+from staticgraph.cores import thread_count
 from staticgraph.errors import ArgumentError
 
 

@@ -16,10 +16,10 @@ from staticgraph.cli.last_layer import find_last_layer
 from staticgraph.errors import ArgumentError, ShapeError
 from staticgraph.exporters.c_export.folder import MAIN
 from staticgraph.exporters.c_export.processors import PROCESSORS
+from staticgraph.files.text import printable
 from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.sizes import evaluate
 from staticgraph.ir.tensor import Tensor
-from staticgraph.reports.text import printable
 
 USUAL_RATE = 0.01
 

@@ -16,10 +16,10 @@ import staticgraph.functions as F
 from staticgraph import nn
 from staticgraph.cli.description import read_description
 from staticgraph.errors import ArgumentError, BackendError, Error, FormatError, ShapeError
+from staticgraph.files.text import printable
 from staticgraph.importers.onnx.files import blaming, read_model
 from staticgraph.ir.dtypes import Array, is_float
 from staticgraph.ir.tensor import Tensor
-from staticgraph.reports.text import printable
 
 PROBE_BATCH = 3
 

@@ -11,12 +11,12 @@ import numpy as np
 
 import staticgraph as sg
 from staticgraph.backends import CLASSES, make_backend
-from staticgraph.backends.cores import thread_count
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.options import CompileOptions
+from staticgraph.cores import thread_count
 from staticgraph.errors import BackendError
 from staticgraph.files.cache import cache_folder
-from staticgraph.reports.text import format_table
+from staticgraph.files.text import format_table
 
 
 def _availability(name: str, threads: int) -> str:

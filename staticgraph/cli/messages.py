@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from staticgraph.reports.text import printable
+from staticgraph.files.text import printable
 
 
 def say_on_stderr(kind: str, message: object) -> None:

@@ -13,8 +13,8 @@ from PIL import Image
 
 from staticgraph.cli.description import value_range
 from staticgraph.data import Dataset
+from staticgraph.files.text import escaped, html_table, shortened
 from staticgraph.ir.dtypes import Array
-from staticgraph.reports.text import escaped, html_table, shortened
 
 MOST_CLASSES_LISTED, MOST_MISTAKES_SHOWN = 200, 24
 THUMBNAIL_SIDE = 120

@@ -12,8 +12,8 @@ from staticgraph import optim
 from staticgraph.cli.imported import bound_sizes, import_model, naming
 from staticgraph.cli.report import page
 from staticgraph.errors import ArgumentError
+from staticgraph.files.text import write_text
 from staticgraph.ir.dtypes import is_float
-from staticgraph.reports.text import write_text
 
 
 def _check_page(path: Path, model: Path) -> None:

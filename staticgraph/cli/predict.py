@@ -22,9 +22,9 @@ from staticgraph.data.folders import scan, some
 from staticgraph.data.picture_files import opens_as_picture
 from staticgraph.data.pictures import Framing, Shape, read_picture
 from staticgraph.errors import FormatError, NumericsError
+from staticgraph.files.text import printable
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.origin import warn_user
-from staticgraph.reports.text import printable
 
 LARGEST_BATCH = 32
 

@@ -8,9 +8,9 @@ from staticgraph.cli import mistakes
 from staticgraph.cli.charts import confusion, curves
 from staticgraph.cli.record import Record
 from staticgraph.data import Dataset
+from staticgraph.files.text import FAINT, FONT, INK, escaped, format_shape, html_table, shortened
 from staticgraph.reports.memory_picture import memory_svg
 from staticgraph.reports.profile import Profile
-from staticgraph.reports.text import FAINT, FONT, INK, escaped, format_shape, html_table, shortened
 
 SLOWEST_SHOWN = 12
 STYLE = f"""

@@ -28,7 +28,7 @@ from staticgraph.data import Dataset
 from staticgraph.data.dataset import holds_pictures, read
 from staticgraph.data.request import Request
 from staticgraph.errors import ArgumentError, FormatError
-from staticgraph.reports.text import format_bytes, format_shape, printable, shortened
+from staticgraph.files.text import format_bytes, format_shape, printable, shortened
 
 DIGITS_TITLE = "handwritten digits (Alpaydin and Kaynak, CC BY 4.0)"
 MOST_NAMES_SHOWN = 50

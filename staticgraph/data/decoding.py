@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from staticgraph import ranks
-from staticgraph.backends.cores import thread_count
+from staticgraph.cores import thread_count
 from staticgraph.data.picture_files import quiet_pillow
 from staticgraph.data.pictures import SUMMARY, Shape, read_picture, read_summary
 from staticgraph.data.request import Request

@@ -23,8 +23,8 @@ import numpy as np
 
 from staticgraph.errors import FormatError
 from staticgraph.files.cache import DiskCache, digest, evict, remove
+from staticgraph.files.text import format_bytes
 from staticgraph.ir.dtypes import Array
-from staticgraph.reports.text import format_bytes
 
 VERSION = "2"  # Part of each entry's name. Raise it when the layout or the decoding changes.
 TAG = np.dtype([("stamp", "V16"), ("crc", "<u4")])

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from staticgraph import ranks
-from staticgraph.backends.cores import thread_count
+from staticgraph.cores import thread_count
 from staticgraph.distributed.disagreement import ENDED, Intent, explain
 from staticgraph.errors import ArgumentError, BackendError
 from staticgraph.ir.dtypes import Array

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from staticgraph.files.text import escaped, format_bytes, format_shape, shortened, svg_box, svg_document, svg_text
 from staticgraph.ir.program import Program, sources
 from staticgraph.ir.tensor import Tensor
 from staticgraph.reports.facts import PlanFacts
 from staticgraph.reports.kernels import PHASE_COLOURS, KernelInfo
 from staticgraph.reports.memory_picture import GREY, LEFT, WIDTH, legend
-from staticgraph.reports.text import escaped, format_bytes, format_shape, shortened, svg_box, svg_document, svg_text
 
 TOP, ROW = 130, 20
 BOX, BOX_WIDTH = 230, 350

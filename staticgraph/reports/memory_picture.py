@@ -6,12 +6,12 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from staticgraph.files.text import FAINT, INK, format_bytes, format_shape, svg_box, svg_document, svg_text
 from staticgraph.ir.program import Buffer
 from staticgraph.ir.tensor import Tensor
 from staticgraph.passes.planning.memory import blocks_of, live_profile, live_ranges
 from staticgraph.reports.facts import PlanFacts
 from staticgraph.reports.kernels import PHASE_COLOURS, written_as
-from staticgraph.reports.text import FAINT, INK, format_bytes, format_shape, svg_box, svg_document, svg_text
 
 WIDTH, HEIGHT = 1100, 740
 LEFT, RIGHT, TOP, BOTTOM = 90, 1080, 196, 660

@@ -5,12 +5,7 @@ from __future__ import annotations
 import os
 
 from staticgraph.errors import ArgumentError
-from staticgraph.passes.planning.memory import blocks_of, live_profile
-from staticgraph.reports.facts import PlanFacts
-from staticgraph.reports.graph_picture import graph_height, graph_parts, graph_svg
-from staticgraph.reports.kernels import KernelInfo
-from staticgraph.reports.memory_picture import HEIGHT, WIDTH, memory_parts, memory_svg
-from staticgraph.reports.text import (
+from staticgraph.files.text import (
     FONT,
     Rows,
     as_path,
@@ -23,6 +18,11 @@ from staticgraph.reports.text import (
     svg_document,
     write_text,
 )
+from staticgraph.passes.planning.memory import blocks_of, live_profile
+from staticgraph.reports.facts import PlanFacts
+from staticgraph.reports.graph_picture import graph_height, graph_parts, graph_svg
+from staticgraph.reports.kernels import KernelInfo
+from staticgraph.reports.memory_picture import HEIGHT, WIDTH, memory_parts, memory_svg
 
 NUMBER_COLUMNS = (0, 4, 5)
 

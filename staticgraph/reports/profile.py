@@ -7,9 +7,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from staticgraph.files.text import Rows, as_path, format_shape, format_table, html_table, shortened, write_text
 from staticgraph.reports.kernels import KernelInfo
 from staticgraph.reports.plan import Plan
-from staticgraph.reports.text import Rows, as_path, format_shape, format_table, html_table, shortened, write_text
 
 NUMBER_COLUMNS = (0, 4, 5, 6)
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from staticgraph import checkpoint
 from staticgraph.backends import CLASSES, choose_backend, warn_of_numpy
-from staticgraph.backends.cores import thread_count
 from staticgraph.backends.options import CompileOptions
+from staticgraph.cores import thread_count
 from staticgraph.errors import FormatError
 from staticgraph.files.writing import PathLike
 from staticgraph.runtime.function import Function

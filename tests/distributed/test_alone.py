@@ -6,7 +6,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph import distributed, nn
-from staticgraph.backends.cores import thread_count
+from staticgraph.cores import thread_count
 from staticgraph.distributed import nccl
 from tests.runtime.models import run_python
 
@@ -53,8 +53,8 @@ def test_launcher_of_another_mpi_is_refused():
 
 def test_ranks_of_one_host_divide_its_cores(monkeypatch):
     monkeypatch.delenv("STATICGRAPH_THREADS", raising=False)
-    monkeypatch.setattr("staticgraph.backends.cores.performance_cores", lambda: 14)
-    monkeypatch.setattr("staticgraph.backends.cores._cgroup_cores", lambda: 64)
+    monkeypatch.setattr("staticgraph.cores.performance_cores", lambda: 14)
+    monkeypatch.setattr("staticgraph.cores._cgroup_cores", lambda: 64)
     monkeypatch.setenv("PMI_SIZE", "64")
     assert (thread_count(), thread_count(5)) == (1, 5)
     monkeypatch.setenv("MPI_LOCALNRANKS", "4")

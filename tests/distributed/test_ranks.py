@@ -7,7 +7,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import checkpoint
-from staticgraph.backends.cores import usable_cores
+from staticgraph.cores import usable_cores
 from tests.distributed.jobs import launch, needs_launcher, run_program
 from tests.distributed.programs import convnet, images, momentum
 from tests.runtime.models import ROOT, batch, training

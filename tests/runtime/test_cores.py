@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from staticgraph.backends import cores
+from staticgraph import cores
 
 
 def machine(monkeypatch, folder, allowed, logical, physical):

@@ -188,7 +188,7 @@ def test_threads_follow_the_quota(membership, files, cores, tmp_path, monkeypatc
     for name, text in {"proc/self/cgroup": membership, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(backends.cores._cgroup_cores, "__defaults__", (tmp_path,))
+    monkeypatch.setattr(cores._cgroup_cores, "__defaults__", (tmp_path,))
     monkeypatch.setattr(backends.cores, "performance_cores", lambda: 8)
     monkeypatch.delenv("STATICGRAPH_THREADS", raising=False)
     assert sg.compile([], 1.0, backend="numpy").threads == cores

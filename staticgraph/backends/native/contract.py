@@ -7,10 +7,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
-from staticgraph.backends.cores import MOST_THREADS
 from staticgraph.backends.native.cpu import LINE_BYTES, PORTABLE_LIMITS, USUAL_LIMITS
 from staticgraph.backends.native.record import MOST_AXES, Longs, PerAxis, Record
 from staticgraph.backends.native.unit import Unit
+from staticgraph.cores import MOST_THREADS
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Access, Buffer
 from staticgraph.ir.tensor import Tensor

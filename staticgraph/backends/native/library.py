@@ -15,12 +15,12 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from staticgraph.backends.cores import usable_cores
 from staticgraph.backends.native import host
 from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import Toolchain
 from staticgraph.backends.native.unit import Unit
+from staticgraph.cores import usable_cores
 from staticgraph.errors import BackendError
 from staticgraph.files.cache import DiskCache, digest
 

@@ -1,4 +1,4 @@
-"""Figures, tables and markup that all views share."""
+"""Text for people to read: figures, tables, and the markup of HTML and SVG files."""
 
 from __future__ import annotations
 
