@@ -11,7 +11,7 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import backends
+from staticgraph import backends, cores
 from staticgraph.backends.numpy.backend import NumpyBackend
 from staticgraph.runtime import plans
 from tests.runtime.models import run_python
@@ -175,7 +175,7 @@ def test_defaults_come_from_the_environment(backend, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("membership", "files", "cores"),
+    ("membership", "files", "count"),
     [
         ("0::/", {"cpu.max": "max 100000"}, 8),
         ("0::/", {"cpu.max": "150000 100000"}, 2),
@@ -184,14 +184,14 @@ def test_defaults_come_from_the_environment(backend, monkeypatch):
         ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
     ],
 )
-def test_threads_follow_the_quota(membership, files, cores, tmp_path, monkeypatch):
+def test_threads_follow_the_quota(membership, files, count, tmp_path, monkeypatch):
     for name, text in {"proc/self/cgroup": membership, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(cores._cgroup_cores, "__defaults__", (tmp_path,))
-    monkeypatch.setattr(backends.cores, "performance_cores", lambda: 8)
+    monkeypatch.setattr(cores, "performance_cores", lambda: 8)
     monkeypatch.delenv("STATICGRAPH_THREADS", raising=False)
-    assert sg.compile([], 1.0, backend="numpy").threads == cores
+    assert sg.compile([], 1.0, backend="numpy").threads == count
 
 
 SMALL_STACKS = """
