@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.backends.native import cpu, matmul, matmul_design
+from staticgraph.backends.native import cpu, matmul_design
 from staticgraph.backends.native.convolution import design, forward, gradient, gradient_design
 
 EXAMPLES = int(os.environ.get("STATICGRAPH_TEST_EXAMPLES", "8"))
@@ -135,31 +135,31 @@ def test_matmul(rows, depth, columns, stack, transa, transb, seed, threads):
     compare(lambda a, b: F.matmul(a, b, transa, transb), shapes, seed, threads)
 
 
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("split", [False, True])
 @settings(max_examples=EXAMPLES)
 @given(sides, st.sampled_from([3, 300, 530, 1400]), sides, st.booleans(), st.booleans(), st.booleans(), seeds)
-def test_any_blocks_of_a_matmul(shared, rows, depth, columns, transa, transb, copied, seed):
+def test_any_blocks_of_a_matmul(split, rows, depth, columns, transa, transb, copied, seed):
     def pick(product):
         blocks = list(matmul_design._candidates(product._replace(threads=8)))
-        blocks = [block for block in blocks if block.shares == 1 or product.threads > 1]
-        return random.Random(seed).choice([block for block in blocks if (block.shares > 1) == shared] or blocks)
+        blocks = [block for block in blocks if block.splits == 1 or product.threads > 1]
+        return random.Random(seed).choice([block for block in blocks if (block.splits > 1) == split] or blocks)
 
     shapes = [(rows, depth)[:: -1 if transa else 1], (depth, columns)[:: -1 if transb else 1]]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matmul, "best_block", pick)
-        patch.setattr(matmul.MatmulKernel, "_packs_a", lambda *_: copied)
+        patch.setattr(matmul_design, "best_block", pick)
+        patch.setattr(matmul_design, "_packs_a", lambda *_: copied)
         compare(lambda a, b: F.matmul(a, b, transa, transb), shapes, seed, 8)
 
 
 @settings(max_examples=EXAMPLES)
 @given(st.integers(7, 150), st.integers(5, 90), st.integers(128, 400), st.integers(1, 3), seeds, thread_counts)
-def test_a_transposed_operand_that_is_copied_a_piece_ahead(rows, depth, columns, stack, seed, threads):
-    """The copy has to serve the piece that it was made for, and no other."""
+def test_a_transposed_operand_that_is_packed_a_k_block_ahead(rows, depth, columns, stack, seed, threads):
+    """The copy has to serve the k block that it was made for, and no other."""
     dice = random.Random(seed)
     block = matmul_design.Block(dice.choice([30, 60]), dice.choice([8, 20, 128]), dice.choice([128, 144]), seed % 3 > 0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matmul, "best_block", lambda _: block)
-        patch.setattr(matmul.MatmulKernel, "_packs_a", lambda *_: True)
+        patch.setattr(matmul_design, "best_block", lambda _: block)
+        patch.setattr(matmul_design, "_packs_a", lambda *_: True)
         shapes = [(stack, depth, rows), (stack, depth, columns)]
         compare(lambda a, b: F.matmul(a, b, transa=True), shapes, seed, threads)
 
@@ -168,8 +168,8 @@ def test_a_transposed_operand_that_is_copied_a_piece_ahead(rows, depth, columns,
 @given(st.integers(40, 400), st.integers(65, 200), st.integers(2, 5), seeds)
 def test_bands_of_uneven_height_take_each_block_once(rows, columns, bands, seed):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matmul, "best_block", lambda _: matmul_design.Block(30, 64, 64, seed % 3 > 0))
-        patch.setattr(matmul, "count_bands", lambda product, _: min(bands, -(-product.rows // 30)))
+        patch.setattr(matmul_design, "best_block", lambda _: matmul_design.Block(30, 64, 64, seed % 3 > 0))
+        patch.setattr(matmul_design, "count_bands", lambda product, _: min(bands, -(-product.rows // 30)))
         patch.setattr(cpu, "PARALLEL_CYCLES", 1)
         compare(F.matmul, [(rows, 70), (70, columns)], seed, bands)
 

@@ -1,4 +1,9 @@
-"""Attention as attention.h runs it."""
+"""Attention as attention.h runs it.
+
+``lower`` replaces ``Attention`` and its gradients by one forward and one backward operator. Masks and other terms of
+the scores become formulas, which generated loads evaluate one tile at a time. ``choose`` picks a design from the
+extents, and ``AttentionKernel`` fills the driver's record from both, with no choice of its own.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,7 @@ from staticgraph.ops.broadcast import Broadcast, broadcast
 from staticgraph.ops.leaves import Iota, constant
 from staticgraph.ops.shaping import Ints, Reshape, reshape
 
-MOST_WIDTH = 1024  # The products of a tile are not cut along it.
+MOST_WIDTH = 1024  # The products of a tile are not blocked along it.
 MOST_BIAS_BYTES = 16 << 20  # The gradient of larger scores is left to the formula, which runs in blocks.
 MOST_FORMULA_DEPTH = 8
 GRADIENTS = ("q", "k", "v", "bias")
@@ -83,7 +88,7 @@ def _products(node: Tensor) -> int:
 
 def keeps(node: Tensor) -> bool:
     op = node.op
-    q, k, v = node.inputs[isinstance(op, AttentionGradient) :][:3]
+    q, k, v = node.inputs[1:4] if isinstance(op, AttentionGradient) else node.inputs[:3]
     if isinstance(op, AttentionGradient) and (op.of == "factor" or (op.of == "bias" and node.nbytes > MOST_BIAS_BYTES)):
         return False
     return min(q.count, k.count, v.count) > 0 and max(q.dims[-1], v.dims[-1]) <= MOST_WIDTH
@@ -128,29 +133,62 @@ def lower(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
     return Result(GRADIENTS.index(op.of))(backward(*forward.inputs, Result(0)(forward), Result(1)(forward), gy))
 
 
+class Extents(NamedTuple):
+    heads: int
+    queries: int
+    keys: int
+    width: int
+    value_width: int
+
+
+class Design(NamedTuple):
+    threads: int
+    splits: int  # Tasks of the gradient that divide the queries of one head.
+
+
+def choose(extents: Extents, backward: bool, machine: Machine) -> Design:
+    vectors = machine.vectors(extents.queries) * extents.heads * extents.keys
+    threads = machine.threads_for(vectors * (extents.width + extents.value_width + 20))
+    if not backward or extents.heads % threads == 0:
+        return Design(threads, splits=1)
+    # Four equal tasks for each thread hide an uneven end.
+    blocks = ceil_div(extents.queries, machine.cpu.limits.attention_block)
+    return Design(threads, splits=min(blocks, ceil_div(4 * threads, extents.heads)))
+
+
 class AttentionKernel:
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
-        self.kernel, self.node, self.op = kernel, node, cast(BlockedAttention, node.op)
+        self.kernel, self.node, self.machine = kernel, node, machine
+        self.op = cast(BlockedAttention, node.op)
         self.backward = isinstance(self.op, BlockedAttentionGradient)
-        (*self.batch, self.queries, self.width), (self.keys, self.value_width) = (
-            node.inputs[1].dims,
-            node.inputs[3].dims[-2:],
-        )
-        block = machine.cpu.limits.attention_block
-        self.heads, self.blocks = math.prod(self.batch), ceil_div(self.queries, block)
-        vectors = machine.vectors(self.queries) * self.heads * self.keys
-        self.threads = machine.threads_for(vectors * (self.width + self.value_width + 20))
-        # Four equal shares for each thread hide an uneven end, and whole turns of heads have none.
-        is_even = not self.backward or self.heads % self.threads == 0
-        self.shares = 1 if is_even else min(self.blocks, ceil_div(4 * self.threads, self.heads))
+        *self.batch, queries, width = node.inputs[1].dims
+        keys, value_width = node.inputs[3].dims[-2:]
+        self.extents = Extents(math.prod(self.batch), queries, keys, width, value_width)
+        self.design = choose(self.extents, self.backward, machine)
 
-        pitch = machine.padded(self.width) + machine.padded(self.value_width)
-        sums = self.backward * self.keys * pitch
-        tiles = block * (2 + len(self.op.formulas))
-        rows = self.width + self.value_width + 3 + self.backward * (max(self.width, self.value_width) + pitch)
-        own = block * (tiles + rows) + sums * (self.shares == 1)
-        self.scratch_bytes = Scratch(own * machine.itemsize).nbytes
-        self.workspace_bytes = (self.shares > 1) * self.heads * self.shares * sums * machine.itemsize
+    @property
+    def _sums_pitch(self) -> int:
+        """Between the gradients of one key and its value, which lie side by side, and those of the next."""
+        return self.machine.padded(self.extents.width) + self.machine.padded(self.extents.value_width)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What the headers ``take``."""
+        _, _, keys, width, value_width = self.extents
+        block = self.machine.cpu.limits.attention_block
+        tiles = 2 + len(self.op.formulas)
+        count = block * (tiles * block + width + value_width + 3)
+        if self.backward:
+            count += block * (max(width, value_width) + self._sums_pitch)
+        if self.backward and self.design.splits == 1:
+            count += keys * self._sums_pitch
+        return Scratch(count * self.machine.itemsize).nbytes
+
+    @property
+    def workspace_bytes(self) -> int:
+        if self.design.splits == 1:
+            return 0
+        return self.extents.heads * self.design.splits * self.extents.keys * self._sums_pitch * self.machine.itemsize
 
     def _term(self, formula: Formula | int, literal: bool) -> Part:
         def built(part: Formula | int) -> Tensor:
@@ -180,22 +218,19 @@ class AttentionKernel:
         terms = {name: self._term(formula, literal) for name, formula in zip(op.has, self.op.formulas, strict=True)}
         members: dict[str, Any] = {name: terms.get(name) for name in Terms._fields}
         members |= {name: heads(name) for name in ("q", "k", "v", "y", "kept", "gy", "gq", "gk", "gv", "gbias")}
-        items = self.heads * (self.shares if self.backward else self.blocks)
+        blocks = ceil_div(self.extents.queries, self.machine.cpu.limits.attention_block)
+        items = self.extents.heads * (self.design.splits if self.backward else blocks)
         params = contract.Attention(
             axes=len(axes),
             extent=[self.batch[axis] for axis in axes],
-            heads=self.heads,
-            queries=self.queries,
-            keys=self.keys,
-            width=self.width,
-            value_width=self.value_width,
+            **self.extents._asdict(),
             causal=op.causal,
             guard=int(op.guard),
-            blocks=self.blocks,
-            shares=self.shares,
-            tasks=min(items, 4 * TASKS_PER_THREAD * self.threads),
+            blocks=blocks,
+            splits=self.design.splits,
+            tasks=min(items, 4 * TASKS_PER_THREAD * self.design.threads),
             **members,
         )
         stem = "attention_gradient" if self.backward else "attention"
         function = driver(f"{stem}.h", f"sg_run_{stem}", value_type(self.node.inputs[1].dtype))
-        return Launch(Parts(entry=Part(function=function, args=list(accesses.values()))), params, self.threads)
+        return Launch(Parts(entry=Part(function=function, args=list(accesses.values()))), params, self.design.threads)

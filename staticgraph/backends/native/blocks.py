@@ -100,10 +100,12 @@ def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[obje
         f"{kind} *const tile = ({kind} *)b.tile + line * b.line_pitch + r * b.pitch + first;",
     ]
     args = list(body.pointer.names)
-    turned = tile.interleave == 1 and any(_lies_by_columns(access, tile) for access in args)
+    is_transposed = tile.interleave == 1 and any(_lies_by_columns(access, tile) for access in args)
     cases = [] if tile.widths else nest("b.columns", start)
     for width in tile.widths:
-        code = _in_strips(width, lambda part: nest(part, start)) if turned and width > STRIP else nest(width, start)
+        code = (
+            _in_strips(width, lambda part: nest(part, start)) if is_transposed and width > STRIP else nest(width, start)
+        )
         cases += braces("else" if width != tile.widths[0] else f"if (b.columns == {width})", code)
     lines = [*declare_arguments(body, "part"), *body.preamble()]
     lines += ["const sg_block b = *block;", "const sg_int column SG_UNUSED = b.column, first SG_UNUSED = 0;", *cases]

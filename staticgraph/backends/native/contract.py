@@ -17,16 +17,28 @@ from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.attention import Guard
 
 
+class AForm(enum.IntEnum):
+    """How a matmul gets a k block of a."""
+
+    IN_PLACE = 0
+    GATHERED = 1  # It is packed as [row][step].
+    TILES = 2  # Its rows are adjacent, and it is packed as [tile][step][row].
+
+
 class BForm(enum.IntEnum):
     """How a matmul gets the panels of b."""
 
-    PACKED = 0  # It is [panel][depth][PANEL] already.
-    IN_PLACE = 1  # Its columns are adjacent, and too few rows read it to pay for a copy.
-    BY_DEPTH = 2  # Its columns are adjacent, so all panels are cut at once.
-    GATHERED = 3  # Each panel is filled as its turn comes.
+    PREPACKED = 0  # It is [panel][depth][PANEL] already.
+    IN_PLACE = 1  # Its columns are adjacent, and too few rows read it to pay for packing.
+    BY_ROWS = 2  # Its columns are adjacent, so all panels are packed at once, row by row.
+    GATHERED = 3  # Each panel is packed just before its product.
+
+    @property
+    def is_packed_in_scratch(self) -> bool:
+        return self >= BForm.BY_ROWS
 
 
-PIECES_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
+K_BLOCKS_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
 GRADIENT_STRIP = 16  # Columns of a weight gradient that are turned into the user's layout at once.
 INTERRUPTED = -1  # In place of the number of an index check, which counts from 1.
 LIMITS = {
@@ -34,9 +46,10 @@ LIMITS = {
     "AXES": MOST_AXES,
     "MOST_THREADS": MOST_THREADS,
     "LINE_BYTES": LINE_BYTES,
-    "PIECES_PER_SUM": PIECES_PER_SUM,
+    "K_BLOCKS_PER_SUM": K_BLOCKS_PER_SUM,
     "GRADIENT_STRIP": GRADIENT_STRIP,
     "GUARD_NAN_ROWS": int(Guard.NAN_ROWS),
+    **{f"A_{form.name}": int(form) for form in AForm},
     **{f"B_{form.name}": int(form) for form in BForm},
 }
 
@@ -151,27 +164,26 @@ class Matmul(Record):
     depth_block: int
     column_block: int
     row_blocks: int
+    k_blocks: int  # Blocks of the depth.
     column_blocks: int
-    pieces: int  # Blocks of the depth.
-    shares: int  # Tasks that divide the pieces of one block.
+    splits: int  # Tasks that divide the k blocks of one block of the result: split-k.
+    a_form: int
     b_form: int
-    holds_b: bool
-    pack_a: bool
-    a_by_depth: bool  # Its rows are adjacent in memory.
-    expects_a: bool  # It is a plain matrix that is large enough to prefetch.
-    expects_b: bool
-    expects_held: bool  # The packed b is too large to stay in the core's cache.
+    holds_b: bool  # A thread packs all k blocks of its columns once, for all its rows.
+    prefetches_a: bool  # It is a plain matrix that is large enough.
+    prefetches_b: bool
+    prefetches_held: bool  # The packed b is too large to stay in the core's cache.
     a_step: int  # Along the depth, where that is even.
-    a_pitch: int
+    a_pitch: int  # Between the lines of the packed a.
     tile_pitch: int
-    panel_pitch: int  # 0 if each panel takes the place of the last one, like the next.
-    piece_pitch: int
+    panel_pitch: int  # Of the packed b, like the next. It is 0 if each takes the place of the one before.
+    k_block_pitch: int
     panels_at: int  # Where in the scratch.
     a_at: int
-    second_a: int  # From there to the copy of the next piece of a, if that is made during the products.
+    second_a: int  # From there to the next k block of a, if that is packed during the products.
     result_at: int
     earlier_at: int
-    partials_at: int  # Where in the workspace the shares leave their sums.
+    partials_at: int  # Where in the workspace the splits leave their sums.
     slots: int  # Sets of running reductions, in the workspace.
     slot_bytes: int
     bands: int  # Ranges of slots, which threads divide before they divide the columns.
@@ -227,7 +239,7 @@ class Attention(Record):
     causal: bool
     guard: int
     blocks: int  # Of queries.
-    shares: int  # Into which the gradient cuts the blocks of a head.
+    splits: int  # Tasks of the gradient that divide the blocks of one head.
     tasks: int
     visible: Part | None  # sg_block_function, like the next two: a row is a query, and a column a key.
     bias: Part | None

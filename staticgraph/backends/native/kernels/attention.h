@@ -1,5 +1,9 @@
 /* attention.h: softmax(q k') v and its gradient, a tile of scores at a time. args: the scale, then what each sg_heads names.
  *
+ * A task takes a block of queries of one head, and sweeps over the blocks of keys. For each it loads the masks, skips the
+ * tile if that is fully masked, and otherwise multiplies k by q. The softmax is online: the weights are taken under each
+ * query's largest score so far, and the sums and results are scaled down whenever that grows.
+ *
  * A tile is [key][query], so the softmax needs no sum across the lanes of a vector, and k and v are read where they lie.
  * The forward pass leaves each query's largest score and the inverse of its sum, from which the backward pass gets the
  * weights again. Their logarithm would not do: beside a mask of -1e9 it has no digits left for the sum. */
@@ -16,7 +20,7 @@
 SG_INLINE vec repeated(real x) { return x - (vec){0}; }
 
 /* For x <= 0, or NaN. */
-SG_INLINE vec decay(vec x) {
+SG_INLINE vec exp_nonpositive(vec x) {
     if (sizeof(real) == 8) {
         for (sg_int i = 0; i < LANES; i++) LANE(x, i) = SG_LIBM(exp)(LANE(x, i));
         return x;
@@ -33,19 +37,20 @@ typedef struct {
     sg_int down, across;
 } matrix;
 
-SG_INLINE matrix turned(matrix m) { return (matrix){m.data, m.across, m.down}; }
+SG_INLINE matrix transposed(matrix m) { return (matrix){m.data, m.across, m.down}; }
 SG_INLINE matrix from_row(matrix m, sg_int row) { return (matrix){m.data + row * m.down, m.down, m.across}; }
 SG_INLINE matrix by_queries(real *data) { return (matrix){data, QUERIES, 1}; }
 
 SG_LOCAL void copy_matrix(matrix to, matrix from, sg_int rows, sg_int columns) {
     if (to.across != 1 && to.down == 1) {
-        copy_matrix(turned(to), turned(from), columns, rows);
+        copy_matrix(transposed(to), transposed(from), columns, rows);
     } else if (to.across != 1) {
         for (sg_int r = 0; r < rows; r++)
             for (sg_int c = 0; c < columns; c++) to.data[r * to.down + c * to.across] = from.data[r * from.down + c * from.across];
     } else {
         sg_int down[QUERIES], across[QUERIES];
-        count_by(down, QUERIES, from.down), count_by(across, QUERIES, from.across);
+        count_by(down, QUERIES, from.down);
+        count_by(across, QUERIES, from.across);
         for (sg_int r = 0; r < rows; r += QUERIES)
             for (sg_int c = 0; c < columns; c += QUERIES)
                 gather(to.data + r * to.down + c, 0, to.down, from.data + r * from.down + c * from.across, down,
@@ -60,13 +65,14 @@ SG_LOCAL void multiply_matrices(matrix c, matrix a, matrix b, sg_int rows, sg_in
     product m = {.a = a.data, .a_pitch = a.down, .a_step = a.across, .b_step = b.down, .c_pitch = c.down, .rows = rows,
                  .taps = 1, .depth = depth, .accumulate = accumulate, .prefetches = &nothing};
     for (sg_int n = 0; n < columns; n += PANEL) {
-        m.b = b.data + n, m.c = c.data + n;
+        m.b = b.data + n;
+        m.c = c.data + n;
         multiply(&m, SG_MIN(PANEL, columns - n));
     }
 }
 
 SG_LOCAL int is_finite(matrix m, sg_int rows, sg_int columns) {
-    if (m.across != 1 && m.down == 1) return is_finite(turned(m), columns, rows);
+    if (m.across != 1 && m.down == 1) return is_finite(transposed(m), columns, rows);
     const sg_int whole = m.across == 1 ? columns / LANES * LANES : 0;
     words spoilt = {0};
     int is_spoilt = 0;
@@ -101,7 +107,11 @@ typedef struct {
     real *q, *scores, *largest, *spare, *visible, *bias, *factor;
 } sweep;
 
-SG_INLINE real *take(sweep *w, sg_int count) { return (w->free += count) - count; }
+SG_INLINE real *take(sweep *w, sg_int count) {
+    real *const start = w->free;
+    w->free += count;
+    return start;
+}
 
 SG_LOCAL matrix operand(const sweep *w, const sg_heads *heads) {
     if (heads->arg < 0) return (matrix){0};
@@ -114,7 +124,10 @@ SG_LOCAL matrix operand(const sweep *w, const sg_heads *heads) {
 SG_LOCAL sweep start_sweep(const sg_kernel *k, sg_int head, sg_int thread) {
     const sg_attention *const p = k->params;
     sweep w = {.kernel = k, .p = p, .head = head, .free = (real *)(k->scratch + thread * k->scratch_pitch)};
-    w.q = take(&w, p->width * QUERIES), w.scores = take(&w, TILE), w.largest = take(&w, QUERIES), w.spare = take(&w, TILE);
+    w.q = take(&w, p->width * QUERIES);
+    w.scores = take(&w, TILE);
+    w.largest = take(&w, QUERIES);
+    w.spare = take(&w, TILE);
     w.visible = p->visible.function ? take(&w, TILE) : 0;
     w.bias = p->bias.function ? take(&w, TILE) : 0;
     w.factor = p->factor.function ? take(&w, TILE) : 0;
@@ -125,7 +138,7 @@ SG_LOCAL sweep start_sweep(const sg_kernel *k, sg_int head, sg_int thread) {
 SG_LOCAL void take_queries(const sweep *w, real *to, matrix from, sg_int columns) {
     if (w->queries % LANES)
         for (sg_int r = 0; r < columns; r++) AT(to + r * QUERIES + w->queries / LANES * LANES) = (vec){0};
-    copy_matrix(by_queries(to), turned(from_row(from, w->query)), columns, w->queries);
+    copy_matrix(by_queries(to), transposed(from_row(from, w->query)), columns, w->queries);
 }
 
 SG_INLINE void scale_all(real *values, sg_int count, real factor) {
@@ -133,7 +146,9 @@ SG_INLINE void scale_all(real *values, sg_int count, real factor) {
 }
 
 SG_LOCAL void start_queries(sweep *w, sg_int block) {
-    w->query = block * QUERIES, w->queries = SG_MIN(QUERIES, w->p->queries - w->query), w->key = w->keys = 0;
+    w->query = block * QUERIES;
+    w->queries = SG_MIN(QUERIES, w->p->queries - w->query);
+    w->key = w->keys = 0;
     take_queries(w, w->q, operand(w, &w->p->q), w->p->width);
     for (sg_int r = 0; r < w->p->width; r++) scale_all(w->q + r * QUERIES, w->queries, *(const real *)w->kernel->parts.entry.args[0]);
 }
@@ -158,33 +173,40 @@ SG_INLINE sg_int count_visible(const sweep *w) {
     return (sg_int)count;
 }
 
-/* Whether the bias in the spare tile puts every score that far below its query's largest. */
-SG_INLINE int is_buried(const sweep *w, real depth) {
+/* Whether the bias in the spare tile puts every score `gap` below its query's largest. */
+SG_INLINE int is_fully_masked(const sweep *w, real gap) {
     for (sg_int r = 0; r < w->queries; r++) {
         words above = {0};
-        for (sg_int c = 0; c < w->keys; c += LANES) above |= ~MASK(AT(w->spare + r * QUERIES + c) + depth < w->largest[r]);
+        for (sg_int c = 0; c < w->keys; c += LANES) above |= ~MASK(AT(w->spare + r * QUERIES + c) + gap < w->largest[r]);
         if (any_lane(above)) return 0;
     }
     return 1;
 }
 
-SG_INLINE void turn_term(const sweep *w, real *tile) {
-    copy_matrix(by_queries(tile), turned(by_queries(w->spare)), w->keys, w->queries);
+SG_INLINE void transpose_term(const sweep *w, real *tile) {
+    copy_matrix(by_queries(tile), transposed(by_queries(w->spare)), w->keys, w->queries);
 }
 
 /* Loads the masks, unless they leave every weight of the tile at zero. */
 SG_LOCAL int load_terms(sweep *w) {
     const sg_attention *const p = w->p;
     sg_int seen = w->queries * w->keys;
-    if (w->visible) load_term(w, &p->visible, 0), seen = count_visible(w);
+    if (w->visible) {
+        load_term(w, &p->visible, 0);
+        seen = count_visible(w);
+    }
     if (!seen && !w->bias) return 0;
-    if ((w->hides = seen < w->queries * w->keys)) turn_term(w, w->visible);
+    w->hides = seen < w->queries * w->keys;
+    if (w->hides) transpose_term(w, w->visible);
     if (w->bias) {
         load_term(w, &p->bias, EXCLUDED);
-        if (is_buried(w, seen ? (real)1e30 : 1000)) return 0; /* A product that counts could make up for a lot. */
-        turn_term(w, w->bias);
+        if (is_fully_masked(w, seen ? (real)1e30 : 1000)) return 0; /* A product that counts could make up for a lot. */
+        transpose_term(w, w->bias);
     }
-    if (w->factor) load_term(w, &p->factor, 0), turn_term(w, w->factor);
+    if (w->factor) {
+        load_term(w, &p->factor, 0);
+        transpose_term(w, w->factor);
+    }
     return 1;
 }
 
@@ -193,7 +215,8 @@ SG_LOCAL int next_scores(sweep *w, matrix k) {
     const sg_attention *const p = w->p;
     const sg_int end = p->causal ? SG_MIN(p->keys, w->query + w->queries) : p->keys;
     do {
-        if ((w->key += w->keys) >= end) return 0;
+        w->key += w->keys;
+        if (w->key >= end) return 0;
         w->keys = SG_MIN(QUERIES, end - w->key);
     } while (!load_terms(w));
     multiply_matrices(by_queries(w->scores), from_row(k, w->key), by_queries(w->q), w->keys, p->width, w->queries, 0);
@@ -224,13 +247,19 @@ SG_LOCAL void fold_scores(const sweep *w, real *totals, real *results) {
         vec largest = before, other = before, total = {0};
         for (sg_int at = 0; at < size; at += QUERIES) { /* Two chains, since each step waits for the last. */
             const vec next = CHOOSE(AT(s + at) > other, AT(s + at), other);
-            other = largest, largest = next;
+            other = largest;
+            largest = next;
         }
         largest = CHOOSE(other > largest, other, largest);
-        for (sg_int at = 0; at < size; at += QUERIES) total += AT(s + at) = decay(AT(s + at) - largest);
+        for (sg_int at = 0; at < size; at += QUERIES) {
+            const vec weight = exp_nonpositive(AT(s + at) - largest);
+            AT(s + at) = weight;
+            total += weight;
+        }
         for (sg_int at = 0; at < size && w->factor; at += QUERIES) AT(s + at) *= AT(w->factor + at + c);
-        const vec shrink = decay(before - largest);
-        AT(w->largest + c) = largest, AT(totals + c) = AT(totals + c) * shrink + total;
+        const vec shrink = exp_nonpositive(before - largest);
+        AT(w->largest + c) = largest;
+        AT(totals + c) = AT(totals + c) * shrink + total;
         for (sg_int r = 0; r < w->p->value_width; r++) AT(results + r * QUERIES + c) *= shrink;
     }
 }
@@ -239,9 +268,9 @@ SG_LOCAL void fold_scores(const sweep *w, real *totals, real *results) {
 SG_LOCAL void add_keys(const sweep *w, real *results, matrix keys, sg_int width, real *weights, int in_doubt) {
     const matrix own = from_row(keys, w->key);
     if (in_doubt && !is_finite(own, w->keys, width))
-        add_weighted(by_queries(results), turned(own), by_queries(weights), width, w->keys, w->queries, 0);
+        add_weighted(by_queries(results), transposed(own), by_queries(weights), width, w->keys, w->queries, 0);
     else
-        multiply_matrices(by_queries(results), turned(own), by_queries(weights), width, w->keys, w->queries, 1);
+        multiply_matrices(by_queries(results), transposed(own), by_queries(weights), width, w->keys, w->queries, 1);
 }
 
 SG_INLINE int has_mask(const sweep *w) { return w->p->causal || w->visible || w->bias || w->factor; }
@@ -276,7 +305,8 @@ static void attention_task(const sg_kernel *kernel, sg_int task, sg_int thread) 
     const sg_int items = p->heads * p->blocks;
     for (sg_int item = items * task / p->tasks; item < items * (task + 1) / p->tasks; item++) {
         sweep w = start_sweep(kernel, item / p->blocks, thread);
-        real *const totals = take(&w, QUERIES), *const results = take(&w, p->value_width * QUERIES);
+        real *const totals = take(&w, QUERIES);
+        real *const results = take(&w, p->value_width * QUERIES);
         const matrix kept = operand(&w, &p->kept);
         start_queries(&w, item % p->blocks);
         EACH_QUERY(&w, c) AT(w.largest + c) = repeated(LOWEST);
@@ -287,14 +317,16 @@ static void attention_task(const sg_kernel *kernel, sg_int task, sg_int thread) 
             const vec total = AT(totals + c);
             words zeros = {0};
             if (p->guard) zeros = p->guard == SG_GUARD_NAN_ROWS ? ~MASK(total > 0) : MASK(total == 0);
-            const vec inverse = AT(totals + c) = CHOOSE(zeros, (vec){0}, 1 / total);
+            const vec inverse = CHOOSE(zeros, (vec){0}, 1 / total);
+            AT(totals + c) = inverse;
             for (real *y = results + c; y < results + p->value_width * QUERIES; y += QUERIES) AT(y) = CHOOSE(zeros, inverse, AT(y) * inverse);
         }
         const matrix y = operand(&w, &p->y);
-        if (y.data) copy_matrix(from_row(y, w.query), turned(by_queries(results)), w.queries, p->value_width);
+        if (y.data) copy_matrix(from_row(y, w.query), transposed(by_queries(results)), w.queries, p->value_width);
         for (sg_int i = 0; i < w.queries && kept.data; i++) {
             real *const pair = from_row(kept, w.query + i).data;
-            pair[0] = w.largest[i], pair[kept.across] = totals[i];
+            pair[0] = w.largest[i];
+            pair[kept.across] = totals[i];
         }
     }
 }
