@@ -29,11 +29,11 @@ from staticgraph.passes.planning.rematerialize import rematerialize
 from staticgraph.passes.planning.schedule import schedule
 from staticgraph.passes.rewrites.attention import find_attention
 from staticgraph.passes.rewrites.fold_norm import fold_normalization
+from staticgraph.passes.rewrites.invariants import invariant_nodes
 from staticgraph.passes.rewrites.lookups import multiply_tables
 from staticgraph.passes.rewrites.row_updates import update_rows
 from staticgraph.passes.rewrites.simplify import simplify, without_empty
 from staticgraph.passes.rewrites.specialize import expand, specialize
-from staticgraph.passes.rewrites.steady import steady_nodes
 from staticgraph.passes.verify import verify
 
 __all__ = ["Limit", "Options", "Pipeline"]
@@ -134,7 +134,7 @@ def _rewrites(options: Options, lanes: LanePlanner) -> list[Rewrite]:
         *([] if options.stepped else [_and_simplify(functools.partial(run_chains_in_blocks, target=target))]),
         loops,
         # It sees no empty or dead operator. Simplified again, layers that share weights share their packed form.
-        _and_simplify(lambda graph: target.lower(graph, steady_nodes(graph))),
+        _and_simplify(lambda graph: target.lower(graph, invariant_nodes(graph))),
         _changes_only,
     ]
 

@@ -25,7 +25,7 @@ NOISY_RUNS = 6
 
 def fill_arena(function):
     """All bits set is a NaN in every float type."""
-    function._backend.arena.fill(0xFF)
+    function._backend.executor.arena.fill(0xFF)
 
 
 def _to_host(array):
@@ -98,10 +98,10 @@ def check_graph(seed, backend, threads=None, poison=fill_arena):
     """
     case, twin = Case(seed), Case(seed)
     function = _compile(case, backend, threads or 1 + seed % 3)
-    function._backend.sizes_vary = seed % 4 == 3  # As after a function's second size.
+    function._backend.compiler.sizes_vary = seed % 4 == 3  # As after a function's second size.
     oracle = sg.compile(twin.inputs, twin.outputs, updates=twin.updates, backend="numpy", optimize=False)
     updated = dict(zip(function.step.updates, oracle.step.updates, strict=True))
-    function._backend.reserve(function.plan().program)
+    function._backend.executor.reserve(function.plan().program)
     plain = True
     for call in range(CALLS):
         if call == 0 or not function.plan().program.setup:  # Hoisted values stay in the arena between calls.

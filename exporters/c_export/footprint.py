@@ -10,9 +10,10 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from staticgraph.backends.native.backend import NativeBackend
+from staticgraph.backends.native.compiler import image_of
 from staticgraph.backends.native.cpu import round_up
 from staticgraph.backends.native.source import header_text, with_includes
+from staticgraph.backends.native.target import NativeTarget
 from staticgraph.backends.native.unit import Unit
 from staticgraph.exporters.c_export.memory import MOVING, PORTABLE_ALIGNMENT, word_counts
 from staticgraph.exporters.c_export.saved import SavedState
@@ -60,10 +61,10 @@ def _depth(program: Program) -> int:
 
 
 class Footprint:
-    def __init__(self, program: Program, backend: NativeBackend, saved: SavedState, argument_bytes: int) -> None:
+    def __init__(self, program: Program, target: NativeTarget, saved: SavedState, argument_bytes: int) -> None:
         """Only ``ram`` depends on where the program's buffers lie, so it need not be placed yet."""
         self.program, self.saved = program, saved
-        image = backend.image(replace(program, offsets=defaultdict(int)))
+        image = image_of(replace(program, offsets=defaultdict(int)), target)
         self.units, self.words = image.units, word_counts(image)
         stack = DRIVER_STACK + LOOP_STACK * _depth(program) + max(map(_frame_bytes, self.units), default=0)
         self.stack = round_up(stack, 16)

@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from staticgraph.backends.native.backend import NativeBackend
 from staticgraph.backends.native.convolution.forward import PackFilters, packed_filters
+from staticgraph.backends.native.target import NativeTarget
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.tensor import Kind, Op, Several, Tensor
 from staticgraph.ops.leaves import Constant, constant
-from staticgraph.passes.rewrites.steady import steady_nodes
+from staticgraph.passes.rewrites.invariants import invariant_nodes
 from staticgraph.runtime.state import Variable
 
 # A result may take the flash of float32 weights in place of int8 ones, but not that of an outer product.
@@ -56,9 +56,9 @@ def _folded(graph: StepGraph) -> StepGraph:
     return graph.rewrite(fold)
 
 
-class FlashBackend(NativeBackend):
+class FlashTarget(NativeTarget):
     """What the native backend would compute once from the weights and keep in its arena, this one makes a constant."""
 
-    def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
+    def lower(self, graph: StepGraph, invariant: Collection[Tensor]) -> StepGraph:
         graph = _folded(graph)
-        return _folded(super().lower(graph, steady_nodes(graph) if steady else ()))
+        return _folded(super().lower(graph, invariant_nodes(graph) if invariant else ()))

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from staticgraph.backends.native.attention import BlockedAttention
-from staticgraph.backends.native.backend import NativeBackend
+from staticgraph.backends.native.backend import host_cpu
+from staticgraph.backends.native.compiler import image_of
 from staticgraph.backends.native.image import Image
+from staticgraph.backends.native.target import NativeTarget
 from staticgraph.errors import ArgumentError, MemoryLimitError, ShapeError
 from staticgraph.exporters.c_export.footprint import Footprint, constants_of
-from staticgraph.exporters.c_export.frozen import FlashBackend, with_constants
+from staticgraph.exporters.c_export.frozen import FlashTarget, with_constants
 from staticgraph.exporters.c_export.processors import Processor
 from staticgraph.exporters.c_export.saved import SavedState
 from staticgraph.ir.program import Kernel, Program
@@ -30,7 +32,7 @@ MOST_INDEX = 2**31 - 2**16  # With 32 bits, less room for a loop to step past it
 @dataclass(frozen=True)
 class Export:
     processor: Processor
-    backend: NativeBackend
+    target: NativeTarget
     program: Program
     image: Image
     saved: SavedState
@@ -42,7 +44,7 @@ def plan_export(function: Function, processor: Processor, sizes: Mapping[str, in
     state_bytes = sum(variable.nbytes for variable in step.state.values())
     _check_static_bytes(state_bytes)
     options = replace(function.options, threads=function.threads if processor.has_threads else 1)
-    backend = (FlashBackend if portable else NativeBackend)(options, processor.cpu)
+    target = (FlashTarget if portable else NativeTarget)(options, processor.cpu or host_cpu())
     frozen = step.frozen if portable else {}
     saved = SavedState(step, frozen)
     graph = with_constants(step.graph, {x: saved.values[x] for x in frozen.values()}) if frozen else step.graph
@@ -53,23 +55,23 @@ def plan_export(function: Function, processor: Processor, sizes: Mapping[str, in
         return input_bytes + sum(node.nbytes for node, _ in program.outputs)
 
     def footprint(program: Program) -> Footprint:
-        return Footprint(program, backend, saved, argument_bytes(program))
+        return Footprint(program, target, saved, argument_bytes(program))
 
     def beside_arena(program: Program) -> int:
         _check_for_python(program)
-        parts = footprint(program).beside_arena if portable else memory_outside(step, sizes, backend, program)
+        parts = footprint(program).beside_arena if portable else memory_outside(step, sizes, target, program)
         return sum(parts.values())
 
-    pipeline = Pipeline(graph, pass_options(backend))
+    pipeline = Pipeline(graph, pass_options(target, options))
     program = pipeline.program(sizes, None if limit is None else Limit(limit, beside_arena))
     _check_for_python(program)
     constants = sum(node.nbytes for node in constants_of(program))
     arrays = saved.nbytes + portable * saved.embedded_bytes + constants + argument_bytes(program)
-    _check_static_bytes(program.arena_bytes + backend.scratch_bytes(program) + arrays)
-    image = backend.image(program)
+    _check_static_bytes(program.arena_bytes + target.scratch_bytes(program) + arrays)
+    image = image_of(program, target)
     if processor.may_have_32_bits:
         _check_indices(program, image, processor)
-    return Export(processor, backend, program, image, saved, footprint(program) if portable else None)
+    return Export(processor, target, program, image, saved, footprint(program) if portable else None)
 
 
 def _check_for_python(program: Program) -> None:

@@ -35,7 +35,7 @@ def _calls(interface: Interface, export: Export, statics: Statics) -> str:
 
 
 def step_source(interface: Interface, export: Export) -> str:
-    name, image, cpu = interface.name, export.image, export.backend.cpu
+    name, image, cpu = interface.name, export.image, export.target.cpu
     statics = Statics(export.program, image, cpu.portable)
     tables = [*export.saved.table(statics), *statics.tables()]
     calls = _calls(interface, export, statics)

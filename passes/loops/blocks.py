@@ -31,7 +31,7 @@ from staticgraph.ops.slicing import Concat, narrow
 from staticgraph.passes.links import with_length
 from staticgraph.passes.loops.chains import chain_around
 from staticgraph.passes.loops.prune import prune
-from staticgraph.passes.loops.regions import Digit, Region, ahead, behind, regions_around
+from staticgraph.passes.loops.regions import Region, SubAxis, ahead, behind, regions_around
 
 LEAST_BYTES = 16 << 20  # Of the scores.
 BLOCK_BYTES = 4 << 20
@@ -50,15 +50,15 @@ class _Stretch(NamedTuple):
     steps: int
     rows: int
 
-    def block_shape(self, x: Tensor, digit: Digit) -> Ints:
-        return cast(Ints, resized(x.shape, digit.axis, x.dims[digit.axis] // digit.extent * self.rows))
+    def block_shape(self, x: Tensor, sub_axis: SubAxis) -> Ints:
+        return cast(Ints, resized(x.shape, sub_axis.axis, x.dims[sub_axis.axis] // sub_axis.extent * self.rows))
 
-    def cut(self, x: Tensor, digit: Digit) -> Tensor:
-        outer = digit.outer(x)
-        inner = x.count // (outer * digit.extent)
-        own = narrow(reshape(x, (outer, digit.extent, inner)), 1, self.start, self.steps * self.rows)
+    def cut(self, x: Tensor, sub_axis: SubAxis) -> Tensor:
+        outer = sub_axis.outer(x)
+        inner = x.count // (outer * sub_axis.extent)
+        own = narrow(reshape(x, (outer, sub_axis.extent, inner)), 1, self.start, self.steps * self.rows)
         blocks = transpose(reshape(own, (outer, self.steps, self.rows, inner)), (1, 0, 2, 3))
-        return reshape(blocks, (self.steps, *self.block_shape(x, digit)))
+        return reshape(blocks, (self.steps, *self.block_shape(x, sub_axis)))
 
     def joined(self, blocks: Tensor, outer: int) -> Tensor:
         """As ``(outer, rows, inner)``."""
@@ -76,11 +76,11 @@ def _cut(extent: int, most: int) -> list[_Stretch]:
 def _stretches(region: Region) -> list[_Stretch]:
     """Empty if blocks would save little."""
     product = region.products[0]
-    op, digit = cast(Einsum, product.op), region.rows[product]
+    op, sub_axis = cast(Einsum, product.op), region.rows[product]
     sizes = dict(zip(op.out, product.dims, strict=True))
-    side = next((labels for labels in (op.roles.rows, op.roles.columns) if op.out[digit.axis] in labels), None)
-    least = 1 if side is None else math.ceil(LEAST_ROWS * digit.extent / math.prod(map(sizes.__getitem__, side)))
-    cut = _cut(digit.extent, max(least, BLOCK_BYTES * digit.extent // product.nbytes))
+    side = next((labels for labels in (op.roles.rows, op.roles.columns) if op.out[sub_axis.axis] in labels), None)
+    least = 1 if side is None else math.ceil(LEAST_ROWS * sub_axis.extent / math.prod(map(sizes.__getitem__, side)))
+    cut = _cut(sub_axis.extent, max(least, BLOCK_BYTES * sub_axis.extent // product.nbytes))
     saves = cut[0].steps >= LEAST_BLOCKS and product.nbytes >= LEAST_GROWTH * sum(x.nbytes for x in product.inputs)
     return cut if saves else []
 
@@ -100,8 +100,8 @@ class _Scans:
         region = self.region
         if node not in region.operand_rows and node.op.kind in (Kind.MAP, Kind.VIEW):
             x = next(x for x in node.inputs if x in region.rows and x not in region.wide)
-            if (digit := ahead(node, x, region.rows[x])) and (own := behind(node, digit)):
-                region.rows[node], region.operand_rows[node] = digit, own
+            if (sub_axis := ahead(node, x, region.rows[x])) and (own := behind(node, sub_axis)):
+                region.rows[node], region.operand_rows[node] = sub_axis, own
 
     def ready(self, awaited: int) -> int:
         """After how many of its scans a node is known outside them, given the bits of all scans before the node."""
@@ -128,25 +128,25 @@ class _Scans:
         self, nodes: list[Tensor], stretch: _Stretch, draft: Draft, outside: Mapping[Tensor, Tensor]
     ) -> dict[Tensor, Tensor]:
         blocks: dict[Tensor, Tensor] = {}
-        ports: dict[tuple[Tensor, Digit], Tensor] = {}
+        ports: dict[tuple[Tensor, SubAxis], Tensor] = {}
 
-        def operand(x: Tensor, digit: Digit | None) -> Tensor:
+        def operand(x: Tensor, sub_axis: SubAxis | None) -> Tensor:
             if x in blocks:
                 return blocks[x]
-            if digit is None:
+            if sub_axis is None:
                 return x if isinstance(x.op, Constant) and x.count == 1 else draft.capture(outside[x])
-            if (x, digit) not in ports:
-                ports[x, digit] = draft.slice(stretch.cut(outside[x], digit))
-            return ports[x, digit]
+            if (x, sub_axis) not in ports:
+                ports[x, sub_axis] = draft.slice(stretch.cut(outside[x], sub_axis))
+            return ports[x, sub_axis]
 
         for node in nodes:
             with inheriting(node.origin):
-                digit, op = self.region.rows.get(node), node.op
-                if digit is not None and isinstance(op, Iota):
-                    blocks[node] = _counting(node, digit, stretch, draft)
+                sub_axis, op = self.region.rows.get(node), node.op
+                if sub_axis is not None and isinstance(op, Iota):
+                    blocks[node] = _counting(node, sub_axis, stretch, draft)
                     continue
-                if digit is not None:
-                    op = with_length(node, digit.axis, stretch.block_shape(node, digit)[digit.axis])
+                if sub_axis is not None:
+                    op = with_length(node, sub_axis.axis, stretch.block_shape(node, sub_axis)[sub_axis.axis])
                 blocks[node] = op(*map(operand, node.inputs, self.region.operand_rows[node]))
         return blocks
 
@@ -179,13 +179,13 @@ class _Scan(NamedTuple):
 _Task: TypeAlias = Tensor | _Scan
 
 
-def _counting(node: Tensor, digit: Digit, stretch: _Stretch, draft: Draft) -> Tensor:
+def _counting(node: Tensor, sub_axis: SubAxis, stretch: _Stretch, draft: Draft) -> Tensor:
     """A block of an Iota, from the first number of each of its rows."""
-    outer = digit.outer(node)
-    inner = node.count // (outer * digit.extent)
-    firsts = Iota((outer, digit.extent, 1), node.dtype)() * inner
-    own = draft.slice(stretch.cut(firsts, Digit(1, 1, digit.extent)))
-    return reshape(own + Iota((inner,), node.dtype)(), stretch.block_shape(node, digit))
+    outer = sub_axis.outer(node)
+    inner = node.count // (outer * sub_axis.extent)
+    firsts = Iota((outer, sub_axis.extent, 1), node.dtype)() * inner
+    own = draft.slice(stretch.cut(firsts, SubAxis(1, 1, sub_axis.extent)))
+    return reshape(own + Iota((inner,), node.dtype)(), stretch.block_shape(node, sub_axis))
 
 
 def _apart(found: Iterable[_Scans]) -> list[_Scans]:
@@ -297,7 +297,7 @@ def run_in_blocks(graph: StepGraph) -> StepGraph:
 def _chain_scans(region: Region, target: Target) -> _Scans | None:
     """None unless its weights fit the cache, and few of its values are kept."""
     written, first = sum(node.nbytes for node in region.products), region.products[0]
-    weights = {x for x, digit in region.uses if digit is None and x not in region.wide}
+    weights = {x for x, sub_axis in region.uses if sub_axis is None and x not in region.wide}
     kept = sum(sink.nbytes for sink in region.sinks if sink in region.rows)
     is_narrow = 2 * sum(x.nbytes for x in weights) <= target.cache_bytes
     if not is_narrow or written < max(LEAST_CHAIN_CACHES * target.cache_bytes, 4 * kept) or not region.is_consistent:
@@ -313,7 +313,7 @@ def _chains(graph: StepGraph, target: Target) -> Iterator[_Scans]:
     for node in graph.nodes if target.cache_bytes else ():
         is_tall = isinstance(node.op, Einsum) and node.ndim > 1 and node.dims[0] >= LEAST_CHAIN_BLOCKS
         if is_tall and node not in seen and node.count // node.dims[-1] >= LEAST_CHAIN_BLOCKS * CHAIN_ROWS[-1]:
-            region = chain_around(graph, node, Digit(0, 1, node.dims[0]))
+            region = chain_around(graph, node, SubAxis(0, 1, node.dims[0]))
             seen.update(region.products)
             if (scans := _chain_scans(region, target)) is not None:
                 yield scans

@@ -10,7 +10,7 @@ from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.elementwise import is_function
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.shaping import Reshape, Transpose
-from staticgraph.passes.loops.regions import Digit, Region, ahead, behind, summed
+from staticgraph.passes.loops.regions import Region, SubAxis, ahead, behind, summed
 
 
 class _Search:
@@ -18,10 +18,10 @@ class _Search:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.region = graph, Region()
-        self.pending: list[tuple[Tensor, Digit, bool]] = []
+        self.pending: list[tuple[Tensor, SubAxis, bool]] = []
         self.followed: set[Tensor] = set()
 
-    def visit(self, node: Tensor, row: Digit, follows: bool) -> None:
+    def visit(self, node: Tensor, row: SubAxis, follows: bool) -> None:
         region = self.region
         if node not in region.wide:
             if isinstance(node.op, Take) or (operand_rows := behind(node, row)) is None:
@@ -70,7 +70,7 @@ class _Search:
                     heapq.heappush(pending, (user.id, user))
 
 
-def chain_around(graph: Graph, product: Tensor, row: Digit) -> Region:
+def chain_around(graph: Graph, product: Tensor, row: SubAxis) -> Region:
     search = _Search(graph)
     search.pending.append((product, row, True))
     while search.pending:

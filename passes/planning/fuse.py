@@ -167,7 +167,7 @@ class _Consumers:
         return None
 
     def frees_memory(self, node: Tensor) -> bool:
-        """As the slope of an activation: it is less to keep for its user than the values that it follows from."""
+        """As the derivative of an activation: it is less to keep for its user than the values that it follows from."""
         users, source = self.graph.users, self.source[node]
         if all(self.source[user] == source for user in users(node)):
             return False

@@ -1,4 +1,4 @@
-"""Taking work on weights that stand still out of the call."""
+"""Taking invariant work, such as the packing of frozen weights, out of the call."""
 
 from __future__ import annotations
 

@@ -1,22 +1,24 @@
-"""What a backend provides. Each compiled function has its own, which holds the arena of all its plans."""
+"""A backend is three objects, one for each job. Each compiled function has its own.
+
+The target tells the passes how to plan. The compiler turns a program into code. The executor owns the memory that all
+of the function's programs run in. Only the last two need a C compiler or a device.
+"""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, TypeVar
-
-import numpy as np
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 from staticgraph.backends.options import CompileOptions
-from staticgraph.backends.storage import Stored, aligned_empty, refused_memory
-from staticgraph.errors import BackendError, MemoryLimitError
-from staticgraph.ir.dtypes import UINT8, Array
-from staticgraph.ir.program import Access, Buffer, Program
+from staticgraph.backends.storage import Stored
+from staticgraph.errors import BackendError
+from staticgraph.ir.dtypes import Array
+from staticgraph.ir.program import Access, Program
 from staticgraph.ir.target import Target
-from staticgraph.ir.tensor import Tensor
 
 Code = TypeVar("Code")
+SavedCode: TypeAlias = Sequence[dict[str, Any]]  # Libraries and their keys, as plain values and bytes.
 
 
 class MissingCodeError(BackendError):
@@ -56,23 +58,8 @@ class Executable:
         raise NotImplementedError
 
 
-class Backend(Target):
-    """Making one needs no device and no compiler: only ``check`` and what follows it do."""
-
-    name: ClassVar[str]
+class Executor:
     runs_alone = False  # Its calls overlap with no other.
-
-    def __init__(self, options: CompileOptions) -> None:
-        self.options, self.threads = options, options.threads
-        self.workers = options.threads  # A loaded function may run on fewer threads than it was planned for.
-        self.warn: Callable[[str], None] | None = None  # Before it gives way to NumPy. With None, it never does.
-        self.saved_code: list[dict[str, Any]] = []  # From the file that its function was loaded from.
-        self.compilations = 0  # How often it has needed a compiler.
-        self.sizes_vary = False  # Its code now takes extents and strides as arguments.
-        self._has_code = False
-
-    def check(self) -> None:
-        """Raise ``BackendError`` if this backend cannot run here."""
 
     def device_array(self, value: Any) -> Any | None:
         """``value`` as an array of this backend's device, if it lives there."""
@@ -89,7 +76,18 @@ class Backend(Target):
         """Make room for a program. The memory may move, which voids what was loaded."""
         raise NotImplementedError
 
-    def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:
+
+Loader: TypeAlias = Callable[[Any], Executable]  # It takes the executor of the backend that made it.
+
+
+class Compiler:
+    def __init__(self, saved_code: SavedCode = ()) -> None:
+        self._saved_code = saved_code  # From the file that the function was loaded from.
+        self._has_code = False
+        self.compilations = 0  # How often it has needed a C compiler.
+        self.sizes_vary = False  # Its code now takes extents and strides as arguments.
+
+    def compile(self, program: Program, settled: bool = False) -> Loader:
         """The slow part, which touches neither arena nor state. It returns the quick part, which loads the program.
 
         ``settled`` sizes are worth code of their own, even if the function has had others.
@@ -105,15 +103,16 @@ class Backend(Target):
         return ()
 
     def compile_ahead(self, units: Sequence[Any]) -> None:
-        """Add them to ``code``."""
+        """Add them to ``saved_code``."""
 
-    def code(self) -> list[dict[str, Any]]:
-        """What a saved function needs to run without a compiler, as plain values and bytes."""
-        return self.saved_code
+    def saved_code(self) -> SavedCode:
+        """What a saved function needs to run without a C compiler."""
+        return self._saved_code
 
     def choose_code(self, printed: Callable[[bool], Code], is_compiled: Callable[[Code], bool], settled: bool) -> Code:
         """The first sizes get literal code. Once others would need the compiler, all new ones share general code."""
-        code, is_first = printed(settled or not self.sizes_vary), not self._has_code
+        code = printed(settled or not self.sizes_vary)
+        is_first = not self._has_code
         self._has_code = True
         if is_compiled(code):
             return code
@@ -123,88 +122,13 @@ class Backend(Target):
         self.compilations += 1
         return code
 
-    def source(self, program: Program) -> str:
-        raise BackendError(f"the {self.name} backend generates no source; ask for 'native' or 'cupy'")
 
-
-def physical_memory() -> int | None:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return None
-
-
-class HostBackend(Backend):
-    """A backend whose arena and state are NumPy arrays."""
-
-    def __init__(self, options: CompileOptions) -> None:
-        super().__init__(options)
-        self.arena = np.empty(0, np.uint8)
-
-    def acquire(self, variables: Sequence[Stored]) -> None:
-        for variable in variables:
-            variable.host()
-
-    def has_room(self, program: Program) -> bool:
-        return program.arena_bytes <= self.arena.nbytes
-
-    def reserve(self, program: Program) -> None:
-        nbytes = program.arena_bytes
-        if (available := physical_memory()) is not None and nbytes > available:
-            message = f"the plan needs an arena of {nbytes} bytes, and this machine has {available}"
-            raise MemoryLimitError(f"{message}; use smaller sizes, or set memory_limit", nbytes)
-        if nbytes > self.arena.nbytes:
-            self.arena = np.empty(0, UINT8)  # So that the old arena and the new one are never held together.
-            self.arena = aligned_empty((nbytes,), UINT8, "the arena")
-
-
-def home_bytes(home: Tensor) -> Array:
-    """The memory of a variable or a constant."""
-    array = home.host() if isinstance(home, Stored) else home.op.reference()
-    return array.reshape(-1).view(np.uint8)
-
-
-class HostExecutable(Executable):
-    def __init__(self, program: Program, arena: Array) -> None:
-        self.program, self.arena = program, arena
-        self.input_views = [self.inspect(access) for access in program.inputs.values()]
-        self.output_views = [self.inspect(access) for _, access in program.outputs]
-        self.result_types = [(view.shape, view.dtype) for view in self.output_views]
-        self.end = len(program.kernels)
-
-    def memory(self, buffer: Buffer) -> Array:
-        """The bytes of a buffer."""
-        if buffer.home is None:
-            start = self.program.offsets[buffer]
-            return self.arena[start : start + buffer.nbytes]
-        return home_bytes(buffer.home)
-
-    def inspect(self, access: Access) -> Array:
-        if 0 in access.shape:
-            return np.empty(access.shape, access.dtype)
-        size = access.dtype.itemsize
-        strides = [stride * size for stride in access.strides]
-        return np.ndarray(access.shape, access.dtype, self.memory(access.buffer).data, access.offset * size, strides)
-
-    def feed(self, inputs: Sequence[Any]) -> None:
-        for view, array in zip(self.input_views, inputs, strict=True):
-            view[...] = array
-
-    def finish(self, first: int) -> list[Any]:
-        try:  # Before any update, since there may be no room for them.
-            results = [np.empty(shape, dtype) for shape, dtype in self.result_types]
-        except MemoryError:
-            raise self.no_room_for_results() from None
-        self.run_kernels(first, self.end)
-        for result, view in zip(results, self.output_views, strict=True):
-            result[...] = view
-        return results
-
-    def copy(self, target: Access, source: Access) -> None:
-        self.inspect(target)[...] = self.inspect(source)
-
-    def clear(self, target: Access) -> None:
-        self.inspect(target)[...] = 0
-
-    def no_room_for_results(self) -> MemoryLimitError:
-        return refused_memory("the results", sum(view.nbytes for view in self.output_views))
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    options: CompileOptions
+    target: Target
+    compiler: Compiler
+    executor: Executor
+    # Called before the backend gives way to NumPy. With None it never does.
+    warn_of_fallback: Callable[[str], None] | None = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from staticgraph.backends.protocol import Backend, Executable
+from staticgraph.backends.protocol import Compiler, Executable
 from staticgraph.ir.dtypes import UINT8, Array
 from staticgraph.ir.program import Access, Buffer, Kernel, Program
 from staticgraph.ir.tensor import Tensor
@@ -153,10 +153,10 @@ class Stepper(Executable):
         copy_out(Role.CARRY, 0)
 
 
-def compile_stepper(backend: Backend, program: Program, settled: bool = False) -> Callable[[], Stepper]:
+def compile_stepper(compiler: Compiler, program: Program, settled: bool = False) -> Callable[[Any], Stepper]:
     flat = _Flat(program)
-    load = backend.compile(flat.program, settled)
-    return lambda: Stepper(program, flat, load())
+    load = compiler.compile(flat.program, settled)
+    return lambda executor: Stepper(program, flat, load(executor))
 
 
 def has_stepped_loops(program: Program) -> bool:

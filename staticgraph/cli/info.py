@@ -10,7 +10,7 @@ import shlex
 import numpy as np
 
 import staticgraph as sg
-from staticgraph.backends import CLASSES, make_backend
+from staticgraph.backends import NAMES, backend_module
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.options import CompileOptions
 from staticgraph.cores import thread_count
@@ -21,7 +21,7 @@ from staticgraph.files.text import format_table
 
 def _availability(name: str, threads: int) -> str:
     try:
-        make_backend(name, CompileOptions(threads=threads)).check()
+        backend_module(name).open_backend(CompileOptions(threads=threads))
     except BackendError as error:
         return f"unavailable: {' '.join(str(error).split())}"
     return "available"
@@ -37,10 +37,10 @@ def _compiler() -> tuple[str, str]:
 
 def run(args: argparse.Namespace) -> int:
     threads = thread_count()
-    backends = {name: _availability(name, threads) for name in CLASSES}
+    backends = {name: _availability(name, threads) for name in NAMES}
     default = "native" if backends["native"] == "available" else "numpy"
     if asked := os.environ.get("STATICGRAPH_BACKEND"):
-        default = f"{asked} (from STATICGRAPH_BACKEND{'' if asked in CLASSES else '; there is no such backend'})"
+        default = f"{asked} (from STATICGRAPH_BACKEND{'' if asked in NAMES else '; there is no such backend'})"
     compiler, width = _compiler()
     rows = [
         ("staticgraph", f"{sg.__version__} (Python {platform.python_version()}, NumPy {np.__version__})"),

@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from staticgraph.backends.protocol import Backend, Executable
+from staticgraph.backends.protocol import Backend, Executable, Loader
 from staticgraph.distributed.disagreement import Intent, difference
 from staticgraph.distributed.job import digest
 from staticgraph.distributed.messages import AllReduceStart
@@ -68,10 +68,12 @@ class RankFunction(Function):
     def _check_batch(self, plan: Plan) -> None:
         """Whether an empty batch is refused depends on the other ranks, so each call asks them."""
 
-    def _loader(self, entry: Entry, as_planned: bool, settled: bool) -> Callable[[], Executable]:
+    def _loader(self, entry: Entry, as_planned: bool, settled: bool) -> Loader:
         load = super()._loader(entry, as_planned, settled)
         Claim(alone=True).run(self._lockstep.introduce)
-        return lambda: _InLockstep(self._lockstep, load(), entry.plan.program, self._is_empty(entry.plan))
+        return lambda executor: _InLockstep(
+            self._lockstep, load(executor), entry.plan.program, self._is_empty(entry.plan)
+        )
 
 
 class Lockstep:

@@ -19,7 +19,9 @@ class Target:
     scatters_fast = False  # Adding rows up by index costs much less than multiplying each by a matrix.
     fuses_rows = False  # A kernel can go on from the reductions of a row to the work that waits for them.
     runs_loops = False  # It steps through a loop without Python.
-    threads = 1
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
 
     @property
     def cache_bytes(self) -> int:
@@ -40,8 +42,8 @@ class Target:
         """Whether ``lower`` takes it whole, so that it is not expanded."""
         return False
 
-    def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
-        """Replace primitives by the backend's own operators. Work on ``steady`` nodes is hoisted out of the call."""
+    def lower(self, graph: StepGraph, invariant: Collection[Tensor]) -> StepGraph:
+        """Replace primitives by the backend's own operators. Work on ``invariant`` nodes is hoisted out of the call."""
         return graph
 
     def epilogue_columns(self, anchor: Tensor) -> tuple[int, ...] | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.backends.protocol import Backend
+from staticgraph.backends.protocol import Executor
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.ir.dtypes import kind_of, refuse_masked
 from staticgraph.ir.sizes import evaluate, plain_name
@@ -31,11 +31,11 @@ def in_order(inputs: Sequence[Tensor], args: Sequence[Any], kwargs: Mapping[str,
     return [*args, *(kwargs[name] for name in rest)]
 
 
-def convert(x: Tensor, value: Any, backend: Backend) -> Any:
+def convert(x: Tensor, value: Any, executor: Executor) -> Any:
     """``value`` as an array of the dtype of ``x``, on the host or on the backend's device."""
     where = f"input {x.name!r}"
     refuse_masked(value, where)
-    array = backend.device_array(value)
+    array = executor.device_array(value)
     try:
         if array is None:
             foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)

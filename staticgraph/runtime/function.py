@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from staticgraph import checkpoint
-from staticgraph.backends import choose_backend, make_backend
+from staticgraph.backends import backend_module, choose_backend
 from staticgraph.backends.numpy.interpreter import Interpreter
 from staticgraph.backends.options import CompileOptions
-from staticgraph.backends.protocol import Backend, Executable, MissingCodeError
+from staticgraph.backends.protocol import Backend, Executable, Loader, MissingCodeError
 from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
 from staticgraph.backends.storage import Clock
 from staticgraph.checkpoint.frozen import FROZEN_KEY, with_frozen
@@ -20,6 +20,7 @@ from staticgraph.errors import BackendError, ShapeError
 from staticgraph.files.writing import PathLike
 from staticgraph.ir.origin import warn_user
 from staticgraph.ir.program import Program
+from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Op, Tensor
 from staticgraph.passes.rewrites.specialize import expand, specialize
 from staticgraph.reports.plan import Plan
@@ -47,7 +48,7 @@ class Function:
         self._plans = Plans(step, backend)
         self._variables = list(step.state.values())
         # The backend stands for the arena, so calls of one function take turns.
-        self._claim = Claim(self._variables, [backend, *step.updates], alone=backend.runs_alone)
+        self._claim = Claim(self._variables, [backend, *step.updates], alone=backend.executor.runs_alone)
         self._clock = Clock()
         for variable in step.updates:
             variable.clocks.append(self._clock)
@@ -68,7 +69,7 @@ class Function:
 
     @property
     def threads(self) -> int:
-        return self._backend.threads
+        return self.options.threads
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -87,7 +88,7 @@ class Function:
         arrays: Sequence[Any] = args
         if entry is None or kwargs:
             entry, arrays = self._prepare(args, kwargs)
-        if self._backend.sizes_vary:
+        if self._backend.compiler.sizes_vary:
             self._watch_sizes(entry)
         if self.lender is not None:
             self.lender(entry.watched)
@@ -121,7 +122,7 @@ class Function:
         """See what others wrote. True if the hoisted values are out of date."""
         held, self._hoisted, mark = self._hoisted, None, last_write.mark
         self._latest_backend = entry.backend
-        entry.backend.acquire(self._variables)
+        entry.backend.executor.acquire(self._variables)
         versions = [variable.version for variable in entry.watched]
         stale = executable is not held or versions != self._hoisted_from
         self._hoisted_from, self._seen_write = versions, mark
@@ -130,14 +131,15 @@ class Function:
     def _load(self, entry: Entry) -> Executable:
         assert entry.load is not None
         self._make_room(entry)  # The arena is gone if a larger one was refused.
-        entry.executable = executable = entry.load()
+        entry.executable = executable = entry.load(entry.backend.executor)
         return executable
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Entry, list[Any]]:
         """Check the arguments, and plan and compile for their sizes. Other calls go on meanwhile."""
         inputs = self.step.inputs
         arrays = [
-            convert(x, value, self._backend) for x, value in zip(inputs, in_order(inputs, args, kwargs), strict=True)
+            convert(x, value, self._backend.executor)
+            for x, value in zip(inputs, in_order(inputs, args, kwargs), strict=True)
         ]
         key = tuple((array.shape, array.dtype) for array in arrays)
         entry = self._plans.by_arguments.get(key)
@@ -146,9 +148,9 @@ class Function:
             try:
                 entry = self._compiled(self._plans.entry(sizes))
             except MissingCodeError as error:
-                if self._backend.warn is None:
+                if self._backend.warn_of_fallback is None:
                     raise BackendError(str(error)) from None
-                self._backend.warn(str(error))
+                self._backend.warn_of_fallback(str(error))
                 entry = self._compiled(self._plans.on_numpy.entry(sizes))
             self._plans.by_arguments[key] = entry
         return entry, arrays
@@ -161,7 +163,7 @@ class Function:
     def _compile(self, entry: Entry, settled: bool = False) -> None:
         plan, program, backend = entry.plan, entry.plan.program, entry.backend
         self._check_batch(plan)
-        if not backend.has_room(program):
+        if not backend.executor.has_room(program):
             Claim(writes=[self._backend], alone=self._claim.alone).run(self._make_room, entry)
         if not self._interprets(backend):
             places = {x.name: place for place, x in enumerate(self.step.inputs)}
@@ -169,34 +171,34 @@ class Function:
             entry.used = None if used == list(places.values()) else used
         homes = (buffer.home for kernel in program.kernels[: program.setup] for buffer in kernel.buffers())
         entry.watched = [home for home in homes if isinstance(home, Variable)]
-        before = backend.compilations
+        before = backend.compiler.compilations
         entry.load = self._loader(entry, as_planned=False, settled=settled)
-        entry.general, entry.executable = backend.sizes_vary and not settled, None
-        self._compilations += backend.compilations > before
-        if backend.compilations > before and self._compilations == COMPILATIONS_BEFORE_WARNING:
+        entry.general, entry.executable = backend.compiler.sizes_vary and not settled, None
+        self._compilations += backend.compiler.compilations > before
+        if backend.compiler.compilations > before and self._compilations == COMPILATIONS_BEFORE_WARNING:
             warn_user(
                 f"this function has compiled {COMPILATIONS_BEFORE_WARNING} times for new sizes "
                 f"(the latest: {plan.sizes}); pad the inputs to a few fixed sizes to save that time"
             )
 
     def _make_room(self, entry: Entry) -> None:
-        if not entry.backend.has_room(entry.plan.program):
+        if not entry.backend.executor.has_room(entry.plan.program):
             self._hoisted = None
             self._plans.unload()  # First, so that the old arena is free before the new one is taken.
-            entry.backend.reserve(entry.plan.program)
+            entry.backend.executor.reserve(entry.plan.program)
 
-    def _loader(self, entry: Entry, as_planned: bool, settled: bool) -> Callable[[], Executable]:
+    def _loader(self, entry: Entry, as_planned: bool, settled: bool) -> Loader:
         """Compile a plan. ``as_planned`` asks for its plain kernels, whatever the options of the function."""
         plan, backend = entry.plan, entry.backend
         if self._interprets(backend) and not as_planned:
             graph = expand(specialize(self._plans.pipeline.as_written, plan.sizes))
-            return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
+            return lambda executor: Interpreter(graph, [str(x.name) for x in self.step.inputs])
         if self.options.check_numerics and not as_planned:
-            load = compile_stepper(backend, plan.program, settled)
-            return lambda: CheckedExecutable(load())
+            load = compile_stepper(backend.compiler, plan.program, settled)
+            return lambda executor: CheckedExecutable(load(executor))
         if has_stepped_loops(plan.program):
-            return compile_stepper(backend, plan.program, settled)
-        return backend.compile(plan.program, settled)
+            return compile_stepper(backend.compiler, plan.program, settled)
+        return backend.compiler.compile(plan.program, settled)
 
     def _check_batch(self, plan: Plan) -> None:
         if self.step.trains and self._is_empty(plan):
@@ -208,9 +210,9 @@ class Function:
     def _interprets(self, backend: Backend) -> bool:
         return backend.name == "numpy" and not self.options.optimize and not self.options.check_numerics
 
-    def program_for(self, backend: Backend, sizes: Mapping[str, Any]) -> Program:
-        """This function's program for any backend, such as the one that exported C is planned for."""
-        return self._plans.program(backend, check_sizes(self.step.size_names, sizes))
+    def program_for(self, target: Target, sizes: Mapping[str, Any]) -> Program:
+        """This function's program for any target, such as the one that exported C is planned for."""
+        return self._plans.program(check_sizes(self.step.size_names, sizes), target)
 
     def plan(self, /, **sizes: int) -> Plan:
         """The kernels and the memory of a call with these named sizes. Nothing is allocated or compiled."""
@@ -220,8 +222,9 @@ class Function:
         """The generated C (``"native"``) or CUDA (``"cupy"``) as one text that compiles. It needs no device."""
         if "backend" in sizes and "backend" not in self.step.size_names:
             backend = str(sizes.pop("backend"))
-        printer = make_backend(backend, self.options)
-        return printer.source(self.program_for(printer, sizes))
+        module = backend_module(backend)
+        target = module.make_target(self.options)
+        return module.source(self.program_for(target, sizes), target)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel on these arguments. The state is left as it was."""
@@ -232,10 +235,12 @@ class Function:
         def measure() -> list[float]:
             before = {variable: variable.host().copy() for variable in self.step.updates}
             self._make_room(entry)
-            entry.backend.acquire(self._variables)
+            entry.backend.executor.acquire(self._variables)
             self._hoisted = None
             try:
-                return time_kernels(load(), program, [by_name[x.name] for x in program.inputs], repeats=5)
+                return time_kernels(
+                    load(entry.backend.executor), program, [by_name[x.name] for x in program.inputs], repeats=5
+                )
             finally:
                 self._clock.ticks += 1
                 overwrite(before)
@@ -250,7 +255,7 @@ class Function:
         """
         step = encode_step(self.step)
         self._coverage.extend(sizes)
-        values, code = list(read_variables(self.step.state).values()), self._backend.code()
+        values, code = list(read_variables(self.step.state).values()), list(self._backend.compiler.saved_code())
         checkpoint.write_function(path, {"step": step, "values": values, "options": asdict(self.options), "code": code})
 
     def save_state(self, path: PathLike, metadata: Mapping[str, str] | None = None) -> None:

@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 
 from staticgraph import checkpoint
-from staticgraph.backends import CLASSES, choose_backend, warn_of_numpy
+from staticgraph.backends import NAMES, choose_backend, warn_of_numpy
 from staticgraph.backends.options import CompileOptions
 from staticgraph.cores import thread_count
 from staticgraph.errors import FormatError
@@ -35,7 +35,7 @@ def load(
             CompileOptions.checked("load", **document["options"]),
         )
         code = [{**row, "data": bytes(row["data"])} for row in document["code"]] if native_code else []
-        preferred = saved.backend if saved.backend in CLASSES else None
+        preferred = saved.backend if saved.backend in NAMES else None
     except MALFORMED as error:
         raise FormatError(f"{os.fspath(path)} is malformed, or needs a newer staticgraph: {error}") from None
     workers = thread_count(threads)
@@ -43,6 +43,5 @@ def load(
         saved, backend=preferred if backend is None else backend, threads=saved.threads if threads is None else workers
     )
     warn = functools.cache(warn_of_numpy)
-    chosen = choose_backend(options, is_only_preferred=backend is None, saved_code=code, warn=warn)
-    chosen.workers = workers
+    chosen = choose_backend(options, is_only_preferred=backend is None, saved_code=code, workers=workers, warn=warn)
     return Function(step, chosen)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from staticgraph.backends import make_backend
-from staticgraph.backends.protocol import Backend, Executable
+from staticgraph.backends import backend_module
+from staticgraph.backends.options import CompileOptions
+from staticgraph.backends.protocol import Backend, Executable, Loader
 from staticgraph.ir.program import Program
 from staticgraph.ir.sizes import Binding, product
 from staticgraph.ir.target import Target
@@ -39,10 +40,9 @@ def memory_outside(step: Step, sizes: Mapping[str, int], target: Target, program
     }
 
 
-def pass_options(backend: Backend, stepped: bool = False) -> Options:
+def pass_options(target: Target, given: CompileOptions, stepped: bool = False) -> Options:
     """Fusion would hide the value that ``check_numerics`` has to name."""
-    given = backend.options
-    return Options(backend, optimize=given.optimize and not given.check_numerics, reuse=given.optimize, stepped=stepped)
+    return Options(target, optimize=given.optimize and not given.check_numerics, reuse=given.optimize, stepped=stepped)
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class Entry:
 
     plan: Plan
     backend: Backend
-    load: Callable[[], Executable] | None = None
+    load: Loader | None = None
     executable: Executable | None = None  # It is loaded again when the arena has moved.
     general: bool = False  # Its code serves other sizes too, and is a little slower for it.
     used: list[int] | None = None  # The arguments that the program takes, unless that is all of them in order.
@@ -68,28 +68,33 @@ class Plans:
 
     def __init__(self, step: Step, backend: Backend) -> None:
         self.step, self.backend = step, backend
-        self.pipeline = Pipeline(step.graph, pass_options(backend, stepped=backend.options.check_numerics))
+        self.pipeline = Pipeline(
+            step.graph, pass_options(backend.target, backend.options, backend.options.check_numerics)
+        )
         self.by_sizes: dict[tuple[int, ...], Entry] = {}  # The one asked for longest ago comes first.
         self.by_arguments: dict[Hashable, Entry] = {}  # The compiled ones, by the shapes and dtypes of a call.
 
     @functools.cached_property
     def on_numpy(self) -> Plans:
         """For the sizes that have no code, when there is no compiler."""
-        return Plans(self.step, make_backend("numpy", self.backend.options))
+        return Plans(self.step, backend_module("numpy").open_backend(self.backend.options))
 
-    def program(self, target: Backend, sizes: Mapping[str, int]) -> Program:
-        outside, most = functools.partial(memory_outside, self.step, sizes, target), target.options.memory_limit
-        limit = None if most is None else Limit(most, lambda program: sum(outside(program).values()))
-        pipeline = self.pipeline if target is self.backend else Pipeline(self.step.graph, pass_options(target))
-        return pipeline.program(sizes, limit)
+    def program(self, sizes: Mapping[str, int], target: Target | None = None) -> Program:
+        """For the function's own backend, or for another ``target``."""
+        options = self.backend.options
+        pipeline = self.pipeline if target is None else Pipeline(self.step.graph, pass_options(target, options))
+        outside = functools.partial(memory_outside, self.step, sizes, target or self.backend.target)
+        if options.memory_limit is None:
+            return pipeline.program(sizes)
+        return pipeline.program(sizes, Limit(options.memory_limit, lambda program: sum(outside(program).values())))
 
     def entry(self, given: Mapping[str, Any]) -> Entry:
         sizes = check_sizes(self.step.size_names, given)
         key = tuple(sizes.values())
         if (entry := self.by_sizes.pop(key, None)) is not None:
             return self.by_sizes.setdefault(key, entry)
-        program = self.program(self.backend, sizes)
-        plan = Plan(program, sizes, self.backend.name, memory_outside(self.step, sizes, self.backend, program))
+        program = self.program(sizes)
+        plan = Plan(program, sizes, self.backend.name, memory_outside(self.step, sizes, self.backend.target, program))
         entry = Entry(plan, self.backend)
         self._make_room(entry.nbytes)
         return self.by_sizes.setdefault(key, entry)

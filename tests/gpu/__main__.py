@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import staticgraph as sg
-from staticgraph.backends import make_backend
+from staticgraph.backends import backend_module
 from staticgraph.backends.options import CompileOptions
 
 SUBJECTS = ("agreement", "promises", "kernels", "executor", "library", "loops", "transformers")
@@ -24,7 +24,7 @@ def main():
     options, others = parser.parse_known_args()
     try:
         if not options.emulate:
-            make_backend("cupy", CompileOptions()).check()
+            backend_module("cupy").open_backend(CompileOptions())
     except sg.BackendError as error:
         return str(error)
     os.environ["STATICGRAPH_TEST_DEVICE"] = "shim" if options.emulate else "gpu"

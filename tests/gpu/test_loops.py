@@ -28,7 +28,7 @@ def test_new_lengths_share_their_kernels(backend):
     for time in (4, 5, 6, 7, 30):
         values = np.arange(time * 6.0).reshape(time, 2, 3)
         np.testing.assert_array_equal(function(values).get(), values[:, ::-1].cumsum(0))
-    assert function._backend.compilations <= 2
+    assert function._backend.compiler.compilations <= 2
 
 
 def test_unused_work_reaches_no_gradient(backend):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.backends.native.backend import NativeBackend
+from staticgraph.backends.native.target import NativeTarget
 
 
 def plain(x, layers):
@@ -74,7 +74,7 @@ def test_blocks_give_the_results_of_the_whole(loss_of, in_blocks, shape, width, 
     data = np.random.default_rng(1).normal(size=shape).astype("f4")
     expected = step(loss_of, shape, width, "f8", backend="numpy", optimize=False)(data)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(NativeBackend, "cache_bytes", 48 << 10)
+        patch.setattr(NativeTarget, "cache_bytes", 48 << 10)
         function = step(loss_of, shape, width, "f4", backend="native", threads=threads)
         results = function(data)
         assert any(kernel.body for kernel in function.plan().kernels) == in_blocks
@@ -108,7 +108,7 @@ def test_steps_without_carries_are_shared_among_threads(reverse):
 
 def test_chains_that_wait_for_each_other(monkeypatch):
     """Each has a sum that the other's second output needs, so their scans cannot both stay whole."""
-    monkeypatch.setattr(NativeBackend, "cache_bytes", 4096)
+    monkeypatch.setattr(NativeTarget, "cache_bytes", 4096)
     rng, x = np.random.default_rng(0), sg.input("x", (2000, 4))
     rows, weights = rng.standard_normal(x.shape, "f4"), rng.standard_normal((2, 4, 16), "f4")
 

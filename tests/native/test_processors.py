@@ -13,6 +13,7 @@ import pytest
 from staticgraph.backends.native import backend as native
 from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.source import compose
+from staticgraph.backends.native.target import NativeTarget
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.native.unit import SERIAL_RUNTIME, Unit
 from staticgraph.backends.options import CompileOptions
@@ -63,9 +64,9 @@ def test_the_widest_tile_stays_in_registers(compiler, tmp_path, monkeypatch):
 def test_compiles_for_the_other_architecture(tmp_path: Path):
     step, printer = (
         small_workloads.build("resnet20").step(),
-        native.NativeBackend(CompileOptions(threads=2), PROCESSORS["neon"]),
+        NativeTarget(CompileOptions(threads=2), PROCESSORS["neon"]),
     )
-    (tmp_path / "step.c").write_text(printer.source(step.program_for(printer, {"batch": 16})))
+    (tmp_path / "step.c").write_text(native.source(step.program_for(printer, {"batch": 16}), printer))
     target = "aarch64-linux-gnu" if platform.machine() == "x86_64" else "x86_64-linux-gnu"
     command = [*ZIG, "-target", target, "-O1", "-Wall", "-Werror", "-c", "step.c"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

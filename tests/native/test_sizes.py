@@ -43,7 +43,7 @@ def test_new_batches_and_lengths_seldom_need_new_code(monkeypatch):
 
     monkeypatch.setattr(library, "load", counting)
     for size in range(43):
-        step._backend.sizes_vary |= size == 1
+        step._backend.compiler.sizes_vary |= size == 1
         step(*sentences(rng, rng.integers(2, 33), rng.integers(5, 126)))
     assert len(new) > 40 and sum(new[3:]) <= 3
 
@@ -56,7 +56,7 @@ def test_the_second_size_that_needs_the_compiler_is_the_last(monkeypatch, tmp_pa
 
     def call(columns):
         np.testing.assert_allclose(function(np.ones((9, columns))), np.log(2) + np.zeros((9, 1)) + range(columns), 1e-6)
-        return function._backend.compilations
+        return function._backend.compiler.compilations
 
     assert [call(columns) for columns in (1001, 1002, 1003, 1004, 1001)] == [1, 2, 2, 2, 2]
     assert [call(1004) for _ in range(7)] == [2, 2, 2, 2, 3, 3, 3]  # It has settled, and gets code of its own.
@@ -64,7 +64,7 @@ def test_the_second_size_that_needs_the_compiler_is_the_last(monkeypatch, tmp_pa
 
 def test_a_recurrent_step_has_the_same_bits_in_general_code():
     steps, rng = [tagger(), tagger()], np.random.default_rng(0)
-    steps[1]._backend.sizes_vary = True
+    steps[1]._backend.compiler.sizes_vary = True
     batch = sentences(rng, 7, 33)
     assert steps[0](*batch) == steps[1](*batch) and bits(steps[0]) == bits(steps[1])
 
@@ -75,7 +75,7 @@ def test_a_workload_has_the_same_bits_in_general_code(name):
     for general in (False, True):
         work = small_workloads.build(name)
         step = work.step(backend="native")
-        step._backend.sizes_vary = general
+        step._backend.compiler.sizes_vary = general
         results.append([step(*work.batch(5)), *bits(step)])
     assert results[0] == results[1]
 
@@ -86,6 +86,6 @@ def test_a_random_graph_has_the_same_bits_in_general_code(seed):
     for general in (False, True):
         case = Case(seed)
         function = sg.compile(case.inputs, case.outputs, updates=case.updates, backend="native", threads=1 + seed % 3)
-        function._backend.sizes_vary = general
+        function._backend.compiler.sizes_vary = general
         results.append([*(y.tobytes() for y in function(*case.feed())), *bits(function)])
     assert results[0] == results[1]

@@ -3,14 +3,15 @@
 import numpy as np
 
 import staticgraph as sg
-from staticgraph.backends.protocol import HostBackend, HostExecutable
+from staticgraph.backends.host import HostExecutable, HostExecutor
+from staticgraph.backends.protocol import Backend, Compiler
+from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
 
 
-class FusingBackend(HostBackend):
-    name = "fusing"
+class FusingTarget(Target):
     channels_last = recomputes = scatters_fast = True
 
     def epilogue_columns(self, anchor):
@@ -24,8 +25,10 @@ class FusingBackend(HostBackend):
     def workspace_bytes(self, kernel):
         return 0 if kernel.anchor is None else min(kernel.anchor.nbytes, 1 << 18)
 
+
+class FusingCompiler(Compiler):
     def compile(self, program, settled):
-        return lambda: FusingExecutable(program, self.arena)
+        return lambda executor: FusingExecutable(program, executor.arena)
 
 
 class FusingExecutable(HostExecutable):
@@ -55,5 +58,6 @@ def compile_on(backend, *args, **options):
     """``sg.compile``, which also knows the name "fusing"."""
     function = sg.compile(*args, backend="numpy" if backend == "fusing" else backend, **options)
     if backend == "fusing":
-        return sg.Function(function.step, FusingBackend(function.options))
+        parts = FusingTarget(function.threads), FusingCompiler(), HostExecutor()
+        return sg.Function(function.step, Backend("fusing", function.options, *parts))
     return function

@@ -11,8 +11,8 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import backends, cores
-from staticgraph.backends.numpy.backend import NumpyBackend
+from staticgraph import cores
+from staticgraph.backends.numpy.backend import NumpyCompiler
 from staticgraph.runtime import plans
 from tests.runtime.models import run_python
 
@@ -131,8 +131,8 @@ def test_warning_when_new_sizes_keep_needing_the_compiler(compiles, monkeypatch)
         backend.compilations += compiles
         return compile_program(backend, program, *options)
 
-    x, compile_program = sg.input("x", ("n",)), NumpyBackend.compile
-    monkeypatch.setattr(NumpyBackend, "compile", counting)
+    x, compile_program = sg.input("x", ("n",)), NumpyCompiler.compile
+    monkeypatch.setattr(NumpyCompiler, "compile", counting)
     function = sg.compile([x], x + 1, backend="numpy")
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
@@ -145,13 +145,10 @@ def test_warning_when_new_sizes_keep_needing_the_compiler(compiles, monkeypatch)
 
 
 def test_only_the_default_backend_gives_way_and_warns_once(monkeypatch):
-    class Broken(NumpyBackend):
-        name = "native"
+    def broken(*arguments):
+        raise sg.BackendError("no compiler in this test")
 
-        def check(self):
-            raise sg.BackendError("no compiler in this test")
-
-    monkeypatch.setattr(backends, "make_backend", lambda name, n: (Broken if name == "native" else NumpyBackend)(n))
+    monkeypatch.setattr("staticgraph.backends.native.backend.open_backend", broken)
     monkeypatch.delenv("STATICGRAPH_BACKEND", raising=False)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

@@ -10,18 +10,20 @@ import numpy as np
 
 from staticgraph.backends.cupy.commands import Command, Launch, compose
 from staticgraph.backends.cupy.convolution import convolve
-from staticgraph.backends.cupy.device import open_device
+from staticgraph.backends.cupy.device import Device, open_device
 from staticgraph.backends.cupy.executable import CupyExecutable
 from staticgraph.backends.cupy.products import Labelled, contract
 from staticgraph.backends.cupy.scatter import argsort, first_equal, put, scatter_add
 from staticgraph.backends.cupy.script import Script
 from staticgraph.backends.cupy.state import device_copy
 from staticgraph.backends.cupy.views import span
-from staticgraph.backends.protocol import Backend, Executable
+from staticgraph.backends.options import CompileOptions
+from staticgraph.backends.protocol import Backend, Compiler, Executable, Executor, Loader, SavedCode
 from staticgraph.backends.stepper import flattened
 from staticgraph.backends.storage import Stored
 from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.table import Table
+from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
@@ -65,15 +67,8 @@ def _launches(commands: Sequence[Sequence[Command]]) -> list[Launch]:
     return [command for own in commands for command in own if isinstance(command, Launch)]
 
 
-class CupyBackend(Backend):
-    name = "cupy"
+class CupyTarget(Target):
     recomputes = True
-    runs_alone = True  # All functions share one stream.
-
-    def check(self) -> None:
-        self.device = open_device()
-        with self.device.active():
-            self.arena = self.device.empty((0,))
 
     def workspace_bytes(self, kernel: Kernel) -> int:
         if kernel.anchor is None and all(node.op.kind is not Kind.REDUCE for node in kernel.body):
@@ -88,6 +83,15 @@ class CupyBackend(Backend):
         accesses = (*kernel.reads.values(), *kernel.writes.values())
         fetched = sum(len(span(access)) * access.dtype.itemsize for access in accesses)
         return fetched + sum(x.nbytes for x in (*kernel.writes, *kernel.writes, *node.inputs))
+
+
+class CupyExecutor(Executor):
+    runs_alone = True  # All functions share one stream.
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        with device.active():
+            self.arena = device.empty((0,))
 
     def device_array(self, value: Any) -> Any | None:
         if isinstance(value, np.ndarray):
@@ -114,7 +118,13 @@ class CupyBackend(Backend):
                     self.device.release_unused()
                 self.arena = self.device.empty((program.arena_bytes,))
 
-    def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:
+
+class CupyCompiler(Compiler):
+    def __init__(self, device: Device, options: CompileOptions, saved_code: SavedCode) -> None:
+        super().__init__(saved_code)
+        self.device, self.options = device, options
+
+    def compile(self, program: Program, settled: bool = False) -> Loader:
         scripts = list(map(_script, program.kernels))
 
         def printed(literal: bool) -> tuple[list[list[Command]], list[CheckIndex]]:
@@ -122,20 +132,31 @@ class CupyBackend(Backend):
             return [script.commands(checks, literal) for script in scripts], checks
 
         commands, checks = self.choose_code(printed, lambda code: self.device.has_all(_launches(code[0])), settled)
-        self.device.compile(_launches(commands), self.threads)
+        self.device.compile(_launches(commands), self.options.threads)
 
-        def load() -> Executable:
+        def load(executor: CupyExecutor) -> Executable:
             with self.device.active():
-                return CupyExecutable(program, commands, checks, self.device, self.arena, self.options.tf32)
+                return CupyExecutable(program, commands, checks, self.device, executor.arena, self.options.tf32)
 
         return load
 
-    def source(self, program: Program) -> str:
-        program = flattened(program)
-        commands = [_script(kernel).commands([], literal=True) for kernel in program.kernels]
-        lines = ["/* The kernels of the plan, in order, and what each launches:"]
-        for index, (kernel, own) in enumerate(zip(program.kernels, commands, strict=True)):
-            # No name from the user gets here: that of a CustomOp could end the comment.
-            names = dict.fromkeys(command.name if isinstance(command, Launch) else "cuBLAS" for command in own)
-            lines.append(f" * {index} {kernel.shape}: {', '.join(names) or 'nothing; it runs in Python'}")
-        return "\n".join([*lines, " */", compose(launch.text for launch in _launches(commands))])
+
+def make_target(options: CompileOptions) -> CupyTarget:
+    return CupyTarget(options.threads)
+
+
+def source(program: Program, target: CupyTarget) -> str:
+    program = flattened(program)
+    commands = [_script(kernel).commands([], literal=True) for kernel in program.kernels]
+    lines = ["/* The kernels of the plan, in order, and what each launches:"]
+    for index, (kernel, own) in enumerate(zip(program.kernels, commands, strict=True)):
+        # No name from the user gets here: that of a CustomOp could end the comment.
+        names = dict.fromkeys(command.name if isinstance(command, Launch) else "cuBLAS" for command in own)
+        lines.append(f" * {index} {kernel.shape}: {', '.join(names) or 'nothing; it runs in Python'}")
+    return "\n".join([*lines, " */", compose(launch.text for launch in _launches(commands))])
+
+
+def open_backend(options: CompileOptions, saved_code: SavedCode = (), workers: int | None = None) -> Backend:
+    device = open_device()
+    compiler = CupyCompiler(device, options, saved_code)
+    return Backend("cupy", options, make_target(options), compiler, CupyExecutor(device))

@@ -10,17 +10,33 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from staticgraph.backends.host import HostExecutable, HostExecutor, home_bytes
 from staticgraph.backends.native import interrupts, library
 from staticgraph.backends.native.contract import INTERRUPTED, Memory
 from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES, Image, Symbol
 from staticgraph.backends.native.unit import Unit
-from staticgraph.backends.protocol import HostExecutable, home_bytes
-from staticgraph.backends.storage import on_a_line
-from staticgraph.ir.dtypes import Array
+from staticgraph.backends.storage import aligned_empty, on_a_line
+from staticgraph.ir.dtypes import UINT8, Array
 from staticgraph.ir.program import Program
+from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Tensor
 
 KERNEL_BYTES = KERNEL_WORDS * WORD_BYTES
+
+
+class NativeExecutor(HostExecutor):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._target = target
+        self.scratch = np.empty(0, UINT8)
+
+    def has_room(self, program: Program) -> bool:
+        return super().has_room(program) and self._target.scratch_bytes(program) <= self.scratch.nbytes
+
+    def reserve(self, program: Program) -> None:
+        super().reserve(program)
+        if (nbytes := self._target.scratch_bytes(program)) > self.scratch.nbytes:
+            self.scratch = aligned_empty((nbytes,), UINT8, "scratch")
 
 
 class NativeExecutable(HostExecutable):

@@ -9,15 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from staticgraph.backends.host import HostExecutable, HostExecutor
 from staticgraph.backends.numpy.loops import Loop, temporary_bytes
 from staticgraph.backends.numpy.weighted_sum import CheckedWeightedSum, checked
-from staticgraph.backends.protocol import Executable, HostBackend, HostExecutable
+from staticgraph.backends.options import CompileOptions
+from staticgraph.backends.protocol import Backend, Compiler, Loader, SavedCode
 from staticgraph.backends.signals import interrupts_held_back
 from staticgraph.backends.storage import refused_memory
+from staticgraph.errors import BackendError
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.table import Table
+from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import LONGEST_SUM, Einsum, WeightedSum, matmul_in_pieces
@@ -112,22 +116,26 @@ def _lowering(node: Tensor) -> Lowering:
     return Lowering(_copies) if node.op.kind is Kind.HOST else HEAVY[node.op]
 
 
-class NumpyBackend(HostBackend):
-    name = "numpy"
-
+class NumpyTarget(Target):
     def keeps(self, composite: Tensor) -> bool:
         return isinstance(composite.op, WeightedSum)
 
-    def lower(self, graph: StepGraph, steady: Collection[Tensor]) -> StepGraph:
+    def lower(self, graph: StepGraph, invariant: Collection[Tensor]) -> StepGraph:
         return graph.rewrite(checked) if any(map(self.keeps, graph.nodes)) else graph
 
     def transient_bytes(self, kernel: Kernel) -> int:
-        node = kernel.anchor
-        return temporary_bytes(kernel) if node is None else _lowering(node).transient_bytes(kernel, node)
+        return _transient_bytes(kernel)
 
-    def compile(self, program: Program, settled: bool = False) -> Callable[[], Executable]:
-        updating = max(map(self.transient_bytes, program.kernels[program.first_update :]), default=0)
-        return lambda: NumpyExecutable(program, self.arena, updating)
+
+def _transient_bytes(kernel: Kernel) -> int:
+    node = kernel.anchor
+    return temporary_bytes(kernel) if node is None else _lowering(node).transient_bytes(kernel, node)
+
+
+class NumpyCompiler(Compiler):
+    def compile(self, program: Program, settled: bool = False) -> Loader:
+        updating = max(map(_transient_bytes, program.kernels[program.first_update :]), default=0)
+        return lambda executor: NumpyExecutable(program, executor.arena, updating)
 
 
 class NumpyExecutable(HostExecutable):
@@ -154,3 +162,15 @@ class NumpyExecutable(HostExecutable):
             with interrupts_held_back():
                 for step in self.steps[max(first, self.first_update) : end]:
                     step()
+
+
+def make_target(options: CompileOptions) -> NumpyTarget:
+    return NumpyTarget(options.threads)
+
+
+def source(program: Program, target: NumpyTarget) -> str:
+    raise BackendError("the numpy backend generates no source; ask for 'native' or 'cupy'")
+
+
+def open_backend(options: CompileOptions, saved_code: SavedCode = (), workers: int | None = None) -> Backend:
+    return Backend("numpy", options, make_target(options), NumpyCompiler(saved_code), HostExecutor())

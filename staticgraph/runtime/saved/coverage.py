@@ -40,7 +40,7 @@ def _corners(usual: Sizes, first: Sizes) -> Iterator[Sizes]:
 
 class Coverage:
     def __init__(self, plans: Plans) -> None:
-        self._plans, self._backend = plans, plans.backend
+        self._plans, self._compiler = plans, plans.backend.compiler
         self._general: dict[tuple[int, ...], Sequence[Hashable]] = {}  # The code of each set of sizes that was planned.
         self._has_searched = False
 
@@ -51,16 +51,16 @@ class Coverage:
             if not all(isinstance(sizes, Mapping) for sizes in listed):
                 raise ArgumentError(f"save: got sizes={given!r}, expected a list of dicts, such as [{{'batch': 1}}]")
             checked = [check_sizes(self._plans.step.size_names, sizes) for sizes in listed]
-            self._backend.compile_ahead([unit for sizes in checked for unit in self._code(sizes, (False, True))])
-        elif self._backend.can_compile_ahead:
+            self._compiler.compile_ahead([unit for sizes in checked for unit in self._code(sizes, (False, True))])
+        elif self._compiler.can_compile_ahead:
             for sizes in self._likely():
                 self._try(sizes)
             with contextlib.suppress(MissingCodeError):  # The compiler turned out not to work.
-                self._backend.compile_ahead([unit for code in self._general.copy().values() for unit in code])
+                self._compiler.compile_ahead([unit for code in self._general.copy().values() for unit in code])
 
     def _code(self, sizes: Sizes, literal: Iterable[bool]) -> list[Hashable]:
-        program = flattened(self._plans.program(self._backend, sizes))
-        return [unit for form in literal for unit in self._backend.units(program, form)]
+        program = flattened(self._plans.program(sizes))
+        return [unit for form in literal for unit in self._compiler.units(program, form)]
 
     def _try(self, sizes: Sizes) -> set[Hashable]:
         if (key := tuple(sizes.values())) not in self._general:

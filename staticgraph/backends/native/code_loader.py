@@ -82,7 +82,7 @@ def _compile(units: Sequence[Unit], toolchain: Toolchain) -> dict[Unit, Library]
         raise
 
 
-class Supply:
+class CodeLoader:
     """Making one raises ``BackendError`` if there is no code that this machine can run, and no compiler."""
 
     def __init__(self, saved: Sequence[Mapping[str, Any]], find_compiler: Callable[[], Toolchain]) -> None:

@@ -1,0 +1,99 @@
+"""What the passes ask of the native backend."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection
+
+from staticgraph.backends.native.cpu import Cpu, Machine
+from staticgraph.backends.native.lowerings import HEAVY, Lowering, builder_of, machine_for
+from staticgraph.backends.options import CompileOptions
+from staticgraph.ir.graph import StepGraph, moved
+from staticgraph.ir.program import Kernel, Program
+from staticgraph.ir.target import Target
+from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.planned_loop import SteppedLoop, loop_of
+
+LEAST_LANE_ROWS, AMPLE_LANE_ROWS = 2, 32
+
+
+def _lowering(anchor: Tensor) -> Lowering:
+    return Lowering() if anchor.op.kind is Kind.HOST else HEAVY[anchor.op]
+
+
+class NativeTarget(Target):
+    channels_last = True
+    recomputes = True
+    scatters_fast = True
+    runs_loops = True
+    fuses_rows = True
+
+    def __init__(self, options: CompileOptions, cpu: Cpu) -> None:
+        super().__init__(options.threads)
+        self.cpu = cpu
+        self._winograd = options.winograd
+        self._pitches: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.cpu, 4, self.threads, self._winograd)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.cpu.cache_bytes
+
+    def lanes(self, rows: int, shared_bytes: int, flops: int) -> int:
+        """Weights that do not fit a core's cache are better shared out by columns, unless each lane has many rows."""
+        least_rows = LEAST_LANE_ROWS if shared_bytes <= self.cpu.cache_bytes * 3 // 4 else AMPLE_LANE_ROWS
+        return max(1, min(rows // least_rows, self.machine.threads_for(flops / self.machine.lanes)))
+
+    def keeps(self, composite: Tensor) -> bool:
+        return composite.op in HEAVY and HEAVY[composite.op].keeps(composite)
+
+    def lower(self, graph: StepGraph, invariant: Collection[Tensor]) -> StepGraph:
+        changed = False
+
+        def rewritten(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+            nonlocal changed
+            result = node = moved(old, inputs)
+            if node.op.kind in (Kind.HEAVY, Kind.COMPOSITE) and (rewrite := HEAVY[node.op].rewrite) is not None:
+                result = rewrite(
+                    node,
+                    [place for place, x in enumerate(old.inputs) if x in invariant],
+                    machine_for(node, self.machine),
+                )
+                changed |= result is not node
+            return result
+
+        lowered = graph.rebuild(rewritten)
+        return lowered if changed else graph
+
+    def epilogue_columns(self, anchor: Tensor) -> tuple[int, ...] | None:
+        columns = _lowering(anchor).epilogue_columns
+        return None if columns is None else columns(anchor)
+
+    def fuses_load(self, anchor: Tensor, operand: int) -> bool:
+        return operand in _lowering(anchor).fused_loads
+
+    def workspace_bytes(self, kernel: Kernel) -> int:
+        if kernel.on_host or (kernel.anchor is None and not any(node.op.kind is Kind.REDUCE for node in kernel.body)):
+            return 0
+        return builder_of(kernel, self.machine).workspace_bytes
+
+    def scratch_pitch(self, program: Program) -> int:
+        if program not in self._pitches:
+            pitches = [0]
+            for kernel in program.kernels:
+                if isinstance(loop := loop_of(kernel), SteppedLoop):
+                    pitches += map(self.scratch_pitch, loop.programs)
+                elif not kernel.is_plain and not kernel.on_host:
+                    pitches.append(builder_of(kernel, self.machine).scratch_bytes)
+            self._pitches[program] = max(pitches)
+        return self._pitches[program]
+
+    def scratch_bytes(self, program: Program) -> int:
+        return self.threads * self.scratch_pitch(program)
+
+    def transient_bytes(self, kernel: Kernel) -> int:
+        copied = (*kernel.reads, *kernel.writes, *kernel.writes) if kernel.on_host else ()
+        return sum(x.nbytes for x in copied)
