@@ -2,7 +2,7 @@
  * kernels by CPUID and heed no flag. It needs Linux, and `cpuid_fault` in /proc/cpuinfo.
  *
  *     cc -shared -fPIC -O2 hide_avx512.c -o hide_avx512.so
- *     LD_PRELOAD=$PWD/hide_avx512.so STATICGRAPH_CFLAGS=-march=haswell python compare.py
+ *     LD_PRELOAD=$PWD/hide_avx512.so STATICGRAPH_CFLAGS=-march=haswell python -m examples.benchmarks training
  */
 #define _GNU_SOURCE
 #include <asm/prctl.h>

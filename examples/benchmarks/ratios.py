@@ -1,163 +1,120 @@
-"""Ratios between two ways of running one workload, taking turns in one process.
+"""staticgraph against itself: two ways to run one step, which take turns in one process."""
 
-python ratios.py [inference] [minilm] [threads] [batch] [memory] [winograd] [call] [callers]
-"""
-
-import argparse
 import dataclasses
-import itertools
-import os
-import statistics
-import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from unittest import mock
 
 import numpy as np
-from engines import StaticGraph, batch, burst
-from workloads import WORKLOADS
 
 import staticgraph as sg
 import staticgraph.functions as F
 
-
-def alternate(*steps, rounds=21):
-    """The median milliseconds of each."""
-    times = [[] for _ in steps]
-    for _ in range(rounds + 1):
-        for step, seen in zip(steps, times, strict=True):
-            time.sleep(0.15)  # The other's threads stop spinning.
-            seen.append(burst(step))
-    return [statistics.median(seen[1:]) for seen in times]
+from .engines.on_staticgraph import StaticGraph, Trained
+from .harness import alternate, chosen
+from .workloads import WORKLOADS, select
 
 
-def training(name, size=None, **options):
-    work = WORKLOADS[name]
-    if size:
-        work = dataclasses.replace(work, x=(size, *work.x[1:]), t=(size, *work.t[1:]))
-    arrays = batch(work)
-    return partial(StaticGraph("native").function(work, *arrays, **options), *arrays)
+def plans(*names):
+    """The planned peak of each workload, and how much of its arena is lost to gaps. Nothing is compiled."""
+    for name, work in select(names).items():
+        plan = StaticGraph().function(work).plan()
+        gaps = plan.arena_bytes / plan.live_bytes - 1
+        yield {
+            "workload": name,
+            "peak, MB": f"{plan.peak_bytes / 1e6:.1f}",
+            "arena above the live bytes": f"{gaps:.2%}",
+        }
 
 
-class Trained(StaticGraph):
-    """Normalizes by stored statistics, as a model does once it is trained."""
-
-    def _norm(self, x, g, b):
-        mean, var = self.rng.normal(0, 0.1, g.shape), self.rng.uniform(0.5, 1.5, g.shape)
-        return self.F.fixed_batch_normalization(x, g, b, sg.state(mean.astype("f4")), sg.state(var.astype("f4")))
+def step_of(work, **options):
+    return partial(StaticGraph().function(work, **options), *work.batch())
 
 
-def session_beside(function, path):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = function.threads
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+def peak_of(step):
+    return step.func.plan().peak_bytes
 
 
-def against_onnxruntime(title, function, session, feed):
-    (theirs,) = session.run(None, feed)
-    np.testing.assert_allclose(function(**feed), theirs, atol=1e-4 * np.abs(theirs).max())
-    ours, other = alternate(partial(function, **feed), partial(session.run, None, feed))
-    print(f"{title}: {ours:.2f} ms, onnxruntime {other:.2f} ms: {other / ours:.2f}x")
+def threads(work):
+    return {"two threads": step_of(work, threads=2), "one": step_of(work, threads=1)}
 
 
-def inference():
-    work = WORKLOADS["resnet18"]
-    x = sg.input("x", ("batch", *work.x[1:]))
-    function = sg.compile([x], work.model(Trained("native"), x), backend="native")
-    with tempfile.TemporaryDirectory() as folder:
-        sg.export_onnx(function, path := os.path.join(folder, "model.onnx"))
-        session = session_beside(function, path)
-    for size in (1, 8):
-        against_onnxruntime(f"resnet18 inference, batch {size}", function, session, {"x": batch(work)[0][:size]})
+def batch(work):
+    large = dataclasses.replace(work, x=(10 * work.x[0], *work.x[1:]), t=(10 * work.t[0], *work.t[1:]))
+    return {f"batch {own.x[0]}": step_of(own) for own in (work, large)}
 
 
-def minilm():
-    from huggingface_hub import hf_hub_download
-
-    model = sg.import_onnx(path := hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    function = sg.compile(model.inputs, model(*model.inputs), backend="native")
-    session, rng = session_beside(function, path), np.random.default_rng(0)
-    for size, length in itertools.product((1, 16), (16, 64, 128)):
-        ids = rng.integers(1000, 30000, (size, length))
-        mask = np.arange(length) < rng.integers(length // 2, length + 1, (size, 1))
-        feed = {"input_ids": ids, "attention_mask": mask.astype("int64"), "token_type_ids": np.zeros_like(ids)}
-        against_onnxruntime(f"MiniLM inference, batch {size} of {length} tokens", function, session, feed)
-
-
-def threads():
-    one, two = alternate(training("resnet20", threads=1), training("resnet20", threads=2))
-    print(f"resnet20: {one:.1f} ms on one thread, {two:.1f} ms on two: {one / two:.2f}x")
-
-
-def batch_sizes():
-    small, large = alternate(training("resnet20", 64), training("resnet20", 640))
-    print(f"resnet20: {small:.1f} ms at batch 64, {large:.1f} ms at batch 640: {large / small:.2f} times the time")
-
-
-def memory():
-    free = training("resnet20")
-    peak = free.func.plan().peak_bytes
-    limited = training("resnet20", memory_limit=peak // 2)
+def memory(work):
+    free = step_of(work)
+    limited = step_of(work, memory_limit=peak_of(free) // 2)
     np.testing.assert_allclose([limited() for _ in range(3)], [free() for _ in range(3)], rtol=1e-5)
-    usual, lean = alternate(free, limited)
-    print(f"resnet20: {usual:.1f} ms in {peak / 1e6:.1f} MB, ", end="")
-    print(f"{lean:.1f} ms in {limited.func.plan().peak_bytes / 1e6:.1f} MB: {lean / usual:.2f} times the time")
+    return {f"in {peak_of(step) / 1e6:.1f} MB": step for step in (free, limited)}
 
 
-def convolution_error(size, ndim, side):
-    """The worst of the result and both gradients, against float64 and as a share of the largest element."""
-    rng = np.random.default_rng(0)
-    image, filters = (8, 64, *(side,) * ndim), (64, 64, *(size,) * ndim)
-    arrays = [rng.normal(size=shape).astype("f4") for shape in (image, filters, image)]
-
-    def passes(dtype):
-        x, w, gy = (sg.input(name, array.shape, dtype) for name, array in zip("xwg", arrays, strict=True))
-        y = F.convolution_nd(x, w, pad=size // 2)
-        return sg.compile([x, w, gy], [y, *sg.grad(y, [x, w], [gy])], backend="native")(*arrays)
-
-    pairs = zip(passes("float32"), passes("float64"), strict=True)
-    return max(np.abs(got - exact).max() / np.abs(exact).max() for got, exact in pairs)
+def direct(work):
+    return {"with Winograd": step_of(work), "without": step_of(work, winograd=False)}
 
 
-def winograd():
-    direct = mock.patch.dict(os.environ, STATICGRAPH_WINOGRAD="0")
-    for size, ndim, side in ((3, 2, 32), (5, 2, 32), (7, 2, 32), (3, 3, 16)):
-        errors = (measure(size, ndim, side) for measure in (convolution_error, direct(convolution_error)))
-        print("x".join([str(size)] * ndim), "error: {:.0e} with Winograd, {:.0e} without".format(*errors))
-    fast, plain = alternate(training("resnet20"), direct(training)("resnet20"))
-    print(f"resnet20: {fast:.1f} ms with Winograd, {plain:.1f} ms without: {plain / fast:.2f}x")
-
-
-def call():
-    x = sg.input("x", (4,))
-    (milliseconds,) = alternate(partial(sg.compile([x], x + 1, backend="native"), np.ones(4, "f4")))
-    print(f"a call that does next to nothing: {milliseconds * 1e3:.1f} microseconds")
-
-
-def callers():
-    """Threads that each call a one-thread inference function of their own, on the same weights."""
-    work = WORKLOADS["resnet20"]
-    images, x = batch(work)[0][:4], sg.input("x", (4, *work.x[1:]))
-    y = work.model(Trained("native"), x)
+def callers(work):
+    """Each has a one-thread inference function of its own, on the same weights."""
+    images, x = work.batch()[0][:4], sg.input("x", (4, *work.x[1:]))
+    y, pool = work.forward(Trained(), x), ThreadPoolExecutor(2)
     functions = [sg.compile([x], y, backend="native", threads=1) for _ in range(2)]
 
     def serve(function):
         for _ in range(50):
             function(images)
 
-    with ThreadPoolExecutor(2) as pool:
-        one, two = alternate(partial(serve, functions[0]), lambda: list(pool.map(serve, functions)))
-    print(f"resnet20 inference, batch 4: two callers have {2 * one / two:.2f} times the throughput of one")
+    return {"two callers": lambda: list(pool.map(serve, functions)), "one": lambda: list(map(serve, functions))}
 
 
-MEASURES = {measure.__name__: measure for measure in (inference, minilm, threads, memory, winograd, call, callers)}
-MEASURES["batch"] = batch_sizes
+def call(_):
+    x = sg.input("x", (4,))
+    ones = np.ones(4, "f4")
+    return {"x + 1": partial(sg.compile([x], x + 1, backend="native"), ones), "in NumPy": lambda: ones + 1}
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="|".join(MEASURES))
-    for name in parser.parse_args().names or MEASURES:
-        MEASURES[name]()
+
+def vocabulary(_, rows=4096, width=64, classes=50_000):
+    rng = np.random.default_rng(0)
+    h, weights = (sg.parameter(rng.normal(size=(count, width)).astype("f4") / 4) for count in (rows, classes))
+    logits = F.linear(h, weights)
+    loss = F.softmax_cross_entropy(logits, rng.integers(classes, size=rows))
+    outputs = [loss, *sg.grad(loss, [h, weights])]
+    # Logits that something else reads are stored whole.
+    steps = [partial(sg.compile([], own, backend="native")) for own in ([*outputs, logits[0, 0]], outputs)]
+    return {f"in {peak_of(step) / 1e6:.0f} MB": step for step in steps}
+
+
+PAIRS = {pair.__name__: pair for pair in (threads, batch, memory, direct, callers, call, vocabulary)}
+
+
+def ratios(*names, workload="resnet20", rounds=21):
+    """Times two ways to run one step: threads, batch, memory, direct, callers, call or vocabulary."""
+    for name, make in chosen(PAIRS, names).items():
+        ways = make(chosen(WORKLOADS, [workload])[workload])
+        first, second = alternate(*ways.values(), rounds=rounds)
+        yield {
+            "pair": name,
+            "first, ms": f"{first * 1e3:.4g}",
+            "second, ms": f"{second * 1e3:.4g}",
+            "second / first": f"{second / first:.2f}",
+            "first; second": "; ".join(ways),
+        }
+
+
+def winograd(*kernels, channels=64):
+    """The worst error of a convolution and its gradients, against float64 and as a share of the largest element."""
+
+    def passes(arrays, dtype, **options):
+        x, w, gy = (sg.input(name, array.shape, dtype) for name, array in zip("xwg", arrays, strict=True))
+        y = F.convolution_nd(x, w, pad=w.shape[-1] // 2)
+        return sg.compile([x, w, gy], [y, *sg.grad(y, [x, w], [gy])], backend="native", **options)(*arrays)
+
+    for kernel in kernels or ("3x3", "5x5", "7x7", "3x3x3"):
+        sides, rng = tuple(map(int, kernel.split("x"))), np.random.default_rng(0)
+        image = (8, channels, *[16 if len(sides) == 3 else 32] * len(sides))
+        arrays = [rng.normal(size=shape).astype("f4") for shape in (image, (channels, channels, *sides), image)]
+        exact, row = passes(arrays, "float64"), {"kernel": kernel}
+        for title, is_on in (("with Winograd", True), ("without", False)):
+            pairs = zip(passes(arrays, "float32", winograd=is_on), exact, strict=True)
+            row[title] = f"{max(np.abs(got - want).max() / np.abs(want).max() for got, want in pairs):.0e}"
+        yield row

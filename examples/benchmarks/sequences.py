@@ -1,55 +1,142 @@
-"""Models of sequences: recurrent layers, a learned ODE, transformers and a large table."""
+"""Decoding with a cache, and training on batches of varying size, beside eager PyTorch."""
 
-from workloads import mlp
+import itertools
+import statistics
+from functools import partial
 
+import numpy as np
+import torch
+from torch.nn import functional
 
-def lstm(o, ids, width, layers, words):
-    h = o.lookup(ids, words, width)
-    for _ in range(layers):
-        h = o.recurrent("lstm", h, width)
-    return o.linear(h.reshape(-1, width), words)
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph import nn, optim
 
+from .harness import alternate, empty_caches, take_turns, timed
 
-def gru(o, x, width, layers, classes):
-    for _ in range(layers):
-        x = o.recurrent("gru", x, width)
-    return o.linear(x[:, -1], classes)
-
-
-def rollout(o, x, width, steps):
-    """The midpoint method, on a field of two tanh layers."""
-    sizes = [(width, x.shape[1]), (width, width), (x.shape[1], width)]
-    first, second, last = ((o.weight(size, size[1]), o.weight(size[:1])) for size in sizes)
-
-    def change(y):
-        return o._linear(o.tanh(o._linear(o.tanh(o._linear(y, *first)), *second)), *last) * (1 / steps)
-
-    return o.iterate(lambda y: y + change(y + 0.5 * change(y)), x, steps)
+WIDTH, HEADS, LAYERS, WORDS = 192, 6, 4, 96
+FEATURES, UNITS, CLASSES = 64, 128, 16
 
 
-def attention(o, h, heads, causal):
-    batch, time, width = h.shape
-    qkv = o.dense(h, 3 * width).reshape(batch, time, 3, heads, width // heads)
-    return o.dense(o.self_attention(qkv, causal).reshape(h.shape), width)
+class GPT(nn.Module):
+    def __init__(self, length):
+        self.words, self.places = nn.EmbedID(WORDS, WIDTH), nn.EmbedID(length, WIDTH)
+        self.blocks = [nn.TransformerBlock(WIDTH, HEADS, causal=True) for _ in range(LAYERS)]
+        self.norm, self.out = nn.LayerNormalization(WIDTH, 1e-5), nn.Dense(WIDTH, WORDS)
+
+    def forward(self, ids, cache):
+        h = self.words(ids) + self.places(cache.positions(ids.shape[1]))
+        for block in self.blocks:
+            h = block(h, cache=cache)
+        return self.out(self.norm(h))
 
 
-def encoder(o, h, heads, layers, causal):
-    _, time, width = h.shape
-    h = h + o.weight((time, width), width)
-    for _ in range(layers):
-        h = h + attention(o, o.layer_norm(h), heads, causal)
-        h = h + o.dense(o.gelu(o.dense(o.layer_norm(h), 4 * width)), width)
-    return o.layer_norm(h)
+def our_decoder(model, length):
+    cache, token = nn.KeyValueCache(length), sg.input("token", (1, 1), "int64")
+    next_token = sg.compile([token], F.argmax(model(token, cache), 2), backend="native")
+
+    def decode():
+        cache.reset()
+        tokens = [np.zeros((1, 1), "int64")]
+        for _ in range(length):
+            tokens.append(next_token(tokens[-1]))
+        return [token.item() for token in tokens]
+
+    return decode
 
 
-def gpt(o, ids, width, heads, layers, words):
-    return o.linear(encoder(o, o.lookup(ids, words, width), heads, layers, causal=True).reshape(-1, width), words)
+def their_decoder(model, length):
+    """With one product for q, k and v, a cache that is written in place, and no modules in the way."""
+    w = {name: torch.from_numpy(value) for name, value in model.state_dict().items()}
+
+    def pair(*paths, names=("W", "b")):
+        return [torch.cat([w[f"{path}.{name}"] for path in paths]) for name in names]
+
+    def norm(path):
+        return [(WIDTH,), *pair(path, names=("gamma", "beta"))]
+
+    blocks = [
+        (
+            *(norm(f"blocks.{i}.norm1"), pair(*(f"blocks.{i}.attention.{x}" for x in ("query", "key", "value")))),
+            *(pair(f"blocks.{i}.attention.output"), norm(f"blocks.{i}.norm2")),
+            *(pair(f"blocks.{i}.up"), pair(f"blocks.{i}.down"), torch.zeros(2, 1, HEADS, length, WIDTH // HEADS)),
+        )
+        for i in range(LAYERS)
+    ]
+    last_norm, out = norm("norm"), pair("out")
+
+    @torch.inference_mode()
+    def decode():
+        tokens = [0]
+        for at in range(length):
+            h = (w["words.W"][tokens[-1]] + w["places.W"][at])[None]
+            for norm1, joint, output, norm2, up, down, cache in blocks:
+                qkv = functional.linear(functional.layer_norm(h, *norm1), *joint).view(3, 1, HEADS, 1, -1)
+                cache[:, :, :, at : at + 1] = qkv[1:]
+                y = functional.scaled_dot_product_attention(qkv[0], *cache[:, :, :, : at + 1])
+                h = h + functional.linear(y.view(1, WIDTH), *output)
+                h = h + functional.linear(
+                    functional.gelu(functional.linear(functional.layer_norm(h, *norm2), *up)), *down
+                )
+            tokens.append(functional.linear(functional.layer_norm(h, *last_norm), *out).argmax().item())
+        return tokens
+
+    return decode
 
 
-def vit(o, x, patch, width, heads, layers, classes):
-    tokens = o.to_tokens(o.conv(o.image(x), width, patch, stride=patch, bias=True))
-    return o.linear(o.mean_over_time(encoder(o, tokens, heads, layers, causal=False)), classes)
+def decoding(*, length=128, rounds=9):
+    """Greedy decoding on the model of the gpt workload. It fails unless both engines give the same tokens."""
+    sg.seed(0)
+    model = GPT(length)
+    decoders = our_decoder(model, length), their_decoder(model, length)
+    np.testing.assert_array_equal(*(decode() for decode in decoders))
+    ours, theirs = (seconds / length * 1e6 for seconds in alternate(*decoders, rounds=rounds, seconds=0))
+    yield {"microseconds a token": f"{ours:.0f}", "PyTorch's": f"{theirs:.0f}", "times as fast": f"{theirs / ours:.2f}"}
 
 
-def recommender(o, ids, rows, width, widths):
-    return mlp(o, o.lookup(ids, rows, width, sparse=True).reshape(ids.shape[0], -1), widths)
+def lstm_steps():
+    """Ours and PyTorch's, from the same weights."""
+    theirs = torch.nn.LSTM(FEATURES, UNITS, batch_first=True), torch.nn.Linear(UNITS, CLASSES)
+    opt = torch.optim.Adam([p for layer in theirs for p in layer.parameters()], fused=True)
+
+    def torch_step(x, t):
+        opt.zero_grad()
+        scores = theirs[1](theirs[0](torch.from_numpy(x))[0])
+        loss = functional.cross_entropy(scores.flatten(0, 1), torch.from_numpy(t).flatten())
+        loss.backward()
+        opt.step()
+        return loss.item()
+
+    weights = [{name: value.numpy() for name, value in layer.state_dict().items()} for layer in theirs]
+    lstm, out = nn.LSTM(FEATURES, UNITS), nn.Linear(UNITS, CLASSES, False, *weights[1].values())
+    lstm.load_state_dict(weights[0])
+    x, t = sg.input("x", ("batch", "time", FEATURES)), sg.input("t", ("batch", "time"), "int64")
+    loss = F.softmax_cross_entropy(out(lstm(x)[0].reshape(-1, UNITS)), t.reshape(-1))
+    updates = optim.Adam([*lstm.parameters(), *out.parameters()]).minimize(loss)
+    return sg.compile([x, t], loss, updates=updates, backend="native"), torch_step
+
+
+def lengths(*, batches=100, epochs=4):
+    """Trains an LSTM from an empty cache, on batches that each have their own size and length."""
+    rng = np.random.default_rng(0)
+    sizes = [(int(rng.integers(2, 33)), int(rng.integers(5, 126))) for _ in range(batches)]
+    data = [(rng.normal(size=(*size, FEATURES)).astype("f4"), rng.integers(CLASSES, size=size)) for size in sizes]
+
+    def epoch(step, losses):
+        return timed(losses.extend, itertools.starmap(step, data))
+
+    with empty_caches():
+        losses = [], []
+        times = take_turns([partial(epoch, *own) for own in zip(lstm_steps(), losses, strict=True)], epochs)
+        fresh = lstm_steps()[0]
+        planning = [timed(partial(fresh.plan, batch=size, time=length)) for size, length in dict.fromkeys(sizes)]
+    for first in range(0, epochs * batches, batches):
+        np.testing.assert_allclose(*(own[first : first + 3] for own in losses), rtol=1e-2)
+    for number, (ours, theirs) in enumerate(zip(*times, strict=True), 1):
+        yield {
+            "epoch": number,
+            "s": f"{ours:.2f}",
+            "PyTorch's": f"{theirs:.2f}",
+            "times as fast": f"{theirs / ours:.2f}",
+        }
+    yield f"planning a new size: {statistics.median(planning) * 1e3:.0f} ms, as the median"

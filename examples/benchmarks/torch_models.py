@@ -1,51 +1,90 @@
-"""Trains architectures of timm and transformers, from random weights, with sg.compile_torch and with PyTorch.
-
-python torch_models.py [NAME...]
-
-It fails unless the losses and the weights' movements agree over three steps, of which the last has a smaller batch.
-"""
+"""Models of timm and transformers, in the short form of sg.compile_torch. Published weights are downloaded."""
 
 import copy
-import sys
-import time
+from functools import partial
 from importlib.metadata import version
 
 import torch
-import transformers
+from torch import nn
 
 import staticgraph as sg
+
+from .harness import Child, alternate, chosen, empty_caches, mean_and_least, timed
+from .torch_steps import Job, check_agreement, classify, eager
+
+# A CUDA build of torchvision, which both libraries import, does not load beside a CPU build of torch without these.
+if version("torch").endswith("+cpu") and not version("torchvision").endswith("+cpu"):
+    for operator in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+import timm
+import transformers
 
 WIDTHS = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
 BART = {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128}
 
 
-def import_timm():
-    # A CUDA build of torchvision, which timm imports, does not load beside a CPU build of torch without these.
-    if "timm" not in sys.modules and version("torch").endswith("+cpu") and not version("torchvision").endswith("+cpu"):
-        for operator in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor")
-    import timm
-
-    return timm
+# Each of these gives a model, its loss, and three batches, of which the last is smaller.
+def vision(name, side=64, sizes=(8, 8, 6), **options):
+    batches = [(torch.randn(n, 3, side, side), torch.randint(10, (n,))) for n in sizes]
+    return timm.create_model(name, num_classes=10, drop_path_rate=0.0, **options), classify, batches
 
 
-def vision(name, **options):
-    batches = [(torch.randn(n, 3, 64, 64), torch.randint(10, (n,))) for n in (8, 8, 6)]
-    model = import_timm().create_model(name, num_classes=10, drop_path_rate=0.0, **options)
-    return model, lambda own, x, y: torch.nn.functional.cross_entropy(own(x), y), batches
+def own_loss(model, ids, mask, labels):
+    return model(input_ids=ids, attention_mask=mask, labels=labels).loss
+
+
+def sentences(size, length, words, classes=0):
+    """Without classes, the labels are the ids."""
+    ids, mask = (
+        torch.randint(3, words, (size, length)),
+        torch.arange(length) < torch.randint(length // 2, length + 1, (size, 1)),
+    )
+    return ids, mask.long(), torch.randint(classes, (size,)) if classes else ids
 
 
 def language(task, kind, **options):
-    import_timm()  # transformers imports torchvision too.
     config = transformers.AutoConfig.for_model(kind, vocab_size=500, use_cache=False, **options)
     model = getattr(transformers, f"AutoModelFor{task}").from_config(config)
-    batches = [
-        (torch.randint(3, 500, (n, n + 9)), torch.arange(n + 9) < torch.arange(9, n + 9)[:, None]) for n in (8, 8, 6)
-    ]
-    return model, lambda own, ids, mask: own(input_ids=ids, attention_mask=mask.long(), labels=ids).loss, batches
+    return model, own_loss, [sentences(n, n + 9, 500) for n in (8, 8, 6)]
 
 
-MODELS = {
+def minilm():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=3, use_kernels=False)
+    return model, own_loss, [sentences(2 * n, 56 + n, 9000, 3) for n in (8, 8, 6)]
+
+
+def distilgpt2():
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "distilbert/distilgpt2", use_cache=False, use_kernels=False
+    )
+    return model, own_loss, [(ids, None, ids) for ids in (torch.randint(9000, (n, 64)) for n in (4, 4, 3))]
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(5000, 128, padding_idx=0), nn.Linear(256, 9)
+        self.lstm = nn.LSTM(128, 128, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, ids):
+        return self.head(self.lstm(self.embed(ids))[0]).transpose(1, 2)
+
+
+def tagger():
+    shapes = (32, 38), (32, 38), (24, 36)
+    return Tagger(), classify, [(torch.randint(5000, shape), torch.randint(9, shape)) for shape in shapes]
+
+
+PUBLISHED = {
+    "resnet18": lambda: vision("resnet18.a1_in1k", 128, (16, 16, 12), pretrained=True),
+    "efficientnet": lambda: vision("efficientnet_b0", 96, (16, 16, 12)),
+    "minilm": minilm,
+    "distilgpt2": distilgpt2,
+    "tagger": tagger,
+}
+ARCHITECTURES = {
     "mobilenetv3": lambda: vision("mobilenetv3_small_050"),
     "convnext": lambda: vision("convnext_atto"),
     "regnet": lambda: vision("regnety_002"),
@@ -64,41 +103,57 @@ MODELS = {
 }
 
 
-def eager(model, optimizer, loss_fn):
-    def step(*batch):
-        optimizer.zero_grad()
-        (loss := loss_fn(model, *batch)).backward()
-        optimizer.step()
-        return loss.detach()
-
-    return step
-
-
-def train(engine, model, loss_fn, batches):
-    """The losses, and how far each weight has moved. Evaluation mode turns dropout off."""
-    model = copy.deepcopy(model).train()
-    for part in model.modules():
-        part.training = isinstance(part, torch.nn.BatchNorm2d)
-    start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    step = engine(model, torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9), loss_fn)
-    losses = torch.stack([step(*batch) for batch in batches])
-    return losses, torch.nn.utils.parameters_to_vector(model.parameters()).detach() - start
-
-
-def agrees(name):
+def trained_alike(name, make, make_optimizer):
+    """Our step and PyTorch's on the first batch, and how far they differ after three steps without dropout."""
     torch.manual_seed(0)
-    problem, start = MODELS[name](), time.perf_counter()
-    try:
-        pairs = zip(train(sg.compile_torch, *problem), train(eager, *problem), strict=True)
-    except sg.Error as error:
-        print(f"{name}: {error}", flush=True)
-        return False
-    losses, moves = (float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs)
-    print(
-        f"{name}: losses differ by {losses:.0e}, moves by {moves:.0e} ({time.perf_counter() - start:.0f} s)", flush=True
-    )
-    return losses < 1e-3 and moves < 0.05
+    (model, loss_fn, batches), jobs = make(), []
+    for part in model.modules():
+        part.training = isinstance(part, nn.BatchNorm2d)
+    for engine in (sg.compile_torch, eager):
+        own = copy.deepcopy(model)
+        optimizer = make_optimizer(own.parameters())
+        jobs.append(Job(engine(own, optimizer, loss_fn), None, [nn.ParameterList(own.parameters()), optimizer]))
+    differences = check_agreement(name, *(job.trace(batches) for job in jobs))
+    return [partial(job.step, *batches[0]) for job in jobs], differences
 
 
-if __name__ == "__main__":
-    sys.exit(not min(list(map(agrees, sys.argv[1:] or MODELS))))
+def torch_models(*names, rounds=5):
+    """Times a step with AdamW against eager PyTorch with its fused optimizer. It fails unless they agree."""
+    ratios = []
+    for name, make in chosen(PUBLISHED, names).items():
+        steps, _ = trained_alike(name, make, partial(torch.optim.AdamW, lr=2e-5, eps=1e-4, fused=True))
+        ours, theirs = alternate(*steps, rounds=rounds)
+        ratios.append(theirs / ours)
+        yield {
+            "model": name,
+            "ms": f"{ours * 1e3:.1f}",
+            "eagerly": f"{theirs * 1e3:.1f}",
+            "times as fast": f"{ratios[-1]:.2f}",
+        }
+    yield mean_and_least(ratios)
+
+
+def torch_architectures(*names):
+    """Trains each from random weights for three steps. It fails unless losses, weights and slots are PyTorch's."""
+    for name, make in chosen(ARCHITECTURES, names).items():
+        _, (losses, moves) = trained_alike(name, make, partial(torch.optim.SGD, lr=1e-4, momentum=0.9))
+        yield {"architecture": name, "losses differ by": f"{losses:.0e}", "state differs by": f"{moves:.0e}"}
+
+
+def first_step(name, is_ours):
+    model, loss_fn, batches = PUBLISHED[name]()
+    optimizer = torch.optim.AdamW(model.train().parameters(), 2e-5)
+    if is_ours:
+        yield timed(lambda: sg.compile_torch(model, optimizer, loss_fn)(*batches[0]))
+    else:
+        yield timed(lambda: eager(torch.compile(model), optimizer, loss_fn)(*batches[0]))
+
+
+def torch_first_step(*names):
+    """Seconds to the end of a published model's first training step, in a new process and from empty caches."""
+    for name in chosen(PUBLISHED, names or ("resnet18", "minilm")):
+        row = {"model": name}
+        for title, is_ours in (("staticgraph", True), ("torch.compile", False)):
+            with empty_caches(), Child(first_step, name, is_ours) as child:
+                row[title] = f"{next(child):.1f}"
+        yield row

@@ -1,33 +1,26 @@
 """NVIDIA's own compilers take the generated source. They need no GPU."""
 
-import importlib
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
+from examples.benchmarks.engines.on_staticgraph import StaticGraph
+from examples.benchmarks.workloads import WORKLOADS
 from staticgraph import nn, optim
 from staticgraph.backends.cupy.nvrtc import Compiler
 from tests.small_workloads import NAMES
 
-BENCHMARKS = Path(__file__).parents[2] / "examples" / "benchmarks"
 ELF = b"\x7fELF"
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
 
 
-@pytest.fixture
-def workload_source(monkeypatch):
-    def source(name):
-        engines, work = importlib.import_module("engines"), importlib.import_module("workloads").WORKLOADS[name]
-        return engines.StaticGraph("numpy").function(work, *engines.batch(work)).source("cupy")
-
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    return source
+def workload_source(name):
+    return StaticGraph("numpy").function(WORKLOADS[name]).source("cupy")
 
 
 def other_dtypes_source():
@@ -43,7 +36,7 @@ def other_dtypes_source():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_nvrtc_compiles_the_full_workloads(workload_source, name):
+def test_nvrtc_compiles_the_full_workloads(name):
     source = workload_source(name)
     assert Compiler().compile(source, "sm_90").startswith(ELF)
     assert "cuBLAS" in source and "atomicAdd" not in source
@@ -102,7 +95,7 @@ def test_nvrtc_reports_its_log():
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs the CUDA toolkit")
-def test_nvcc_compiles_the_same_source(workload_source, tmp_path):
+def test_nvcc_compiles_the_same_source(tmp_path):
     (tmp_path / "step.cu").write_text(workload_source("sru"))
     subprocess.run(["nvcc", "-cubin", "-arch=sm_90", "--fmad=false", "step.cu"], cwd=tmp_path, check=True)
     assert (tmp_path / "step.cubin").read_bytes().startswith(ELF)

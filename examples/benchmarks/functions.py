@@ -1,11 +1,6 @@
-"""Functions on a million elements, and per-example gradients, beside PyTorch. Each time is that of a whole call.
+"""Functions on about a million elements, and per-example gradients, beside PyTorch."""
 
-python library.py [NAME...]
-"""
-
-import statistics
-import sys
-import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,17 +9,21 @@ from torch.nn import functional as T
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import nn
+
+from .engines.on_staticgraph import StaticGraph
+from .engines.on_torch import Torch
+from .harness import KEEP_HEAP, Child, alternate, chosen
+from .models import mlp
 
 RNG = np.random.default_rng(0)
-SQUARE, IMAGES, ROUNDS = (1000, 1000), (8, 32, 64, 64), 5
+SQUARE, IMAGES = (1000, 1000), (8, 32, 64, 64)
 
 
 def uniform(low, high, shape=SQUARE):
     return RNG.uniform(low, high, shape).astype("f4")
 
 
-def functions():
+def cases():
     """Each name with our function, PyTorch's and the operands."""
     x, unit, large, images = uniform(-3, 3), uniform(0.01, 0.99), uniform(1.1, 9), uniform(-3, 3, IMAGES)
     for name in ("arctan", "arcsinh", "ceil", "cosh", "expm1", "fix", "floor", "sign", "sinh", "square", "tan"):
@@ -67,13 +66,9 @@ def functions():
     yield "group_normalization", lambda x: F.group_normalization(x, 8), lambda x: T.group_norm(x, 8), images
     yield "local_response", F.local_response_normalization, lambda x: T.local_response_norm(x, 5), images
     yield "depth2space", lambda x: F.depth2space(x, 2, mode="CRD"), lambda x: T.pixel_shuffle(x, 2), images
-    yield (
-        "grid_sample",
-        F.grid_sample,
-        lambda *xs: T.grid_sample(*xs, align_corners=False),
-        images,
-        uniform(-1, 1, (8, 64, 64, 2)),
-    )
+    grid = uniform(-1, 1, (8, 64, 64, 2))
+    yield "grid_sample", F.grid_sample, lambda *xs: T.grid_sample(*xs, align_corners=False), images, grid
+    yield "padded_pooling", lambda x: F.max_pooling_2d(x, 3, 2, 1, False), lambda x: T.max_pool2d(x, 3, 2, 1), images
     yield "fft", lambda *xs: F.fft(xs), lambda *xs: torch.fft.fft(torch.complex(*xs)), x, unit
     for label, size, count in (("small", 10, 10_000), ("large", 1000, 1)):
         matrices = uniform(-0.001, 0.001, (count, size, size)) + np.eye(size, dtype="f4")
@@ -88,79 +83,50 @@ def functions():
     )
 
 
-def compiled(function, arrays):
-    xs = [sg.input(f"x{place}", array.shape, array.dtype) for place, array in enumerate(arrays)]
-    return sg.compile(xs, function(*xs), backend="native")
+def small_mlp(o, x):
+    return mlp(o, o.flatten(x), (256, 256, 10))
 
 
-def per_example_gradients():
-    pool, theirs = lambda h: F.max_pooling_2d(h, 2), torch.nn
-    models = {
-        "mlp": (
-            nn.Sequential(nn.Linear(256), F.relu, nn.Linear(256), F.relu, nn.Linear(10)),
-            [
-                theirs.Flatten(),
-                theirs.Linear(784, 256),
-                theirs.ReLU(),
-                theirs.Linear(256, 256),
-                theirs.ReLU(),
-                theirs.Linear(256, 10),
-            ],
-        ),
-        "cnn": (
-            nn.Sequential(nn.Convolution2D(32, 3), F.relu, nn.Convolution2D(64, 3), F.relu, pool, nn.Linear(10)),
-            [
-                theirs.Conv2d(1, 32, 3),
-                theirs.ReLU(),
-                theirs.Conv2d(32, 64, 3),
-                theirs.ReLU(),
-                theirs.MaxPool2d(2),
-                theirs.Flatten(),
-                theirs.Linear(9216, 10),
-            ],
-        ),
-    }
-    for name, (ours, layers) in models.items():
-        net = theirs.Sequential(*layers)
-
-        def our_gradients(x, t, model=ours):
-            return sg.grad(F.softmax_cross_entropy(model(x[None]), t[None]), model.parameters())
-
-        def loss(weights, x, t, net=net):
-            return T.cross_entropy(torch.func.functional_call(net, weights, x[None]), t[None])
-
-        each, weights = torch.func.vmap(torch.func.grad(loss), (None, 0, 0)), net.state_dict()
-        yield (
-            f"per-example {name}",
-            sg.vmap(our_gradients),
-            lambda *xs, each=each, weights=weights: each(weights, *xs),
-            uniform(0, 1, (64, 1, 28, 28)),
-            RNG.integers(10, size=64),
-        )
+def small_cnn(o, x):
+    for channels in (32, 64):
+        x = o.relu(o.conv(x, channels, 3, bias=True))
+    return o.linear(o.flatten(o.max_pool(x)), 10)
 
 
-def burst(function, arguments):
-    time.sleep(0.03)  # The other engine's threads stop spinning.
-    times, deadline = [], time.perf_counter() + 0.03
-    while len(times) < 2 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        function(*arguments)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
+def per_example_gradients(model):
+    ours, theirs, images = StaticGraph(), Torch(), uniform(0, 1, (64, 1, 28, 28))
+    model(theirs, torch.from_numpy(images))  # Makes the weights.
+
+    def our_gradients(x, t):
+        return sg.grad(F.softmax_cross_entropy(model(ours, x[None]), t[None]), ours.params)
+
+    def their_loss(weights, x, t):
+        theirs.params, theirs.cursor = weights, 0
+        return T.cross_entropy(model(theirs, x[None]), t[None])
+
+    each = partial(torch.func.vmap(torch.func.grad(their_loss), (None, 0, 0)), [w.detach() for w in theirs.params])
+    return f"per-example {model.__name__}", sg.vmap(our_gradients), each, images, RNG.integers(10, size=64)
 
 
-def main():
-    for name, ours, theirs, *arrays in (*functions(), *per_example_gradients()):
-        if sys.argv[1:] and name.split()[0] not in sys.argv[1:]:
-            continue
-        sides = (compiled(ours, arrays), arrays), (theirs, list(map(torch.from_numpy, arrays)))
-        rounds = [[burst(*side) for side in sides] for _ in range(ROUNDS)]
-        our_time, their_time = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"{name:24} {our_time:8.2f} ms, PyTorch {their_time:8.2f} ms: {our_time / their_time:5.2f} times its time",
-            flush=True,
-        )
+def rows(names, rounds):
+    families = {}
+    for case in (*cases(), *map(per_example_gradients, (small_mlp, small_cnn))):
+        families.setdefault(case[0].split()[0], []).append(case)
+    for family in chosen(families, names).values():
+        for name, ours, theirs, *arrays in family:
+            xs = [sg.input(f"x{place}", array.shape, array.dtype) for place, array in enumerate(arrays)]
+            function = sg.compile(xs, ours(*xs), backend="native")
+            calls = partial(function, *arrays), partial(theirs, *map(torch.from_numpy, arrays))
+            our_time, their_time = alternate(*calls, rounds=rounds, seconds=0.03, pause=0.03)
+            yield {
+                "function": name,
+                "ms": f"{our_time * 1e3:.2f}",
+                "PyTorch's": f"{their_time * 1e3:.2f}",
+                "multiple of its time": f"{our_time / their_time:.2f}",
+            }
 
 
-if __name__ == "__main__":
-    main()
+def functions(*names, rounds=5):
+    """Times whole calls, in a process whose allocator keeps its pages, so that neither engine pays for fresh ones."""
+    with Child(rows, names, rounds, env=KEEP_HEAP) as child:
+        yield from child

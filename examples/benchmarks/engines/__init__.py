@@ -1,15 +1,40 @@
-"""The layers that workloads are written in. Each engine fills in the methods that start with an underscore."""
+"""The layers that the models are written in, and the engines that fill them in.
 
+An engine's ``build(work, x, t)`` gives a function that takes one training step and returns the loss.
+"""
+
+import importlib
 import math
 
 import numpy as np
 
 RATE = {"adam": 1e-3, "momentum": 1e-2, "sgd": 1e-5}
 MOMENTUM = {"momentum": 0.9, "sgd": 0.0}
+# "-cl" is channels-last, and "compile" is torch.compile.
+ENGINES = {
+    "native": ("StaticGraph", {"backend": "native"}),
+    "numpy": ("StaticGraph", {"backend": "numpy"}),
+    "cupy": ("StaticGraph", {"backend": "cupy"}),
+    "torch": ("Torch", {}),
+    "torch-cl": ("Torch", {"channels_last": True}),
+    "compile": ("Torch", {"mode": "default"}),
+    "compile-cl": ("Torch", {"mode": "default", "channels_last": True}),
+    "cuda": ("Torch", {"device": "cuda"}),
+    "cuda-graphs": ("Torch", {"device": "cuda", "mode": "reduce-overhead"}),
+    "jax": ("Jax", {}),
+    "chainer": ("Chainer", {}),
+}
+OURS = ("native", "numpy", "cupy")
+
+
+def make_engine(name):
+    """Imports only that engine."""
+    kind, options = ENGINES[name]
+    return getattr(importlib.import_module(f".on_{kind.lower()}", __name__), kind)(**options)
 
 
 class Layers:
-    """Creates weights in call order and replays them on later passes."""
+    """Creates weights in call order and replays them on later passes. So all engines start from the same ones."""
 
     def __init__(self):
         self.rng = np.random.default_rng(0)
@@ -82,3 +107,43 @@ class Layers:
         rows = n * {"lstm": 4, "gru": 3}[cell]
         matrices = [self.weight((rows, width), width) for width in (x.shape[-1], n)]
         return self._recurrent(cell, x, *matrices, self.weight((rows,)), self.weight((rows,)))
+
+
+class ChainerStyle(Layers):
+    """What Chainer and staticgraph spell alike."""
+
+    def relu(self, x):
+        return self.F.relu(x)
+
+    def flatten(self, x):
+        return self.F.reshape(x, (x.shape[0], -1))
+
+    def concat(self, a, b):
+        return self.F.concat([a, b], 1)
+
+    def global_mean(self, x):
+        return self.F.mean(x, axis=(2, 3))
+
+    def max_pool(self, x):
+        return self.F.max_pooling_nd(x, 2, cover_all=False)
+
+    def token_rows(self, x):
+        return self.F.reshape(self.F.transpose(x, (0, 2, 1)), (-1, x.shape[1]))
+
+    def _linear(self, x, w, b):
+        return self.F.linear(x, w, b, n_batch_axes=x.ndim - 1)
+
+    def _conv(self, x, w, b, s, p, g, d):
+        return self.F.convolution_nd(x, w, b, stride=s, pad=p, dilate=d, groups=g)
+
+    def _deconv(self, x, w, b):
+        return self.F.deconvolution_nd(x, w, b, stride=2)
+
+    def _local(self, x, w, b, s):
+        return self.F.local_convolution_2d(x, w, b, stride=s)
+
+    def _norm(self, x, g, b):
+        return self.F.batch_normalization(x, g, b, eps=2e-5)
+
+    def _embed(self, x, w):
+        return self.F.transpose(self.F.embed_id(x, w), (0, 2, 1))
