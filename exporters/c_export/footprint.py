@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from staticgraph.backends.native.compiler import image_of
 from staticgraph.backends.native.cpu import round_up
-from staticgraph.backends.native.source import header_text, with_includes
+from staticgraph.backends.native.microkernels import F32
+from staticgraph.backends.native.source import with_includes
 from staticgraph.backends.native.target import NativeTarget
 from staticgraph.backends.native.unit import Unit
 from staticgraph.exporters.c_export.memory import MOVING, PORTABLE_ALIGNMENT, word_counts
@@ -29,11 +30,13 @@ LOOP_STACK = 768  # For each level of nested loops.
 STACK_PER_LINE = 8  # Of a generated function, for the values that find no register.
 LIBRARY_CODE = 32 << 10  # Checkpoints, libm, mem* and arithmetic that the processor lacks.
 TILE_CODE = 24 << 10  # The microkernel, whose loops are unrolled.
-CODE_PER_DRIVER_CHARACTER = 1.0
+CODE_PER_DRIVER_TOKEN = 4
 CODE_PER_LINE = 24  # Of a generated function.
 CODE_PER_CALL = 160  # Of scalar.h, which is inlined.
 
 _ARRAY = re.compile(r"^ *(\w+) \w+\[(\d+)\]", re.MULTILINE)
+_COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
+_TOKEN = re.compile(r"\w+|\S")
 _CALL = re.compile(r"\b(?:sg_\w+|SG_VECTORIZED|SG_CHECK_INDEX)\(")
 
 
@@ -55,6 +58,10 @@ def _frame_bytes(unit: Unit) -> int:
     return arrays + STACK_PER_LINE * unit.text.count("\n")
 
 
+def _count_tokens(text: str) -> int:
+    return len(_TOKEN.findall(_COMMENT.sub("", text)))
+
+
 def _depth(program: Program) -> int:
     loops = filter(None, map(loop_of, program.kernels))
     return max((1 + _depth(body) for loop in loops for body in loop.programs), default=0)
@@ -64,6 +71,7 @@ class Footprint:
     def __init__(self, program: Program, target: NativeTarget, saved: SavedState, argument_bytes: int) -> None:
         """Only ``ram`` depends on where the program's buffers lie, so it need not be placed yet."""
         self.program, self.saved = program, saved
+        self.microkernel = target.cpu.microkernel(F32)  # That of float64 has the same headers.
         image = image_of(replace(program, offsets=defaultdict(int)), target)
         self.units, self.words = image.units, word_counts(image)
         stack = DRIVER_STACK + LOOP_STACK * _depth(program) + max(map(_frame_bytes, self.units), default=0)
@@ -82,12 +90,15 @@ class Footprint:
 
     def _code_bytes(self) -> int:
         total = LIBRARY_CODE
-        for real in {unit.real for unit in self.units}:
-            headers = with_includes(unit.header for unit in self.units if unit.real == real and not unit.text)
-            left_out = [*with_includes(["vector.h"]), "guard.h"]  # Portable C compiles none of the guard.
-            own = [name for name in headers if name not in left_out]
-            total += int(CODE_PER_DRIVER_CHARACTER * sum(len(header_text(name)) for name in own))
-            total += TILE_CODE * ("tile.h" in headers)
+        for operand in {unit.operand for unit in self.units}:
+            drivers = (unit.header for unit in self.units if unit.operand == operand and not unit.text)
+            headers = with_includes(drivers, self.microkernel)
+            # The microkernel has its own figure, and portable C compiles none of the guard.
+            left_out = [*with_includes(["tile.h"], self.microkernel), "guard.h"]
+            tokens = sum(_count_tokens(text) for name, text in headers.items() if name not in left_out)
+            total += CODE_PER_DRIVER_TOKEN * tokens
+            if "tile.h" in headers:
+                total += TILE_CODE
         for unit in self.units:
             total += CODE_PER_LINE * unit.text.count("\n") + CODE_PER_CALL * len(_CALL.findall(unit.text))
         return total

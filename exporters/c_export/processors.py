@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from staticgraph.backends.native.cpu import USUAL_CACHE_BYTES, Cpu, from_macros
+from staticgraph.backends.native.cpu import Cpu
+from staticgraph.backends.native.extensions import EXTENSIONS, CpuidBits
 from staticgraph.backends.native.toolchain import FLAGS, GCC_FLAGS
 
 
@@ -21,45 +22,28 @@ class Processor:
         return self.cpu is not None and self.cpu.portable
 
 
-def _cpu(*macros: str) -> Cpu:
-    return replace(from_macros(macros), cache_bytes=USUAL_CACHE_BYTES)
-
-
 _WASI = "python -m ziglang cc -target wasm32-wasi -O2 -s -o model.wasm"
 PROCESSORS = {
     processor.name: processor
     for processor in (
         Processor("host", None),
-        Processor("x86-64-v3", _cpu("__AVX__", "__AVX2__", "__FMA__")),
-        Processor("aarch64", _cpu("__aarch64__")),
-        Processor("wasm32", _cpu(), _WASI, has_threads=False, may_have_32_bits=True),
-        Processor("portable", Cpu(registers=32, portable=True), "cc -std=c11 -O2", False, may_have_32_bits=True),
+        Processor("x86-64-v3", Cpu(("avx", "fma", "avx2"))),
+        Processor("aarch64", Cpu(("neon",))),
+        Processor("wasm32", Cpu(), _WASI, has_threads=False, may_have_32_bits=True),
+        Processor("portable", Cpu(("portable",)), "cc -std=c11 -O2", False, may_have_32_bits=True),
     )
 }
 
-# For each x86 extension, its bits in ECX of CPUID 1, in EBX of CPUID 7, and in XCR0.
-_X86_BITS = {
-    "avx": (1 << 28 | 1 << 27, 0, 0b110),
-    "fma": (1 << 12, 0, 0),
-    "avx2": (0, 1 << 5, 0),
-    "avx512f": (0, 1 << 16, 0b11100000),
-    "avx512dq": (0, 1 << 17, 0),
-    "avx512bw": (0, 1 << 30, 0),
-    "avx512vl": (0, 1 << 31, 0),
-}
 
-
-def _x86_extensions(cpu: Cpu) -> list[str]:
-    return {32: ["avx", "fma", "avx2"][: 3 if cpu.fused_multiply_add else 1], 64: [*_X86_BITS]}.get(
-        cpu.vector_bytes, []
-    )
+def _x86_extensions(cpu: Cpu) -> dict[str, CpuidBits]:
+    return {name: row.cpuid for name, row in EXTENSIONS.items() if name in cpu.features and row.cpuid is not None}
 
 
 def needed_features(cpu: Cpu) -> list[str]:
     """What a load asks an x86 processor for."""
-    names = ("BASIC_FEATURES", "LATER_FEATURES", "SAVED_REGISTERS")
-    masks = (sum(_X86_BITS[extension][place] for extension in _x86_extensions(cpu)) for place in range(len(names)))
-    return [f"#define SG_NEEDS_{name} {mask:#x}u" for name, mask in zip(names, masks, strict=True)]
+    needed = _x86_extensions(cpu).values()
+    masks = {register: sum(getattr(bits, register) for bits in needed) for register in CpuidBits._fields}
+    return [f"#define SG_NEEDS_{register.upper()} {mask:#x}u" for register, mask in masks.items()]
 
 
 def compiler_options(cpu: Cpu) -> str:
@@ -88,7 +72,9 @@ def compiler_options(cpu: Cpu) -> str:
 
 def with_instructions(code: str, processor: Processor, cpu: Cpu) -> str:
     """``code`` may use the vector instructions that it was planned for, whatever the compiler's flags."""
-    macro, names = ("__wasm__", ["simd128"]) if processor.name == "wasm32" else ("__x86_64__", _x86_extensions(cpu))
+    is_wasm = processor.name == "wasm32"
+    macro = "__wasm__" if is_wasm else "__x86_64__"
+    names = ["simd128"] if is_wasm else list(_x86_extensions(cpu))
     if not names:
         return code
     target = f'target("{",".join(names)}")'

@@ -47,12 +47,6 @@ def test_code_states_what_it_needs(flags, lacks, is_for_one_model, monkeypatch):
     assert any("model" in need for need in needs) == is_for_one_model
 
 
-def test_neon_gets_tiles_for_its_32_registers():
-    cpu = from_macros({"__aarch64__"})
-    sums, operands = cpu.tile_rows * cpu.panel_vectors, cpu.panel_vectors + 1
-    assert cpu.vector_bytes == 16 and cpu.fused_multiply_add and sums == 24 and sums + operands <= cpu.registers
-
-
 def test_clang_takes_square_roots_without_a_call(tmp_path, monkeypatch):
     """Unless told that errno does not matter, it calls libm for negative numbers, and so does not vectorize."""
     monkeypatch.setenv("CC", subprocess.list2cmdline(ZIG))

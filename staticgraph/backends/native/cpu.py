@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from staticgraph.backends.native.extensions import enabled_by
+from staticgraph.backends.native.microkernels import F32, Element, Microkernel, find_microkernel
+from staticgraph.errors import BackendError
 
 LINE_BYTES = 64
 PANEL_BYTES = 20 << 10  # Of b, that the microkernel reuses from the first-level cache.
@@ -44,33 +48,35 @@ PORTABLE_LIMITS = Limits(
 
 @dataclass(frozen=True)
 class Cpu:
-    vector_bytes: int = 16
-    registers: int = 16
-    fused_multiply_add: bool = False
+    features: tuple[str, ...] = ()  # Names from extensions.py, or "portable".
     cache_bytes: int = USUAL_CACHE_BYTES  # The second level, of one core.
-    portable: bool = (
-        False  # Plain C for little memory: one lane, one thread, no Winograd and no second copy of weights.
-    )
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "features", tuple(self.features))  # From a file, they come as a list.
+
+    @property
+    def portable(self) -> bool:
+        """Plain C for little memory: one lane, one thread, no Winograd and no second copy of weights."""
+        return "portable" in self.features
 
     @property
     def limits(self) -> Limits:
         return PORTABLE_LIMITS if self.portable else USUAL_LIMITS
 
     @property
-    def panel_vectors(self) -> int:
-        return 4 if self.registers == 32 else 2
+    def vector_bytes(self) -> int:
+        return self.microkernel(F32).vector_bytes
 
-    @property
-    def tile_rows(self) -> int:
-        """Without fused multiply-adds, each product needs a register of its own."""
-        return 6 if self.fused_multiply_add else 5
+    def microkernel(self, operand: Element) -> Microkernel:
+        row = find_microkernel(self.features, operand.c_type)
+        if row is None:
+            raise BackendError(f"the native backend has no microkernel for {operand.name} on this processor")
+        return row
 
 
 def from_macros(macros: Collection[str]) -> Cpu:
     """The processor that a compiler with these predefined macros builds for."""
-    vector_bytes = 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
-    wide = "__AVX512F__" in macros or "__aarch64__" in macros
-    return Cpu(vector_bytes, 32 if wide else 16, wide or "__FMA__" in macros, _cache_bytes())
+    return Cpu(enabled_by(macros), _cache_bytes())
 
 
 @functools.cache
@@ -91,30 +97,39 @@ def round_up(a: int, b: int) -> int:
 
 
 def even_block(total: int, most: int, unit: int = 1) -> int:
-    """The size, in whole ``unit``s and about ``most`` at most, that cuts ``total`` into the most equal blocks."""
+    """The size, in whole ``unit``s and about ``most`` at most, that divides ``total`` into the most equal blocks."""
     return round_up(ceil_div(total, ceil_div(total, max(unit, most // unit * unit))), unit)
 
 
 @dataclass(frozen=True)
 class Machine:
-    """A processor, as kernels of one element size see it."""
+    """A processor, as the kernels for one type of operand see it."""
 
     cpu: Cpu
-    itemsize: int
+    operand: Element
     threads: int
     winograd: bool = False  # Whether it may be used.
 
     @functools.cached_property
+    def microkernel(self) -> Microkernel:
+        return self.cpu.microkernel(self.operand)
+
+    @functools.cached_property
+    def itemsize(self) -> int:
+        """Of a sum."""
+        return self.microkernel.sum.itemsize
+
+    @functools.cached_property
     def lanes(self) -> int:
-        return 1 if self.cpu.portable else self.cpu.vector_bytes // self.itemsize
+        return self.microkernel.lanes
 
     @functools.cached_property
     def panel(self) -> int:
-        return self.lanes * self.cpu.panel_vectors
+        return self.lanes * self.microkernel.tile.vectors
 
     @property
     def tile_rows(self) -> int:
-        return self.cpu.tile_rows
+        return self.microkernel.tile.rows
 
     def vectors(self, count: int) -> int:
         return -(-count // self.lanes)
@@ -132,31 +147,24 @@ class Machine:
         return self.padded(count) if count * self.itemsize <= LINE_BYTES else self.odd_lines(count)
 
     def most_depth(self, columns: int) -> int:
-        return max(128, PANEL_BYTES // (min(self.panel, self.padded(columns)) * self.itemsize))
+        """The steps of a k block, whose panel of b stays in the nearest cache."""
+        return max(128, PANEL_BYTES // (min(self.panel, self.padded(columns)) * self.operand.itemsize))
 
     def threads_for(self, cycles: float) -> int:
         return max(1, min(self.threads, int(2 * cycles / PARALLEL_CYCLES)))
 
-    def _tiles(self, rows: int, columns: int) -> Iterator[tuple[int, int, int]]:
-        """The microkernel's register tiles: how many, of how many rows and vectors."""
-        panels, rest = divmod(self.vectors(columns), self.cpu.panel_vectors)
-        for vectors, count in ((self.cpu.panel_vectors, panels), (rest, min(rest, 1))):
-            height = self.cpu.tile_rows if vectors == self.cpu.panel_vectors else 8
-            full = max(0, ceil_div(rows - 8, height))
-            full += 4 < rows - full * height <= height
-            yield count * full, height, vectors
-            yield count * max(0, ceil_div(rows - full * height, 4)), 4, vectors
-
     def step_cycles(self, rows: int, columns: int) -> float:
-        """An estimate for one step of the depth, on a core that starts two multiply-adds in each cycle."""
-        return sum(
-            count * max(height * vectors / 2, (height + vectors) * 0.6, 4)
-            for count, height, vectors in self._tiles(rows, columns)
-        )
+        return self.microkernel.step_cycles(rows, self.vectors(columns))
 
     def product_cycles(self, rows: int, columns: int, depth: int) -> float:
-        overhead = sum(count * (16 + height * vectors) for count, height, vectors in self._tiles(rows, columns))
-        return self.step_cycles(rows, columns) * depth + overhead * (1 + depth // self.most_depth(columns))
+        k_blocks = 1 + depth // self.most_depth(columns)
+        overhead = self.microkernel.tile_cycles(rows, self.vectors(columns))
+        return self.step_cycles(rows, columns) * depth + overhead * k_blocks
+
+    def lanewise_cycles(self, rows: int, vectors: int, steps: float, overhead: float) -> float:
+        """``overhead`` is for each tile."""
+        row = self.microkernel
+        return vectors * ceil_div(rows, row.narrow_rows) * (row.costs.lanewise_step * steps + overhead)
 
 
 class Scratch:

@@ -16,6 +16,7 @@ import sysconfig
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from staticgraph.backends.native.extensions import EXTENSIONS, enabled_by
 from staticgraph.files.cache import digest
 
 WINDOWS = sys.platform == "win32"
@@ -43,13 +44,6 @@ _LINK_FLAGS = (
     "-alternatename:_fltused=__ImageBase",  # Objects refer to it, and only a C runtime would read it.
 )
 
-# The instructions that code may use beyond the baseline, by NumPy's names, each with its name for a compiler.
-# They are those that NumPy can detect, so a machine without a compiler can tell whether it has them.
-EXTENSIONS = {
-    **{"SSE3": "sse3", "SSSE3": "ssse3", "SSE41": "sse4.1", "SSE42": "sse4.2", "POPCNT": "popcnt"},
-    **{"AVX": "avx", "F16C": "f16c", "FMA3": "fma", "AVX2": "avx2"},
-    **{name: name.lower() for name in ("AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ")},
-}
 _CHOOSES_PROCESSOR = ("-march=", "-mcpu=", "-target", "--target")
 _ADDS_NO_OTHER_INSTRUCTIONS = re.compile(r"-m(arch|cpu)=(x86.64(.v[234])?|armv8-a|baseline)$|-m(no-|tune=|prefer-)")
 _SIGNS_OF_A_MODEL = ("__PCLMUL__", "__SSE4A__", "__ARM_FEATURE_CRC32")  # No general level has them.
@@ -111,7 +105,7 @@ def processor_flags(given: Iterable[str], is_zig: bool) -> tuple[str, ...]:
     """For this processor's vectors, in code that runs on any other that has them too."""
     if any(flag.startswith(_CHOOSES_PROCESSOR) for flag in given):
         return ()
-    flags = tuple(f"-m{flag}" for name, flag in EXTENSIONS.items() if name in features())
+    flags = tuple(f"-m{name}" for name, extension in EXTENSIONS.items() if extension.detected_as in features())
     if "-mavx2" in flags:  # A prefetch that takes the line from other cores. The few without it ignore it.
         flags += ("-mprfchw",)
     if is_zig and not WINDOWS:  # It builds for this very model by default, and takes -mtune as the choice of one.
@@ -127,7 +121,7 @@ def is_target_of(macros: Collection[str]) -> bool:
 
 def needs_of(macros: Collection[str], given: Iterable[str]) -> tuple[str, ...]:
     """What it takes to run a compiler's code. With instructions that cannot be detected, that is this very model."""
-    detected = [name for name, flag in EXTENSIONS.items() if f"__{flag.upper().replace('.', '_')}__" in macros]
+    detected = filter(None, (EXTENSIONS[name].detected_as for name in enabled_by(macros)))
     chosen = any(re.match(r"-m\w", flag) and not _ADDS_NO_OTHER_INSTRUCTIONS.match(flag) for flag in given)
     return (SYSTEM, *detected, *([_model()] if chosen or any(sign in macros for sign in _SIGNS_OF_A_MODEL) else []))
 

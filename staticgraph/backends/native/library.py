@@ -49,14 +49,14 @@ _compiles = 0
 
 
 @functools.cache
-def _surroundings(header: str, real: str | None, cpu: Cpu) -> str:
-    return digest(compose([Unit("", header, real=real)], cpu))
+def _surroundings(header: str, operand: str | None, cpu: Cpu) -> str:
+    return digest(compose([Unit("", header, operand=operand)], cpu))
 
 
 @functools.lru_cache(maxsize=4096)
 def source_key(unit: Unit, cpu: Cpu) -> str:
     """Of all the text that a compiler reads for this function. Code with an equal key means the same in any release."""
-    return digest(_surroundings(unit.header, unit.real, cpu), unit.symbol, unit.text)
+    return digest(_surroundings(unit.header, unit.operand, cpu), unit.symbol, unit.text)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,7 +88,7 @@ def _bundles(units: Sequence[Unit]) -> list[list[Unit]]:
     """Each driver alone and first, since they take longest. Generated functions are dealt out evenly."""
     bundles = [[unit] for unit in units if not unit.text]
     for vector in (True, False):
-        alike = sorted((u for u in units if u.text and (u.real is not None) == vector), key=lambda u: -len(u.text))
+        alike = sorted((u for u in units if u.text and (u.operand is not None) == vector), key=lambda u: -len(u.text))
         count = max(-(-len(alike) // MOST_BUNDLE), min(2 * usable_cores(), -(-len(alike) // LEAST_BUNDLE)))
         bundles += [alike[start::count] for start in range(count)]
     return bundles
@@ -99,7 +99,7 @@ def _build(bundle: Sequence[Unit], toolchain: Toolchain, folder: Path, cache: Di
     source = folder / f"{digest(text)[:12]}.c"
     source.write_text(text, encoding="utf-8")
     built = source.with_suffix(host.LIBRARY_SUFFIX)
-    toolchain.build(source, built, contract=bundle[0].real is not None)
+    toolchain.build(source, built, contract=bundle[0].operand is not None)
     data = built.read_bytes()
     cache.store((_key(unit, toolchain) for unit in bundle), data)
     return from_bytes(data)

@@ -12,6 +12,7 @@ from staticgraph.backends.native.convolution.gradient import GradientKernel
 from staticgraph.backends.native.cpu import Machine
 from staticgraph.backends.native.image import Builder
 from staticgraph.backends.native.loops import LoopKernel
+from staticgraph.backends.native.microkernels import F32, F64
 from staticgraph.backends.native.put import FirstEqualKernel, PutKernel
 from staticgraph.backends.native.rows import RowKernel
 from staticgraph.backends.native.scatter import ScatterKernel
@@ -48,7 +49,7 @@ def machine_for(node: Tensor, machine: Machine) -> Machine:
     dtype = node.op.result(0, node).dtype if isinstance(node.op, Several) else node.dtype
     # Whoever asks for float64 wants its accuracy.
     winograd = machine.winograd and dtype == FLOAT32 and not machine.cpu.portable
-    return _machine(machine.cpu, max(4, dtype.itemsize), machine.threads, winograd)
+    return _machine(machine.cpu, F64 if dtype.itemsize == 8 else F32, machine.threads, winograd)
 
 
 _machine = functools.cache(Machine)

@@ -1,19 +1,27 @@
-"""C functions as text, and joining them with the headers that they need into one file."""
+"""C functions as text, and joining them with the headers that they need into one file.
+
+A file starts with the scalar code. Then it has one section for each type of operand. The headers of a section are
+templates: they are pasted anew, after the constants of that type's microkernel, and macros give their functions the
+type as a suffix. Two headers are printed: ``contract.h`` from contract.py, and ``microkernel.h`` from a row of
+microkernels.py.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
 from staticgraph.backends.native.contract import contract_header
 from staticgraph.backends.native.cpu import Cpu
+from staticgraph.backends.native.microkernels import Microkernel, Tile, find_microkernel
 from staticgraph.backends.native.unit import Unit
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _FUNCTION_NAME = r"^(?:SG_INLINE|SG_LOCAL|SG_EXPORT|static|typedef)[\w ]*? \*?(?!__)(\w+)(?:\(| __attribute__)"
-_DEFINED = re.compile(rf"{_FUNCTION_NAME}|^(?:}}|typedef \w+) (\w+);", re.MULTILINE)
+_TYPE_NAME = r"^(?:}|typedef \w+) (\w+)[;\[]"
+_DEFINED = re.compile(f"{_FUNCTION_NAME}|{_TYPE_NAME}", re.MULTILINE)
 # GCC ignores the standard pragma, and Clang ignores GCC's.
 _CONTRACT = """#if defined(__clang__)
 #pragma clang fp contract({0})
@@ -23,6 +31,57 @@ _CONTRACT = """#if defined(__clang__)
 #pragma STDC FP_CONTRACT OFF
 #endif
 """
+_TILE_LOOP = """SG_LOCAL void {name}(const product *p, sg_int first, sg_int end) {{
+    check_{kind}(p, first, end, {tile.rows});
+    {function}(p, first, end, {tile.rows}, {tile.vectors});
+}}"""
+
+
+def _constants(row: Microkernel) -> dict[str, object]:
+    return {
+        "SG_OPERAND": row.operand.c_type,
+        "SG_VECTOR_BYTES": row.vector_bytes,
+        "SG_PANEL_VECTORS": row.tile.vectors,
+        "SG_TILE_ROWS": row.tile.rows,
+        "SG_EDGE_ROWS": row.edge_rows,
+        "SG_MOST_TILE_ROWS": max(row.tile.rows, row.narrow_rows, row.edge_rows),
+        "SG_LANEWISE_VECTORS": len(row.lanewise_tiles),
+        "SG_DEPTH_INTERLEAVE": row.depth_interleave,
+        "SG_UNROLLED_STEPS": row.unrolled_steps,
+    }
+
+
+def _members(row: Microkernel, tile: Tile, indirect: str) -> dict[str, tuple[str, Tile]]:
+    """The kind and the tile of each member of a ``tile_loops``. ``indirect`` is "igemm" or "lanewise"."""
+    members = {"indirect": (indirect, tile), "indirect_edge": (indirect, tile._replace(rows=row.edge_rows))}
+    if indirect == "igemm":
+        members["direct"] = ("gemm", tile)
+    if indirect == "igemm" and tile == row.tile:
+        members["packing"] = ("packing", tile)
+        if row.lanes > 1:  # Portable C has no room for the code.
+            members["direct_shorter"] = ("gemm", tile._replace(rows=tile.rows - 1))
+    return members
+
+
+@functools.cache
+def _microkernel_header(row: Microkernel) -> str:
+    """Each tile loop is a function of its own, since together they leave GCC short of registers."""
+    types = row.operand.name if row.operand == row.sum else f"{row.operand.name}_{row.sum.name}"
+    loops: dict[str, str] = {}
+    lookups = []
+    for lookup, indirect, tiles in ("gemm", "igemm", row.gemm_tiles), ("lanewise", "lanewise", row.lanewise_tiles):
+        lookups.append(f"SG_INLINE tile_loops {lookup}_loops(const int vectors) {{")
+        for widest in tiles:
+            members = [f".height = {widest.rows}"]
+            for member, (kind, tile) in _members(row, widest, indirect).items():
+                if function := getattr(row.loops, kind):
+                    name = f"{kind}_{types}_{tile.rows}x{tile.vectors}"
+                    loops[name] = _TILE_LOOP.format(name=name, kind=kind, function=function, tile=tile)
+                    members.append(f".{member} = {name}")
+            lookups.append(f"    if (vectors == {widest.vectors}) return (tile_loops){{{', '.join(members)}}};")
+        lookups.append("    return (tile_loops){0};\n}")
+    opening = f'/* microkernel.h: printed from a row of microkernels.py. */\n#include "{row.loops.header}"'
+    return "\n".join([opening, *loops.values(), *lookups, ""])
 
 
 @functools.cache
@@ -32,36 +91,49 @@ def header_text(name: str) -> str:
     return (resources.files("staticgraph.backends.native") / "kernels" / name).read_text(encoding="utf-8")
 
 
-def with_includes(names: Iterable[str]) -> list[str]:
-    """Each header once, after those that it includes."""
-    found = (inner for name in names for inner in (*with_includes(_INCLUDE.findall(header_text(name))), name))
-    return list(dict.fromkeys(found))
+def with_includes(names: Iterable[str], row: Microkernel | None = None) -> dict[str, str]:
+    """The text of each header, once, after those that it includes."""
+    texts: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        text = _microkernel_header(row) if row and name == "microkernel.h" else header_text(name)
+        texts |= with_includes(_INCLUDE.findall(text), row)
+        texts[name] = text
+    return texts
 
 
-def _pasted(names: Iterable[str]) -> str:
-    return "\n".join(_INCLUDE.sub("", header_text(name)) for name in names)
+def _pasted(texts: Iterable[str]) -> str:
+    return "\n".join(_INCLUDE.sub("", text) for text in texts)
 
 
-def _vector_section(real: str, units: Sequence[Unit]) -> str:
-    """The headers for one element type. Their names get it as a suffix, so that two types can share a file."""
+def _with_macros(macros: Mapping[str, object], parts: Iterable[str]) -> str:
+    definitions = (f"#define {name} {value}" for name, value in macros.items())
+    return "\n".join([*definitions, *parts, *(f"#undef {name}" for name in macros), ""])
+
+
+def _section(operand: str, units: Sequence[Unit], cpu: Cpu) -> str:
+    row = find_microkernel(cpu.features, operand)  # Integers have none: they are only sorted and scattered.
     shared = with_includes(["kernel.h"])
-    headers = _pasted(name for name in with_includes(unit.header for unit in units) if name not in shared)
-    names = dict.fromkeys(first or second for first, second in _DEFINED.findall(headers))
-    renames = {"real": real} | {name: f"{name}_{real}" for name in names}
-    lines = [f"#define {old} {new}" for old, new in renames.items()]
-    return "\n".join([*lines, headers, *(unit.text for unit in units), *(f"#undef {old}" for old in renames), ""])
+    headers = with_includes((unit.header for unit in units), row)
+    own = _pasted(text for name, text in headers.items() if name not in shared)
+    macros = {"real": row.sum.c_type, **_constants(row)} if row else {"real": operand}
+    names = (function or type_name for function, type_name in _DEFINED.findall(own))
+    return _with_macros(macros | {name: f"{name}_{operand}" for name in names}, [own, *(unit.text for unit in units)])
 
 
 def compose(units: Iterable[Unit], cpu: Cpu, pragmas: bool = False) -> str:
     """One file that defines all ``units``. With ``pragmas`` it says itself where multiply-adds may fuse."""
     units = list(dict.fromkeys(units))
-    scalar = [unit for unit in units if unit.real is None]
-    parts = ["#define SG_PORTABLE" if cpu.portable else "", _CONTRACT.format("off") if pragmas else ""]
-    fuses = pragmas and not cpu.portable  # Portable C rounds alike on every processor.
-    parts += [_pasted(with_includes(["kernel.h", *(unit.header for unit in scalar)])), *(unit.text for unit in scalar)]
-    if reals := sorted({unit.real for unit in units if unit.real is not None}):
-        constants = {"VECTOR_BYTES": cpu.vector_bytes, "PANEL_VECTORS": cpu.panel_vectors, "TILE_ROWS": cpu.tile_rows}
-        parts += [_CONTRACT.format("fast") if fuses else "", *(f"#define SG_{k} {v}" for k, v in constants.items())]
-        parts += [_vector_section(real, [unit for unit in units if unit.real == real]) for real in reals]
-        parts.append(_CONTRACT.format("off") if fuses else "")
-    return "\n".join(parts)
+    scalar = [unit for unit in units if unit.operand is None]
+    operands = sorted({unit.operand for unit in units if unit.operand is not None})
+    sections = [_section(operand, [unit for unit in units if unit.operand == operand], cpu) for operand in operands]
+    if sections and pragmas and not cpu.portable:  # Portable C rounds alike on every processor.
+        sections = [_CONTRACT.format("fast"), *sections, _CONTRACT.format("off")]
+    return "\n".join(
+        [
+            "#define SG_PORTABLE" if cpu.portable else "",
+            _CONTRACT.format("off") if pragmas else "",
+            _pasted(with_includes(["kernel.h", *(unit.header for unit in scalar)]).values()),
+            *(unit.text for unit in scalar),
+            *sections,
+        ]
+    )

@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from staticgraph.backends.native.cpu import Cpu, Machine
 from staticgraph.backends.native.lowerings import HEAVY, Lowering, builder_of, machine_for
+from staticgraph.backends.native.microkernels import F32
 from staticgraph.backends.options import CompileOptions
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.program import Kernel, Program
@@ -36,7 +37,7 @@ class NativeTarget(Target):
 
     @property
     def machine(self) -> Machine:
-        return Machine(self.cpu, 4, self.threads, self._winograd)
+        return Machine(self.cpu, F32, self.threads, self._winograd)
 
     @property
     def cache_bytes(self) -> int:

@@ -11,23 +11,23 @@ from staticgraph.files.cache import digest
 class Unit:
     """A function: the ``text`` that defines it, or none if ``header`` does.
 
-    ``real`` is the element type of vector code, for which the headers are templates.
+    ``operand`` is the C type for which the headers of vector code are templates. It chooses the microkernel.
     """
 
     symbol: str
     header: str
     text: str = ""
-    real: str | None = None
+    operand: str | None = None
 
 
-def generated(stem: str, text: str, header: str = "scalar_wide.h", real: str | None = None) -> Unit:
+def generated(stem: str, text: str, header: str = "scalar_wide.h", operand: str | None = None) -> Unit:
     """``text`` calls its function ``@``. Equal code gets the same name, so equal layers share it."""
-    symbol = f"{stem}_{digest(text, real or '')[:12]}"
-    return Unit(symbol, header, text.replace("@", symbol), real)
+    symbol = f"{stem}_{digest(text, operand or '')[:12]}"
+    return Unit(symbol, header, text.replace("@", symbol), operand)
 
 
-def driver(header: str, function: str, real: str) -> Unit:
-    return Unit(f"{function}_{real}", header, real=real)
+def driver(header: str, function: str, operand: str) -> Unit:
+    return Unit(f"{function}_{operand}", header, operand=operand)
 
 
 RUNTIME = Unit("sg_run", "pool.h")

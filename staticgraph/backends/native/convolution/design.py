@@ -103,7 +103,7 @@ def _box_cycles(problem: Problem, design: Design, box: Box) -> float:
     cycles += blocks * box.move_cycles(box.extent_out, machine.vectors(held.out_pitch))
     if design.lanewise:
         vectors = machine.vectors(design.group_block) * problem.out_channels
-        cycles += vectors * ceil_div(box.tiles, 8) * (5 * depth * problem.taps + 30 * phases)
+        cycles += machine.lanewise_cycles(box.tiles, vectors, depth * problem.taps, 30 * phases)
         cycles += 0.4 * (held.image * (depth > 1) + held.results * (problem.out_channels > 1))
         return cycles + spill_cycles(2 * held.total * item, held.total * item, machine)
     if not design.winograd:
@@ -161,7 +161,8 @@ def winograd_tiles(problem: Problem) -> list[Ints]:
 def group_blocks(problem: Problem) -> list[int]:
     """For narrow groups."""
     lanes = problem.machine.lanes
-    if problem.groups == 1 or problem.out_channels >= 2 * lanes or problem.in_channels > 64:
+    is_narrow = problem.groups > 1 and problem.out_channels < 2 * lanes and problem.in_channels <= 64
+    if not is_narrow or not problem.machine.microkernel.lanewise_tiles:
         return []
     return sorted({even_block(problem.groups, most, lanes) for most in (16, 64, 128)})
 

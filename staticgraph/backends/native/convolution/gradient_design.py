@@ -107,7 +107,7 @@ def cycles(problem: Problem, design: GradientDesign, box: Box) -> float:
     else:
         filled = math.prod(sweep.positions for sweep in problem.sweeps) / box.count
         if design.lanewise:
-            each += machine.vectors(design.group_block) * outputs * ceil_div(rows, 8) * (5 * filled + 40)
+            each += machine.lanewise_cycles(rows, machine.vectors(design.group_block) * outputs, filled, 40)
             each += 0.4 * (held.image * (inputs > 1) + held.gradient * (outputs > 1))
         else:
             each += machine.product_cycles(rows, outputs, round(filled)) * (1 + 0.5 / box.positions[-1])

@@ -8,7 +8,7 @@
 SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const real *filters, real *results,
                               sg_int columns, prefetch_queue *prefetches) {
     const sg_int *phase = p->direct.phase_table;
-    product m = between(&p->direct.a_rows, &p->direct.c_rows);
+    product m = product_of_rows(&p->direct.a_rows, &p->direct.c_rows);
     m.a = image, m.rows = p->rows;
     m.a_step = p->lanewise ? p->group_block : 1, m.depth = p->direct.depth, m.prefetches = prefetches;
     m.b_step = p->lanewise ? LANES : WHOLE_VECTORS(columns), m.b_across = p->filters.taps * p->filters.depth * LANES;

@@ -28,7 +28,7 @@ static void add_direct(const sg_gradient *p, const gradient_item *it, const box_
     const sg_int rows = it->in_count * p->taps, step = p->lanewise ? LANEWISE_COLUMNS : PANEL;
     sg_int x = p->output.axes - 1;
     sg_int a_lines[SG_LISTED_ROWS], b_lines[SG_LISTED_ROWS], index[SG_AXES] = {0};
-    product m = it->in_count < p->in_block ? between(&d->short_a_rows, &d->short_c_rows) : between(&d->a_rows, &d->c_rows);
+    product m = it->in_count < p->in_block ? product_of_rows(&d->short_a_rows, &d->short_c_rows) : product_of_rows(&d->a_rows, &d->c_rows);
     m.a_taps = a_lines, m.b_taps = b_lines, m.a_step = d->in_steps[x], m.b_step = d->out_steps[x];
     m.rows = rows, m.depth = b->high[x], m.accumulate = 1, m.prefetches = prefetches, m.b_across = LANES;
     /* Lines that follow each other in both boxes are one line. */

@@ -38,9 +38,17 @@
 #pragma clang diagnostic ignored "-Wpass-failed"
 #endif
 
-/* Before a loop of a few turns. Given a count, Clang would unroll it before inlining has fixed its bounds, and leave a
- * tile's sums in memory. Sanitizers take minutes over unrolled code, so they set SG_ROLLED. */
-#if !defined(SG_GNU_C) || defined(SG_ROLLED)
+/* The runs under the sanitizers define SG_CHECKED. */
+#ifdef SG_CHECKED
+#include <assert.h>
+#define SG_ASSERT(condition) assert(condition)
+#else
+#define SG_ASSERT(condition) ((void)sizeof(!(condition)))
+#endif
+
+/* Before a loop of a few iterations. Given a count, Clang would unroll it before inlining has fixed its bounds, and
+ * leave a tile's sums in memory. Sanitizers would take minutes over unrolled code. */
+#if !defined(SG_GNU_C) || defined(SG_CHECKED)
 #define UNROLLED
 #elif defined(__clang__)
 #define UNROLLED _Pragma("clang loop unroll(full)")

@@ -1,6 +1,6 @@
 /* scatter.h: y[index[i]] += x[i]. The indices are sorted first, so each row is summed by one thread, in order and
  * in float64. load reads x, and second_load the indices. */
-#include "vector.h"
+#include "kernel.h"
 
 static void scatter_task(const sg_kernel *k, sg_int slot, sg_int thread SG_UNUSED) {
     const sg_scatter *p = k->params;

@@ -1,4 +1,4 @@
-/* vector.h: the vector type. The includer defines `real`, SG_VECTOR_BYTES and SG_PANEL_VECTORS.
+/* vector.h: the vector type. source.py defines `real`, SG_VECTOR_BYTES and SG_PANEL_VECTORS from the microkernel's row.
  * This header and those that build on it may be compiled with fused multiply-adds.
  *
  * With SG_PORTABLE a vector is one `real`. Drivers serve both if they compare through MASK or CHOOSE, and index by LANE. */
