@@ -1,14 +1,14 @@
 """What ``model.onnx`` says of itself in its metadata: its classes, and how a picture becomes its input."""
 
-from __future__ import annotations
-
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import onnx
+from pydantic import StrictStr
 
+from staticgraph.cli.schema import Finite, parse
 from staticgraph.data import Dataset
 from staticgraph.errors import FormatError
 
@@ -22,6 +22,16 @@ class Description:
     black: float  # The input values of the darkest and the brightest pixel.
     white: float
     gives_probabilities: bool
+
+
+@dataclass(frozen=True)
+class _Entries:
+    """Those that are read back. The others are for people and other programs."""
+
+    classes: tuple[StrictStr, ...] | None
+    black: Finite
+    white: Finite
+    scores: Literal["logits", "probabilities"]
 
 
 def value_range(data: Dataset) -> tuple[float, float]:
@@ -58,13 +68,9 @@ def read_description(model: onnx.ModelProto, path: Path) -> Description | None:
     try:
         stored, names = json.loads(entries[PREPROCESSING_KEY]), json.loads(entries.get(CLASSES_KEY, "null"))
         if (version := stored["version"]) == VERSION:
-            black, white, scores = float(stored["black"]), float(stored["white"]), stored["scores"]
-            if not math.isfinite(white - black) or scores not in ("logits", "probabilities"):
-                raise ValueError(f"{PREPROCESSING_KEY} makes no sense")
-            if names is not None and not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-                raise ValueError(f"{CLASSES_KEY} is no list of names")
-            return Description(None if names is None else tuple(names), black, white, scores == "probabilities")
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+            known = parse(_Entries, stored | {"classes": names})
+            return Description(known.classes, known.black, known.white, known.scores == "probabilities")
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise FormatError(f"{path}: its metadata is damaged ({type(error).__name__}: {error})") from None
     raise FormatError(
         f"{path}: got {PREPROCESSING_KEY} of version {version!r}, expected {VERSION}; upgrade staticgraph"

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ import onnx
 from staticgraph import checkpoint
 from staticgraph.cli.record import Record, encode_record
 from staticgraph.errors import FormatError
-from staticgraph.files.writing import unused
+from staticgraph.files.writing import move_over, unused
 from staticgraph.runtime.state import Variable, save_variables
 
 MODEL, STATE, REPORT = "model.onnx", "state.safetensors", "report.html"
@@ -130,9 +129,7 @@ class RunFolder:
             with filelock.SoftFileLock(self.path / LOCK, timeout=SECONDS_TO_WAIT):
                 self.place = self._own_place() or self._make_room()
                 for file in sorted(staging.iterdir()):
-                    if (target := self.place / file.name).exists():
-                        shutil.copymode(target, file)
-                    os.replace(file, target)
+                    move_over(file, self.place / file.name)
                 self._checkpoint = _identity(self.place / STATE)
             self._initial = {}
 

@@ -15,7 +15,7 @@ from staticgraph import nn
 from staticgraph.cli.description import value_range
 from staticgraph.cli.imported import Imported, are_probabilities, naming
 from staticgraph.cli.last_layer import Features, WithNewLayer, find_last_layer, probe_error
-from staticgraph.cli.record import NETWORKS, SCALINGS, Settings
+from staticgraph.cli.record import NETWORKS, SCALINGS, Scaling, Settings
 from staticgraph.data import Dataset
 from staticgraph.errors import ArgumentError, NumericsError, ShapeError
 from staticgraph.ir.dtypes import Array
@@ -76,7 +76,7 @@ BUILT_IN = dict(zip(NETWORKS, (_cnn, _resnet, _mlp), strict=True))
 @dataclass(frozen=True)
 class Classifier:
     network: nn.Module
-    scaling: str
+    scaling: Scaling
     shift: Array
     spread: Array
     gives_probabilities: bool = False
@@ -129,7 +129,7 @@ class _Trial:
         self.x, self.scalings = sg.input("x", ("batch", *data.x_train.shape[1:])), _scalings(data.x_train)
         self.rows = np.random.default_rng(0).permutation(len(data.x_train))[:SAMPLE_IMAGES]
 
-    def outputs(self, network: nn.Module) -> dict[str, Array]:
+    def outputs(self, network: nn.Module) -> dict[Scaling, Array]:
         """On the sample, under each scaling that is in question."""
         size, y = self.settings.batch_size, network(self.x)
         function, found = sg.compile([self.x], y, backend=self.backend), {}
@@ -173,7 +173,7 @@ class _Trial:
         return Classifier(WithNewLayer(body, features[best], self.data.classes), best, *self.scalings[best])
 
 
-def _usual_scaling(network: Imported, data: Dataset) -> str:
+def _usual_scaling(network: Imported, data: Dataset) -> Scaling:
     """A model that this command wrote scales its input itself."""
     known = network.description
     return "none" if known is not None and (known.black, known.white) == value_range(data) else "standard"

@@ -12,7 +12,7 @@ import staticgraph as sg
 from staticgraph.backends import NAMES
 from staticgraph.cli import export, info, plan, predict, train
 from staticgraph.cli.models import BUILT_IN
-from staticgraph.cli.record import AUGMENTATIONS, CHANNELS, SCALINGS, Settings
+from staticgraph.cli.record import AUGMENTATIONS, CHANNELS, SCALINGS, USUAL
 from staticgraph.data.pictures import RESAMPLINGS
 from staticgraph.data.request import LARGEST_SIDE
 from staticgraph.exporters.c_export.processors import PROCESSORS
@@ -86,7 +86,7 @@ def _path(text: str) -> Path:
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
     # Settings default to None, so that a resumed run can tell which of them were given.
-    usual, add = Settings(), parser.add_argument
+    add = parser.add_argument
     add("--data", type=_path, metavar="PATH", help="a folder of pictures or IDX files, or an .npz (default: digits)")
     add(
         "--image-size",
@@ -94,11 +94,11 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         metavar="N|HxW",
         help="what the images are stretched to (default: by the data)",
     )
-    add("--model", metavar="NAME_OR_ONNX", help=f"{', '.join(BUILT_IN)} or an ONNX file (default: {usual.model})")
-    add("--epochs", type=_count, metavar="N", help=f"passes over the data, in all (default: {usual.epochs})")
-    add("--batch-size", type=_count, metavar="N", help=f"images in a step, on all ranks (default: {usual.batch_size})")
-    add("--lr", type=_rate, metavar="RATE", help=f"Adam's highest learning rate (default: {usual.lr})")
-    add("--seed", type=_whole, metavar="N", help=f"fixes all that is random (default: {usual.seed})")
+    add("--model", metavar="NAME_OR_ONNX", help=f"{', '.join(BUILT_IN)} or an ONNX file (default: {USUAL.model})")
+    add("--epochs", type=_count, metavar="N", help=f"passes over the data, in all (default: {USUAL.epochs})")
+    add("--batch-size", type=_count, metavar="N", help=f"images in a step, on all ranks (default: {USUAL.batch_size})")
+    add("--lr", type=_rate, metavar="RATE", help=f"Adam's highest learning rate (default: {USUAL.lr})")
+    add("--seed", type=_whole, metavar="N", help=f"fixes all that is random (default: {USUAL.seed})")
     add("--validation", type=_share, metavar="SHARE", help="hold out this share, and export the best epoch on it")
     add("--patience", type=_count, metavar="N", help="stop after N epochs without a better validation score")
     add("--augment", nargs="?", const="both", choices=AUGMENTATIONS, help="flip and shift the images at random")

@@ -21,7 +21,7 @@ from staticgraph.cli.imported import Imported
 from staticgraph.cli.last_layer import WithNewLayer
 from staticgraph.cli.mistakes import worst_class
 from staticgraph.cli.models import BUILT_IN, make_classifier
-from staticgraph.cli.record import Record, Settings, damaged, read_record
+from staticgraph.cli.record import USUAL, Record, Settings, damaged, read_record
 from staticgraph.cli.report import report
 from staticgraph.cli.trainer import Trainer, deferred_signals
 from staticgraph.data import Dataset
@@ -29,6 +29,7 @@ from staticgraph.data.dataset import holds_pictures, read
 from staticgraph.data.request import Request
 from staticgraph.errors import ArgumentError, FormatError
 from staticgraph.files.text import format_bytes, format_shape, printable, shortened
+from staticgraph.files.writing import replace_file
 
 DIGITS_TITLE = "handwritten digits (Alpaydin and Kaynak, CC BY 4.0)"
 MOST_NAMES_SHOWN = 50
@@ -190,7 +191,7 @@ def _export(trainer: Trainer, path: Path) -> None:
     model = sg.export_onnx(trainer.model, path)
     description = Description(data.class_names, *value_range(data), classifier.gives_probabilities)
     describe(model, description, data.x_train.shape[1:], classifier.scaling)
-    path.write_bytes(model.SerializeToString())
+    replace_file(path, model.SerializeToString())
 
 
 def _finish(trainer: Trainer, folder: RunFolder, profile: sg.Profile, title: str, note: str) -> dict[str, Any]:
@@ -221,7 +222,7 @@ def _finish(trainer: Trainer, folder: RunFolder, profile: sg.Profile, title: str
     with folder.writing() as staging:
         _export(trainer, staging / MODEL)
         text = report(title, note, figures, record, trainer.data, verdict, profile)
-        (staging / REPORT).write_text(text, encoding="utf-8")
+        replace_file(staging / REPORT, text.encode())
     _say(f"worst class: {worst}, with {right:,} of {total:,} test images right")
     return results
 
@@ -230,7 +231,7 @@ def _start(args: argparse.Namespace, folder: RunFolder) -> Trainer:
     """A trainer at the run's last step."""
     stored = folder.resume() if args.resume else None
     earlier = None if stored is None else read_record(args.out / STATE, stored.metadata, base_of(args.out))
-    settings = _settings(args, Settings() if earlier is None else earlier.settings)
+    settings = _settings(args, USUAL if earlier is None else earlier.settings)
     model = _find_model(args, settings.model, earlier)
     trainer = _prepare(args, earlier, settings, model)
     if stored is not None:

@@ -144,10 +144,10 @@ class Trainer:
     def _note(self, loss: float, accuracy: float) -> None:
         record, window = self.record, max(5, math.ceil(self.steps_in_epoch / POINTS_IN_AN_EPOCH))
         self._check_finite(loss)
-        if record.step % self.steps_in_epoch % window == 0:
-            record.training.append([record.step, 0, 0.0, 0.0])
+        starts_a_row = record.step % self.steps_in_epoch % window == 0
+        _, steps, summed_loss, summed_accuracy = (0, 0, 0.0, 0.0) if starts_a_row else record.training.pop()
         record.step += 1
-        record.training[-1] = [old + new for old, new in zip(record.training[-1], (1, 1, loss, accuracy), strict=True)]
+        record.training.append((record.step, steps + 1, summed_loss + loss, summed_accuracy + accuracy))
 
     def _show(self, bar: tqdm[NoReturn]) -> None:
         _, steps, loss, accuracy = self.record.training[-1]
@@ -164,7 +164,7 @@ class Trainer:
         else:
             name, rows, (loss, accuracy) = "validation", record.validating, self._score(data.x_val, data.y_val)[:2]
         self._check_finite(loss)
-        rows.append([loss, accuracy])
+        rows.append((loss, accuracy))
         if record.best_epoch == record.epochs_done:
             write_variables({copy: variable.value for variable, copy in self.best.items()})
         bar.write(f"epoch {record.epochs_done}: {name} loss {loss:.4f}, {name} accuracy {accuracy:.4f}")

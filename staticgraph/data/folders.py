@@ -8,9 +8,10 @@ import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from staticgraph.data.formats import WHAT_IS_READ, reading, refuse_table
+from staticgraph.data.formats import WHAT_IS_READ, refuse_table
 from staticgraph.data.picture_files import is_picture
 from staticgraph.errors import FormatError
+from staticgraph.files.arrays import reading
 
 SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test|testing|eval|evaluation"}
 SPLIT_ENDINGS = "s|sets?|data|dataset|images?|imgs?|pics|files|dir|folder|split"

@@ -6,16 +6,13 @@ import gzip
 import os
 import re
 import struct
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from staticgraph.errors import FormatError
-from staticgraph.files.arrays import DAMAGE, Header, read_npy_header, read_values
+from staticgraph.files.arrays import Header, is_zip, open_npz, read_values, reading
 from staticgraph.ir.dtypes import Array
 
 # Each array of a data set, with its split and its content.
@@ -26,6 +23,10 @@ PARTS = {
     "y_test": ("test", "labels"),
 }
 KEY_WORDS = {"images": "x|images?|imgs?|data", "labels": "y|labels?|targets?"}
+DTYPES = {  # NumPy's kinds of dtype, and how a message names them.
+    "images": ("biuf", "numbers"),
+    "labels": ("biufSU", "numbers or text; save it after .astype(int) or .astype(str)"),
+}
 IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 IDX_NAME = re.compile(r"(.*[-_.])?(train|test|t10k)[-_.](image|label)s?(?:[-_.]idx\d?)?(?:[-_.]ubyte)?(?:\.gz)?")
 WHAT_IS_READ = "labelled images: a folder with a subfolder of pictures for each class, IDX files, or an .npz file"
@@ -36,21 +37,6 @@ TABLE_NAME = re.compile(r".*\.(csv|tsv|tab|xls[xmb]?|ods|numbers|parquet|feather
 class Stored(NamedTuple):
     source: str  # How a message names it.
     array: Array
-
-
-@contextmanager
-def reading(source: object) -> Iterator[None]:
-    """Turn any failure to read into a ``FormatError`` that names ``source``."""
-    try:
-        yield
-    except FormatError:
-        raise
-    except (EOFError, struct.error):
-        raise FormatError(f"{source}: the file is truncated") from None
-    except DAMAGE as error:
-        raise FormatError(f"{source}: the file is damaged ({error})") from None
-    except OSError as error:
-        raise FormatError(f"{source}: cannot be read ({error.strerror or error})") from None
 
 
 def refuse_table(path: str | Path) -> None:
@@ -100,15 +86,6 @@ def read_idx_files(folder: Path, files: list[Path]) -> dict[str, Stored]:
     return {part: _read_idx(path) for part, path in paths.items()}
 
 
-def _read_npy(source: str, archive: zipfile.ZipFile, member: str, may_be_text: bool) -> Stored:
-    with reading(source), archive.open(member) as stream:
-        header = read_npy_header(stream)
-        if header.dtype.kind not in ("biufSU" if may_be_text else "biuf"):
-            advice = " or text; save it after .astype(int) or .astype(str)" if may_be_text else ""
-            raise FormatError(f"{source}: got dtype {header.dtype}, expected numbers{advice}")
-        return Stored(source, read_values(source, stream, header))
-
-
 def _find_key(path: Path, keys: list[str], part: str) -> str:
     split, content = PARTS[part]
     for usual in (part, part.capitalize(), f"{split}_{part[0]}", f"{split}_{content}"):
@@ -126,19 +103,15 @@ def _find_key(path: Path, keys: list[str], part: str) -> str:
 
 
 def read_npz(path: Path) -> dict[str, Stored]:
-    with reading(path), path.open("rb") as file:
-        if file.read(2) != b"PK":
+    if not is_zip(path):
+        refuse_table(path)
+        raise FormatError(f"{path}: not an .npz file; expected {WHAT_IS_READ}; {FOR_TABLES}")
+    with open_npz(path) as npz:
+        if not any(name.endswith(".npy") or name in PARTS for name in npz.archive.namelist()):
             refuse_table(path)
-            raise FormatError(f"{path}: not an .npz file; expected {WHAT_IS_READ}; {FOR_TABLES}")
-        if not zipfile.is_zipfile(file):
-            raise FormatError(f"{path}: the file is truncated or damaged; it has no index at its end")
-        with zipfile.ZipFile(file) as archive:
-            if not any(name.endswith(".npy") or name in PARTS for name in archive.namelist()):
-                refuse_table(path)
-                raise FormatError(f"{path}: got an archive without arrays; unpack it, and give the folder")
-            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-            stored = {}
-            for part, (_, content) in PARTS.items():
-                key = _find_key(path, list(members), part)
-                stored[part] = _read_npy(f"{path} ({key})", archive, members[key], may_be_text=content == "labels")
-            return stored
+            raise FormatError(f"{path}: got an archive without arrays; unpack it, and give the folder")
+        stored = {}
+        for part, (_, content) in PARTS.items():
+            key = _find_key(path, list(npz.members), part)
+            stored[part] = Stored(npz.source(key), npz.read(key, *DTYPES[content]))
+        return stored

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import os
 import re
 import struct
@@ -10,13 +11,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from staticgraph.errors import FormatError
 
 MOST_PIXELS = 120_000_000
+SIGNATURE_BYTES = 16  # Pillow tells a format by so many.
 # Pillow knows more, but those are rarely pictures to learn from, and for EPS it would start another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM", "TGA", "HEIF", "JXL")
 READ_SUFFIXES = "jpg jpeg jpe jfif mpo png apng webp bmp gif tif tiff avif jp2 j2k ppm pgm pbm pnm tga".split()
@@ -24,10 +25,9 @@ PLUGIN_SUFFIXES = "heic heif hif jxl".split()  # Pictures all the same, so they 
 # What Pillow raises for a file that it cannot read, whether that is damaged or only of a rare kind.
 FAILURES = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, LookupError, struct.error)
 # Only these of its messages show damage. A sound JPEG in a rare coding is a "broken data stream" too.
-SIGNS_OF_DAMAGE = re.compile("truncated|not enough|checksum|broken PNG|missing dimensions", re.IGNORECASE)
-END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND", "GIF": b"\0;", "JPEG2000": b"\xff\xd9"}
-TIFF_ORDERS: dict[bytes, Literal["little", "big"]] = {b"II*\0": "little", b"MM\0*": "big"}
-TIFF_TAG_BYTES = 12
+SIGNS_OF_DAMAGE = re.compile(
+    "truncated|not enough|checksum|broken PNG|missing dimensions|could not create decoder|BMFF parsing", re.IGNORECASE
+)
 
 
 @contextmanager
@@ -76,28 +76,30 @@ def is_picture(path: str) -> bool:
 def _format_of(content: bytes) -> str | None:
     for name in _formats():
         accepts = Image.OPEN[name][1]
-        if accepts is not None and accepts(content[:16]):
+        if accepts is not None and accepts(content[:SIGNATURE_BYTES]):
             return name
     return None
 
 
-def _plugins_complaint(path: str, kind: str) -> Exception | None:
+class _WatchedStream(io.BytesIO):
+    """Notes whether its reader wanted bytes beyond the end. Only a decoder's whole block may come up short."""
+
+    ran_out = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        if len(data) < (size or 0) and (not data or (size or 0) < ImageFile.MAXBLOCK):
+            self.ran_out = True
+        return data
+
+
+def _plugins_complaint(stream: _WatchedStream, kind: str) -> Exception | None:
     """``Image.open`` hides why the format's own plugin gave up."""
     try:
-        with open(path, "rb") as file:
-            Image.OPEN[kind][0](file, "")
+        Image.OPEN[kind][0](stream, "").load()
     except FAILURES as error:
         return error
     return None
-
-
-def _lacks_its_end(content: bytes, kind: str | None) -> bool:
-    if content.startswith(b"RIFF"):
-        return len(content) < 8 + int.from_bytes(content[4:8], "little")
-    if order := TIFF_ORDERS.get(content[:4]):  # Its table of tags must be whole.
-        start = int.from_bytes(content[4:8], order)
-        return len(content) < start + 2 + TIFF_TAG_BYTES * int.from_bytes(content[start : start + 2], order)
-    return END_MARKS.get(kind or "", b"") not in content
 
 
 def _cause(path: str, error: Exception) -> str:
@@ -109,16 +111,18 @@ def _cause(path: str, error: Exception) -> str:
         return f"cannot be read ({refusal.strerror})"
     if not content:
         return "the file is empty"
-    kind = _format_of(content)
-    if _lacks_its_end(content, kind):
-        return "the picture is cut short"
-    if isinstance(error, UnidentifiedImageError):
-        if _suffix(path) in PLUGIN_SUFFIXES:
-            return "Pillow cannot read this format; convert it to JPEG or PNG"
-        if kind is None:
-            return "the file is not a picture, or it has a format that is not read"
-        error = _plugins_complaint(path, kind) or error
-    if SIGNS_OF_DAMAGE.search(str(error)):
+    kind, is_unidentified = _format_of(content), isinstance(error, UnidentifiedImageError)
+    if kind is not None:
+        stream = _WatchedStream(content)
+        error = _plugins_complaint(stream, kind) or error
+        if stream.ran_out:
+            return "the picture is cut short"
+    if _suffix(path) in PLUGIN_SUFFIXES and is_unidentified:
+        return "Pillow cannot read this format; convert it to JPEG or PNG"
+    if kind is None and is_unidentified:
+        other_cause = "is cut short" if len(content) < SIGNATURE_BYTES else "has a format that is not read"
+        return f"the file is not a picture, or it {other_cause}"
+    if SIGNS_OF_DAMAGE.search(str(error)) or (kind == "JPEG2000" and "broken data stream" in str(error)):
         return f"the picture is cut short or damaged ({error})"
     return f"Pillow cannot read this {kind or 'picture'} ({error}); save it again as JPEG or PNG, or remove it"
 

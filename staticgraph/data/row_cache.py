@@ -13,7 +13,6 @@ import os
 import re
 import shutil
 import tempfile
-import time
 import zlib
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
@@ -22,16 +21,16 @@ from typing import IO, Any
 import numpy as np
 
 from staticgraph.errors import FormatError
-from staticgraph.files.cache import DiskCache, digest, evict, remove
+from staticgraph.files.cache import DiskCache, digest, evict, private_draft
 from staticgraph.files.text import format_bytes
+from staticgraph.files.writing import remove
 from staticgraph.ir.dtypes import Array
 
 VERSION = "2"  # Part of each entry's name. Raise it when the layout or the decoding changes.
 TAG = np.dtype([("stamp", "V16"), ("crc", "<u4")])
 # A writable map counts against the memory that a process may have, even while nothing is written.
 MOST_WRITABLE_BYTES = 1 << 28
-SECONDS_IN_USE = 3600  # Another process may still be writing a file as young as this.
-# The cache folder may be one that also holds the user's files.
+# The cache folder may be one that also holds the user's files. Drafts of earlier releases end in .partial.
 OWN_NAME = re.compile(r"[0-9a-f]{16,}-\w+\.(rows|partial)")
 
 Reader = Callable[[list[str]], Generator[Any, None, None]]
@@ -80,28 +79,23 @@ class RowCache:
             )
         earlier, tags = list(folder.glob(f"{self.family}-*.rows")), np.zeros(len(files), TAG)
         missing = [place for place, mark in enumerate(stamps) if mark not in known]
-        handle, partial = tempfile.mkstemp(".partial", f"{self.family}-", folder)
-        try:
-            with os.fdopen(handle, "wb") as file:
+        with private_draft(folder) as draft:
+            try:
                 for place, mark in enumerate(stamps):
                     if mark in known:
-                        self._write(file, tags, place, mark, known[mark])
+                        self._write(draft.file, tags, place, mark, known[mark])
                 with contextlib.closing(read([files[place] for place in missing])) as rows:
                     for place, row in zip(missing, rows, strict=True):
-                        self._write(file, tags, place, stamps[place], row)
-        finally:
-            entry = folder / f"{self.family}-{digest(tags.tobytes())}.rows"
-            try:
-                with open(partial, "r+b") as file:
-                    file.seek(len(files) * self.row_bytes)
-                    file.write(tags.tobytes())
-                os.replace(partial, entry)
+                        self._write(draft.file, tags, place, stamps[place], row)
             finally:
-                Path(partial).unlink(missing_ok=True)
-            for outdated in set(earlier) - {entry}:
-                remove(outdated)
+                entry = folder / f"{self.family}-{digest(tags.tobytes())}.rows"
+                draft.file.seek(len(files) * self.row_bytes)
+                draft.file.write(tags.tobytes())
+                draft.publish(entry)
+                for outdated in set(earlier) - {entry}:
+                    remove(outdated)
         if self.evicts:
-            _evict(folder, entry)
+            evict(folder, lambda path: path != entry and bool(OWN_NAME.fullmatch(path.name)))
         return entry
 
     def _rows_in(self, folder: Path, files: Sequence[str], stamps: list[bytes], read: Reader) -> Array:
@@ -131,12 +125,3 @@ class RowCache:
             return self._rows_in(cache / "pictures", files, stamps, read)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # The map outlives the name.
             return self._rows_in(Path(folder), files, stamps, read)
-
-
-def _evict(folder: Path, kept: Path) -> None:
-    """Remove what killed processes left, and the oldest entries, until those beside ``kept`` fit the limit."""
-    for path in folder.glob("*.partial"):
-        with contextlib.suppress(OSError):
-            if OWN_NAME.fullmatch(path.name) and time.time() - path.stat().st_mtime > SECONDS_IN_USE:
-                path.unlink()
-    evict(folder, lambda path: path != kept and path.suffix == ".rows" and bool(OWN_NAME.fullmatch(path.name)))

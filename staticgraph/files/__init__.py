@@ -1,1 +1,1 @@
-"""Plumbing for files: safe replacement, the cache on disk, and arrays behind a header."""
+"""Plumbing for files: safe replacement, the cache on disk, arrays behind a header, and text for people."""

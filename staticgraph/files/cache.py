@@ -1,4 +1,4 @@
-"""Compiled code on disk.
+"""The cache on disk: where it lies, how its files appear and go, and the compiled code in it.
 
 A blob is named by the hash of its bytes, and a key is a small file that names its blob, so many
 kernels can share one library and damage is always seen. Files appear by atomic rename, so processes
@@ -12,16 +12,20 @@ import hashlib
 import os
 import re
 import stat
-import tempfile
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import platformdirs
 
 from staticgraph.errors import ArgumentError
+from staticgraph.files.writing import Draft, remove
 
 DEFAULT_LIMIT = 10**9
 FILE_BYTES = 4096  # The least that a file takes on disk.
+SECONDS_IN_USE = 3600  # Another process may still be writing a draft as young as this.
+DRAFT_LABEL = "staticgraph-cache"
+# The folder may also hold the user's files. Drafts of earlier releases end in .tmp.
 _OURS = re.compile(r"[0-9a-f]{40}\.(key|bin)|partial-\w+\.tmp")
 
 
@@ -51,6 +55,16 @@ def _read(path: Path) -> bytes | None:
         return path.read_bytes() if stat.S_ISREG(status.st_mode) and _private(status) else None
     except OSError:
         return None
+
+
+def private_draft(folder: Path) -> Draft:
+    return Draft(folder, DRAFT_LABEL, mode=0o600)
+
+
+def _write(path: Path, data: bytes) -> None:
+    with private_draft(path.parent) as draft:
+        draft.file.write(data)
+        draft.publish(path)
 
 
 class DiskCache:
@@ -93,21 +107,11 @@ class DiskCache:
             if _read(path) == data:  # Windows cannot replace a library that some process has loaded.
                 os.utime(path)
             else:
-                self._write(path, data)
+                _write(path, data)
             for key in keys:
-                self._write(self.folder / f"{key}.key", path.stem.encode())
+                _write(self.folder / f"{key}.key", path.stem.encode())
             return path
         return None
-
-    def _write(self, path: Path, data: bytes) -> None:
-        handle, partial = tempfile.mkstemp(".tmp", "partial-", self.folder)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(data)
-            os.replace(partial, path)
-        except OSError:
-            os.unlink(partial)
-            raise
 
     def trim(self) -> None:
         if self.folder is not None:
@@ -115,9 +119,16 @@ class DiskCache:
 
 
 def evict(folder: Path, may_go: Callable[[Path], bool]) -> None:
-    """Of the files that ``may_go``, remove those used longest ago until the rest meet the limit."""
+    """Of the files that ``may_go``, remove those used longest ago until the rest meet the limit.
+
+    The drafts that killed processes have left go too.
+    """
     room, files = size_limit(), []
     with contextlib.suppress(OSError):
+        for path in folder.glob(f".{DRAFT_LABEL}.*.partial"):
+            with contextlib.suppress(OSError):
+                if time.time() - path.lstat().st_mtime > SECONDS_IN_USE:
+                    path.unlink()
         for path in filter(may_go, folder.iterdir()):
             with contextlib.suppress(OSError):
                 status = path.lstat()
@@ -126,8 +137,3 @@ def evict(folder: Path, may_go: Callable[[Path], bool]) -> None:
         room -= size
         if room < 0:
             remove(path)
-
-
-def remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()

@@ -9,7 +9,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from staticgraph.errors import DTypeError, FormatError
 
@@ -46,13 +46,40 @@ def unused(folder: Path, pattern: str) -> Path:
     return next(path for path in paths if not os.path.lexists(path))
 
 
-def _write_beside(target: Path, partial: Path, pieces: Pieces) -> None:
-    with partial.open("xb") as file:
-        if target.exists():
-            shutil.copymode(target, partial)
-        file.writelines(pieces)
-        file.flush()
-        os.fsync(file.fileno())
+def remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+class Draft:
+    """A new file under a hidden name. It appears whole by ``publish``, or is removed when its ``with`` block ends."""
+
+    def __init__(self, folder: Path, label: str, mode: int = 0o666) -> None:
+        self.path = folder / f".{label[:40]}.{secrets.token_hex(4)}.partial"
+        self.file = open(self.path, "xb", opener=lambda path, flags: os.open(path, flags, mode))  # noqa: SIM115
+
+    def publish(self, target: Path) -> None:
+        self.file.close()
+        os.replace(self.path, target)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with contextlib.suppress(OSError):  # On a full disk it would hide the first error.
+            self.file.close()
+        remove(self.path)
+
+
+def _keep_permissions(old: Path, new: Path) -> None:
+    if old.exists():
+        shutil.copymode(old, new)
+
+
+def move_over(file: Path, target: Path) -> None:
+    """Rename a finished file. It gets the permissions of the one that it replaces."""
+    _keep_permissions(target, file)
+    os.replace(file, target)
 
 
 def _sync_folder(path: Path) -> None:
@@ -64,37 +91,39 @@ def _sync_folder(path: Path) -> None:
             os.close(folder)
 
 
+def _publish_the_rest(staged: list[tuple[str, Draft, Path]]) -> None:
+    for _, draft, target in staged:
+        with contextlib.suppress(OSError):
+            draft.publish(target)
+
+
 def replace_files(files: Mapping[str, Pieces]) -> None:
     """Replace files that belong together. The last one is what makes the others usable, as a model does its weights.
 
     All are written before any is replaced. The last is gone while the others change, so it never meets the wrong ones.
     """
-    staged: list[tuple[str, Path, Path]] = []
-    is_committed = False
-    try:
+    staged: list[tuple[str, Draft, Path]] = []
+    with contextlib.ExitStack() as cleanup:
         for path, pieces in files.items():
             with accessing(path, "write") as given:
                 target = Path(os.path.realpath(given))
                 if target.exists() and not target.is_file():
                     raise FileError(f"cannot write {given}: it is not a regular file")
-                partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
-                staged.append((path, partial, target))
-                _write_beside(target, partial, pieces)
+                draft = cleanup.enter_context(Draft(target.parent, target.name))
+                _keep_permissions(target, draft.path)
+                draft.file.writelines(pieces)
+                draft.file.flush()
+                os.fsync(draft.file.fileno())
+                staged.append((path, draft, target))
         if len(staged) > 1:
             with accessing(path, "write"):
                 target.unlink(missing_ok=True)
-            is_committed = True
-        for path, partial, target in staged:
+            # The old files are no longer whole, so Ctrl-C must not cost the new ones too.
+            cleanup.pop_all()
+            cleanup.callback(_publish_the_rest, staged)
+        for path, draft, target in staged:
             with accessing(path, "write"):
-                os.replace(partial, target)
-    except BaseException:
-        for _, partial, target in staged:
-            with contextlib.suppress(OSError):
-                if is_committed:  # The old files are no longer whole, so Ctrl-C must not cost the new ones too.
-                    os.replace(partial, target)
-                else:
-                    partial.unlink()
-        raise
+                draft.publish(target)
     for folder in {target.parent for _, _, target in staged}:
         _sync_folder(folder)
 

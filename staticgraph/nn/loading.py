@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from staticgraph import checkpoint
-from staticgraph.checkpoint.npz import is_npz, read_npz
+from staticgraph.checkpoint.npz import read_npz
 from staticgraph.errors import ShapeError
+from staticgraph.files.arrays import is_zip
 from staticgraph.files.writing import PathLike
 from staticgraph.ir.dtypes import Array
 from staticgraph.nn.chainer_files import SavedAs, check_saved_as, from_chainer
@@ -59,7 +60,7 @@ def _build_and_load(module: Loadable, arrays: Mapping[str, Array], source: str, 
 def load_file(module: Loadable, path: PathLike, prefix: str, partial: bool, saved_as: SavedAs) -> dict[str, str]:
     check_saved_as(saved_as)
     start = joined(prefix.strip("/.").replace("/", "."), "")
-    if is_npz(path):
+    if is_zip(path):
         arrays = from_chainer(module, read_npz(path, start), saved_as, os.fspath(path))
         metadata = {}
     else:

@@ -191,7 +191,7 @@ def test_a_bad_file_gets_one_line_before_anything_is_decoded(command, tmp_path, 
     assert not decoded and not os.path.exists("runs")
 
 
-@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "bmp", "gif", "tif", "ppm"])
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "bmp", "gif", "tif", "ppm", "jp2", "avif", "tga"])
 @pytest.mark.parametrize("share", [0.01, 0.5, 0.9])
 def test_a_cut_file_is_named(command, tmp_path, decoded, suffix, share):
     save_shades(tmp_path / "data", {"cat": 2, "owl": 2})
@@ -444,3 +444,14 @@ def test_pictures_stay_on_disk_and_decoding_shows_progress(tmp_path, monkeypatch
     finally:
         tracemalloc.stop()
     assert "decoding: 100%" in capsys.readouterr().err
+
+
+def test_the_cache_removes_the_old_draft_of_a_killed_process(tmp_path, own_cache):
+    save_shades(tmp_path, {"cat": 3, "owl": 3})
+    own_cache.mkdir()
+    old, young = (own_cache / f".staticgraph-cache.0000000{number}.partial" for number in (1, 2))
+    old.touch()
+    young.touch()
+    os.utime(old, (0, 0))
+    shades(tmp_path)
+    assert list(own_cache.glob(".*")) == [young]

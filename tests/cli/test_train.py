@@ -177,6 +177,11 @@ def test_a_stored_run_finds_its_model_in_previous(command):
     [
         ('"standard"', '"qtandard"'),
         ('"standard"', "[]"),
+        ('"standard"', "null"),
+        ('"data.npz"', '""'),
+        ('"seed": 0', '"seed": true'),
+        ('"seed": 0', '"seed": 0, "validation": 1.5'),
+        ('"seed": 0', '"seed": 0, "image_size": [5000, 5]'),
         ('"channels": null', '"channels": 3'),
         ('"data.npz"', "7"),
         ('"linear.onnx"', "null"),
@@ -209,6 +214,14 @@ def test_a_flipped_bit_in_the_settings_of_a_run_is_refused(command):
     path = Path("run/state.safetensors")
     path.write_bytes(path.read_bytes().replace(b"standard", b"qtandard"))
     assert "damaged" in command("train", "--resume", "--epochs", 2, "--out", "run").refusal()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_run_on_a_path_that_is_not_utf8_resumes(command):
+    name = os.fsdecode(b"caf\xe9.npz")
+    os.rename("data.npz", name)
+    command("train", *QUICK, "--data", name, "--model", "mlp", "--epochs", 1)
+    assert "resuming after step" in command("train", "--resume", "--epochs", 2, "--backend", "numpy").out
 
 
 def test_a_tilde_is_the_home_folder_in_every_path(command, tmp_path, monkeypatch):

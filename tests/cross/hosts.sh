@@ -26,8 +26,8 @@ install_python() {
 
 windows() {
   "$root/tests/cross/install_debian.sh" wine wine64
-  # Wine 8 lacks system calls that later releases of safetensors make.
-  install_python win-64 python/Lib/site-packages --platform win_amd64 "$root[ziglang]" safetensors==0.4.0 colorama
+  # Wine 8 lacks system calls that later releases of safetensors and pydantic make.
+  install_python win-64 python/Lib/site-packages --platform win_amd64 "$root[ziglang]" safetensors==0.4.0 pydantic==2.5.0 colorama
   export WINEPREFIX="$PWD/wine" WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml="
   # Wine's C runtime lacks functions that NumPy calls. Microsoft's own comes with Python, and kernels link to it too.
   [ -d wine ] || wine winecfg -v win10

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph.exporters.onnx_export import storage
+from staticgraph.files.writing import replace_files
 from tests import small_workloads
 from tests.onnx_export.runtime import assert_close, assert_exports, session, train
 
@@ -151,6 +152,21 @@ def test_a_full_disk_does_not_give_the_old_model_new_weights(tmp_path, monkeypat
     with pytest.raises(sg.FormatError, match="No space"):
         sg.export_onnx(compiled([x], x + weights), tmp_path / "m.onnx")
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_ctrl_c_between_the_weights_and_the_model_leaves_both_new(tmp_path, monkeypatch):
+    weights, model, replace = tmp_path / "weights", tmp_path / "model", os.replace
+    replace_files({str(weights): [b"old weights"], str(model): [b"old model"]})
+
+    def interrupted(draft, target):
+        replace(draft, target)
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        replace_files({str(weights): [b"new weights"], str(model): [b"new model"]})
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == {weights: b"new weights", model: b"new model"}
 
 
 def test_a_deep_graph_needs_no_deep_stack(tmp_path):
