@@ -34,6 +34,7 @@ from staticgraph.passes.rewrites.lookups import multiply_tables
 from staticgraph.passes.rewrites.row_updates import update_rows
 from staticgraph.passes.rewrites.simplify import simplify, without_empty
 from staticgraph.passes.rewrites.specialize import expand, specialize
+from staticgraph.passes.rewrites.widen_last import widen_last
 from staticgraph.passes.verify import verify
 
 __all__ = ["Limit", "Options", "Pipeline"]
@@ -135,6 +136,7 @@ def _rewrites(options: Options, lanes: LanePlanner) -> list[Rewrite]:
         loops,
         # It sees no empty or dead operator. Simplified again, layers that share weights share their packed form.
         _and_simplify(lambda graph: target.lower(graph, invariant_nodes(graph))),
+        functools.partial(widen_last, target=target),  # After `simplify`, which would cast before it broadcasts.
         _changes_only,
     ]
 

@@ -20,6 +20,7 @@ from staticgraph.ops.broadcast import Broadcast, Reduce
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import Iota
 from staticgraph.ops.shaping import Ints, resized
+from staticgraph.ops.widening import narrows, widens
 from staticgraph.passes.planning.groups import Group
 from staticgraph.passes.planning.layout import UNCOMPUTED, Places, is_wide
 
@@ -71,7 +72,10 @@ def _group_of(node: Tensor, position: int, graph: Graph) -> Group:
 
 
 def _recomputable(graph: Graph, places: Places, target: Target) -> set[Tensor]:
-    """Nodes that follow cheaply from at most one large value, which is in memory for another reason anyway."""
+    """Nodes that follow cheaply from at most one large value, which is in memory for another reason anyway.
+
+    Of the two sides of a cast, the narrow one is always the one to store.
+    """
     outputs = set(graph.outputs)
     chains: dict[Tensor, tuple[Tensor | None, int]] = {}  # That one value, and the number of nodes since.
     for node in graph.nodes:
@@ -80,12 +84,12 @@ def _recomputable(graph: Graph, places: Places, target: Target) -> set[Tensor]:
         if not node.op.cheap or not target.recomputes or node in outputs or places[node].base is not node:
             continue
         wide = [x for x in dict.fromkeys(node.inputs) if is_wide(x, places)]
-        if any(x not in chains and x.op.kind not in UNCOMPUTED and len(graph.users(x)) == 1 for x in wide):
-            continue
+        unshared = [x for x in wide if x not in chains and x.op.kind not in UNCOMPUTED and len(graph.users(x)) == 1]
         links = [chains.get(x, (x, 0)) for x in wide]
         roots = [root for root, _ in links if root is not None]
         length = 1 + sum(count for _, count in links)
-        if len(set(roots)) <= 1 and length <= MOST_REPEATED:
+        keeps_more = narrows(node) and any(root.nbytes > node.nbytes for root in roots)
+        if widens(node) or not (unshared or keeps_more or len(set(roots)) > 1 or length > MOST_REPEATED):
             chains[node] = (roots[0] if roots else None, length)
     return set(chains)
 
@@ -126,6 +130,7 @@ class _Consumers:
         self.groups: list[Group] = []
         self.home: dict[Tensor, Group] = {}  # The group that stores a node, if anything reads it from memory.
         self.epilogues: set[Group] = set()  # They hold the only user of a heavy result, and so can join its kernel.
+        self.heavy = {node.id for node in graph.nodes if node.op.kind is Kind.HEAVY}
         self.source: dict[Tensor, int] = {}  # The id of the last node behind each that is not elementwise.
         for node in graph.nodes:
             passes_on = node.op.kind in (Kind.MAP, *UNCOMPUTED)
@@ -183,6 +188,8 @@ class _Consumers:
 
     def is_better_early(self, node: Tensor, readers: list[_Reader], first: _Reader) -> bool:
         """Whether it belongs with its operands. It then starts a group, which the other sweep joins to theirs."""
+        if narrows(node) and self.source[node] in self.heavy:
+            return True  # In the epilogue, so that the wide result is never stored.
         if len(readers) == 1:
             return self.frees_memory(node)
         # As the loss of each row and their count: the gradient needs them too, but need not wait for their sum.
@@ -330,6 +337,8 @@ class _Producers:
                 self.merge(group, into)
                 return into
         self.depth[group] = 1 + max([deepest, *(self.depth[other] for other in direct)])
+        if self.depth[group] == 1 and group.anchor is None and all(map(widens, group.body)):
+            self.depth[group] = 0  # A cast of a bias counts as the bias itself, which any epilogue can read.
         return group
 
     def sweep(self, groups: list[Group]) -> dict[Group, int]:

@@ -1,8 +1,9 @@
 """Attention as attention.h runs it.
 
 ``lower`` replaces ``Attention`` and its gradients by one forward and one backward operator. Masks and other terms of
-the scores become formulas, which generated loads evaluate one tile at a time. ``choose`` picks a design from the
-extents, and ``AttentionKernel`` fills the driver's record from both, with no choice of its own.
+the scores become formulas, which generated loads evaluate one tile at a time. Loads also convert keys and values that
+are stored narrow. ``choose`` picks a design from the extents, and ``AttentionKernel`` fills the driver's record from
+both, with no choice of its own.
 """
 
 from __future__ import annotations
@@ -15,14 +16,14 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from staticgraph.backends.native import contract
-from staticgraph.backends.native.blocks import Tile, load_part
+from staticgraph.backends.native.blocks import Tile, largest_read, load_part
 from staticgraph.backends.native.contract import Heads, Part, Parts
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.graph import nodes_behind
-from staticgraph.ir.program import Kernel
+from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.sizes import Shape, product
 from staticgraph.ir.tensor import Kind, Op, Order, Result, Several, Spec, Tensor
 from staticgraph.ops.attention import Attention, AttentionGradient, Terms, score_shape
@@ -156,6 +157,11 @@ def choose(extents: Extents, backward: bool, machine: Machine) -> Design:
     return Design(threads, splits=min(blocks, ceil_div(4 * threads, extents.heads)))
 
 
+def _lies_along_keys(access: Access) -> bool:
+    """As ``load_keys`` in attention.h decides."""
+    return access.strides[-2] == 1
+
+
 class AttentionKernel:
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
         self.kernel, self.node, self.machine = kernel, node, machine
@@ -178,6 +184,9 @@ class AttentionKernel:
         block = self.machine.cpu.limits.attention_block
         tiles = 2 + len(self.op.formulas)
         count = block * (tiles * block + width + value_width + 3)
+        for x in self.node.inputs[2:4]:
+            if x in self.kernel.loads:
+                count += block * self.machine.padded(x.dims[-1])
         if self.backward:
             count += block * (max(width, value_width) + self._sums_pitch)
         if self.backward and self.design.splits == 1:
@@ -199,8 +208,19 @@ class AttentionKernel:
         kernel = Kernel(term.dims, (), self.kernel.reads, {}, loads=loads)
         return load_part(kernel, term, Tile(axes[:-1], axes[-1:], ()), value_type(self.node.inputs[1].dtype), literal)
 
+    def _load(self, x: Tensor, literal: bool) -> Part | None:
+        """Of keys or values."""
+        if x not in self.kernel.loads:
+            return None
+        *heads, keys, width = range(x.ndim)
+        if _lies_along_keys(largest_read(self.kernel, x)):
+            tile = Tile((*heads, width), (keys,), ())
+        else:
+            tile = Tile((*heads, keys), (width,), x.dims[-1:] if literal else ())
+        return load_part(self.kernel, x, tile, value_type(x.dtype), literal)
+
     def launch(self, literal: bool) -> Launch:
-        op, operands = self.op.attention, [self.kernel.reads[x] for x in self.node.inputs]
+        op, operands = self.op.attention, [largest_read(self.kernel, x) for x in self.node.inputs]
         accesses = dict(zip(("scale", "q", "k", "v"), operands, strict=False))
         if self.backward:
             accesses |= zip(("y", "kept", "gy"), operands[-3:], strict=True)
@@ -233,4 +253,6 @@ class AttentionKernel:
         )
         stem = "attention_gradient" if self.backward else "attention"
         function = driver(f"{stem}.h", f"sg_run_{stem}", value_type(self.node.inputs[1].dtype))
-        return Launch(Parts(entry=Part(function=function, args=list(accesses.values()))), params, self.design.threads)
+        entry = Part(function=function, args=list(accesses.values()))
+        load_keys, load_values = (self._load(x, literal) for x in self.node.inputs[2:4])
+        return Launch(Parts(entry=entry, load=load_keys, second_load=load_values), params, self.design.threads)

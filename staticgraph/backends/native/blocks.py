@@ -6,7 +6,7 @@ The drivers see every tensor as rows and columns, and know nothing of its layout
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from staticgraph.backends.native.contract import Part
@@ -15,6 +15,7 @@ from staticgraph.backends.native.loops import RUN_STEPS, as_part, declare_argume
 from staticgraph.codegen.body import Body, operand_strides
 from staticgraph.codegen.nest import Numbers, braces, merge_axes, offset, split_index
 from staticgraph.codegen.scalar import Accumulator, value_type
+from staticgraph.ir.dtypes import FLOAT16
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.shaping import Ints
@@ -106,7 +107,8 @@ def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[obje
         code = (
             _in_strips(width, lambda part: nest(part, start)) if is_transposed and width > STRIP else nest(width, start)
         )
-        cases += braces("else" if width != tile.widths[0] else f"if (b.columns == {width})", code)
+        test = f"if (b.columns == {width})"
+        cases += braces(test if not cases else "else" if width == tile.widths[-1] else f"else {test}", code)
     lines = [*declare_arguments(body, "part"), *body.preamble()]
     lines += ["const sg_block b = *block;", "const sg_int column SG_UNUSED = b.column, first SG_UNUSED = 0;", *cases]
     function = braces("SG_EXPORT void @(const sg_part *part, const sg_block *block)", lines)
@@ -129,21 +131,48 @@ def _shuffle(tile: Tile, width: object, into_tile: bool) -> list[str]:
     return vector_loop(f"{width} / {tile.interleave}", [f"{a} = {b};" if into_tile else f"{b} = {a};" for a, b in ends])
 
 
+def _loaded_nodes(kernel: Kernel, operand: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """The nodes that the load of an operand computes, and those that it reads from memory."""
+    needed = {operand: None}
+    for node in reversed(kernel.loads):
+        needed |= dict.fromkeys(node.inputs if node in needed else ())
+    computed = [node for node in kernel.loads if node in needed]
+    return computed, [x for x in needed if x not in computed]
+
+
+def _distinct_count(access: Access) -> int:
+    return math.prod(size for size, stride in zip(access.shape, access.strides, strict=True) if stride)
+
+
+def largest_read(kernel: Kernel, operand: Tensor) -> Access:
+    """The operand's own array, or the largest that it is computed from. A load should walk along that one."""
+    return max((kernel.reads[x] for x in _loaded_nodes(kernel, operand)[1]), key=_distinct_count)
+
+
 def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: bool) -> Part:
     """Fills a tile of C type ``kind`` with an operand of the anchor, computing it if it is fused."""
-    needed = {operand}
-    for node in reversed(kernel.loads):
-        needed.update(node.inputs if node in needed else ())
-    nodes = [node for node in kernel.loads if node in needed]
-    reads: Mapping[Tensor, Access] = kernel.reads
+    nodes, stored = _loaded_nodes(kernel, operand)
+    reads = kernel.reads
     strides = operand_strides(nodes, reads, {}) if nodes else [reads[operand].strides]
     number = Numbers(literal)
     body = Body(reads, _placer(operand.dims, tile, strides, number), number)
+
+    def is_row_of_halves(x: Tensor) -> bool:
+        loops = merge_axes(operand.dims, tile.column_axes, [reads[x].strides])
+        return x.dtype == FLOAT16 and [loop.stride(reads[x].strides) for loop in loops] == [1]
+
+    # Compilers do not vectorize the processor's own conversion of float16. So a whole row is converted first.
+    halves = next(filter(is_row_of_halves, stored), None) if kind == "float" and tile.interleave == 1 else None
+    if halves is not None:
+        body.define(halves, "tile[i]")
+        first_half = body.element(reads[halves], reads[halves].strides)
     for node in nodes:
         body.compute(node)
     value = body.value(operand)
 
     def nest(width: object, start: list[str]) -> list[str]:
+        if halves is not None:
+            start = [*start, *braces("", ["const sg_int i = 0;", f"sg_from_halves(tile, &{first_half}, {width});"])]
         if tile.interleave == 1:
             return _every_row([*start, *vector_loop(width, [*body.lines, f"tile[i] = {value};"])])
         fill = vector_loop(width, [*body.lines, f"cells[i] = {value};"])

@@ -18,11 +18,13 @@ from staticgraph.ops.attention import Guard
 
 
 class AForm(enum.IntEnum):
-    """How a matmul gets a k block of a."""
+    """How a matmul gets a k block of a. The driver relies on the order, here and in ``BForm``."""
 
     IN_PLACE = 0
     GATHERED = 1  # It is packed as [row][step].
     TILES = 2  # Its rows are adjacent, and it is packed as [tile][step][row].
+    LOADED = 3  # A generated load packs it as [row][step].
+    LOADED_TRANSPOSED = 4  # Its rows are adjacent, and a generated load packs it as [step][row].
 
 
 class BForm(enum.IntEnum):
@@ -32,6 +34,9 @@ class BForm(enum.IntEnum):
     IN_PLACE = 1  # Its columns are adjacent, and too few rows read it to pay for packing.
     BY_ROWS = 2  # Its columns are adjacent, so all panels are packed at once, row by row.
     GATHERED = 3  # Each panel is packed just before its product.
+    LOADED = 4  # The same, by a generated load.
+    LOADED_TRANSPOSED = 5  # Its steps are adjacent, so the load stages them as [column][step].
+    LOADED_PREPACKED = 6  # The load converts from narrow panels that were packed once.
 
     @property
     def is_packed_in_scratch(self) -> bool:
@@ -39,6 +44,7 @@ class BForm(enum.IntEnum):
 
 
 K_BLOCKS_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
+STAGED_COLUMNS = 16  # Of a transposed b, that a generated load converts at once.
 GRADIENT_STRIP = 16  # Columns of a weight gradient that are turned into the user's layout at once.
 INTERRUPTED = -1  # In place of the number of an index check, which counts from 1.
 LIMITS = {
@@ -47,6 +53,7 @@ LIMITS = {
     "MOST_THREADS": MOST_THREADS,
     "LINE_BYTES": LINE_BYTES,
     "K_BLOCKS_PER_SUM": K_BLOCKS_PER_SUM,
+    "STAGED_COLUMNS": STAGED_COLUMNS,
     "GRADIENT_STRIP": GRADIENT_STRIP,
     "GUARD_NAN_ROWS": int(Guard.NAN_ROWS),
     **{f"A_{form.name}": int(form) for form in AForm},
@@ -178,7 +185,9 @@ class Matmul(Record):
     tile_pitch: int
     panel_pitch: int  # Of the packed b, like the next. It is 0 if each takes the place of the one before.
     k_block_pitch: int
+    staged_pitch: int
     panels_at: int  # Where in the scratch.
+    staged_at: int
     a_at: int
     second_a: int  # From there to the next k block of a, if that is packed during the products.
     result_at: int

@@ -30,6 +30,7 @@ from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.planned_loop import PlannedLoop
 from staticgraph.ops.shaping import Ints
+from staticgraph.ops.widening import is_widened
 
 
 class Lowering(NamedTuple):
@@ -38,7 +39,11 @@ class Lowering(NamedTuple):
     rewrite: Callable[[Tensor, Collection[int], Machine], Tensor] | None = None
     epilogue_columns: Callable[[Tensor], Ints] | None = None  # None if it takes no epilogue.
     fused_loads: Ints = ()  # The operands that it can compute while it reads them.
+    widening_loads: Ints = ()  # The same, but only from a narrow value. It has faster ways to read a plain one.
     keeps: Callable[[Tensor], bool] = lambda composite: True  # Otherwise a composite is expanded.
+
+    def fuses_load(self, node: Tensor, operand: int) -> bool:
+        return operand in self.fused_loads or (operand in self.widening_loads and is_widened(node.inputs[operand]))
 
 
 def _all_but_the_first(node: Tensor) -> Ints:
@@ -68,8 +73,8 @@ def builder_of(kernel: Kernel, machine: Machine) -> Builder:
 HEAVY: Table[Lowering] = Table(
     "the native backend",
     {
-        Einsum: Lowering(matmul.MatmulKernel, matmul.pack_steady_weights, matmul.column_axes),
-        matmul.PackedEinsum: Lowering(matmul.MatmulKernel, epilogue_columns=matmul.column_axes),
+        Einsum: Lowering(matmul.MatmulKernel, matmul.pack_steady_weights, matmul.column_axes, widening_loads=(0, 1)),
+        matmul.PackedEinsum: Lowering(matmul.MatmulKernel, epilogue_columns=matmul.column_axes, widening_loads=(0, 1)),
         Convolution: Lowering(rewrite=forward.lower),
         Deconvolution: Lowering(rewrite=forward.lower),
         forward.PackFilters: Lowering(forward.PackKernel),
@@ -79,8 +84,8 @@ HEAVY: Table[Lowering] = Table(
         FilterGradient: Lowering(GradientKernel, epilogue_columns=_all_but_the_first, fused_loads=(0, 1)),
         Attention: Lowering(rewrite=attention.lower, keeps=attention.keeps),
         AttentionGradient: Lowering(rewrite=attention.lower, keeps=attention.keeps),
-        attention.BlockedAttention: Lowering(attention.AttentionKernel),
-        attention.BlockedAttentionGradient: Lowering(attention.AttentionKernel),
+        attention.BlockedAttention: Lowering(attention.AttentionKernel, widening_loads=(2, 3)),
+        attention.BlockedAttentionGradient: Lowering(attention.AttentionKernel, widening_loads=(2, 3)),
         PlannedLoop: Lowering(functools.partial(StepsKernel, builder_of)),
         Argsort: Lowering(SortKernel),
         Put: Lowering(PutKernel),

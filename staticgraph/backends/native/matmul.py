@@ -4,6 +4,8 @@ The driver multiplies stacks of matrices, with its vectors along the columns. So
 axes one of four roles: batch, rows, depth or columns. In the driver's terms, b is the operand that has the columns, and
 a is the other. ``matmul_design.choose`` then picks a design, and ``parameters`` fills the driver's record from that
 design and the extents, with no choice of its own.
+
+An operand that is widened from a narrow value is packed by a generated load, and never stored wide.
 """
 
 from __future__ import annotations
@@ -14,8 +16,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from staticgraph.backends.native import contract
-from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, totals_bytes
-from staticgraph.backends.native.contract import K_BLOCKS_PER_SUM, AForm, AxisGroup, BForm, Part, Parts
+from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, largest_read, load_part, totals_bytes
+from staticgraph.backends.native.contract import K_BLOCKS_PER_SUM, STAGED_COLUMNS, AForm, AxisGroup, BForm, Part, Parts
 from staticgraph.backends.native.cpu import STREAMED_BYTES, TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.matmul_design import Design, Problem, choose
@@ -24,17 +26,19 @@ from staticgraph.codegen.nest import Loop, merge_axes
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Kernel
-from staticgraph.ir.tensor import Spec, Tensor
+from staticgraph.ir.tensor import Kind, Spec, Tensor
+from staticgraph.ops.broadcast import broadcast
 from staticgraph.ops.cast import Copy
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.shaping import Ints, reshape, transpose
-from staticgraph.ops.slicing import pad
+from staticgraph.ops.slicing import narrow, pad
+from staticgraph.ops.widening import is_widened, view_strides, views_first
 
 PACKING_STATE_BYTES = 128  # At the start of each thread's scratch.
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
 SMALL_WEIGHT_BYTES = 4 << 10  # It may be narrower, since the padding of its panel costs little.
 MOST_TRANSPOSED_COLUMNS, LEAST_TRANSPOSED_DEPTH = 12, 256
-LARGE_WEIGHT_BYTES = 16 << 20  # A second copy of more has to save more.
+LARGE_WEIGHT_BYTES = 16 << 20  # A second copy of more has to save more, as has one of a narrow weight.
 
 
 def _is_better_transposed(node: Tensor, rows: int, side: int, columns: int) -> bool:
@@ -82,9 +86,25 @@ def _is_worth_packing(node: Tensor, op: Einsum) -> bool:
     side, axes = _vector_side(node)
     columns = math.prod(node.dims[axis] for axis in axes)
     plain = side == 1 and columns == math.prod(node.dims[op.out.index(label)] for label in op.roles.columns)
-    most_rows = MOST_PACKED_ROWS // 4 if node.inputs[1].nbytes > LARGE_WEIGHT_BYTES else MOST_PACKED_ROWS
+    is_dear = node.inputs[1].nbytes > LARGE_WEIGHT_BYTES or is_widened(node.inputs[1])
+    most_rows = MOST_PACKED_ROWS // 4 if is_dear else MOST_PACKED_ROWS
     is_wide = columns >= LEAST_PACKED_COLUMNS or node.inputs[1].nbytes <= SMALL_WEIGHT_BYTES
     return plain and is_wide and node.count // columns <= most_rows
+
+
+def _in_panels(matrix: Tensor, panel: int) -> Tensor:
+    """``(depth, columns)`` as ``(panels, depth, panel)``. A widened one is packed narrow, and its scales stay small."""
+    depth, columns = matrix.dims
+    panels = ceil_div(columns, panel)
+    if matrix.op.kind is Kind.MAP and is_widened(matrix):
+        return matrix.op(*(_in_panels(x, panel) for x in matrix.inputs))
+    strides = view_strides(matrix)
+    if strides is not None and columns > 1 and strides[1] == 0:
+        return broadcast(narrow(matrix, 1, 0, 1), (panels, depth, panel))
+    if strides is not None and depth > 1 and strides[0] == 0:
+        return broadcast(_in_panels(narrow(matrix, 0, 0, 1), panel), (panels, depth, panel))
+    by_panels = reshape(pad(matrix, (0, 0), (depth, panels * panel)), (depth, panels, panel))
+    return Copy()(transpose(by_panels, (1, 0, 2)))
 
 
 def pack_steady_weights(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
@@ -95,9 +115,7 @@ def pack_steady_weights(node: Tensor, steady: Collection[int], machine: Machine)
     matrix = reshape(
         transpose(b, [op.b.index(label) for label in op.roles.depth + op.roles.columns]), (depth, b.count // depth)
     )
-    panels = ceil_div(matrix.dims[1], machine.panel)
-    by_panels = reshape(pad(matrix, (0, 0), (depth, panels * machine.panel)), (depth, panels, machine.panel))
-    return PackedEinsum(op.a, op.b, op.out, node.dims)(a, Copy()(transpose(by_panels, (1, 0, 2))))
+    return PackedEinsum(op.a, op.b, op.out, node.dims)(a, _in_panels(views_first(matrix), machine.panel))
 
 
 class Roles(NamedTuple):
@@ -113,14 +131,23 @@ class Roles(NamedTuple):
     columns: Ints
 
 
-def _roles(node: Tensor) -> Roles:
+def _roles(kernel: Kernel, node: Tensor) -> Roles:
     op = cast(Einsum, node.op)
     side, axes = _vector_side(node)
     a_labels, b_labels = (op.a, op.b) if side else (op.b, op.a)
     columns = tuple(op.out[axis] for axis in axes)
     rows = tuple(label for label in op.out if label not in b_labels)
     batch = tuple(label for label in op.out if label not in rows + columns)
-    return Roles(node.inputs[1 - side], node.inputs[side], a_labels, b_labels, batch, rows, op.roles.depth, columns)
+    a, b, depth = node.inputs[1 - side], node.inputs[side], op.roles.depth
+    if not isinstance(op, PackedEinsum):
+        strides = largest_read(kernel, a).strides
+        depth = tuple(sorted(depth, key=lambda label: -abs(strides[a_labels.index(label)])))
+    return Roles(a, b, a_labels, b_labels, batch, rows, depth, columns)
+
+
+def _axes(labels: Ints, role: Ints) -> Ints:
+    """Those of a tensor with ``labels`` that have a role."""
+    return tuple(labels.index(label) for label in role if label in labels)
 
 
 def _problem(kernel: Kernel, node: Tensor, roles: Roles) -> Problem:
@@ -132,8 +159,17 @@ def _problem(kernel: Kernel, node: Tensor, roles: Roles) -> Problem:
         return tuple(known.get(label, absent) for label in range(max(op.a + op.b, default=-1) + 1))
 
     sizes = by_label(op.a + op.out, node.inputs[0].dims + node.dims, 1)
-    a_strides = by_label(roles.a_labels, kernel.reads[roles.a].strides, 0)
-    b_strides = by_label(() if is_prepacked else roles.b_labels, kernel.reads[roles.b].strides, 0)
+
+    def strides_of(operand: Tensor, labels: Ints) -> Ints:
+        strides = list(by_label(labels, largest_read(kernel, operand).strides, 0))
+        if operand in kernel.loads:  # Its load is given the number of a matrix.
+            stack = [label for label in roles.batch if label in labels]
+            for place, label in enumerate(stack):
+                strides[label] = math.prod(sizes[inner] for inner in stack[place + 1 :])
+        return tuple(strides)
+
+    a_strides = strides_of(roles.a, roles.a_labels)
+    b_strides = strides_of(roles.b, () if is_prepacked else roles.b_labels)
 
     def group(labels: Iterable[int]) -> AxisGroup:
         loops = merge_axes(sizes, labels, (a_strides, b_strides)) or [Loop((), 1)]
@@ -141,17 +177,19 @@ def _problem(kernel: Kernel, node: Tensor, roles: Roles) -> Problem:
         a, b = ([loop.stride(strides) for loop in loops] for strides in (a_strides, b_strides))
         return AxisGroup(axes=len(loops), count=math.prod(extents), extent=extents, a_stride=a, b_stride=b)
 
-    depth_labels = roles.depth if is_prepacked else sorted(roles.depth, key=lambda label: -abs(a_strides[label]))
-    depth = group(depth_labels)
-    has_even_steps = len(merge_axes(sizes, depth_labels, [a_strides])) <= 1
-    epilogue_arrays = [access for x, access in (kernel.reads | kernel.writes).items() if x not in node.inputs]
+    depth = group(roles.depth)
+    has_even_steps = len(merge_axes(sizes, roles.depth, [a_strides])) <= 1
+    operands = {x for reader in (node, *kernel.loads) for x in reader.inputs}
+    epilogue_arrays = [access for x, access in (kernel.reads | kernel.writes).items() if x not in operands]
     return Problem(
         batch=group(roles.batch),
         rows=group(roles.rows),
         depth=depth,
         columns=group(roles.columns),
         a_step=depth.a_stride[-1] if has_even_steps else None,
-        a_buffer_bytes=kernel.reads[roles.a].buffer.nbytes,
+        a_buffer_bytes=largest_read(kernel, roles.a).buffer.nbytes,
+        loads_a=roles.a in kernel.loads,
+        loads_b=roles.b in kernel.loads,
         b_is_prepacked=is_prepacked,
         epilogue_nodes=len(kernel.body),
         streams=sum(access.buffer.nbytes > STREAMED_BYTES for access in epilogue_arrays),
@@ -165,6 +203,8 @@ def _packed_a(design: Design, machine: Machine) -> tuple[int, int]:
         return 0, 0
     if design.a_form is AForm.TILES:
         return ceil_div(block.rows, machine.tile_rows), machine.odd_lines(block.depth * machine.tile_rows + 8)
+    if design.a_form is AForm.LOADED_TRANSPOSED:
+        return block.depth, machine.odd_lines(block.rows)
     return block.rows, machine.odd_lines(block.depth)
 
 
@@ -193,6 +233,7 @@ def parameters(
     panels = _packed_panels(design, machine)
     panel_size = machine.odd_lines(block.depth * machine.panel)
     packed_k_blocks = k_blocks if block.holds_b else 1
+    staged_pitch = machine.odd_lines(block.depth) if design.b_form is BForm.LOADED_TRANSPOSED else 0
     tile_pitch = machine.pitch(min(block.columns, problem.columns.count))
     tile_bytes = block.rows * tile_pitch * item
     partial_tiles = block.splits * slots * column_blocks if block.splits > 1 else 0
@@ -220,7 +261,9 @@ def parameters(
         tile_pitch=tile_pitch,
         panel_pitch=panel_size if panels > 1 else 0,
         k_block_pitch=panels * panel_size if block.holds_b else 0,
+        staged_pitch=staged_pitch,
         panels_at=scratch.take(packed_k_blocks * panels * panel_size * item),
+        staged_at=scratch.take(min(machine.panel, STAGED_COLUMNS) * staged_pitch * item),
         a_at=scratch.take(2 * a_bytes if design.packs_a_ahead else a_bytes),
         second_a=a_bytes if design.packs_a_ahead else 0,
         result_at=scratch.take(tile_bytes),
@@ -234,8 +277,8 @@ def parameters(
 
 class MatmulKernel:
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
-        self.kernel, self.node = kernel, node
-        self.roles = _roles(node)
+        self.kernel, self.node, self.machine = kernel, node, machine
+        self.roles = _roles(kernel, node)
         problem = _problem(kernel, node, self.roles)
         self.design = choose(problem, machine)
         scratch, workspace = Scratch(PACKING_STATE_BYTES), Scratch()
@@ -243,12 +286,46 @@ class MatmulKernel:
         self.scratch_bytes = scratch.nbytes
         self.workspace_bytes = workspace.nbytes
 
+    def _load(self, operand: Tensor, row_axes: Ints, column_axes: Ints, widths: Ints, literal: bool) -> Part:
+        tile = Tile(row_axes, column_axes, widths if literal else ())
+        return load_part(self.kernel, operand, tile, value_type(self.node.dtype), literal)
+
+    def _load_a(self, literal: bool) -> Part | None:
+        roles, form = self.roles, self.design.a_form
+        batch, rows, depth = (_axes(roles.a_labels, role) for role in (roles.batch, roles.rows, roles.depth))
+        if form is AForm.LOADED:
+            steps = block_widths(self.params.depth.count, self.params.depth_block)
+            return self._load(roles.a, batch + rows, depth, steps, literal)
+        if form is AForm.LOADED_TRANSPOSED:
+            return self._load(roles.a, batch + depth, rows, (), literal)  # Blocks of rows vary in their height.
+        return None
+
+    def _load_b(self, literal: bool) -> Part | None:
+        roles, form = self.roles, self.design.b_form
+        batch, depth, columns = (_axes(roles.b_labels, role) for role in (roles.batch, roles.depth, roles.columns))
+        blocks = block_widths(self.params.columns.count, self.params.column_block)
+        widths = tuple(dict.fromkeys(width for block in blocks for width in block_widths(block, self.machine.panel)))
+        if form is BForm.LOADED:
+            return self._load(roles.b, batch + depth, columns, widths, literal)
+        if form is BForm.LOADED_PREPACKED:
+            return self._load(roles.b, (0, 1), (2,), widths, literal)
+        if form is BForm.LOADED_TRANSPOSED:
+            steps = block_widths(self.params.depth.count, self.params.depth_block)
+            return self._load(roles.b, batch + columns, depth, steps, literal)
+        return None
+
     def launch(self, literal: bool) -> Launch:
-        roles, axis_of = self.roles, cast(Einsum, self.node.op).out.index
+        roles, labels = self.roles, cast(Einsum, self.node.op).out
         widths = block_widths(self.params.columns.count, self.params.column_block) if literal else ()
-        tile = Tile(tuple(map(axis_of, roles.batch + roles.rows)), tuple(map(axis_of, roles.columns)), widths)
+        tile = Tile(_axes(labels, roles.batch + roles.rows), _axes(labels, roles.columns), widths)
         epilogue = Epilogue(self.kernel, tile, literal)
         function = driver("matmul.h", "sg_run_matmul", value_type(self.node.dtype))
-        entry = Part(function=function, args=[self.kernel.reads[roles.a], self.kernel.reads[roles.b]])
-        parts = Parts(entry=entry, store=epilogue.store(), totals=epilogue.totals())
+        entry = Part(function=function, args=[largest_read(self.kernel, x) for x in (roles.a, roles.b)])
+        parts = Parts(
+            entry=entry,
+            load=self._load_a(literal),
+            second_load=self._load_b(literal),
+            store=epilogue.store(),
+            totals=epilogue.totals(),
+        )
         return Launch(parts, self.params, self.design.threads)

@@ -49,6 +49,8 @@ class Problem(NamedTuple):
     columns: AxisGroup
     a_step: int | None  # Along the depth, if the steps of a are evenly spaced. Those of b need not be.
     a_buffer_bytes: int
+    loads_a: bool  # It is computed by a generated load. Its strides are then those of the largest array behind it.
+    loads_b: bool
     b_is_prepacked: bool
     epilogue_nodes: int
     streams: int  # Large arrays that the epilogue reads or writes.
@@ -107,6 +109,7 @@ def choose(problem: Problem, machine: Machine) -> Design:
     item = machine.itemsize
     has_even_steps = problem.a_step is not None
     a_bytes = min(batch * rows * depth * item, problem.a_buffer_bytes)
+    a_is_plain = has_even_steps and problem.rows.axes == 1
     b_is_plain = problem.b_is_prepacked or problem.depth.axes == problem.columns.axes == 1
     return Design(
         threads=threads,
@@ -115,7 +118,7 @@ def choose(problem: Problem, machine: Machine) -> Design:
         block=block,
         bands=count_bands(product, block),
         packs_a_ahead=a_form is AForm.TILES and has_even_steps and block.columns >= 2 * machine.panel,
-        prefetches_a=has_even_steps and problem.rows.axes == 1 and a_bytes > STREAMED_BYTES,
+        prefetches_a=a_is_plain and a_bytes > STREAMED_BYTES,
         prefetches_b=b_is_plain and columns * depth * item > STREAMED_BYTES,
         prefetches_held=block.holds_b and 2 * depth * block.columns * item > machine.cpu.cache_bytes,
     )
@@ -142,6 +145,9 @@ def _packs_a(problem: Problem, machine: Machine) -> bool:
 
 
 def _a_form(problem: Problem, machine: Machine) -> AForm:
+    if problem.loads_a:
+        is_transposed = problem.rows.a_stride[-1] == 1 and problem.depth.a_stride[-1] != 1
+        return AForm.LOADED_TRANSPOSED if is_transposed else AForm.LOADED
     if not _packs_a(problem, machine):
         return AForm.IN_PLACE
     return AForm.TILES if _a_is_transposed(problem) else AForm.GATHERED
@@ -149,7 +155,10 @@ def _a_form(problem: Problem, machine: Machine) -> AForm:
 
 def _b_form(problem: Problem, machine: Machine) -> BForm:
     if problem.b_is_prepacked:
-        return BForm.PREPACKED
+        return BForm.LOADED_PREPACKED if problem.loads_b else BForm.PREPACKED
+    if problem.loads_b:
+        is_transposed = problem.depth.b_stride[-1] == 1 and problem.columns.b_stride[-1] != 1
+        return BForm.LOADED_TRANSPOSED if is_transposed else BForm.LOADED
     if machine.cpu.portable or not problem.columns.axes == problem.columns.b_stride[0] == 1:
         return BForm.GATHERED
     pitch, panel, item = problem.depth.b_stride[0], machine.panel, machine.itemsize
@@ -230,7 +239,8 @@ def _candidates(product: Product) -> Iterator[Block]:
     counts |= {round_up(count, product.threads) for count in counts}
     heights = {min(rows, round_up(ceil_div(rows, count), machine.tile_rows)) for count in counts}
     packs_b = product.b_form.is_packed_in_scratch
-    units = (machine.panel, machine.lanes) if packs_b else (machine.panel,)  # Finer blocks share out evenly.
+    starts_anywhere = packs_b and product.b_form is not BForm.LOADED_PREPACKED
+    units = (machine.panel, machine.lanes) if starts_anywhere else (machine.panel,)  # Finer blocks share out evenly.
     widths = {even_block(columns, int(most / divisor), unit) for divisor in DIVISORS for unit in units}
     room = MOST_HELD_BYTES / machine.itemsize if packs_b and not machine.cpu.portable else 0
     for height, width in itertools.product(sorted(heights), sorted(widths)):

@@ -74,7 +74,7 @@ class NativeTarget(Target):
         return None if columns is None else columns(anchor)
 
     def fuses_load(self, anchor: Tensor, operand: int) -> bool:
-        return operand in _lowering(anchor).fused_loads
+        return _lowering(anchor).fuses_load(anchor, operand)
 
     def workspace_bytes(self, kernel: Kernel) -> int:
         if kernel.on_host or (kernel.anchor is None and not any(node.op.kind is Kind.REDUCE for node in kernel.body)):

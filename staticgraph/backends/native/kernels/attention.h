@@ -5,6 +5,7 @@
  * query's largest score so far, and the sums and results are scaled down whenever that grows.
  *
  * A tile is [key][query], so the softmax needs no sum across the lanes of a vector, and k and v are read where they lie.
+ * If they are stored in another type, `load` and `second_load` convert the blocks of those tiles that are not skipped.
  * The forward pass leaves each query's largest score and the inverse of its sum, from which the backward pass gets the
  * weights again. Their logarithm would not do: beside a mask of -1e9 it has no digits left for the sum. */
 #include "gather.h"
@@ -105,6 +106,9 @@ typedef struct {
     int hides; /* Some of the tile is not visible. */
     real *free; /* In the scratch. */
     real *q, *scores, *largest, *spare, *visible, *bias, *factor;
+    real *loaded_k, *loaded_v; /* Null for what is read where it lies. */
+    matrix k, v; /* The whole head's, unless they are loaded. */
+    matrix block_k; /* From the tile's first key on. */
 } sweep;
 
 SG_INLINE real *take(sweep *w, sg_int count) {
@@ -131,7 +135,30 @@ SG_LOCAL sweep start_sweep(const sg_kernel *k, sg_int head, sg_int thread) {
     w.visible = p->visible.function ? take(&w, TILE) : 0;
     w.bias = p->bias.function ? take(&w, TILE) : 0;
     w.factor = p->factor.function ? take(&w, TILE) : 0;
+    w.loaded_k = k->parts.load.function ? take(&w, QUERIES * WHOLE_VECTORS(p->width)) : 0;
+    w.loaded_v = k->parts.second_load.function ? take(&w, QUERIES * WHOLE_VECTORS(p->value_width)) : 0;
+    if (!w.loaded_k) w.k = operand(&w, &p->k);
+    if (!w.loaded_v) w.v = operand(&w, &p->v);
     return w;
+}
+
+/* Fills `to` with the tile's keys or values. The columns of a load are what is adjacent in memory. */
+SG_LOCAL matrix load_keys(const sweep *w, const sg_part *load, const sg_heads *heads, sg_int width, real *to) {
+    const int lies_along_keys = heads->down == 1;
+    const sg_int pitch = lies_along_keys ? QUERIES : WHOLE_VECTORS(width);
+    const sg_block block = lies_along_keys ? (sg_block){to, 0, pitch, w->head * width, 1, 0, width, 1, w->key, w->keys, 0}
+                                           : (sg_block){to, 0, pitch, w->head * w->p->keys + w->key, 1, 0, w->keys, 1, 0, width, 0};
+    sg_run_block(load, &block);
+    return lies_along_keys ? (matrix){to, 1, pitch} : (matrix){to, pitch, 1};
+}
+
+SG_INLINE matrix tile_keys(const sweep *w) {
+    return w->loaded_k ? load_keys(w, &w->kernel->parts.load, &w->p->k, w->p->width, w->loaded_k) : from_row(w->k, w->key);
+}
+
+SG_INLINE matrix tile_values(const sweep *w) {
+    if (!w->loaded_v) return from_row(w->v, w->key);
+    return load_keys(w, &w->kernel->parts.second_load, &w->p->v, w->p->value_width, w->loaded_v);
 }
 
 /* The block's rows of `from`, as [column][query]. */
@@ -211,7 +238,7 @@ SG_LOCAL int load_terms(sweep *w) {
 }
 
 /* Goes on to the next block of keys that matters, and computes its masked scores. */
-SG_LOCAL int next_scores(sweep *w, matrix k) {
+SG_LOCAL int next_scores(sweep *w) {
     const sg_attention *const p = w->p;
     const sg_int end = p->causal ? SG_MIN(p->keys, w->query + w->queries) : p->keys;
     do {
@@ -219,7 +246,8 @@ SG_LOCAL int next_scores(sweep *w, matrix k) {
         if (w->key >= end) return 0;
         w->keys = SG_MIN(QUERIES, end - w->key);
     } while (!load_terms(w));
-    multiply_matrices(by_queries(w->scores), from_row(k, w->key), by_queries(w->q), w->keys, p->width, w->queries, 0);
+    w->block_k = tile_keys(w);
+    multiply_matrices(by_queries(w->scores), w->block_k, by_queries(w->q), w->keys, p->width, w->queries, 0);
     for (sg_int at = 0; at < w->keys * QUERIES && (w->hides || w->bias); at += QUERIES) EACH_QUERY(w, c) {
         vec s = AT(w->scores + at + c);
         if (w->hides) s = CHOOSE(AT(w->visible + at + c) != 0, s, repeated(w->bias ? 0 : EXCLUDED));
@@ -266,11 +294,10 @@ SG_LOCAL void fold_scores(const sweep *w, real *totals, real *results) {
 
 /* results += keys' weights, where the rows of `keys` are the tile's. They are searched for a NaN only if `in_doubt`. */
 SG_LOCAL void add_keys(const sweep *w, real *results, matrix keys, sg_int width, real *weights, int in_doubt) {
-    const matrix own = from_row(keys, w->key);
-    if (in_doubt && !is_finite(own, w->keys, width))
-        add_weighted(by_queries(results), transposed(own), by_queries(weights), width, w->keys, w->queries, 0);
+    if (in_doubt && !is_finite(keys, w->keys, width))
+        add_weighted(by_queries(results), transposed(keys), by_queries(weights), width, w->keys, w->queries, 0);
     else
-        multiply_matrices(by_queries(results), transposed(own), by_queries(weights), width, w->keys, w->queries, 1);
+        multiply_matrices(by_queries(results), transposed(keys), by_queries(weights), width, w->keys, w->queries, 1);
 }
 
 SG_INLINE int has_mask(const sweep *w) { return w->p->causal || w->visible || w->bias || w->factor; }
@@ -278,15 +305,14 @@ SG_INLINE int has_mask(const sweep *w) { return w->p->causal || w->visible || w-
 /* Sums the weighted values over all keys, starting from the largest scores that the sweep holds. */
 SG_LOCAL void sum_values(sweep *w, real *totals, real *results, int in_doubt) {
     const sg_attention *const p = w->p;
-    const matrix k = operand(w, &p->k), v = operand(w, &p->v);
     w->key = w->keys = 0;
     EACH_QUERY(w, c) {
         AT(totals + c) = (vec){0};
         for (sg_int r = 0; r < p->value_width; r++) AT(results + r * QUERIES + c) = (vec){0};
     }
-    while (next_scores(w, k)) {
+    while (next_scores(w)) {
         fold_scores(w, totals, results);
-        add_keys(w, results, v, p->value_width, w->scores, in_doubt);
+        add_keys(w, results, tile_values(w), p->value_width, w->scores, in_doubt);
     }
 }
 

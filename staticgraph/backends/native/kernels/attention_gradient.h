@@ -48,7 +48,7 @@ SG_LOCAL void add_block(sweep w, sg_int block, real *sums, int doubts_keys) {
     real *const gy = take(&w, p->value_width * QUERIES);
     real *const gq = take(&w, SG_MAX(p->width, p->value_width) * QUERIES);
     real *const rows = take(&w, QUERIES * pitch); /* q and gy side by side, as the sums lie. */
-    const matrix k = operand(&w, &p->k), v = operand(&w, &p->v), kept = operand(&w, &p->kept), gbias = operand(&w, &p->gbias);
+    const matrix kept = operand(&w, &p->kept), gbias = operand(&w, &p->gbias);
     const matrix q_rows = {rows, pitch, 1}, gy_rows = {rows + v_first, pitch, 1};
     start_queries(&w, block);
     take_queries(&w, w.largest, kept, 1);
@@ -73,8 +73,8 @@ SG_LOCAL void add_block(sweep w, sg_int block, real *sums, int doubts_keys) {
     real zero = 0;
     if (gbias.data) copy_matrix(from_row(gbias, w.query), (matrix){&zero, 0, 0}, w.queries, p->keys);
 
-    while (next_scores(&w, k)) {
-        multiply_matrices(by_queries(gradients), from_row(v, w.key), by_queries(gy), w.keys, p->value_width, w.queries, 0);
+    while (next_scores(&w)) {
+        multiply_matrices(by_queries(gradients), tile_values(&w), by_queries(gy), w.keys, p->value_width, w.queries, 0);
         if (w.factor) weigh(&w, gradients, inverses, means, 1);
         else weigh(&w, gradients, inverses, means, 0);
         if (gbias.data) copy_matrix(from_row(transposed(from_row(gbias, w.query)), w.key), by_queries(gradients), w.keys, w.queries);
@@ -83,7 +83,7 @@ SG_LOCAL void add_block(sweep w, sg_int block, real *sums, int doubts_keys) {
         const matrix gk = {sums + w.key * pitch, pitch, 1}, gv = {gk.data + v_first, pitch, 1};
         if (p->gv.arg >= 0) add_queries(&w, gv, w.scores, gy_rows, p->value_width, has_finite_gy);
         if (p->gk.arg >= 0) add_queries(&w, gk, gradients, q_rows, p->width, has_finite_q);
-        if (p->gq.arg >= 0) add_keys(&w, gq, k, p->width, gradients, doubts_keys);
+        if (p->gq.arg >= 0) add_keys(&w, gq, w.block_k, p->width, gradients, doubts_keys);
     }
     if (p->gq.arg < 0) return;
     for (sg_int r = 0; r < p->width; r++) scale_all(gq + r * QUERIES, w.queries, *(const real *)w.kernel->parts.entry.args[0]);
@@ -97,7 +97,7 @@ static void attention_gradient_task(const sg_kernel *kernel, sg_int task, sg_int
         sweep w = start_sweep(kernel, item / p->splits, thread);
         real *const sums = p->splits > 1 ? (real *)kernel->workspace + item * size : take(&w, size);
         for (sg_int i = 0; i < size; i += LANES) AT(sums + i) = (vec){0};
-        const int doubts_keys = has_mask(&w) && !is_finite(operand(&w, &p->k), p->keys, p->width);
+        const int doubts_keys = has_mask(&w) && (w.loaded_k || !is_finite(w.k, p->keys, p->width));
         for (sg_int block = item % p->splits; block < p->blocks; block += p->splits) add_block(w, block, sums, doubts_keys);
         if (p->splits == 1) store_sums(&w, sums);
     }

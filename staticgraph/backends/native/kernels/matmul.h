@@ -4,6 +4,7 @@
  * A task computes blocks of c in its scratch, and hands each to the epilogue. A block is summed over k blocks, which are
  * ranges of the depth. Within a k block, the microkernel multiplies all the rows of a by one panel of b at a time. Both
  * are read where they lie or packed first, as `a_form` and `b_form` say, so a transposed operand costs no pass of its own.
+ * An operand that is stored in another type is packed by a generated load: `load` for a, and `second_load` for b.
  * While one k block is multiplied, the operands of the next are prefetched.
  *
  * An item is one block of rows of one matrix of the batch, and a slot is a range of items. A task is one slot in one block
@@ -33,7 +34,7 @@ SG_LOCAL void list_offsets(sg_int *offsets, const sg_axis_group *group, const sg
 
 /* A block of the result, and the range of the depth that is being added to it. */
 typedef struct {
-    const real *a, *b; /* Where its matrices start. */
+    sg_int a, b; /* The offsets of its matrices. For an operand with a generated load, their numbers in its stack. */
     sg_int item, batch, row, rows, column, columns, step, depth;
 } k_block;
 
@@ -61,8 +62,7 @@ SG_LOCAL k_block k_block_at(const sg_kernel *k, sg_int column, sg_int item, sg_i
         list_offsets(&b_start, &p->batch, p->batch.b_stride, batch, 1);
     }
     return (k_block){
-        .a = (const real *)k->parts.entry.args[0] + a_start,
-        .b = (const real *)k->parts.entry.args[1] + b_start,
+        .a = a_start, .b = b_start,
         .item = item, .batch = batch,
         .row = row, .rows = end - row,
         .column = column, .columns = SG_MIN(p->column_block, p->columns.count - column),
@@ -70,8 +70,60 @@ SG_LOCAL k_block k_block_at(const sg_kernel *k, sg_int column, sg_int item, sg_i
     };
 }
 
-SG_INLINE const real *prepacked_panel(const sg_matmul *p, const k_block *w, sg_int n) {
-    return w->b + (w->column + n) * p->depth.count + w->step * PANEL;
+SG_INLINE const real *matrix_a(const sg_kernel *k, const k_block *w) { return (const real *)k->parts.entry.args[0] + w->a; }
+SG_INLINE const real *matrix_b(const sg_kernel *k, const k_block *w) { return (const real *)k->parts.entry.args[1] + w->b; }
+
+SG_INLINE const real *prepacked_panel(const sg_kernel *k, const k_block *w, sg_int n) {
+    const sg_matmul *p = k->params;
+    return matrix_b(k, w) + (w->column + n) * p->depth.count + w->step * PANEL;
+}
+
+SG_INLINE sg_block plain_block(sg_int row, sg_int rows, sg_int column, sg_int columns) {
+    return (sg_block){.lines = 1, .row = row, .rows = rows, .row_step = 1, .column = column, .columns = columns};
+}
+
+/* A k block of a, as its generated load sees it. The columns of a load are what is adjacent in memory. */
+SG_INLINE sg_block loaded_a(const sg_matmul *p, const k_block *w) {
+    if (p->a_form == SG_A_LOADED) return plain_block(w->a * p->rows.count + w->row, w->rows, w->step, w->depth);
+    return plain_block(w->a * p->depth.count + w->step, w->depth, w->row, w->rows);
+}
+
+/* The same for b, from the k block's column `n` on. */
+SG_INLINE sg_block loaded_b(const sg_matmul *p, const k_block *w, sg_int n, sg_int columns) {
+    const sg_int column = w->column + n;
+    if (p->b_form == SG_B_LOADED) return plain_block(w->b * p->depth.count + w->step, w->depth, column, columns);
+    if (p->b_form == SG_B_LOADED_PREPACKED) return plain_block(column / PANEL * p->depth.count + w->step, w->depth, 0, columns);
+    return plain_block(w->b * p->columns.count + column, columns, w->step, w->depth);
+}
+
+SG_INLINE void run_load(const sg_part *load, sg_block block, real *tile, sg_int pitch) {
+    block.tile = tile;
+    block.pitch = pitch;
+    sg_run_block(load, &block);
+}
+
+/* Fills one panel through the load of b. If b is transposed, a few columns at a time are staged as they lie, which the
+ * load does by vectors, and then transposed. The panel and the stage have room for whole fours of steps. */
+SG_LOCAL void load_panel(const sg_kernel *k, const k_block *w, sg_int n, sg_int width, real *panel, char *scratch) {
+    const sg_matmul *p = k->params;
+    const sg_int pitch = WHOLE_VECTORS(width);
+    if (p->b_form != SG_B_LOADED_TRANSPOSED) {
+        run_load(&k->parts.second_load, loaded_b(p, w, n, width), panel, pitch);
+        return;
+    }
+    real *const staged = (real *)(scratch + p->staged_at);
+    sg_int starts[SG_STAGED_COLUMNS];
+    count_by(starts, SG_STAGED_COLUMNS, p->staged_pitch);
+    for (sg_int first = 0; first < width; first += SG_STAGED_COLUMNS) {
+        const sg_int count = SG_MIN(SG_STAGED_COLUMNS, width - first), depth = w->depth;
+        run_load(&k->parts.second_load, loaded_b(p, w, n + first, count), staged, p->staged_pitch);
+        for (sg_int step = 0; step < depth; step += 4) {
+            real *const to = panel + step * pitch + first;
+            real *const lines[4] = {to, to + pitch, to + 2 * pitch, to + 3 * pitch};
+            if (count == SG_STAGED_COLUMNS) transpose_rows(lines, staged + step, starts, SG_STAGED_COLUMNS);
+            else transpose_rows(lines, staged + step, starts, count);
+        }
+    }
 }
 
 /* A block of a plain matrix, if it lies along one of its axes. */
@@ -82,34 +134,55 @@ SG_LOCAL void prefetch_matrix(prefetch_queue *prefetches, const real *start, sg_
     else if (down == 1) prefetch_span(prefetches, start, rows * size, across * size, columns);
 }
 
-SG_INLINE void prefetch_a(prefetch_queue *prefetches, const sg_matmul *p, const k_block *w) {
+SG_INLINE void prefetch_a(prefetch_queue *prefetches, const sg_kernel *k, const k_block *w) {
+    const sg_matmul *p = k->params;
     const sg_int down = p->rows.a_stride[0], across = p->a_step;
-    if (p->prefetches_a) prefetch_matrix(prefetches, w->a + w->row * down + w->step * across, down, across, w->rows, w->depth);
+    if (!p->prefetches_a) return;
+    if (p->a_form >= SG_A_LOADED) {
+        const sg_block block = loaded_a(p, w);
+        prefetch_block(prefetches, &k->parts.load, &block);
+    } else {
+        prefetch_matrix(prefetches, matrix_a(k, w) + w->row * down + w->step * across, down, across, w->rows, w->depth);
+    }
 }
 
-SG_LOCAL void prefetch_b(prefetch_queue *prefetches, const sg_matmul *p, const k_block *w, sg_int n, sg_int columns) {
+SG_LOCAL void prefetch_b(prefetch_queue *prefetches, const sg_kernel *k, const k_block *w, sg_int n, sg_int columns) {
+    const sg_matmul *p = k->params;
     const sg_int down = p->depth.b_stride[0], across = p->columns.b_stride[0];
     if (!p->prefetches_b) return;
-    if (p->b_form == SG_B_PREPACKED) prefetch_matrix(prefetches, prepacked_panel(p, w, n), PANEL, 1, w->depth, PANEL);
-    else prefetch_matrix(prefetches, w->b + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
+    if (p->b_form >= SG_B_LOADED) {
+        const sg_block block = loaded_b(p, w, n, columns);
+        prefetch_block(prefetches, &k->parts.second_load, &block);
+    } else if (p->b_form == SG_B_PREPACKED) {
+        prefetch_matrix(prefetches, prepacked_panel(k, w, n), PANEL, 1, w->depth, PANEL);
+    } else {
+        prefetch_matrix(prefetches, matrix_b(k, w) + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
+    }
 }
 
-/* Whether each panel of b is prefetched during the one before. Otherwise it is a whole k block at a time. */
+/* Then each panel of b is prefetched during the one before. Otherwise a whole k block is. */
+SG_INLINE int is_read_by_panels(const sg_matmul *p) {
+    return p->b_form == SG_B_PREPACKED || p->b_form == SG_B_GATHERED || p->b_form == SG_B_LOADED_PREPACKED;
+}
+
 SG_INLINE int prefetches_by_panels(const sg_matmul *p, int packs_b) {
-    return p->prefetches_b && (p->b_form == SG_B_PREPACKED || (packs_b && p->b_form == SG_B_GATHERED));
+    return p->prefetches_b && is_read_by_panels(p) && (packs_b || p->b_form == SG_B_PREPACKED);
 }
 
-SG_INLINE tiled_copy tiles_of_a(const sg_matmul *p, const k_block *w, char *scratch, sg_int side) {
+SG_INLINE tiled_copy tiles_of_a(const sg_kernel *k, const k_block *w, char *scratch, sg_int side) {
+    const sg_matmul *p = k->params;
     const sg_int readable = SG_MAX(0, p->rows.count - w->row - 8 + SG_TILE_ROWS); /* pack_four_steps reads eight rows. */
-    return (tiled_copy){(real *)(scratch + p->a_at + side * p->second_a), w->a + w->row, p->a_pitch, w->rows, w->depth,
+    return (tiled_copy){(real *)(scratch + p->a_at + side * p->second_a), matrix_a(k, w) + w->row, p->a_pitch, w->rows, w->depth,
                         SG_MIN(w->rows + SG_TILE_ROWS - 1, readable) / SG_TILE_ROWS};
 }
 
 /* Points the product at the k block's a, which it packs if need be. `rows` is room for a table of their offsets. */
-SG_LOCAL void prepare_a(product *m, const sg_matmul *p, const k_block *w, char *scratch, sg_int *rows) {
+SG_LOCAL void prepare_a(product *m, const sg_kernel *k, const k_block *w, char *scratch, sg_int *rows) {
+    const sg_matmul *p = k->params;
+    real *const packed = (real *)(scratch + p->a_at);
     sg_int steps[SG_MOST_SIDE];
     if (p->a_form == SG_A_IN_PLACE) {
-        m->a = w->a + w->step * p->a_step;
+        m->a = matrix_a(k, w) + w->step * p->a_step;
         m->a_pitch = p->rows.a_stride[0];
         m->a_step = p->a_step;
         if (p->rows.axes > 1) {
@@ -119,17 +192,21 @@ SG_LOCAL void prepare_a(product *m, const sg_matmul *p, const k_block *w, char *
             m->a += w->row * m->a_pitch;
         }
     } else if (p->a_form == SG_A_GATHERED) {
-        real *const packed = (real *)(scratch + p->a_at);
         list_offsets(rows, &p->rows, p->rows.a_stride, w->row, w->rows);
         list_offsets(steps, &p->depth, p->depth.a_stride, w->step, w->depth);
-        gather(packed, 0, p->a_pitch, w->a, rows, w->rows, steps, w->depth);
+        gather(packed, 0, p->a_pitch, matrix_a(k, w), rows, w->rows, steps, w->depth);
         m->a = packed;
         m->a_pitch = p->a_pitch;
         m->a_step = 1;
+    } else if (p->a_form >= SG_A_LOADED) {
+        run_load(&k->parts.load, loaded_a(p, w), packed, p->a_pitch);
+        m->a = packed;
+        m->a_pitch = p->a_form == SG_A_LOADED ? p->a_pitch : 1;
+        m->a_step = p->a_form == SG_A_LOADED ? 1 : p->a_pitch;
     } else {
         packing_state *const state = (packing_state *)scratch;
         const int is_begun = p->second_a && state->a_item == w->item && state->a_step == w->step;
-        const tiled_copy copy = tiles_of_a(p, w, scratch, p->second_a ? state->a_side : 0);
+        const tiled_copy copy = tiles_of_a(k, w, scratch, p->second_a ? state->a_side : 0);
         list_offsets(steps, &p->depth, p->depth.a_stride, w->step, w->depth);
         pack_tiles(&copy, steps, is_begun ? state->a_steps_done : 0);
         state->a_steps_done = 0;
@@ -144,10 +221,11 @@ SG_LOCAL void prepare_a(product *m, const sg_matmul *p, const k_block *w, char *
 }
 
 /* Multiplies a full panel, and meanwhile packs the next k block's a. */
-SG_LOCAL void multiply_and_pack(const product *m, const sg_matmul *p, const k_block *next, char *scratch) {
+SG_LOCAL void multiply_and_pack(const product *m, const sg_kernel *k, const k_block *next, char *scratch) {
+    const sg_matmul *p = k->params;
     packing_state *const state = (packing_state *)scratch;
     state->a_side ^= 1;
-    tiled_copy copy = tiles_of_a(p, next, scratch, state->a_side);
+    tiled_copy copy = tiles_of_a(k, next, scratch, state->a_side);
     copy.source += next->step * p->a_step;
     state->a_item = next->item;
     state->a_step = next->step;
@@ -156,35 +234,39 @@ SG_LOCAL void multiply_and_pack(const product *m, const sg_matmul *p, const k_bl
 
 /* Adds a k block's products to the result. With `packs_b`, its panels have yet to be filled. `next_b` is `next` if that
  * has to read b. */
-SG_LOCAL void add_k_block(product *m, const sg_matmul *p, const k_block *w, const k_block *next, const k_block *next_b,
+SG_LOCAL void add_k_block(product *m, const sg_kernel *k, const k_block *w, const k_block *next, const k_block *next_b,
                           char *scratch, real *panels, int packs_b) {
+    const sg_matmul *p = k->params;
+    const int loads_b = p->b_form >= SG_B_LOADED;
     sg_int steps[SG_MOST_SIDE], columns[PANEL];
     real *const result = m->c;
-    if (packs_b) list_offsets(steps, &p->depth, p->depth.b_stride, w->step, w->depth);
-    if (packs_b && p->b_form == SG_B_BY_ROWS) pack_panels(panels, p->panel_pitch, w->b + w->column, steps, w->depth, w->columns);
+    if (packs_b && !loads_b) list_offsets(steps, &p->depth, p->depth.b_stride, w->step, w->depth);
+    if (packs_b && p->b_form == SG_B_BY_ROWS)
+        pack_panels(panels, p->panel_pitch, matrix_b(k, w) + w->column, steps, w->depth, w->columns);
     for (sg_int n = 0; n < w->columns; n += PANEL, panels += p->panel_pitch) {
         const sg_int width = SG_MIN(PANEL, w->columns - n);
         m->c = result + n;
         if (p->b_form == SG_B_PREPACKED) {
-            m->b = prepacked_panel(p, w, n);
+            m->b = prepacked_panel(k, w, n);
             m->b_step = PANEL;
         } else if (p->b_form == SG_B_IN_PLACE) {
             m->b_step = p->depth.b_stride[0];
-            m->b = w->b + w->step * m->b_step + w->column + n;
+            m->b = matrix_b(k, w) + w->step * m->b_step + w->column + n;
         } else {
             m->b = panels;
             m->b_step = WHOLE_VECTORS(width);
         }
         if (packs_b && p->b_form == SG_B_GATHERED) {
             list_offsets(columns, &p->columns, p->columns.b_stride, w->column + n, width);
-            gather(panels, 0, m->b_step, w->b, steps, w->depth, columns, width);
+            gather(panels, 0, m->b_step, matrix_b(k, w), steps, w->depth, columns, width);
         }
+        if (packs_b && loads_b) load_panel(k, w, n, width, panels, scratch);
         if (prefetches_by_panels(p, packs_b)) { /* The next panel is needed before all else. */
-            if (n + PANEL < w->columns) prefetch_b(m->prefetches, p, w, n + PANEL, PANEL);
-            else if (next_b) prefetch_b(m->prefetches, p, next_b, 0, PANEL);
+            if (n + PANEL < w->columns) prefetch_b(m->prefetches, k, w, n + PANEL, PANEL);
+            else if (next_b) prefetch_b(m->prefetches, k, next_b, 0, PANEL);
         }
         const int is_last_full_panel = width == PANEL && n + 2 * PANEL > w->columns;
-        if (SG_PREFETCHES && p->second_a && next && is_last_full_panel) multiply_and_pack(m, p, next, scratch);
+        if (SG_PREFETCHES && p->second_a && next && is_last_full_panel) multiply_and_pack(m, k, next, scratch);
         else multiply(m, width);
     }
 }
@@ -197,8 +279,7 @@ SG_LOCAL void sum_k_blocks(const sg_kernel *k, char *scratch, k_block *w, sg_int
     k_block *const held = &((packing_state *)scratch)->held;
     real *const earlier = (real *)(scratch + p->earlier_at), *const panels = (real *)(scratch + p->panels_at);
     const int is_held = p->holds_b && held->b == w->b && held->column == w->column;
-    const int packs_b = !is_held && (p->b_form == SG_B_BY_ROWS || p->b_form == SG_B_GATHERED);
-    const int has_adjacent_columns = p->b_form == SG_B_BY_ROWS || p->b_form == SG_B_IN_PLACE;
+    const int packs_b = !is_held && p->b_form >= SG_B_BY_ROWS;
     sg_int a_rows[SG_MOST_SIDE];
     prefetch_queue prefetches;
     *held = *w;
@@ -212,19 +293,19 @@ SG_LOCAL void sum_k_blocks(const sg_kernel *k, char *scratch, k_block *w, sg_int
         const int next_reads_b = has_next && (is_last ? !p->holds_b || next.b != w->b : !is_held);
         product m = {.c = result, .c_pitch = p->tile_pitch, .rows = w->rows, .taps = 1, .depth = w->depth,
                      .accumulate = !starts_sum, .prefetches = &prefetches};
-        prepare_a(&m, p, w, scratch, a_rows);
+        prepare_a(&m, k, w, scratch, a_rows);
 
         clear_prefetches(&prefetches);
-        if (next_reads_b && has_adjacent_columns) prefetch_b(&prefetches, p, &next, 0, next.columns);
+        if (next_reads_b && !is_read_by_panels(p)) prefetch_b(&prefetches, k, &next, 0, next.columns);
         if (p->prefetches_held && has_next && !next_reads_b)
             prefetch_span(&prefetches, panels + (is_last ? 0 : done + 1) * p->k_block_pitch, p->k_block_pitch * sizeof(real), 0, 1);
-        if (has_next) prefetch_a(&prefetches, p, &next);
+        if (has_next) prefetch_a(&prefetches, k, &next);
         if (is_last && block) prefetch_block(&prefetches, &k->parts.store, block);
         const sg_int bytes_to_come = prefetches_by_panels(p, packs_b) ? w->depth * w->columns * (sg_int)sizeof(real) : 0;
         if (bytes_to_come || prefetches.size)
             pace_prefetches(&prefetches, bytes_to_come, w->rows / SG_TILE_ROWS * w->depth * WHOLE_VECTORS(w->columns) / PANEL);
 
-        add_k_block(&m, p, w, has_next ? &next : 0, next_reads_b ? &next : 0, scratch, panels + done * p->k_block_pitch, packs_b);
+        add_k_block(&m, k, w, has_next ? &next : 0, next_reads_b ? &next : 0, scratch, panels + done * p->k_block_pitch, packs_b);
         *w = next;
     }
     if (count > SG_K_BLOCKS_PER_SUM)
@@ -273,7 +354,7 @@ static void matmul_task(const sg_kernel *k, sg_int task, sg_int thread) {
 SG_EXPORT void sg_run_matmul(const sg_kernel *k, const sg_runner *runner) {
     const sg_matmul *p = k->params;
     for (sg_int thread = 0; thread < k->threads && (p->holds_b || p->second_a); thread++)
-        *(packing_state *)(k->scratch + thread * k->scratch_pitch) = (packing_state){0};
+        *(packing_state *)(k->scratch + thread * k->scratch_pitch) = (packing_state){.held.column = -1};
     if (p->splits > 1) runner->parallel(k, matmul_split_task, p->splits * p->slots * p->column_blocks);
     sg_run_with_totals(k, runner, matmul_task, p->slots * p->column_blocks, p->slots);
 }

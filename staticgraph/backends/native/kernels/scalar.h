@@ -35,6 +35,26 @@ SG_INLINE float sg_from_half(sg_u16 half) {
     return sg_float(sg_bits(sg_select(size < 0x400, (float)(sg_i32)size * 0x1p-24f, normal)) | (half & 0x8000u) << 16);
 }
 
+SG_INLINE void sg_from_halves(float *to, const sg_u16 *from, sg_int count) {
+    sg_int done = 0;
+#if defined(__F16C__) && !defined(SG_PORTABLE)
+#ifdef __AVX512F__
+    enum { COUNT = 16 };
+#else
+    enum { COUNT = 8 };
+#endif
+    typedef sg_u16 halves __attribute__((vector_size(2 * COUNT), aligned(2), may_alias));
+    typedef float floats __attribute__((vector_size(4 * COUNT), aligned(4), may_alias));
+    for (; done + COUNT <= count; done += COUNT) {
+        floats wide;
+        __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"(*(const halves *)(from + done)));
+        *(floats *)(to + done) = wide;
+    }
+#endif
+    SG_VECTORIZE
+    for (sg_int i = done; i < count; i++) to[i] = sg_from_half(from[i]);
+}
+
 SG_INLINE sg_u16 sg_to_half(float x) {
     const sg_u32 size = sg_bits(x) & 0x7FFFFFFF;
     const sg_u32 tiny = sg_bits(sg_float(size) + 0.5f) - 0x3F000000; /* The addition rounds to a multiple of 2^-24. */

@@ -1,0 +1,30 @@
+"""Widening an operand after its views, so that a heavy operator can do it while it reads.
+
+A view needs its operand in memory. So ``cast(w).T`` stores a wide copy of ``w``, and ``cast(w.T)`` stores nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from staticgraph.ir.graph import StepGraph, moved
+from staticgraph.ir.target import Target
+from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.widening import is_widened, views_first, widens
+
+
+def widen_last(graph: StepGraph, target: Target) -> StepGraph:
+    if not any(map(widens, graph.nodes)):
+        return graph
+    reordered = functools.cache(views_first)  # Operators that shared a view still do.
+
+    def rule(node: Tensor) -> Tensor:
+        if node.op.kind is not Kind.HEAVY:
+            return node
+        operands = (
+            reordered(x) if is_widened(x) and target.fuses_load(node, index) else x
+            for index, x in enumerate(node.inputs)
+        )
+        return moved(node, tuple(operands))
+
+    return graph.rewrite(rule)
