@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.functions.checks import floats, whole, within
 from staticgraph.ir.dtypes import FLOAT16, FLOAT32, INT64, DType, is_float
 from staticgraph.ir.origin import current_origin, inheriting
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.cast import cast, expect, widen
+from staticgraph.ops.cast import cast, expect
 from staticgraph.ops.leaves import as_tensor
-from staticgraph.optim.gradients import clip_by_global_norm, listed, working_dtype
+from staticgraph.optim.gradients import listed, working_dtype
+from staticgraph.optim.wrappers import (
+    Gradients,
+    JointRule,
+    Rule,
+    Updates,
+    accumulated,
+    clipped,
+    on_used_rows,
+    with_master,
+)
 from staticgraph.passes.transforms.autodiff import grad
 from staticgraph.runtime.state import Variable, write_variables
 
-Updates = dict[Variable, Tensor]
+Written = MutableMapping[Variable, Tensor]  # The updates of a step so far.
 Parameters = Iterable[Variable] | Iterable[Mapping[str, Any]]
 
 
@@ -35,8 +44,11 @@ def _shortest(rate: Variable) -> float:
 class Group(Mapping[str, Any]):
     """Some parameters and their options, as in ``torch.optim``. Only ``group["lr"]`` can be assigned."""
 
-    def __init__(self, optimizer: Optimizer, options: dict[str, Any], rate: Variable) -> None:
-        self._optimizer, self._options, self.rate = optimizer, options, rate
+    def __init__(self, optimizer: Optimizer, options: dict[str, Any], own: dict[str, Any], rate: Variable) -> None:
+        self._optimizer = optimizer
+        self._options = options
+        self.own = own  # Those that it does not take from the optimizer, checked.
+        self.rate = rate
         self.ratio: float | None = 1.0  # To the optimizer's own rate; None if that was zero.
 
     def __getitem__(self, key: str) -> Any:
@@ -86,31 +98,34 @@ class Optimizer:
         if stray := [table for table in self.sparse if table not in set(self.params) or not table.ndim]:
             raise ArgumentError(f"{where}: got {stray[0]!r} as sparse, expected a table among the parameters")
         self._slots: dict[tuple[Variable | None, str], Variable] = {}
-        self._configure(**options)
+        self._defaults = options
         self.rate = self.slot(None, "lr")
         self.rate.value = _rate(where, lr)
         self.param_groups: list[Group] = []
-        self._own_options: dict[Variable, tuple[Group, dict[str, Any]]] = {}
+        self._group_of: dict[Variable, Group] = {}
         for place, group in enumerate(groups):
-            self._add_group(group, options, self.slot(None, f"lr.{place}") if has_groups else self.rate, lr)
+            self._add_group(group, self.slot(None, f"lr.{place}") if has_groups else self.rate, lr)
 
-    def _configure(self, **options: Any) -> None:
-        """Check the options, and keep them as attributes."""
+    def _checked(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A whole set of options, in the form that ``step`` reads."""
+        return options
 
-    def _add_group(self, given: dict[str, Any], defaults: dict[str, Any], rate: Variable, lr: float) -> None:
-        where, own = type(self).__name__, {key: given[key] for key in given if key not in ("params", "lr", "name")}
-        if unknown := own.keys() - defaults.keys():
-            raise ArgumentError(f"{where}: a group has {sorted(unknown)}, expected some of {['lr', 'name', *defaults]}")
-        checked = copy.copy(self)
-        checked._configure(**defaults | own)
-        group = Group(self, {key: value for key, value in (defaults | given).items() if key != "lr"}, rate)
+    def _add_group(self, given: dict[str, Any], rate: Variable, lr: float) -> None:
+        where = type(self).__name__
+        own = {key: given[key] for key in given if key not in ("params", "lr", "name")}
+        if unknown := own.keys() - self._defaults.keys():
+            expected = ["lr", "name", *self._defaults]
+            raise ArgumentError(f"{where}: a group has {sorted(unknown)}, expected some of {expected}")
+        checked = self._checked(self._defaults | own)
+        options = {key: value for key, value in (self._defaults | given).items() if key != "lr"}
+        group = Group(self, options, {key: checked[key] for key in own}, rate)
         rate.serves = list(dict.fromkeys(given["params"]))
         group["lr"] = given.get("lr", lr)
         group.ratio = 1.0 if "lr" not in given else given["lr"] / lr if lr else None
         for parameter in rate.serves:
-            if parameter in self._own_options:
+            if parameter in self._group_of:
                 raise ArgumentError(f"{where}: got {parameter!r} in two groups, expected each parameter in one")
-            self._own_options[parameter] = group, {key: getattr(checked, key) for key in own}
+            self._group_of[parameter] = group
         self.param_groups.append(group)
 
     @property
@@ -142,12 +157,11 @@ class Optimizer:
     def _begin(self, moving: Collection[Variable], updates: Updates) -> None:
         """Add the updates that all parameters of one step share."""
 
-    @property
-    def _rests_without_gradient(self) -> bool:
+    def _rests_without_gradient(self, parameter: Variable) -> bool:
         """Whether a gradient of zero leaves a weight and its slots as they are."""
         return False
 
-    def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
+    def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Written) -> Tensor:
         """The next value of ``w``, the parameter in its working dtype. Slots add theirs to ``updates``."""
         raise NotImplementedError
 
@@ -171,19 +185,16 @@ class Optimizer:
         where, moving = f"{type(self).__name__}.apply", self._gradients(grads)
         if whole(where, "accumulate", accumulate) < 1:
             raise ArgumentError(f"{where}: got accumulate={accumulate}, expected at least 1")
-        if accumulate == 1:
-            return self._updates(moving, clip_norm)
-        calls, sums = (
-            self.slot(None, "calls", INT64),
-            {parameter: self.slot(parameter, "pending") for parameter in moving},
-        )
-        totals, is_due = {p: sums[p] + cast(g, sums[p].dtype) for p, g in moving.items()}, calls + 1 >= accumulate
-        stepped = self._updates({parameter: total / accumulate for parameter, total in totals.items()}, clip_norm)
-        waiting = {sums[parameter]: total for parameter, total in totals.items()} | {calls: calls + 1}
-        taken = {state: F.where(is_due, new, state) for state, new in stepped.items()}
-        return taken | {state: F.where(is_due, 0, new) for state, new in waiting.items()}
+        rule: JointRule = self._updates
+        if clip_norm is not None:
+            rule = clipped(rule, clip_norm)
+        if accumulate > 1:
+            calls = self.slot(None, "calls", INT64)
+            sums = {parameter: self.slot(parameter, "pending") for parameter in moving}
+            rule = accumulated(rule, accumulate, calls, sums)
+        return rule(moving)
 
-    def _gradients(self, grads: Iterable[Any] | Mapping[Variable, Any]) -> dict[Variable, Tensor]:
+    def _gradients(self, grads: Iterable[Any] | Mapping[Variable, Any]) -> Gradients:
         where = f"{type(self).__name__}.apply"
         given = [grads.get(x) for x in self.params] if isinstance(grads, Mapping) else grads
         given = listed(where, given, "with a gradient for each parameter")
@@ -201,25 +212,27 @@ class Optimizer:
             )
         return moving
 
-    def _updates(self, moving: dict[Variable, Tensor], clip_norm: float | None) -> Updates:
+    def _updates(self, gradients: Gradients) -> Updates:
         updates: Updates = {}
-        self._begin(moving, updates)
-        for parameter, gradient in (moving if clip_norm is None else clip_by_global_norm(moving, clip_norm)).items():
-            assert gradient is not None
-            group, options = self._own_options.get(parameter, (self, {}))
-            rule = copy.copy(self) if options else self
-            vars(rule).update(options)
+        self._begin(gradients, updates)
+        for parameter, gradient in gradients.items():
             with inheriting(current_origin()._replace(layer=gradient.origin.layer)):
-                rule._update(parameter, gradient, group.rate, updates)
+                updates |= self._rule_of(parameter, updates)(parameter, parameter, gradient)
         return updates
 
-    def _update(self, parameter: Variable, gradient: Tensor, rate: Variable, updates: Updates) -> None:
-        w, master = widen(parameter), self.slot(parameter, "master") if parameter.dtype == FLOAT16 else None
-        if master is not None:  # It holds the steps that float16 is too coarse for, unless the weight was assigned.
-            w, master.optional = F.where(F.equal(cast(master, FLOAT16), parameter), master, w), True
-        stepped = self.step(parameter, w, cast(gradient, w.dtype), cast(rate, w.dtype), updates)
-        updates |= {parameter: cast(stepped, parameter.dtype)} | ({} if master is None else {master: stepped})
-        if parameter in self.sparse or (master is not None and parameter.ndim > 1 and self._rests_without_gradient):
-            own = [x for x in updates if (x is parameter or x.owner is parameter) and x.shape == parameter.shape]
-            is_used = F.not_equal(F.sum(abs(gradient), range(1, parameter.ndim), keepdims=True), 0)
-            updates |= {state: F.where(is_used, updates[state], state) for state in own}
+    def _rule_of(self, parameter: Variable, earlier: Updates) -> Rule:
+        def by_step(parameter: Variable, w: Tensor, gradient: Tensor) -> Updates:
+            slots: Updates = {}
+            rate = self._group_of[parameter].rate
+            stepped = self.step(parameter, w, cast(gradient, w.dtype), cast(rate, w.dtype), ChainMap(slots, earlier))
+            return slots | {parameter: cast(stepped, w.dtype)}
+
+        rule: Rule = by_step
+        is_sparse = parameter in self.sparse
+        if parameter.dtype == FLOAT16:
+            master = self.slot(parameter, "master")
+            master.optional = True
+            rule = with_master(rule, master)
+            # The passes cannot see through the master copy that unused rows stay as they are.
+            is_sparse |= parameter.ndim > 1 and self._rests_without_gradient(parameter)
+        return on_used_rows(rule) if is_sparse else rule

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection, Iterable
 from typing import Any, ClassVar
 
@@ -15,16 +14,30 @@ from staticgraph.ir.dtypes import INT64, DType
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast
 from staticgraph.optim import formulas
-from staticgraph.optim.base import Optimizer, Parameters, Updates
+from staticgraph.optim.base import Optimizer, Parameters, Written
+from staticgraph.optim.wrappers import Updates
 from staticgraph.runtime.state import Variable
 
+_SWITCHES = ("nesterov", "amsgrad", "centered", "decoupled_weight_decay")
+_SHARES = ("alpha", "rho")
 
-def _not_negative(optimizer: Optimizer, options: dict[str, Any], *names: str) -> list[float]:
-    return [within(type(optimizer).__name__, name, options[name], 0) for name in names]
+
+def _checked_option(where: str, name: str, value: Any) -> Any:
+    """A name means the same in every optimizer."""
+    if name in _SWITCHES:
+        return bool(value)
+    if name in _SHARES:
+        return within(where, name, value, 0, 1)
+    if name != "betas":
+        return within(where, name, value, 0)
+    betas = tuple(within(where, name, beta, 0) for beta in (value if isinstance(value, Iterable) else ()))
+    if len(betas) != 2 or max(betas) >= 1:
+        raise ArgumentError(f"{where}: got betas={value}, expected two numbers below 1")
+    return betas
 
 
 class _Slots(formulas.Slots):
-    def __init__(self, optimizer: _ByFormula, parameter: Variable, dtype: DType, updates: Updates) -> None:
+    def __init__(self, optimizer: _ByFormula, parameter: Variable, dtype: DType, updates: Written) -> None:
         super().__init__(optimizer._places[parameter], dtype)
         self._optimizer, self._parameter, self._updates = optimizer, parameter, updates
 
@@ -43,19 +56,31 @@ class _ByFormula(Optimizer):
     """Its options are attributes, under the names of ``formulas.Settings``."""
 
     formula: ClassVar[formulas.Formula]
+    decoupled_weight_decay = False
 
     def __init__(self, params: Parameters, lr: float, **options: Any) -> None:
         super().__init__(params, lr, **options)
+        vars(self).update(self._checked(self._defaults))
         self._places = {parameter: place for place, parameter in enumerate(self.params)}
 
-    def _count(self, parameter: Variable, updates: Updates) -> Tensor:
+    def _checked(self, options: dict[str, Any]) -> dict[str, Any]:
+        where = type(self).__name__
+        checked = {name: _checked_option(where, name, value) for name, value in options.items()}
+        if checked.get("nesterov") and not checked["momentum"]:
+            raise ArgumentError(f"{where}: got nesterov=True and momentum=0, expected a momentum above 0")
+        return checked
+
+    def _options_of(self, parameter: Variable) -> dict[str, Any]:
+        names = (*self._defaults, "decoupled_weight_decay")
+        return {name: getattr(self, name) for name in names} | self._group_of[parameter].own
+
+    def _count(self, parameter: Variable, updates: Written) -> Tensor:
         steps = self._zeros(parameter, "t", INT64, ())
         updates[steps] = steps + 1
         return updates[steps]
 
-    def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Updates) -> Tensor:
-        names = [field.name for field in dataclasses.fields(formulas.Settings) if field.name != "lr"]
-        settings = formulas.Settings(lr, **{name: getattr(self, name) for name in names if hasattr(self, name)})
+    def step(self, parameter: Variable, w: Tensor, g: Tensor, lr: Tensor, updates: Written) -> Tensor:
+        settings = formulas.Settings(lr, **self._options_of(parameter))
         return type(self).formula(w, g, settings, _Slots(self, parameter, w.dtype, updates))
 
 
@@ -77,15 +102,9 @@ class SGD(_ByFormula):
     ) -> None:
         super().__init__(params, lr, sparse=sparse, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
 
-    def _configure(self, **options: Any) -> None:
-        self.momentum, self.weight_decay = _not_negative(self, options, "momentum", "weight_decay")
-        self.nesterov = options["nesterov"]
-        if self.nesterov and not self.momentum:
-            raise ArgumentError("SGD: got nesterov=True and momentum=0, expected a momentum above 0")
-
-    @property
-    def _rests_without_gradient(self) -> bool:
-        return type(self) is SGD and not self.momentum and not self.weight_decay
+    def _rests_without_gradient(self, parameter: Variable) -> bool:
+        options = self._options_of(parameter)
+        return type(self) is SGD and not options["momentum"] and not options["weight_decay"]
 
 
 class _WithMoments(_ByFormula):
@@ -97,17 +116,10 @@ class _WithMoments(_ByFormula):
         self._steps = self.slot(None, "t", INT64, (len(self._places),))
         self._steps.entry_for_each = True
 
-    def _configure(self, **options: Any) -> None:
-        where, betas = type(self).__name__, options["betas"]
-        self.betas = tuple(within(where, "betas", beta, 0) for beta in (betas if isinstance(betas, Iterable) else ()))
-        if len(self.betas) != 2 or max(self.betas) >= 1:
-            raise ArgumentError(f"{where}: got betas={betas}, expected two numbers below 1")
-        self.eps, self.weight_decay = _not_negative(self, options, "eps", "weight_decay")
-
     def _begin(self, moving: Collection[Variable], updates: Updates) -> None:
         updates[self._steps] = self._steps + np.array([parameter in moving for parameter in self._places], INT64)
 
-    def _count(self, parameter: Variable, updates: Updates) -> Tensor:
+    def _count(self, parameter: Variable, updates: Written) -> Tensor:
         return updates[self._steps]
 
 
@@ -129,10 +141,6 @@ class Adam(_WithMoments):
         sparse: Iterable[Variable] = (),
     ) -> None:
         super().__init__(params, lr, sparse=sparse, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-
-    def _configure(self, **options: Any) -> None:
-        super()._configure(**options)
-        self.amsgrad = bool(options["amsgrad"])
 
 
 class AdamW(Adam):
@@ -183,11 +191,6 @@ class NAdam(_WithMoments):
         options = {"momentum_decay": momentum_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, lr, sparse=sparse, betas=betas, eps=eps, weight_decay=weight_decay, **options)
 
-    def _configure(self, **options: Any) -> None:
-        super()._configure(**options)
-        (self.momentum_decay,) = _not_negative(self, options, "momentum_decay")
-        self.decoupled_weight_decay = bool(options["decoupled_weight_decay"])
-
 
 class RAdam(_WithMoments):
     """Adam that takes plain steps with momentum, until it has seen enough gradients to trust their variance."""
@@ -208,10 +211,6 @@ class RAdam(_WithMoments):
     ) -> None:
         options = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, lr, sparse=sparse, betas=betas, eps=eps, **options)
-
-    def _configure(self, **options: Any) -> None:
-        super()._configure(**options)
-        self.decoupled_weight_decay = bool(options["decoupled_weight_decay"])
 
 
 class Adamax(_WithMoments):
@@ -254,10 +253,6 @@ class RMSprop(_ByFormula):
         options = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum, "centered": centered}
         super().__init__(params, lr, sparse=sparse, **options)
 
-    def _configure(self, **options: Any) -> None:
-        self.alpha, self.centered = within("RMSprop", "alpha", options["alpha"], 0, 1), options["centered"]
-        self.eps, self.weight_decay, self.momentum = _not_negative(self, options, "eps", "weight_decay", "momentum")
-
 
 class Adagrad(_ByFormula):
     """Divides the gradient by the root of the sum of all its squares so far."""
@@ -279,10 +274,6 @@ class Adagrad(_ByFormula):
         options = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
         super().__init__(params, lr, sparse=sparse, weight_decay=weight_decay, eps=eps, **options)
 
-    def _configure(self, **options: Any) -> None:
-        self.lr_decay, self.weight_decay, self.eps = _not_negative(self, options, "lr_decay", "weight_decay", "eps")
-        (self.initial_accumulator_value,) = _not_negative(self, options, "initial_accumulator_value")
-
 
 class Adadelta(_ByFormula):
     """Scales the gradient by the ratio of the roots of two moving averages: of the steps' squares, and of its own."""
@@ -301,7 +292,3 @@ class Adadelta(_ByFormula):
         sparse: Iterable[Variable] = (),
     ) -> None:
         super().__init__(params, lr, sparse=sparse, rho=rho, eps=eps, weight_decay=weight_decay)
-
-    def _configure(self, **options: Any) -> None:
-        self.rho = within("Adadelta", "rho", options["rho"], 0, 1)
-        self.eps, self.weight_decay = _not_negative(self, options, "eps", "weight_decay")
