@@ -13,8 +13,11 @@ import numpy as np
 from onnx import helper
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import BOOL, INT64, Array, DType
+from staticgraph.ir.dtypes import BOOL, FLOAT64, INT64, Array, DType
 from staticgraph.ir.sizes import Atom, Dim, Shape, atoms_behind, is_static, plain_name
+
+END = 2**63 - 1  # Of a slice, on any axis.
+GUARD = "staticgraph.guard of operand "
 
 
 @dataclass(eq=False)
@@ -51,6 +54,11 @@ class Subgraph:
 
 def element_type(dtype: DType) -> int:
     return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def axis_name(label: str, axis: int) -> str:
+    """The name of a size that is read from this very axis of an input."""
+    return f"{label}.shape[{axis}]"
 
 
 class Builder:
@@ -102,6 +110,7 @@ class Builder:
         value = Value(Node(label, array=array), dtype, shape)
         self.initializers += [] if array is None else [value.node]
         for axis, size in enumerate(shape):
+            self._measured.setdefault(axis_name(label, axis), (value, axis))
             if (name := plain_name(size)) is not None:
                 self._measured.setdefault(name, (value, axis))
         return value
@@ -118,6 +127,14 @@ class Builder:
         key = (op_type, tuple(x.node for x in inputs), repr(attributes))
         node = self._once(key, Node(self.scope + op_type, op_type, inputs, attributes))
         return Value(node, inputs[0].dtype if dtype is None else dtype)
+
+    def guard(self, op_type: str, /, *inputs: Value, of: int = 0, **attributes: Any) -> Value:
+        """A node that only makes up for a runtime's ways. Our importer takes operand ``of`` in its place."""
+        return self.op(op_type, *inputs, doc_string=f"{GUARD}{of}", **attributes)
+
+    def wide(self, x: Value) -> Value:
+        """A float as float64, for an operator that a runtime gets right only so."""
+        return x if x.dtype == FLOAT64 else self.guard("Cast", x, dtype=FLOAT64, to=element_type(FLOAT64))
 
     def cast(self, x: Value, dtype: DType) -> Value:
         if x.dtype == dtype:

@@ -14,7 +14,7 @@ from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.idioms import IDIOMS
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
 from staticgraph.functions.special import erfc
-from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from staticgraph.ir.sizes import Dim, Shape, larger
 from staticgraph.ir.tensor import Op, Tensor
 from staticgraph.ops.broadcast import Broadcast, full
@@ -36,6 +36,12 @@ def _scramble(onnx: Translator, a: Value, b: Value) -> Value:
     for shift, factor in zip((16, 15), SCRAMBLE_FACTORS, strict=True):
         bits = onnx.op("Mul", mixed(bits, shift), onnx.constant(factor, UINT32))
     return mixed(bits, 16)
+
+
+def _small_sigmoid(onnx: Translator, x: Value) -> Value:
+    """onnxruntime's Sigmoid has an absolute error, so it is 0 far below zero. This form keeps the digits there."""
+    below_zero = onnx.op("Exp", onnx.op("Min", x, onnx.constant(0, x.dtype)))
+    return onnx.guard("Mul", onnx.op("Sigmoid", onnx.guard("Abs", x)), below_zero)
 
 
 def _log1p(x: Tensor) -> Tensor:
@@ -129,6 +135,8 @@ def _elementwise(onnx: Translator, node: Tensor, op: Elementwise, *xs: Tensor) -
         return idiom
     if function not in FUNCTIONS:
         raise ArgumentError(f"export_onnx: standard ONNX has no form of {function!r} ({node.origin})")
+    if function == "sigmoid" and dtype != FLOAT16 and node not in onnx.before_products:
+        return _small_sigmoid(onnx, onnx.value(xs[0]))
     form = FUNCTIONS[function]
     if isinstance(form, InTensors):
         if form.float32 is None or dtype == FLOAT64:

@@ -1,29 +1,15 @@
-"""Loops as ONNX's ``Scan``, ``Loop`` and ``If``, and recurrent layers as its own operators."""
+"""Loops as ONNX's ``Scan``, ``Loop`` and ``If``."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from staticgraph.exporters.onnx_export.builder import Value
+from staticgraph.exporters.onnx_export.builder import END, Value
 from staticgraph.exporters.onnx_export.reductions import summand
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
-from staticgraph.ir.dtypes import BOOL, FLOAT32, INT32, INT64
+from staticgraph.ir.dtypes import BOOL, INT64
 from staticgraph.ir.sizes import Shape, at_most, positive
 from staticgraph.ir.tensor import Result, Tensor
-from staticgraph.ops.leaves import as_tensor
 from staticgraph.ops.loop import Loop, Role
-from staticgraph.ops.recurrence import Accumulate, LayerResult, Recurrence
-from staticgraph.ops.shaping import reshape
-from staticgraph.ops.slicing import Concat, split
-
-END = 2**63 - 1
-# The operator, its attributes, and where each of its gates stands in PyTorch's order.
-LAYERS: dict[str, tuple[str, dict[str, object], tuple[int, ...]]] = {
-    "lstm": ("LSTM", {}, (0, 3, 1, 2)),
-    "gru": ("GRU", {"linear_before_reset": 1}, (1, 0, 2)),
-    "tanh": ("RNN", {"activations": ["Tanh"]}, (0,)),
-    "relu": ("RNN", {"activations": ["Relu"]}, (0,)),
-}
+from staticgraph.ops.recurrence import Accumulate, Recurrence
 
 
 def _one_step(onnx: Translator, op: Loop, ports: dict[Tensor, Value]) -> list[Value]:
@@ -133,43 +119,9 @@ def _accumulate(onnx: Translator, node: Tensor, op: Accumulate, x: Tensor) -> Va
     return op.product_before(x) * x
 
 
-def _layer_operands(onnx: Translator, op: LayerResult, layer: Sequence[Tensor]) -> list[Value]:
-    (x, wx, wh, bx, bh), order, states = layer[:5], LAYERS[op.cell][2], 2 if op.cell == "lstm" else 1
-
-    def gates(*weights: Tensor) -> Tensor:
-        parts = [split(weight, 0, [wh.shape[1]] * len(order))[gate] for weight in weights for gate in order]
-        joined = Concat(0)(*parts) if len(parts) > 1 else weights[0]
-        return reshape(joined, (1, *joined.shape))
-
-    lengths = [onnx.cast(onnx.value(given), INT32) for given in layer[5 + states :]] or [onnx.absent]
-    starts = [reshape(state, (1, *state.shape)) for state in layer[5 : 5 + states]]
-    return [*map(onnx.value, (x, gates(wx), gates(wh), gates(bx, bh))), *lengths, *map(onnx.value, starts)]
-
-
-def _layer(onnx: Translator, node: Tensor, op: LayerResult, value: Tensor, *layer: Tensor) -> Value | Tensor:
-    """A gradient needs the loop's inner values, and onnxruntime has these operators only for float32."""
-    states, width = 2 if op.cell == "lstm" else 1, layer[2].shape[1]
-    if onnx.has_gradients or node.dtype != FLOAT32 or not isinstance(width, int):
-        return value
-    name, attributes, _ = LAYERS[op.cell]
-    attributes = attributes | {"hidden_size": width, "direction": "reverse" if op.reverse else "forward"}
-    results = onnx.several(
-        name, _layer_operands(onnx, op, layer), [onnx.constant(0, FLOAT32)] * (1 + states), **attributes
-    )
-    result = onnx.op("Squeeze", results[op.index], onnx.constant([0 if op.index else 1]))
-    has_lengths, time = len(layer) > 5 + states, layer[0].shape[0]
-    if not op.index or (not has_lengths and at_most(1, time)):
-        return result
-    # A row of no steps keeps its first state, where ONNX leaves that open.
-    steps = reshape(layer[-1], (node.shape[0], 1)) if has_lengths else as_tensor(time, "export_onnx", INT64)
-    ran = onnx.compact(steps > 0)
-    return onnx.op("Where", ran, result, onnx.value(layer[4 + op.index]), dtype=FLOAT32)
-
-
 RULES: Rules = {
     Loop: _loop,
     Result: lambda onnx, node, op, several: onnx.results[several][op.index]._replace(shape=None),
     Accumulate: _accumulate,
     Recurrence: _recurrence,
-    LayerResult: _layer,
 }

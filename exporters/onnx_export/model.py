@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Collection
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
@@ -15,10 +16,12 @@ from staticgraph.exporters.onnx_export import (
     patches,
     pooling,
     products,
+    recurrent,
     reductions,
 )
 from staticgraph.exporters.onnx_export.builder import Node, Subgraph, Value, element_type
 from staticgraph.exporters.onnx_export.names import Names, name_interface
+from staticgraph.exporters.onnx_export.size_checks import size_margins, with_size_checks
 from staticgraph.exporters.onnx_export.translator import Rule, Translator
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.graph import StepGraph
@@ -30,17 +33,19 @@ from staticgraph.runtime.step import Step
 from staticgraph.version import VERSION
 
 OPSET, IR_VERSION = 18, 8
-FAMILIES = (convolution, elementwise, loops, movement, patches, pooling, products, reductions)
+FAMILIES = (convolution, elementwise, loops, movement, patches, pooling, products, recurrent, reductions)
 RULES = Table[Rule]("the ONNX exporter", {op: rule for family in FAMILIES for op, rule in family.RULES.items()})
 
 
 def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, dict[str, Array]]:
     """The model without its initializers, and their arrays, which alias the state. ``carried`` goes in and out."""
     graph, names = StepGraph(step.outputs, {variable: step.updates[variable] for variable in carried}), Names()
-    graph = prune(graph)
-    onnx = Translator(graph, RULES)
     interface = name_interface(names, step, carried)
     fed = dict(zip(step.inputs, interface.inputs, strict=True))
+    nonempty = step.size_names if step.trains and carried else ()
+    margins = size_margins(graph, fed, nonempty)
+    graph = with_size_checks(prune(graph), margins)
+    onnx = Translator(graph, RULES, margins)
     named = {onnx.declare(x, name).node: name for x, name in fed.items()}
     state = {variable: onnx.declare(variable, name, variable.host()).node for variable, name in interface.state.items()}
     named |= {node: node.label for node in state.values()}
@@ -79,6 +84,9 @@ def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, d
         if node in needed
     }
     model.metadata_props.add(key="staticgraph.roles", value=json.dumps(roles))  # ONNX itself has no word for them.
+    # The notes of guards hold only for these very nodes, which another tool may rewrite.
+    checksum = zlib.crc32(b"".join(node.SerializeToString() for node in proto.node))
+    model.metadata_props.add(key="staticgraph.nodes_crc32", value=str(checksum))
     return model, {named[node]: node.array for node in initializers if node.array is not None}
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from staticgraph.exporters.onnx_export.builder import Value
+from staticgraph.exporters.onnx_export.builder import END, Value
+from staticgraph.exporters.onnx_export.reductions import may_drift
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
-from staticgraph.ir.dtypes import INT32, INT64
+from staticgraph.ir.dtypes import FLOAT64, INT32, INT64, is_float
 from staticgraph.ir.sizes import Dim, Shape, below, is_static, larger, product
 from staticgraph.ir.tensor import Cells, Tensor
 from staticgraph.ops.broadcast import full
@@ -17,7 +16,6 @@ from staticgraph.ops.shaping import Reshape, Transpose, resized
 from staticgraph.ops.slicing import Concat, Pad, Slice
 from staticgraph.ops.strided import AsStrided, ReadCells, cell_range
 
-END = int(np.iinfo(INT64).max)
 BACKWARDS = (-1, -END, -1)
 
 
@@ -40,7 +38,8 @@ def scatter_add(onnx: Translator, x: Value, shape: Shape, axis: int, index: Valu
 
 
 def _scatter_rows(onnx: Translator, node: Tensor, op: ScatterAdd, x: Tensor, index: Tensor) -> Value:
-    return scatter_add(onnx, onnx.value(x), (index.size, *node.shape[1:]), 0, onnx.value(index), op.rows)
+    rows = onnx.cast(onnx.value(x), FLOAT64) if is_float(x.dtype) and may_drift(index.size) else onnx.value(x)
+    return onnx.cast(scatter_add(onnx, rows, (index.size, *node.shape[1:]), 0, onnx.value(index), op.rows), x.dtype)
 
 
 def _put(onnx: Translator, node: Tensor, op: Put, x: Tensor, index: Tensor, values: Tensor) -> Value:

@@ -6,8 +6,9 @@ from typing import Any
 
 from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.patches import cell_table, end_pads, geometry, is_fixed, reads_padding
+from staticgraph.exporters.onnx_export.reductions import may_drift
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
-from staticgraph.ir.dtypes import FLOAT32, INT32
+from staticgraph.ir.dtypes import FLOAT32, FLOAT64, INT32, is_float
 from staticgraph.ir.sizes import product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import sum_over
@@ -47,7 +48,7 @@ def _chosen(window: Window, choice: Tensor) -> Tensor:
 
 
 def average_pool(onnx: Translator, window: Window, x: Tensor, count_padding: bool) -> Value | None:
-    if x.dtype != FLOAT32 or 0 in x.shape or (attributes := _attributes(window)) is None:
+    if x.dtype != FLOAT32 or 0 in x.shape or (attributes := _attributes(window)) is None or may_drift(window.taps):
         return None
     return onnx.op("AveragePool", onnx.value(x), count_include_pad=int(count_padding), **attributes)
 
@@ -58,9 +59,21 @@ def _sum(onnx: Translator, node: Tensor, op: SumPooling, x: Tensor) -> Value | T
 
 
 def _max(onnx: Translator, node: Tensor, op: MaxPooling, x: Tensor) -> Value | Tensor:
-    if (attributes := _attributes(op.window)) is not None:
+    """onnxruntime's MaxPool may skip a NaN, and gives the lowest finite number for minus infinity."""
+    if (attributes := _attributes(op.window)) is None or x.dtype == FLOAT64:
+        return reshape(Max(_kernel_axes(op.window))(Im2col(op.window, "-inf")(x)), node.shape)
+    if not is_float(x.dtype):
         return onnx.op("MaxPool", onnx.value(x), **attributes)
-    return reshape(Max(_kernel_axes(op.window))(Im2col(op.window, "-inf")(x)), node.shape)
+    value = onnx.cast(onnx.value(x), FLOAT32)
+    if value.node.op_type == "Relu":
+        largest = onnx.op("MaxPool", value, **attributes)
+    else:  # Among halves the lowest finite number can only stand for minus infinity, and doubling makes it so.
+        halves = onnx.guard("Mul", value, onnx.constant(0.5, FLOAT32))
+        largest = onnx.guard("Mul", onnx.op("MaxPool", halves, **attributes), onnx.constant(2, FLOAT32))
+        value = onnx.op("Relu", halves)
+    # Without negative terms, a mean is NaN just where its window holds one. Min and Max pass that on, and nothing else.
+    mean = onnx.op("AveragePool", value, count_include_pad=1, **attributes)
+    return onnx.cast(onnx.guard("Max", largest, onnx.op("Min", mean, largest)), x.dtype)
 
 
 def _choice(onnx: Translator, node: Tensor, op: PoolChoice, x: Tensor) -> Tensor:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from staticgraph.errors import ArgumentError
 from staticgraph.exporters.onnx_export.builder import Builder, Value
 from staticgraph.ir.graph import Graph, nodes_behind
 from staticgraph.ir.origin import inheriting
+from staticgraph.ir.sizes import Dim
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind, Op, Tensor
+from staticgraph.ops.convolution import ConvolutionPass
+from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.loop import Loop, all_nodes
 from staticgraph.passes.rewrites.simplify import without_empty
 
@@ -25,9 +28,20 @@ def expanded(onnx: Translator, node: Tensor, op: Op, *operands: Tensor) -> Tenso
     return op.expand(*operands)
 
 
+def _behind_results(graphs: Sequence[Graph]) -> set[Tensor]:
+    """What reaches a result other than through a product or a convolution, whose sum would drown a tiny term."""
+    found = {y for graph in graphs for y in graph.outputs}
+    for graph in graphs:
+        for node in reversed(graph.nodes):
+            if node in found and not isinstance(node.op, Einsum | ConvolutionPass):
+                found.update(node.inputs)
+    return found
+
+
 class Translator(Builder):
-    def __init__(self, graph: Graph, rules: Table[Rule]) -> None:
+    def __init__(self, graph: Graph, rules: Table[Rule], margins: Iterable[Dim]) -> None:
         super().__init__()
+        self.margins = set(margins)  # The run fails if one of these is negative.
         self._rules = rules
         self._values: ChainMap[Tensor, Value] = ChainMap()
         self.results: dict[Tensor, list[Value]] = {}  # Of the nodes that have several.
@@ -36,6 +50,7 @@ class Translator(Builder):
         self.uses = Counter(
             [*(y for each in graphs for y in each.outputs), *(x for node in nodes for x in node.inputs)]
         )
+        self.before_products = set(nodes) - _behind_results(graphs)
         self.has_gradients = any(node.origin.backward for node in nodes)
         foreign = [node for node in nodes if node.op not in rules and node.op.kind not in (Kind.COMPOSITE, Kind.LEAF)]
         if foreign:

@@ -6,7 +6,9 @@ import functools
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias
 
 from staticgraph.errors import DTypeError, ShapeError
@@ -336,9 +338,25 @@ def plain_name(dim: Dim) -> str | None:
     return str(dim) if isinstance(dim, Size) and dim.terms == {(Atom(str(dim)),): 1} else None
 
 
+_margins: ContextVar[list[Dim] | None] = ContextVar("margins", default=None)
+
+
+@contextmanager
+def open_checks() -> Iterator[list[Dim]]:
+    """Collects what ``below`` and ``differ`` leave open inside, as margins: if one is negative, a check fails."""
+    margins: list[Dim] = []
+    token = _margins.set(margins)
+    try:
+        yield margins
+    finally:
+        _margins.reset(token)
+
+
 def differ(a: Dim, b: Dim) -> bool:
     """Whether two sizes are unequal whatever the names are bound to."""
     gap = a - b
+    if isinstance(gap, Size) and (margins := _margins.get()) is not None:
+        margins += [gap, -gap]
     return isinstance(gap, int) and gap != 0
 
 
@@ -349,6 +367,8 @@ def shapes_differ(a: Shape, b: Shape) -> bool:
 def below(dim: Dim, limit: Dim) -> bool:
     """Whether ``dim`` is already known to be less than ``limit``."""
     gap = dim - limit
+    if isinstance(gap, Size) and (margins := _margins.get()) is not None:
+        margins.append(gap)
     return isinstance(gap, int) and gap < 0
 
 

@@ -102,7 +102,10 @@ class Op:
 
     # Each operator takes its own number of operands, which only this loose form lets it declare.
     def infer(self, *inputs: Any, **unused: Any) -> Spec:
-        """Check the operands and give the result's type. It runs again when named sizes are bound."""
+        """Check the operands and give the result's type. It runs again when named sizes are bound.
+
+        It refuses sizes by ``below`` and ``differ``, and uses those for nothing else, so an export can list its checks.
+        """
         raise NotImplementedError(self.name)
 
     def reference(self, *arrays: Any, **unused: Any) -> Array:

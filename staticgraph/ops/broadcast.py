@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import TRAITS, Array, DType
-from staticgraph.ir.sizes import Dim, Shape, below, is_static, larger
+from staticgraph.ir.sizes import Dim, Shape, below, differ, is_static, larger
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.leaves import constant
@@ -24,7 +24,7 @@ class Broadcast(View):
 
     def infer(self, x: Tensor) -> Spec:
         pairs = zip(reversed(x.shape), reversed(self.shape), strict=False)
-        clash = any(is_static((old, new)) and old not in (1, new) for old, new in pairs)
+        clash = any(old not in (1, new) and differ((old - 1) * (old - new), 0) for old, new in pairs)
         if clash or x.ndim > len(self.shape) or any(below(size, 0) for size in self.shape):
             raise ShapeError(f"{self.where}: got {x.shape}, expected a shape that broadcasts to {self.shape}")
         return Spec(self.shape, x.dtype)

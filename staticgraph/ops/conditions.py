@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.sizes import Dim
+from staticgraph.ir.sizes import Dim, below
 from staticgraph.ir.tensor import Spec, Tensor
 from staticgraph.ops.cast import Identity
 
@@ -19,7 +19,7 @@ class Require(Identity):
     what: str
 
     def infer(self, x: Tensor) -> Spec:
-        if self.truth == 0:
+        if below(self.truth, 1):
             raise ShapeError(f"the model was traced for {self.what}, which these sizes do not meet; trace it for them")
         return Spec(x.shape, x.dtype)
 

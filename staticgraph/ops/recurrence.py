@@ -8,6 +8,7 @@ import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import Array
+from staticgraph.ir.sizes import below
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.shaping import resized
@@ -27,7 +28,7 @@ class Recurrence(Op):
     reverse: bool = False
 
     def infer(self, a: Tensor, b: Tensor, start: Tensor) -> Spec:
-        if a.shape[self.axis] == 0:
+        if below(a.shape[self.axis], 1):
             raise ShapeError("sru or the gradient of cumprod: got a sequence of 0 steps, expected at least one")
         return Spec(a.shape, a.dtype)
 

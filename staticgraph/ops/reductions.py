@@ -24,7 +24,7 @@ def extent(x: Tensor, axes: Ints) -> Dim:
 @dataclass(frozen=True)
 class Extremum(Reduce):
     def infer(self, x: Tensor) -> Spec:
-        if extent(x, self.axes) == 0:
+        if below(extent(x, self.axes), 1):
             raise ShapeError(f"{self.name}: got shape {x.shape}, expected at least one element along axes {self.axes}")
         return super().infer(x)
 

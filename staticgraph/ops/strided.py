@@ -8,7 +8,7 @@ import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import INT64, Array
-from staticgraph.ir.sizes import Dim, Shape, at_most, below, is_static, larger, product
+from staticgraph.ir.sizes import Dim, Shape, at_most, below, is_static, larger, positive, product
 from staticgraph.ir.tensor import Cells, Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import full, sum_over
 from staticgraph.ops.cast import cast, widen
@@ -35,10 +35,9 @@ def cell_range(cells: Cells) -> tuple[Dim, Dim]:
 def _check_cells(cells: Cells, length: Dim) -> None:
     if any(below(size, 0) for size in cells.shape):
         raise ShapeError(f"as_strided: got shape {cells.shape}, expected sizes of at least 0")
-    if not is_static(cells.shape + cells.strides) or product(cells.shape) == 0:
-        return
     low, high = cell_range(cells)
-    if below(low, 0) or below(length - 1, high):
+    reads = positive(product(cells.shape))
+    if below(low * reads, 0) or below((length - 1 - high) * reads, 0):
         raise ShapeError(
             f"as_strided: shape {cells.shape}, strides {cells.strides} and offset {cells.offset} use cells "
             f"{low} to {high}, expected cells 0 to {length - 1}"

@@ -11,7 +11,7 @@ import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.sizes import Dim, Shape, below, is_static
+from staticgraph.ir.sizes import Dim, Shape, below, differ
 from staticgraph.ops.shaping import Ints, ints
 
 
@@ -71,7 +71,7 @@ class Window:
                 problem = "has no window, expected a ksize and stride of at least 1"
             elif below(out, 1) or below(size, 0):
                 problem = f"gives {out} positions, expected at least 1"
-            elif is_static((size, out, *options)) and out not in allowed:
+            elif out not in allowed and differ(math.prod(out - count for count in allowed), 0):
                 problem = f"gives {' or '.join(map(str, allowed))} positions, expected {out}"
             else:
                 continue

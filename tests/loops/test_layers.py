@@ -49,7 +49,8 @@ def test_export_and_import(name, gradients, tmp_path):
     case, path = Recorded(name, "f4"), tmp_path / "layer.onnx"
     outputs = case.results | (case.gradients if gradients else {})
     written = operators(sg.export_onnx(sg.compile(case.inputs, outputs, backend="numpy"), path))
-    assert (CASES[name][0] in written, "Scan" in written) == (not gradients, gradients)
+    as_loop = gradients or name == "rnn_relu"
+    assert (CASES[name][0] in written, "Scan" in written) == (not as_loop, as_loop)
     case.check(dict(zip(outputs, session(path).run(None, case.feed))), 2e-5)
     module = sg.import_onnx(path)
     imported = sg.compile(module.inputs, module(*module.inputs), backend="numpy")

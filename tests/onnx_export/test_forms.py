@@ -18,19 +18,23 @@ def normal(*shape):
     return np.random.default_rng(0).normal(size=shape).astype("float32")
 
 
-def test_an_image_model_of_free_size_has_one_node_for_each_layer(tmp_path):
+def test_an_image_model_has_one_node_for_each_layer_and_few_guards(tmp_path):
     model = nn.Sequential(
         *(nn.Convolution2D(3, 4, 3, pad=1, initial_bias=0.5), nn.BatchNormalization(4), F.relu),
         *(lambda h: F.max_pooling_2d(h, 3, 2, 1), nn.Deconvolution2D(4, 4, 4, 2, 1, initial_bias=0.25), F.leaky_relu),
         *(lambda h: F.average_pooling_2d(h, 2), lambda h: F.clip(h, 0, 6), nn.Dropout(), lambda h: F.mean(h, (2, 3))),
         *(nn.Linear(4, 5, initial_bias=1), nn.LayerNormalization(5), F.softmax),
     )
+    body = ["Conv", "BatchNormalization", "Relu", "MaxPool", "AveragePool", "Min", "Max", "ConvTranspose", "LeakyRelu"]
+    body, head = [*body, "AveragePool", "Clip"], ["Reshape", "Gemm", "LayerNormalization", "Softmax"]
+    x = sg.input("x", ("batch", 3, 9, 8))
+    proto = assert_exports(tmp_path / "m.onnx", [x], [model(x)], [normal(2, 3, 9, 8)], [normal(0, 3, 9, 8)])
+    assert operators(proto) == [*body, "GlobalAveragePool", *head]
     x = sg.input("x", ("batch", 3, "height", "width"))
     proto = assert_exports(tmp_path / "m.onnx", [x], [model(x)], [normal(2, 3, 9, 8)], [normal(1, 3, 4, 13)])
-    assert operators(proto) == [
-        *("Conv", "BatchNormalization", "Relu", "MaxPool", "ConvTranspose", "LeakyRelu", "AveragePool", "Clip"),
-        *("GlobalAveragePool", "Reshape", "Gemm", "LayerNormalization", "Softmax"),
-    ]
+    layers = [*body, "Cast", "ReduceMean", "Cast", *head]
+    assert operators(proto)[: len(layers)] == layers
+    assert proto.graph.node[-3].name == "expected height - 1 >= 0 and width - 1 >= 0/Gather"
 
 
 def test_attention_at_free_sizes_needs_no_shape_arithmetic(tmp_path):

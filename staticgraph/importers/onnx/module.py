@@ -13,6 +13,7 @@ import onnx.inliner
 
 from staticgraph.errors import ArgumentError, DTypeError, FormatError, ShapeError
 from staticgraph.importers.onnx.files import blaming, element_type, read_model
+from staticgraph.importers.onnx.guards import is_as_exported
 from staticgraph.importers.onnx.known import NotKnown
 from staticgraph.importers.onnx.members import Decision
 from staticgraph.importers.onnx.structure import Reader, all_protos, standard_opset
@@ -105,7 +106,8 @@ def import_onnx(
             raise FormatError(f"got opset {opset}, expected at most {newest}{hint}")
         graph = _inlined(model).graph
         check_operators(graph, opset)
-        weights = Weights(model, Reader(opset, path).graph(graph), {"parameter": parameters, "state": state}, tie)
+        body = Reader(opset, path, drops_guards=is_as_exported(model)).graph(graph)
+        weights = Weights(model, body, {"parameter": parameters, "state": state}, tie)
         inputs = _placeholders([x for x in graph.input if x.name in weights.body.inputs])
         module = ImportedModel(inputs, weights, str(path or "<onnx>"))
         # Refuse a bad model now. What only waits for a number may still be called with fixed sizes or a constant.

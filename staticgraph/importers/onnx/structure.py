@@ -13,6 +13,7 @@ from onnx.defs import OpSchema
 
 from staticgraph.errors import FormatError
 from staticgraph.importers.onnx.files import blaming, read_array
+from staticgraph.importers.onnx.guards import unguarded
 from staticgraph.importers.onnx.hashes import HASH, with_hashes
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.tensor import Tensor
@@ -84,11 +85,12 @@ class Reader:
     opset: int
     model_path: Path | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)  # The attributes of the function being read.
+    drops_guards: bool = False
 
     def graph(self, graph: onnx.GraphProto) -> Body:
         if graph.sparse_initializer:
             raise FormatError("got sparse initializers, expected dense ones")
-        nodes = with_hashes(graph)
+        nodes = [unguarded(node) if self.drops_guards else node for node in with_hashes(graph)]
         used = {name for node in all_protos(nodes) for name in node.input} | {x.name for x in graph.output}
         used |= {x.name for node in all_protos(graph.node) for value in node.attribute for x in value.g.output}
         stored = {tensor.name: tensor for tensor in graph.initializer}
