@@ -37,6 +37,11 @@ def _is_repeated(x: Tensor) -> bool:
     return isinstance(x.op, Broadcast)
 
 
+def scales_of(node: Tensor) -> list[Tensor]:
+    """The broadcast operands of a step of arithmetic."""
+    return [] if widens(node) else list(filter(_is_repeated, node.inputs))
+
+
 def is_widened(x: Tensor) -> bool:
     """Whether it is a widening cast, followed only by views and by cheap arithmetic with broadcast operands."""
     for _ in range(MOST_STEPS):
@@ -77,7 +82,7 @@ def views_first(x: Tensor, views: Sequence[View] = (), steps: int = MOST_STEPS) 
     while isinstance(x.op, View):
         views = (x.op, *views)
         (x,) = x.inputs
-    scales = {y: _viewed(y, views) for y in x.inputs if _is_repeated(y) and not widens(x)}
+    scales = {y: _viewed(y, views) for y in scales_of(x)}
     if None in map(view_strides, scales.values()):
         return _viewed(x, views)
     inputs = tuple(scales[y] if y in scales else views_first(y, views, steps - 1) for y in x.inputs)

@@ -124,6 +124,16 @@ def test_a_widened_value_that_is_also_read_in_other_ways():
     np.testing.assert_array_equal(results, [known @ known.T + known, 2 * known @ known, 2 * known])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("shape", [(1, 70), (40, 1)])
+def test_a_frozen_weight_that_is_broadcast(dtype, shape):
+    rng = np.random.default_rng(0)
+    data, weight = rng.integers(-4, 5, (3, 40)).astype("f4"), rng.integers(1, 5, shape).astype(dtype)
+    x = sg.input("x", data.shape)
+    result, _ = run({x: data}, x @ F.broadcast_to(2 * F.cast(sg.state(weight), "float32"), (40, 70)))
+    np.testing.assert_array_equal(result, data @ np.broadcast_to(2 * weight, (40, 70)))
+
+
 def test_scales_for_groups_of_weights():
     rng = np.random.default_rng(0)
     data, weights = rng.integers(-4, 5, (3, 96)).astype("f4"), rng.integers(-9, 9, (70, 3, 32)).astype("i1")

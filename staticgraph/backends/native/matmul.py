@@ -27,12 +27,12 @@ from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Kind, Spec, Tensor
-from staticgraph.ops.broadcast import broadcast
+from staticgraph.ops.broadcast import Broadcast, broadcast
 from staticgraph.ops.cast import Copy
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.shaping import Ints, reshape, transpose
 from staticgraph.ops.slicing import narrow, pad
-from staticgraph.ops.widening import is_widened, view_strides, views_first
+from staticgraph.ops.widening import is_widened, scales_of, view_strides, views_first
 
 PACKING_STATE_BYTES = 128  # At the start of each thread's scratch.
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
@@ -93,18 +93,25 @@ def _is_worth_packing(node: Tensor, op: Einsum) -> bool:
 
 
 def _in_panels(matrix: Tensor, panel: int) -> Tensor:
-    """``(depth, columns)`` as ``(panels, depth, panel)``. A widened one is packed narrow, and its scales stay small."""
+    """``(depth, columns)`` as a dense ``(panels, depth, panel)``. A widened one is packed narrow."""
+    if matrix.op.kind is Kind.MAP and is_widened(matrix):
+        scales = scales_of(matrix)
+        return matrix.op(*(_scale_in_panels(x, panel) if x in scales else _in_panels(x, panel) for x in matrix.inputs))
     depth, columns = matrix.dims
     panels = ceil_div(columns, panel)
-    if matrix.op.kind is Kind.MAP and is_widened(matrix):
-        return matrix.op(*(_in_panels(x, panel) for x in matrix.inputs))
-    strides = view_strides(matrix)
-    if strides is not None and columns > 1 and strides[1] == 0:
-        return broadcast(narrow(matrix, 1, 0, 1), (panels, depth, panel))
-    if strides is not None and depth > 1 and strides[0] == 0:
-        return broadcast(_in_panels(narrow(matrix, 0, 0, 1), panel), (panels, depth, panel))
     by_panels = reshape(pad(matrix, (0, 0), (depth, panels * panel)), (depth, panels, panel))
     return Copy()(transpose(by_panels, (1, 0, 2)))
+
+
+def _scale_in_panels(x: Tensor, panel: int) -> Tensor:
+    """It stays broadcast, since a generated load takes any strides."""
+    depth, columns = x.dims
+    shape, strides = (ceil_div(columns, panel), depth, panel), view_strides(x)
+    if strides is not None and strides[1] == 0:
+        return broadcast(narrow(x, 1, 0, 1), shape)
+    if strides is not None and strides[0] == 0:
+        return broadcast(_in_panels(narrow(x, 0, 0, 1), panel), shape)
+    return _in_panels(x, panel)
 
 
 def pack_steady_weights(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
@@ -153,6 +160,7 @@ def _axes(labels: Ints, role: Ints) -> Ints:
 def _problem(kernel: Kernel, node: Tensor, roles: Roles) -> Problem:
     op = cast(Einsum, node.op)
     is_prepacked = isinstance(op, PackedEinsum)
+    assert not (is_prepacked and isinstance(roles.b.op, Broadcast)), "the driver reads prepacked panels as dense"
 
     def by_label(labels: Ints, values: Ints, absent: int) -> Ints:
         known = dict(zip(labels, values, strict=False))
