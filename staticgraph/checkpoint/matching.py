@@ -17,6 +17,16 @@ class MismatchError(FormatError, ShapeError):
     """Stored arrays whose names, shapes or dtypes are not those of the state."""
 
 
+class OrderError(FormatError):
+    """Stored arrays that only the order of the saving program could assign."""
+
+    def __init__(self, source: str, doubt: str) -> None:
+        super().__init__(
+            f"{source} does not say {doubt}, so nothing was loaded; give load_state same_order=True in a program that "
+            "lists its parameters and optimizers in the order of the one that saved it"
+        )
+
+
 def _typed(value: Array | Tensor) -> str:
     return f"{value.dtype}{value.shape}"
 

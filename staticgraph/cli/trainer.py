@@ -95,7 +95,7 @@ class Trainer:
         return copies
 
     def load(self, stored: checkpoint.Checkpoint, path: Path) -> None:
-        load_variables(self.state, arrays_for(self.state, stored, str(path)), str(path), exact=True)
+        load_variables(self.state, arrays_for(self.state, stored, str(path), same_order=True), str(path), exact=True)
 
     def _arguments(self, rows: Array, stop: bool = False) -> tuple[Array, Array, Array]:
         own = rows[self.rows]

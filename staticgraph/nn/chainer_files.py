@@ -1,17 +1,20 @@
 """Which of a module's variables each array of a Chainer file is.
 
 A ``ChainList`` numbers its links in order and a ``Sequential`` mostly backwards, and the file does not say which it
-was. So each container tries every numbering, and keeps the one under which most shapes fit.
+was. A ``Sequential`` that was edited may have any order. So each container takes the numbering under which most shapes
+fit. Unless the user has said what it was, no other numbering may fit as well.
 """
 
 from __future__ import annotations
 
 import copy
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
+
+import networkx as nx
 
 from staticgraph.checkpoint.npz import dotted
 from staticgraph.errors import ArgumentError, Error, FormatError
@@ -21,7 +24,8 @@ from staticgraph.ops.random import generator
 from staticgraph.runtime.state import Variable
 
 Container: TypeAlias = Literal["Sequential", "ChainList"]
-SavedAs: TypeAlias = Container | Mapping[str, Container] | None
+Told: TypeAlias = Container | Sequence[int]  # Or the number in the file of each layer that has weights.
+SavedAs: TypeAlias = Told | Mapping[str, Told] | None
 Numbering: TypeAlias = dict[str, str]  # The file's name for each of our members.
 
 
@@ -54,6 +58,39 @@ def _numberings(layers: Mapping[int, Any], stored: int) -> Iterator[tuple[Contai
     yield "ChainList", {str(place): str(place) for place in layers}
 
 
+def _given_numbering(told: Sequence[int], weighted: Sequence[str], numbers: Sequence[str], path: str) -> Numbering:
+    given = [str(number) for number in told]
+    if sorted(given) != sorted(numbers) or len(given) > len(weighted):
+        raise ArgumentError(
+            f"load: got saved_as={list(told)} for {_shown(path)}, expected the file's numbers {', '.join(numbers)} in "
+            f"the order of its {len(weighted)} layers with weights"
+        )
+    return dict(zip(weighted, given, strict=False))
+
+
+def _by_shapes(fits: Mapping[str, Sequence[str]]) -> Numbering:
+    """As many layers as can be, each with another of the numbers that it ``fits``."""
+    # Ints, since networkx walks sets of nodes, and a set of strings has another order in each process.
+    graph: nx.Graph[int] = nx.Graph((int(ours), -1 - int(n)) for ours, numbers in fits.items() for n in numbers)
+    pairs = nx.bipartite.maximum_matching(graph, [node for node in graph if node >= 0])
+    return {ours: str(-1 - pairs[int(ours)]) for ours in fits if int(ours) in pairs}
+
+
+def _may_be_exchanged(
+    numbering: Numbering, fits: Mapping[str, Sequence[str]], matters: Callable[[Numbering, Numbering], bool]
+) -> bool:
+    """Whether some layers could pass their numbers round in a circle, each by a change that ``matters``."""
+    holders = {number: ours for ours, number in numbering.items() if ours in fits}
+    takes: nx.DiGraph[str] = nx.DiGraph()
+    for own, ours in holders.items():
+        takes.add_edges_from((ours, holders[n]) for n in fits[ours] if n in holders and matters({ours: n}, {ours: own}))
+    return not nx.is_directed_acyclic_graph(takes)
+
+
+def _shown(path: str) -> str:
+    return f"layer {path}" if path else "the model"
+
+
 def _equal(a: Array, b: Array) -> bool:
     return a is b or (a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes())
 
@@ -82,10 +119,12 @@ class _Matcher:
         # Chainer saves what is shared under each of its paths, and we know it by the first.
         self.paths = {id(item): path for path, item in [*module.named_modules(), *module.named_variables()]}
         self.below: dict[str, set[str]] = defaultdict(set)
+        self.counts: Counter[str] = Counter()  # Of the arrays at and below each key.
         for key in arrays:
             parts = key.split(".")
             for depth, part in enumerate(parts):
                 self.below[".".join(parts[:depth])].add(part)
+                self.counts[".".join(parts[: depth + 1])] += 1
         self.known: dict[tuple[str, str], _Match] = {}
 
     def by_variable(self, match: _Match) -> tuple[dict[str, Array], list[tuple[str, str]]]:
@@ -134,22 +173,50 @@ class _Matcher:
     def _numbered(self, layers: Mapping[int, Any], path: str, key: str, is_list: bool) -> _Match:
         if not layers:
             return _Match()
-        stored = max((int(name) + 1 for name in self.below[key] if name.isdecimal()), default=0)
-        candidates = []
-        for kind, numbering in _numberings(layers, stored):
-            if kind == "Sequential" and not self.by_chainer:
-                continue
-            parts = (self.match(layers[int(ours)], joined(path, ours), joined(key, n)) for ours, n in numbering.items())
-            match = _Match.of(parts)
-            candidates.append((self.score(match), kind, match))
-        best = max(score for score, _, _ in candidates)
-        tied = [(kind, match) for score, kind, match in candidates if score == best]
-        told = self.saved_as.get(path) if isinstance(self.saved_as, Mapping) else None if is_list else self.saved_as
-        settled = [match for kind, match in tied if kind == (told or ("ChainList" if is_list else None))]
-        chosen, *rivals = settled or [match for _, match in tied]
-        if not all(self._same(chosen, rival) for rival in rivals):
+
+        def read(numbering: Numbering) -> _Match:
+            pairs = numbering.items()
+            return _Match.of(self.match(layers[int(ours)], joined(path, ours), joined(key, n)) for ours, n in pairs)
+
+        numbers = sorted((name for name in self.below[key] if name.isdecimal()), key=int)
+        weighted = [str(place) for place, layer in layers.items() if _has_weights(layer)]
+        told = self._told(path, is_list)
+        if told is not None and not isinstance(told, str):
+            return read(_given_numbering(told, weighted, numbers, path))
+        known = _numberings(layers, int(numbers[-1]) + 1 if numbers else 0)
+        candidates = [(kind, each, read(each)) for kind, each in known if self.by_chainer or kind == "ChainList"]
+        best = max(self.score(match) for _, _, match in candidates)
+        tied = [(kind, numbering, match) for kind, numbering, match in candidates if self.score(match) == best]
+        settled = [candidate for candidate in tied if candidate[0] == told]
+        (_, numbering, chosen), *rivals = settled or tied
+        is_open = not all(self._same(chosen, rival) for _, _, rival in rivals)
+        if self.by_chainer and not (settled and chosen.fitting == len(chosen.targets)):
+            fits = {ours: [n for n in numbers if self._fits(read({ours: n}), joined(key, n))] for ours in weighted}
+            by_shapes = _by_shapes(fits)
+            if self.score(edited := read(by_shapes)) > best:
+                chosen = edited
+                is_open = _may_be_exchanged(by_shapes, fits, lambda a, b: not self._same(read(a), read(b)))
+            else:  # A layer that takes its input size from the wrong arrays is refused at its first call.
+                is_open |= _may_be_exchanged(numbering, fits, lambda a, b: self._only_values_differ(read(a), read(b)))
+        if is_open:
             chosen.undecided.append(path)
         return chosen
+
+    def _told(self, path: str, is_list: bool) -> Told | None:
+        default: Told | None = "ChainList" if is_list else None
+        if isinstance(self.saved_as, Mapping):
+            return self.saved_as.get(path, default)
+        if isinstance(self.saved_as, str):
+            return default or self.saved_as
+        return self.saved_as if self.saved_as is not None and not path else default
+
+    def _fits(self, match: _Match, key: str) -> bool:
+        """Whether it takes all that the file has at ``key``, each in its shape."""
+        return match.fitting == len(match.targets) == self.counts[key]
+
+    def _only_values_differ(self, one: _Match, other: _Match) -> bool:
+        a, b = ({path: array.shape for path, array in self.by_variable(match)[0].items()} for match in (one, other))
+        return a == b and not self._same(one, other)
 
     def _same(self, one: _Match, other: _Match) -> bool:
         a, b = self.by_variable(one)[0], self.by_variable(other)[0]
@@ -170,8 +237,13 @@ def _built_copy(layer: Loadable, shapes: Mapping[str, tuple[int, ...]]) -> Loada
 
 def check_saved_as(saved_as: SavedAs) -> None:
     kinds = saved_as.values() if isinstance(saved_as, Mapping) else [] if saved_as is None else [saved_as]
-    if any(kind not in get_args(Container) for kind in kinds):
-        raise ArgumentError(f"load: got saved_as={saved_as!r}, expected 'Sequential', 'ChainList' or a dict of them")
+    for kind in kinds:
+        is_numbers = isinstance(kind, list | tuple) and all(isinstance(number, int) for number in kind)
+        if not is_numbers and kind not in get_args(Container):
+            raise ArgumentError(
+                f"load: got saved_as={saved_as!r}, expected 'Sequential', 'ChainList', a list of numbers, "
+                "or a dict of those"
+            )
 
 
 def from_chainer(module: Loadable, stored: Mapping[str, Array], saved_as: SavedAs, source: str) -> dict[str, Array]:
@@ -184,19 +256,20 @@ def from_chainer(module: Loadable, stored: Mapping[str, Array], saved_as: SavedA
     starts = (".".join(shared[:depth]) for depth in range(len(shared) + 1))
     match = max((matcher.match(module, "", start) for start in starts), key=matcher.score)
     renamed, clashes = matcher.by_variable(match)
-    if match.undecided and match.fitting == len(match.targets):
-        paths = list(dict.fromkeys(match.undecided))
-        where = ", ".join(f"layer {path}" if path else "the model" for path in paths)
-        raise FormatError(
-            f"{source}: Chainer numbers a Sequential's links in another order than a ChainList's, and the shapes do "
-            f"not show which one {where} was saved as, so nothing was loaded; give load saved_as='Sequential' or "
-            f"saved_as='ChainList', or one for each path, as in saved_as={dict.fromkeys(paths, 'Sequential')}"
-        )
     if clashes:
         first, second = clashes[0]
         raise FormatError(
             f"{source} does not match, so nothing was loaded: {first} and {second} differ, "
             f"but the module shares {match.targets[first]} between them"
+        )
+    if match.undecided and match.fitting == len(match.targets):
+        paths = list(dict.fromkeys(match.undecided))
+        raise FormatError(
+            f"{source}: the shapes fit {' and '.join(map(_shown, paths))} in several orders, and the file "
+            "does not say how Chainer numbered the links, so nothing was loaded; give load "
+            "saved_as='Sequential' or saved_as='ChainList', or, for a Sequential that was edited with insert or del, "
+            "a list with each layer's number in the file. A dict gives one for each path, as in "
+            f"saved_as={dict.fromkeys(paths, 'Sequential')}"
         )
     ours = {path for path, _ in module.named_variables()} | set(renamed)
     waiting = {path for path, layer in module.named_modules() if not layer.built}

@@ -182,7 +182,8 @@ class Module:
         as it is. A load that fails changes nothing.
 
         ``saved_as`` says whether Chainer saved a ``"Sequential"`` or a ``"ChainList"``, where the shapes leave that
-        open: for every ``nn.Sequential``, or as a dict by path.
+        open: for every ``nn.Sequential``, or as a dict by path. For a ``Sequential`` that was edited, it lists the
+        number in the file of each layer that has weights.
         """
         return load_file(self, path, prefix, partial, saved_as)
 

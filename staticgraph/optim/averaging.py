@@ -30,6 +30,7 @@ class MovingAverage:
             average.owner, average.role = weight, "average"
         self._steps = Variable(np.zeros((), INT64))
         self._steps.role, self._steps.serves = "average.t", list(self.averages)
+        self._steps.decay = self.decay
 
     def after(self, updates: Mapping[Variable, Tensor]) -> dict[Variable, Tensor]:
         """``updates``, with those of the averages."""

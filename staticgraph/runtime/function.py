@@ -262,12 +262,17 @@ class Function:
         """Write all of ``state``, and notes such as the epoch, to one safetensors file, replaced atomically."""
         save_variables(path, self.step.state, metadata)
 
-    def load_state(self, path: PathLike) -> dict[str, str]:
-        """Read what ``save_state`` wrote, and return its metadata. A load that fails changes nothing."""
+    def load_state(self, path: PathLike, *, same_order: bool = False) -> dict[str, str]:
+        """Read what ``save_state`` wrote, and return its metadata. A load that fails changes nothing.
+
+        ``same_order`` says that this program lists its parameters and optimizers as the saving one did. A load asks for
+        it only where the file cannot tell.
+        """
         stored = checkpoint.read(path)
         if FROZEN_KEY in stored.metadata:
             stored = with_frozen(stored, read_variables(self.step.frozen), str(path))
-        load_variables(self.step.state, arrays_for(self.step.state, stored, str(path)), str(path), exact=True)
+        arrays = arrays_for(self.step.state, stored, str(path), same_order)
+        load_variables(self.step.state, arrays, str(path), exact=True)
         return stored.metadata
 
     def __repr__(self) -> str:

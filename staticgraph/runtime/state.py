@@ -103,11 +103,16 @@ def overwrite(arrays: Mapping[Variable, Array]) -> None:
 
 def services(variables: Mapping[str, Variable]) -> dict[str, checkpoint.Service]:
     names = {variable: name for name, variable in variables.items()}
-    return {
-        name: checkpoint.Service(str(variable.role), [names.get(parameter) for parameter in variable.serves])
-        for name, variable in variables.items()
-        if variable.serves
-    }
+    shared = [variable for variable in names if variable.serves]
+
+    def role(variable: Variable) -> str:
+        """Only their decays tell two moving averages of the same parameters apart."""
+        others = (other for other in shared if other is not variable and other.role == variable.role)
+        if variable.decay is not None and any(set(other.serves) == set(variable.serves) for other in others):
+            return f"{variable.role} {variable.decay}"
+        return str(variable.role)
+
+    return {names[v]: checkpoint.Service(role(v), [names.get(parameter) for parameter in v.serves]) for v in shared}
 
 
 def save_variables(path: PathLike, variables: Mapping[str, Variable], metadata: Mapping[str, str] | None) -> None:

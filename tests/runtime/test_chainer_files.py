@@ -55,6 +55,7 @@ MODELS = {
     "nested": lambda: Sequential(
         nn.Linear(4), nn.BatchNormalization(), Sequential(*dense(5, 6, 7)), nn.Dropout(), nn.Linear(2)
     ),
+    "edited": lambda: Sequential(*dense(4, 5, 6, 2)),
     "tied": Tied,
     "shared": lambda: Sequential(*[Sequential(*dense(3))] * 3),
     "updater": lambda: Sequential(*dense(4, 5, 2)),
@@ -87,6 +88,30 @@ def test_equal_shapes_need_the_option(name, make, saved_as):
     assert not model.named_variables()
     model.load(FILES / f"{name}.npz", saved_as=saved_as)
     assert_computes(model, name)
+
+
+@pytest.mark.parametrize("sized", [False, True], ids=["sizes from the file", "called before"])
+@pytest.mark.parametrize("saved_as", [[0, 2, 3, 1], {"": (0, 2, 3, 1)}])
+def test_an_edited_sequential_with_equal_shapes_needs_its_numbers(sized, saved_as):
+    """The shapes also fit the order of a Sequential that was not edited, and no ChainList."""
+    model = Sequential(*dense(3, 3, 3, 2))
+    if sized:
+        model(sg.input("x", (4, 3)))
+    with pytest.raises(sg.FormatError, match="the model in several orders.*edited"):
+        model.load(FILES / "edited_square.npz")
+    with pytest.raises(sg.ArgumentError, match="expected the file's numbers 0, 1, 2, 3"):
+        model.load(FILES / "edited_square.npz", saved_as=[0, 2, 2, 1])
+    model.load(FILES / "edited_square.npz", saved_as=saved_as)
+    assert_computes(model, "edited_square")
+
+
+def test_layers_of_one_width_need_no_option_if_their_inputs_differ(tmp_path):
+    weights = [normal(4, 6, seed=1), normal(4, 4, seed=2), normal(3, 4, seed=3)]
+    np.savez(tmp_path / "mlp.npz", **{f"{place}/W": w for place, w in zip((0, 2, 1), weights, strict=True)})
+    model = Sequential(*(nn.Linear(len(w), nobias=True) for w in weights))
+    model.load(tmp_path / "mlp.npz")
+    for layer, w in zip(model.layers, weights, strict=True):
+        assert_allclose(layer.W.value, w)
 
 
 def test_list_is_a_chain_list_unless_shapes_or_the_option_differ(tmp_path):

@@ -112,11 +112,11 @@ def test_chainer_chain(prefix, tmp_path):
 
 
 @pytest.mark.parametrize("keys", [("0/W", "1/W", "2/0/W", "2/1/W"), ("0/W", "2/W", "4/1/W", "4/2/W")])
-def test_chainer_sequential_numbers_only_its_links(keys, tmp_path):
+def test_a_chain_list_may_number_only_its_links(keys, tmp_path):
     arrays = random_arrays(dict.fromkeys(keys, (2, 2)))
     a, b, c, d = (nn.Linear(2, nobias=True) for _ in range(4))
     model = nn.Sequential(a, F.relu, b, nn.Dropout(), nn.Sequential(F.tanh, c, d))
-    model.load(save_npz(tmp_path / "model.npz", arrays))
+    model.load(save_npz(tmp_path / "model.npz", arrays), saved_as="ChainList")
     assert_holds(model, dict(zip(("0.W", "2.W", "4.1.W", "4.2.W"), arrays.values())))
 
 

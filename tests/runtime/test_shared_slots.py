@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from numpy.testing import assert_allclose
 
 import staticgraph as sg
@@ -138,3 +139,112 @@ def test_rate_carries_over_to_an_optimizer_of_other_parameters(path, trained):
     sgd = optim.SGD([weights[trained]], 9)
     descent(weights, sgd).load_state(path)
     assert sgd.lr == 0.5
+
+
+def without_records(path):
+    """The file as the first release wrote it, which did not say whom an array serves."""
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path), path, {"staticgraph.format_version": "1"})
+
+
+def test_version_1_gives_its_step_counts_to_the_parameters_that_have_moments(path):
+    a, b, c = weights = parameters()
+    adam = optim.Adam(weights, 0.1)
+    descent([a], adam)()
+    descent(weights, adam).save_state(path)
+    without_records(path)
+    a, b, c = weights = parameters()
+    resumed = descent(weights, optim.Adam([b, c, a], 0.1))
+    resumed.load_state(path)
+    resumed()
+    assert_allclose(values(weights), [0.2, 0.1, 0.1], rtol=1e-4)
+
+
+def test_version_1_asks_about_unequal_step_counts(path):
+    def program():
+        weights = parameters("ab")
+        adam = optim.Adam(weights, 0.1)
+        return weights, descent(weights[:1], adam), descent(weights, adam)
+
+    _, warm_up, step = program()
+    warm_up()
+    step()
+    step.save_state(path)
+    without_records(path)
+    weights, _, resumed = program()
+    with pytest.raises(sg.FormatError, match="unequal step counts in adam.t.*same_order=True"):
+        resumed.load_state(path)
+    assert values(weights) == [0, 0]
+    resumed.load_state(path, same_order=True)
+    resumed()
+    assert_allclose(values(weights), [0.3, 0.2], rtol=1e-4)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_version_1_finds_two_optimizers_by_their_rates_or_asks(path, order):
+    def program(order, rates):
+        weights = parameters("ab")
+        return weights, descent(weights, *[optim.SGD([w], lr) for w, lr in zip(weights, rates)][::order])
+
+    program(1, [1, 2])[1].save_state(path)
+    without_records(path)
+    weights, resumed = program(order, [1, 2])
+    resumed.load_state(path)
+    resumed()
+    assert values(weights) == [1, 2]
+    weights, resumed = program(1, [9, 9])
+    with pytest.raises(sg.FormatError, match="which of sgd.lr and sgd.lr_1.*same_order=True"):
+        resumed.load_state(path)
+    resumed.load_state(path, same_order=True)
+    resumed()
+    assert values(weights) == [1, 2]
+
+
+def test_version_1_finds_two_optimizers_by_their_numbers_of_parameters(path):
+    a, b, c = weights = parameters()
+    descent(weights, optim.Adam([a], 0.1), optim.Adam([b, c], 0.5)).save_state(path)
+    without_records(path)
+    a, b, c = weights = parameters()
+    resumed = descent(weights, optim.Adam([b, c]), optim.Adam([a]))
+    resumed.load_state(path)
+    resumed()
+    assert_allclose(values(weights), [0.1, 0.5, 0.5], rtol=1e-4)
+
+
+def test_two_averages_of_one_parameter_follow_their_decays(path):
+    def program(decays):
+        (a,) = parameters("a")
+        averages, updates = {decay: optim.MovingAverage([a], decay) for decay in decays}, {a: a + 1}
+        for average in averages.values():
+            updates = average.after(updates)
+        return sg.compile([], [], updates=updates, backend="numpy"), {
+            d: each.averages[a] for d, each in averages.items()
+        }
+
+    step, _ = program([0.5, 0.75])
+    step()
+    step()
+    step.save_state(path)
+    resumed, averages = program([0.75, 0.5])
+    resumed.load_state(path)
+    assert {decay: average.value.item() for decay, average in averages.items()} == {0.5: 1.5, 0.75: 1.25}
+    with pytest.raises(sg.FormatError, match="which of a.average and a.average_1"):
+        program([0.9, 0.99])[0].load_state(path)
+
+
+@pytest.mark.parametrize(("shared", "rates"), [("a", [1, 1]), ("ab", [1, 2])], ids=["by parameters", "by rates"])
+def test_two_optimizers_of_one_parameter_keep_their_own_moments(path, shared, rates):
+    def program(order):
+        a, b = parameters("ab")
+        # The first gets gradients of 1 and the second of 10, and their steps add up.
+        both = [(optim.SGD([a, b][: len(shared)], rates[0], 0.5), 1), (optim.SGD([a, b], rates[1], 0.5), 10)]
+        parts = [sgd.minimize(F.sum(a + b) * scale) for sgd, scale in both[::order]]
+        updates = parts[0] | parts[1] | {w: sum(part.get(w, w) - w for part in parts) + w for w in (a, b)}
+        moments = [slot for part in parts[::order] for slot in part if slot.owner is a]
+        return sg.compile([], [], updates=updates, backend="numpy"), moments
+
+    step, _ = program(1)
+    step()
+    step.save_state(path)
+    resumed, moments = program(-1)
+    resumed.load_state(path)
+    assert [moment.value.item() for moment in moments] == [1, 10]

@@ -67,4 +67,12 @@ write("updater", model, updater)
 trainer = chainer.training.Trainer(updater, (2, "iteration"), out=str(HERE))
 trainer.run()
 write("trainer", model, trainer)
+
+for name, sizes in ("edited", (4, 5, 6, 2)), ("edited_square", (3, 3, 3, 2)):  # A layer is added before the head is.
+    model = Sequential(*dense(sizes[0], sizes[2]))
+    model.insert(2, L.Linear(sizes[1]))
+    model.insert(3, F.tanh)
+    model.extend(Sequential(*dense(sizes[3])))
+    write(name, model)
+    print(name, [int(layer.name) for layer in model if isinstance(layer, chainer.Link)])
 np.savez_compressed(HERE / "outputs.npz", **outputs)
