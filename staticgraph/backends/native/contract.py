@@ -45,7 +45,7 @@ class BForm(enum.IntEnum):
 
 K_BLOCKS_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
 STAGED_COLUMNS = 16  # Of a transposed b, that a generated load converts at once.
-GRADIENT_STRIP = 16  # Columns of a weight gradient that are turned into the user's layout at once.
+GRADIENT_STRIP = 16  # Columns of a weight gradient that are transposed into the user's layout at once.
 INTERRUPTED = -1  # In place of the number of an index check, which counts from 1.
 LIMITS = {
     "INTERRUPTED": INTERRUPTED,
@@ -204,7 +204,7 @@ class Scatter(Record):
     entries: int
     slots: int
     slot_bytes: int
-    lists: int  # Where in the workspace.
+    lists_at: int  # Where in the workspace.
 
 
 class Put(Record):
@@ -339,7 +339,7 @@ class WinogradGuard(Record):
     most_depth: int  # Of the weights that are packed for direct sums at once.
     magnitudes_at: int
     filters_at: int
-    piece_at: int
+    packed_block_at: int
 
 
 class WinogradConvolution(Record):
@@ -422,7 +422,7 @@ class Gradient(Record):
     sums_pitch: int
     sums_bytes: int
     slot_bytes: int
-    partials: int  # Where in the workspace.
+    partials_at: int  # Where in the workspace.
     gradient_at: int
     sums_at: int
 

@@ -44,4 +44,5 @@ class FirstEqualKernel(_Kernel):
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
         super().__init__(kernel, node)
         bits = node.count.bit_length() + 1
-        self.params, self.workspace_bytes = contract.FirstEqual(entries=node.count, bits=bits), 8 << bits
+        self.params = contract.FirstEqual(entries=node.count, bits=bits)
+        self.workspace_bytes = 8 << bits

@@ -19,19 +19,23 @@ class ScatterKernel:
     scratch_bytes = 0
 
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
-        self.kernel, self.node, self.most_columns = kernel, node, machine.cpu.limits.scatter_columns
-        rows, columns, entries = node.dims[0], math.prod(node.dims[1:]), node.inputs[1].count
+        self.kernel, self.node = kernel, node
+        self.most_columns = machine.cpu.limits.scatter_columns
+        rows, columns = node.dims[0], math.prod(node.dims[1:])
+        entries = node.inputs[1].count
         self.threads = machine.threads_for((rows + entries) * (20 + columns / 2))
-        slots, slot_bytes = min(rows, self.threads * TASKS_PER_THREAD), totals_bytes(kernel)
+        slots = min(rows, self.threads * TASKS_PER_THREAD)
+        slot_bytes = totals_bytes(kernel)
         shared = Scratch(slots * slot_bytes)
-        lists = shared.take(8 * (rows + 2 * entries))
+        lists_at = shared.take(8 * (rows + 2 * entries))
         self.params = contract.Scatter(
-            rows=rows, columns=columns, entries=entries, slots=slots, slot_bytes=slot_bytes, lists=lists
+            rows=rows, columns=columns, entries=entries, slots=slots, slot_bytes=slot_bytes, lists_at=lists_at
         )
         self.workspace_bytes = shared.nbytes
 
     def launch(self, literal: bool) -> Launch:
-        (x, index), real = self.node.inputs, value_type(self.node.dtype)
+        x, index = self.node.inputs
+        real = value_type(self.node.dtype)
         entries = tuple(range(index.ndim))
         widths = block_widths(self.params.columns, self.most_columns) if literal else ()
         epilogue = Epilogue(self.kernel, Tile((0,), tuple(range(1, self.node.ndim)), widths), literal)

@@ -21,8 +21,10 @@ class SortKernel:
     workspace_bytes = 0
 
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
-        (keys,), count = node.inputs, node.dims[-1]
-        rows, length = node.count // count, keys.dims[-1]
+        (keys,) = node.inputs
+        count = node.dims[-1]
+        rows = node.count // count
+        length = keys.dims[-1]
         self.threads = min(rows, machine.threads_for(4 * node.op.flops(node)))
         self.params = contract.Sort(
             rows=rows,

@@ -84,7 +84,9 @@ def _commands(named: str, path: str) -> list[tuple[str, ...]]:
             program = os.path.abspath(shutil.which(program, path=path) or program)
         return [(program, *options)]
     found: list[tuple[str, ...]] = [(p,) for name in ("cc", "gcc", "clang") if (p := shutil.which(name, path=path))]
-    zig: list[tuple[str, ...]] = [(sys.executable, "-m", "ziglang", "cc")] * bool(importlib.util.find_spec("ziglang"))
+    zig: list[tuple[str, ...]] = []
+    if importlib.util.find_spec("ziglang"):
+        zig.append((sys.executable, "-m", "ziglang", "cc"))
     return zig + found if host.PREFERS_ZIG else found + zig
 
 
@@ -111,7 +113,8 @@ def _probe(command: tuple[str, ...], extra: tuple[str, ...]) -> Toolchain:
 def _find(named: str, extra: str, path: str) -> Toolchain | str:
     reason = f"no C compiler was found; {ADVICE}"
     try:
-        commands, flags = _commands(named, path), tuple(host.split_words(extra))
+        commands = _commands(named, path)
+        flags = tuple(host.split_words(extra))
     except ValueError as error:
         return f"CC or STATICGRAPH_CFLAGS cannot be split into words: {error}"
     for command in commands:

@@ -1,4 +1,9 @@
-"""The cost model for the convolution and its data gradient. It looks only at the shape and the processor."""
+"""The cost model for the convolution and its data gradient. It looks only at the shape and the processor.
+
+``candidates`` lists designs: direct, lanewise or by Winograd, each with boxes from large to small. ``sizes`` says what
+a thread holds in its scratch for one of them. ``cycles`` adds up the loads, the products, the transforms and the cache
+traffic of one box, and spreads the boxes over the threads. ``choose`` takes the design with the fewest.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,9 @@ from staticgraph.backends.native.cpu import ceil_div, even_block
 from staticgraph.ops.shaping import Ints
 
 GATHER_CYCLES = 0.6  # For each weight.
+INTERLEAVE_CYCLES = 0.4  # For each element of a box of lanewise groups with several channels.
 MEMORY_BYTES_PER_CYCLE = 4  # For each core.
+CACHE_BYTES_PER_CYCLE = 64
 SHARED_CACHE_BYTES = 8 << 20
 
 
@@ -62,11 +69,9 @@ class Sizes(NamedTuple):
 
 
 def sizes(problem: Problem, design: Design, box: Box) -> Sizes:
-    machine, channels = problem.machine, problem.in_channels
-    in_pitch = channels * design.group_block
+    machine = problem.machine
+    in_pitch = machine.padded(problem.in_channels) if design.winograd else problem.in_channels * design.group_block
     out_pitch = problem.out_channels * design.group_block if design.lanewise else design.column_block
-    if design.winograd:
-        in_pitch = machine.padded(channels)
     if in_pitch * machine.itemsize % 1024 == 0:  # The rows of a register tile would share a few sets of the cache.
         in_pitch = machine.odd_lines(in_pitch)
     plain = Sizes(in_pitch, out_pitch, box.pixels_in * in_pitch, box.pixels_out * out_pitch)
@@ -74,8 +79,13 @@ def sizes(problem: Problem, design: Design, box: Box) -> Sizes:
         return plain
     points = math.prod(spans(problem.sweeps, design.tile))
     filters = points * machine.odd_lines(design.filter_block * out_pitch) if design.filter_block else 0
-    in_points, out_points = machine.odd_lines(box.tiles * in_pitch), machine.odd_lines(box.tiles * out_pitch)
-    return Sizes(*plain[:4], points, in_pitch, in_points, out_points, filters)
+    return plain._replace(
+        points=points,
+        in_tile_pitch=in_pitch,
+        in_point_pitch=machine.odd_lines(box.tiles * in_pitch),
+        out_point_pitch=machine.odd_lines(box.tiles * out_pitch),
+        filters=filters,
+    )
 
 
 def packed_elements(problem: Problem, design: Design) -> int:
@@ -85,48 +95,71 @@ def packed_elements(problem: Problem, design: Design) -> int:
         points = math.prod(spans(problem.sweeps, design.tile))
         gains = machine.padded(problem.in_channels)
         return blocks * (points * machine.odd_lines(problem.in_channels * design.column_block) + gains)
-    planes, columns = (
-        (problem.out_channels, problem.groups) if design.lanewise else (problem.groups, problem.out_channels)
-    )
+    planes = problem.out_channels if design.lanewise else problem.groups
+    columns = problem.groups if design.lanewise else problem.out_channels
     return planes * machine.padded(columns) * problem.in_channels * problem.taps
 
 
-def _box_cycles(problem: Problem, design: Design, box: Box) -> float:
+def part_columns(problem: Problem, design: Design) -> int:
+    """The output channels of one task, in whole blocks."""
+    blocks = ceil_div(problem.out_channels, design.column_block)
+    return design.column_block * ceil_div(blocks, design.column_parts)
+
+
+def _lanewise_cycles(problem: Problem, design: Design, box: Box, held: Sizes) -> float:
+    machine = problem.machine
+    vectors = machine.vectors(design.group_block) * problem.out_channels
+    products = machine.lanewise_cycles(box.tiles, vectors, problem.in_channels * problem.taps, 30 * box.phases)
+    # The channels of a group lie apart in the box, so moving them is slower.
+    interleaved = held.image if problem.in_channels > 1 else 0
+    interleaved += held.results if problem.out_channels > 1 else 0
+    held_bytes = held.total * machine.itemsize
+    return products + INTERLEAVE_CYCLES * interleaved + spill_cycles(2 * held_bytes, held_bytes, machine)
+
+
+def _direct_cycles(problem: Problem, box: Box, held: Sizes, columns: int) -> float:
     machine, item = problem.machine, problem.machine.itemsize
-    held, depth = sizes(problem, design, box), problem.in_channels
-    columns = min(
-        problem.out_channels,
-        design.column_block * ceil_div(ceil_div(problem.out_channels, design.column_block), design.column_parts),
-    )
-    blocks, phases = ceil_div(columns, design.column_block), box.pixels_out // math.prod(box.positions)
-    cycles = 400 + box.move_cycles(box.extent_in, machine.vectors(depth * design.group_block))
-    cycles += blocks * box.move_cycles(box.extent_out, machine.vectors(held.out_pitch))
-    if design.lanewise:
-        vectors = machine.vectors(design.group_block) * problem.out_channels
-        cycles += machine.lanewise_cycles(box.tiles, vectors, depth * problem.taps, 30 * phases)
-        cycles += 0.4 * (held.image * (depth > 1) + held.results * (problem.out_channels > 1))
-        return cycles + spill_cycles(2 * held.total * item, held.total * item, machine)
-    if not design.winograd:
-        weights = machine.padded(columns) * depth * problem.taps * item
-        cycles += phases * machine.product_cycles(box.tiles, columns, ceil_div(depth * problem.taps, phases))
-        rereads = held.image * item * ceil_div(columns, machine.panel)
-        cycles += spill_cycles(weights, weights + held.total * item, machine) + weights / 64
-        return cycles + spill_cycles(rereads + 2 * held.results * item, held.total * item, machine)
-    span, weights = spans(problem.sweeps, design.tile), held.points * machine.padded(columns) * depth * item
-    piece = design.filter_block or depth
-    cycles += held.points * ceil_div(depth, piece) * (machine.product_cycles(box.tiles, columns, piece) + 20 * blocks)
-    cycles += box.tiles * machine.vectors(depth) * transform_cycles(span, span)
-    cycles += box.tiles * machine.vectors(columns) * transform_cycles(span, design.tile[1:])
-    traffic = (
-        item
-        * held.points
-        * (held.in_point_pitch * (1 + blocks) + 2 * blocks * held.out_point_pitch * ceil_div(depth, piece))
-    )
-    cycles += (traffic + weights) / 64 + spill_cycles(traffic, held.total * item, machine)
+    depth = problem.in_channels * problem.taps
+    weight_bytes = machine.padded(columns) * depth * item
+    held_bytes = held.total * item
+    traffic = (held.image * ceil_div(columns, machine.panel) + 2 * held.results) * item
+    total = box.phases * machine.product_cycles(box.tiles, columns, ceil_div(depth, box.phases))
+    total += spill_cycles(weight_bytes, weight_bytes + held_bytes, machine) + weight_bytes / CACHE_BYTES_PER_CYCLE
+    return total + spill_cycles(traffic, held_bytes, machine)
+
+
+def _winograd_cycles(problem: Problem, design: Design, box: Box, held: Sizes, columns: int) -> float:
+    machine, item = problem.machine, problem.machine.itemsize
+    depth = problem.in_channels
+    span = spans(problem.sweeps, design.tile)
+    blocks = ceil_div(columns, design.column_block)
+    block_depth = design.filter_block or depth
+    k_blocks = ceil_div(depth, block_depth)
+    weight_bytes = held.points * machine.padded(columns) * depth * item
+    held_bytes = held.total * item
+    traffic = item * held.points * (held.in_point_pitch * (1 + blocks) + 2 * blocks * held.out_point_pitch * k_blocks)
+    total = held.points * k_blocks * (machine.product_cycles(box.tiles, columns, block_depth) + 20 * blocks)
+    total += box.tiles * machine.vectors(depth) * transform_cycles(span, span)
+    total += box.tiles * machine.vectors(columns) * transform_cycles(span, design.tile[1:])
+    total += (traffic + weight_bytes) / CACHE_BYTES_PER_CYCLE + spill_cycles(traffic, held_bytes, machine)
     if design.filter_block:
-        return cycles + _filter_cycles(problem, design, depth * columns) + weights / 64
-    streamed = weights / MEMORY_BYTES_PER_CYCLE / 2 if weights * design.column_parts > SHARED_CACHE_BYTES else 0
-    return cycles + spill_cycles(weights, weights + held.total * item, machine) + streamed
+        return total + _filter_cycles(problem, design, depth * columns) + weight_bytes / CACHE_BYTES_PER_CYCLE
+    total += spill_cycles(weight_bytes, weight_bytes + held_bytes, machine)
+    if weight_bytes * design.column_parts > SHARED_CACHE_BYTES:
+        total += weight_bytes / MEMORY_BYTES_PER_CYCLE / 2
+    return total
+
+
+def _box_cycles(problem: Problem, design: Design, box: Box, held: Sizes) -> float:
+    machine = problem.machine
+    columns = min(problem.out_channels, part_columns(problem, design))
+    moving = 400 + box.move_cycles(box.extent_in, machine.vectors(problem.in_channels * design.group_block))
+    moving += ceil_div(columns, design.column_block) * box.move_cycles(box.extent_out, machine.vectors(held.out_pitch))
+    if design.lanewise:
+        return moving + _lanewise_cycles(problem, design, box, held)
+    if design.winograd:
+        return moving + _winograd_cycles(problem, design, box, held, columns)
+    return moving + _direct_cycles(problem, box, held, columns)
 
 
 def _filter_cycles(problem: Problem, design: Design, pairs: int) -> float:
@@ -136,8 +169,9 @@ def _filter_cycles(problem: Problem, design: Design, pairs: int) -> float:
 
 def cycles(problem: Problem, design: Design, box: Box, hoisted: bool) -> float:
     units = box.count * ceil_div(problem.groups, design.group_block) * design.column_parts
-    total = balanced(units, _box_cycles(problem, design, box), problem.threads)
-    total *= crowding(sizes(problem, design, box).total * problem.machine.itemsize, problem.machine)
+    held = sizes(problem, design, box)
+    total = balanced(units, _box_cycles(problem, design, box, held), problem.threads)
+    total *= crowding(held.total * problem.machine.itemsize, problem.machine)
     if not design.filter_block and not hoisted:
         packing = _filter_cycles(problem, design, problem.groups * problem.in_channels * problem.out_channels)
         written = packed_elements(problem, design) * problem.machine.itemsize / MEMORY_BYTES_PER_CYCLE / 2
@@ -148,11 +182,8 @@ def cycles(problem: Problem, design: Design, box: Box, hoisted: bool) -> float:
 def winograd_tiles(problem: Problem) -> list[Ints]:
     spatial = problem.sweeps[1:]
     # With few channels there is too little to share between the transforms.
-    if (
-        not problem.machine.winograd
-        or min(problem.in_channels, problem.out_channels) < 4
-        or not all(s.is_plain for s in spatial)
-    ):
+    has_channels = min(problem.in_channels, problem.out_channels) >= 4
+    if not (problem.machine.winograd and has_channels and all(sweep.is_plain for sweep in spatial)):
         return []
     outputs = tuple(ceil_div(sweep.positions, sweep.dilation) for sweep in spatial)
     return [(1, *tile) for tile in tile_choices(problem.kernel, outputs)]
@@ -168,7 +199,8 @@ def group_blocks(problem: Problem) -> list[int]:
 
 
 def candidates(problem: Problem) -> Iterator[tuple[Design, Box]]:
-    machine, outputs, threads = problem.machine, problem.out_channels, problem.threads
+    machine, threads = problem.machine, problem.threads
+    outputs = problem.out_channels
     ones = (1,) * len(problem.sweeps)
 
     def column_splits(box: Box, most: int) -> Iterator[tuple[int, int]]:
@@ -182,16 +214,16 @@ def candidates(problem: Problem) -> Iterator[tuple[Design, Box]]:
         for block, parts in dict.fromkeys([*column_splits(box, 64), *column_splits(box, 256)]):
             yield Design(box.positions, ones, block, parts), box
         for groups in group_blocks(problem):
-            yield Design(box.positions, ones, outputs, 1, True, groups), box
+            yield Design(box.positions, ones, outputs, lanewise=True, group_block=groups), box
     for tile in winograd_tiles(problem):
         for box in shrinking_boxes(problem.sweeps, tile):
-            for block, parts in (
-                dict.fromkeys([*column_splits(box, 32), *column_splits(box, 64)]) if box.tiles <= 256 else ()
-            ):
+            if box.tiles > 256:
+                continue
+            for block, parts in dict.fromkeys([*column_splits(box, 32), *column_splits(box, 64)]):
                 yield Design(box.positions, tile, block, parts), box
                 if box.count <= 4 * threads:
-                    piece = even_block(problem.in_channels, max(16, 2048 // block))
-                    yield Design(box.positions, tile, block, parts, filter_block=piece), box
+                    channels = even_block(problem.in_channels, max(16, 2048 // block))
+                    yield Design(box.positions, tile, block, parts, filter_block=channels), box
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,9 @@
-"""The launches of convolution.h and filters.h, and the operators that stand for them in a graph."""
+"""The launches of convolution.h and filters.h, and the operators that stand for them in a graph.
+
+``lower`` chooses a design, and replaces a convolution by two nodes that carry it: one packs the weights, and one
+convolves. So the packing of weights that never change can leave the step like any other node. The builders below choose
+nothing more. They lay out the scratch for the design, and fill the drivers' records.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,14 @@ from staticgraph.backends.native import contract
 from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, load_part, totals_bytes
 from staticgraph.backends.native.contract import Part, Parts
 from staticgraph.backends.native.convolution import winograd
-from staticgraph.backends.native.convolution.design import GATHER_CYCLES, Design, choose, packed_elements, sizes
+from staticgraph.backends.native.convolution.design import (
+    GATHER_CYCLES,
+    Design,
+    choose,
+    packed_elements,
+    part_columns,
+    sizes,
+)
 from staticgraph.backends.native.convolution.geometry import (
     Box,
     Problem,
@@ -77,7 +89,8 @@ class PlannedConvolution(Convolution, Planned):
 
 def lower(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
     op = cast(ConvolutionPass, node.op)
-    (x, w), backward = node.inputs, isinstance(op, Deconvolution)
+    x, w = node.inputs
+    backward = isinstance(op, Deconvolution)
     sweeps = (Sweep(x.dims[0], x.dims[0]), *map(backward_sweep if backward else forward_sweep, op.window.axes))
     problem = Problem(sweeps, op.groups, x.dims[1] // op.groups, node.dims[1] // op.groups, machine)
     design = choose(problem, 1 in steady)
@@ -99,13 +112,15 @@ def _filter_transform(op: Planned) -> Part | None:
 
 
 def _filter_layout(op: Planned, weights: Access | None) -> contract.FilterLayout:
-    problem, design, spatial = op.problem, op.design, op.problem.sweeps[1:]
+    problem, design = op.problem, op.design
+    spatial = problem.sweeps[1:]
     planes, columns = problem.groups, problem.out_channels
     strides = (0,) * (2 + len(spatial)) if weights is None else weights.strides
     depth_stride, column_stride = strides[:2] if op.backward else strides[1::-1]
     plane_stride = strides[0] * (problem.in_channels if op.backward else problem.out_channels)
     if design.lanewise:
-        planes, columns, plane_stride, column_stride = columns, planes, column_stride, plane_stride
+        planes, columns = columns, planes
+        plane_stride, column_stride = column_stride, plane_stride
     taps = dense_strides(problem.kernel, 1)
     phases = itertools.product(*(sweep.phases for sweep in spatial))
     used = np.concatenate([grid([[j for j, _ in axis] for axis in phase], taps) for phase in phases])
@@ -143,11 +158,9 @@ class PackKernel:
     workspace_bytes = scratch_bytes = 0
 
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
-        self.node, self.op, self.threads = (
-            node,
-            cast(PackFilters, node.op),
-            machine.threads_for(node.count * GATHER_CYCLES),
-        )
+        self.node = node
+        self.op = cast(PackFilters, node.op)
+        self.threads = machine.threads_for(node.count * GATHER_CYCLES)
         self.arrays = [kernel.reads[node.inputs[0]], kernel.writes[node]]
 
     def launch(self, literal: bool) -> Launch:
@@ -162,32 +175,41 @@ class ConvolutionKernel:
         self.kernel, self.node, self.op = kernel, node, op
         problem, design = op.problem, op.design
         self.box = Box(problem.sweeps, design.positions, design.tile)
-        self.held = held = sizes(problem, design, self.box)
-        item, threads = problem.machine.itemsize, problem.threads
-        self.slots = min(self.box.count, 2 * threads * TASKS_PER_THREAD if threads > 1 else 1)
+        self.held = sizes(problem, design, self.box)
+        self.slots = min(self.box.count, 2 * problem.threads * TASKS_PER_THREAD if problem.threads > 1 else 1)
+        self.workspace_bytes = self.slots * totals_bytes(kernel)
+        self._lay_out_scratch()
+
+    def _lay_out_scratch(self) -> None:
+        problem, design, held = self.op.problem, self.op.design, self.held
+        item = problem.machine.itemsize
         pixels = problem.machine.padded(self.box.pixels_in) if design.winograd else 0  # The guard reads whole vectors.
         own = Scratch(max(held.image, pixels * held.in_pitch) * item)
         self.magnitudes_at = own.take(pixels * item)
         per_channel = problem.taps * min(problem.machine.panel, design.column_block)
         self.guard_depth = min(problem.in_channels, GUARD_WEIGHTS // per_channel) if design.winograd else 0
         self.guard_filters_at = own.take(self.guard_depth * per_channel * item)
-        self.piece_at = own.take(WORD_BYTES if design.winograd else 0)
+        self.packed_block_at = own.take(WORD_BYTES if design.winograd else 0)
         self.gains_at = own.take(held.in_pitch * item if design.filter_block else 0)
         self.results_at = own.take(held.results * item)
         self.in_points_at = own.take(held.points * held.in_point_pitch * item)
         self.out_points_at = own.take(held.points * held.out_point_pitch * item)
         self.filters_at = own.take(held.filters * item)
-        self.workspace_bytes, self.scratch_bytes = self.slots * totals_bytes(kernel), own.nbytes
+        self.scratch_bytes = own.nbytes
 
     def _direct(self) -> contract.DirectConvolution:
-        problem, box, sweeps = self.op.problem, self.box, self.op.problem.sweeps
-        ins, outs = dense_strides(box.extent_in, self.held.in_pitch), dense_strides(box.extent_out, self.held.out_pitch)
+        problem, box = self.op.problem, self.box
+        sweeps = problem.sweeps
+        ins = dense_strides(box.extent_in, self.held.in_pitch)
+        outs = dense_strides(box.extent_out, self.held.out_pitch)
         phases = list(itertools.product(*(sweep.phases for sweep in sweeps)))
         taps = [grid([[pixel for _, pixel in axis] for axis in phase], ins) for phase in phases]
-        depth, last = problem.in_channels, sweeps[-1]
+        depth = problem.in_channels
+        last = sweeps[-1]
         # Taps along a row are one run of memory, which matters most where there are few channels.
         if len(phases) == 1 and last.reach == last.taps and self.held.in_pitch == depth * self.op.design.group_block:
-            taps, depth = [taps[0][:: last.taps]], depth * last.taps
+            taps = [taps[0][:: last.taps]]
+            depth *= last.taps
         counts = np.array([len(phase) for phase in taps])
         places = grid([range(len(sweep.phases)) for sweep in sweeps], outs)
         positions = list(map(range, box.positions))
@@ -221,7 +243,7 @@ class ConvolutionKernel:
             most_depth=self.guard_depth,
             magnitudes_at=self.magnitudes_at,
             filters_at=self.guard_filters_at,
-            piece_at=self.piece_at,
+            packed_block_at=self.packed_block_at,
         )
 
     def _winograd(self) -> contract.WinogradConvolution:
@@ -238,38 +260,49 @@ class ConvolutionKernel:
             guard=self._guard(),
         )
 
-    def launch(self, literal: bool) -> Launch:
-        problem, design, (x, *forms) = self.op.problem, self.op.design, self.node.inputs
-        weights, real, block = [self.kernel.reads[w] for w in forms], value_type(x.dtype), design.group_block
+    @property
+    def _weights(self) -> list[Access]:
+        return [self.kernel.reads[w] for w in self.node.inputs[1:]]
+
+    def _parts(self, literal: bool) -> Parts:
+        problem, design = self.op.problem, self.op.design
+        x = self.node.inputs[0]
+        real = value_type(x.dtype)
         inputs, outputs = problem.in_channels, problem.out_channels
         if design.lanewise:
-            tiles = [pixel_tile(x.ndim, block_widths(problem.groups, block, n), n, block) for n in (inputs, outputs)]
+            block = design.group_block
+            in_tile = pixel_tile(x.ndim, block_widths(problem.groups, block, inputs), inputs, block)
+            out_tile = pixel_tile(x.ndim, block_widths(problem.groups, block, outputs), outputs, block)
         else:
-            tiles = [pixel_tile(x.ndim, (inputs,)), pixel_tile(x.ndim, block_widths(outputs, design.column_block))]
-        epilogue = Epilogue(self.kernel, tiles[1], literal)
-        parts = Parts(
-            entry=Part(function=driver("convolution.h", "sg_run_convolution", real), args=weights),
-            load=load_part(self.kernel, x, tiles[0], real, literal),
+            in_tile = pixel_tile(x.ndim, (inputs,))
+            out_tile = pixel_tile(x.ndim, block_widths(outputs, design.column_block))
+        epilogue = Epilogue(self.kernel, out_tile, literal)
+        return Parts(
+            entry=Part(function=driver("convolution.h", "sg_run_convolution", real), args=self._weights),
+            load=load_part(self.kernel, x, in_tile, real, literal),
             store=epilogue.store(),
             totals=epilogue.totals(),
             in_transform=winograd.transform(tuple(m.input for m in _matrices(self.op))) if design.winograd else None,
             out_transform=winograd.transform(tuple(m.output for m in _matrices(self.op))) if design.winograd else None,
             filter_transform=_filter_transform(self.op) if design.filter_block else None,
         )
-        params = contract.Convolution(
-            filters=_filter_layout(self.op, weights[-1] if design.winograd else None),
+
+    def _params(self) -> contract.Convolution:
+        problem, design = self.op.problem, self.op.design
+        return contract.Convolution(
+            filters=_filter_layout(self.op, self._weights[-1] if design.winograd else None),
             input=self.box.region_in(self.held.in_pitch),
             output=self.box.region_out(self.held.out_pitch),
             boxes=self.box.count,
             rows=self.box.tiles,
             groups=problem.groups,
-            group_block=block,
-            group_blocks=ceil_div(problem.groups, block),
-            in_channels=inputs,
-            out_channels=outputs,
+            group_block=design.group_block,
+            group_blocks=ceil_div(problem.groups, design.group_block),
+            in_channels=problem.in_channels,
+            out_channels=problem.out_channels,
             column_block=design.column_block,
             column_parts=design.column_parts,
-            part_columns=design.column_block * ceil_div(ceil_div(outputs, design.column_block), design.column_parts),
+            part_columns=part_columns(problem, design),
             lanewise=design.lanewise,
             direct=None if design.winograd else self._direct(),
             winograd=self._winograd() if design.winograd else None,
@@ -277,4 +310,6 @@ class ConvolutionKernel:
             slot_bytes=totals_bytes(self.kernel),
             results_at=self.results_at,
         )
-        return Launch(parts, params, problem.threads)
+
+    def launch(self, literal: bool) -> Launch:
+        return Launch(self._parts(literal), self._params(), self.op.problem.threads)

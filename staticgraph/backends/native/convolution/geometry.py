@@ -1,4 +1,10 @@
-"""A convolution or its data gradient as sums over taps, and the boxes that its pixels are cut into."""
+"""A convolution or its data gradient as sums over taps, and the boxes into which its pixels are divided.
+
+A pixel is one place of an image, with all its channels. A tap is one offset of the kernel, and a position is one place
+of the window. A ``Sweep`` says for one axis which pixels each position reads, in a form that fits the convolution and
+its data gradient alike. The batch is an axis with one tap. A ``Box`` is a block of positions, with the pixels that it
+reads and writes.
+"""
 
 from __future__ import annotations
 
@@ -77,6 +83,7 @@ def forward_sweep(axis: Axis) -> Sweep:
 
 
 def backward_sweep(axis: Axis) -> Sweep:
+    """An output whose remainder by the stride is ``phase`` gets only the taps that land on a whole input."""
     gaps = [
         [(j, phase + axis.pad - j * axis.dilate) for j in reversed(range(axis.kernel))] for phase in range(axis.stride)
     ]
@@ -118,8 +125,10 @@ class Box:
         self.counts = tuple(ceil_div(sweep.positions, q) for sweep, q in zip(sweeps, positions, strict=True))
         self.extent_in = tuple(sweep.extent_in(q) for sweep, q in zip(sweeps, positions, strict=True))
         self.extent_out = tuple(q * len(sweep.phases) for sweep, q in zip(sweeps, positions, strict=True))
-        self.count, self.tiles = math.prod(self.counts), math.prod(positions) // math.prod(tile)
+        self.count = math.prod(self.counts)
+        self.tiles = math.prod(positions) // math.prod(tile)
         self.pixels_in, self.pixels_out = math.prod(self.extent_in), math.prod(self.extent_out)
+        self.phases = self.pixels_out // math.prod(positions)
 
     def region_in(self, pitch: int) -> Region:
         sweeps = self.sweeps
@@ -190,9 +199,9 @@ def shrinking_boxes(sweeps: Sequence[Sweep], tile: Ints) -> Iterator[Box]:
             yield Box(sweeps, positions, tile)
         if max(tiles) == 1:
             return
-        # An axis with little overlap between its boxes is the cheapest to cut.
+        # An axis with little overlap between its boxes is the cheapest to divide.
         ease = [
-            q / (sweep.reach / sweep.stride - 0.99) * (count > 1)
+            q / (sweep.reach / sweep.stride - 0.99) if count > 1 else 0
             for sweep, q, count in zip(sweeps, positions, tiles, strict=True)
         ]
         ease[-1] /= 2.1
@@ -230,4 +239,5 @@ def crowding(scratch_bytes: int, machine: Machine) -> float:
 
 def balanced(units: int, cycles_each: float, threads: int) -> float:
     """The time of equal units of work. The last one to finish is, on average, somewhat late."""
-    return (ceil_div(units, threads) + 0.15 * (threads > 1)) * cycles_each
+    lateness = 0.15 if threads > 1 else 0
+    return (ceil_div(units, threads) + lateness) * cycles_each

@@ -22,7 +22,7 @@ from staticgraph.backends.native.convolution.geometry import (
     rows_at,
     spans,
 )
-from staticgraph.backends.native.convolution.gradient_design import choose, count_items, sizes
+from staticgraph.backends.native.convolution.gradient_design import BLOCK_POSITIONS, choose, count_items, sizes
 from staticgraph.backends.native.cpu import LINE_BYTES, Machine, Scratch, ceil_div, round_up
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
@@ -35,27 +35,37 @@ from staticgraph.ops.convolution import FilterGradient
 class GradientKernel:
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
         op = cast(FilterGradient, node.op)
-        self.kernel, self.node, batch = kernel, node, node.inputs[0].dims[0]
+        self.kernel, self.node = kernel, node
+        batch = node.inputs[0].dims[0]
         sweeps = (Sweep(batch, batch), *map(forward_sweep, op.window.axes))
-        self.problem = problem = Problem(sweeps, op.groups, node.dims[1], node.dims[0] // op.groups, machine)
-        self.design = design = choose(problem)
-        self.box = Box(sweeps, design.positions, design.tile)
-        self.held = held = sizes(problem, design, self.box)
-        item, items = machine.itemsize, count_items(problem, design)
-        self.sums_bytes = sums_bytes = round_up(held.sums * item, LINE_BYTES)
+        self.problem = Problem(sweeps, op.groups, node.dims[1], node.dims[0] // op.groups, machine)
+        self.design = choose(self.problem)
+        self.box = Box(sweeps, self.design.positions, self.design.tile)
+        self.held = sizes(self.problem, self.design, self.box)
+        self._lay_out_memory()
+
+    def _lay_out_memory(self) -> None:
+        problem, design, held = self.problem, self.design, self.held
+        item = problem.machine.itemsize
+        self.sums_bytes = round_up(held.sums * item, LINE_BYTES)
         # The finished sums pass through the image's place, a strip at a time.
         own = Scratch(max(held.image, contract.GRADIENT_STRIP * held.sums // held.sums_pitch) * item)
-        shared = Scratch(items // ceil_div(problem.in_channels, design.in_block) * totals_bytes(kernel))
         self.gradient_at = own.take(held.gradient * item)
-        self.sums_at = own.take(sums_bytes if design.splits == 1 else 0)
+        self.sums_at = own.take(self.sums_bytes if design.splits == 1 else 0)
         self.in_points_at = own.take(held.points * held.in_point_pitch * item)
         self.out_points_at = own.take(held.points * held.out_point_pitch * item)
         self.point_sums_at = own.take(held.points * held.sums_point_pitch * item)
-        self.partials = shared.take(items * design.splits * sums_bytes if design.splits > 1 else 0)
-        self.workspace_bytes, self.scratch_bytes = shared.nbytes, own.nbytes
+        self.scratch_bytes = own.nbytes
+
+        items = count_items(problem, design)
+        slots = items // ceil_div(problem.in_channels, design.in_block)
+        shared = Scratch(slots * totals_bytes(self.kernel))
+        self.partials_at = shared.take(items * design.splits * self.sums_bytes if design.splits > 1 else 0)
+        self.workspace_bytes = shared.nbytes
 
     def _direct(self) -> contract.DirectGradient:
-        problem, design, held, sweeps = self.problem, self.design, self.held, self.problem.sweeps
+        problem, design, held = self.problem, self.design, self.held
+        sweeps = problem.sweeps
         ins = dense_strides(self.box.extent_in, held.in_pitch)
         taps = grid([[pixel for _, pixel in sweep.phases[0]] for sweep in sweeps], ins)
         # The rows of a register tile are neighbouring channels of one tap, which share a cache line.
@@ -69,7 +79,7 @@ class GradientKernel:
             short_c_rows=rows_at(c_rows[-1]),
             in_steps=[stride * sweep.stride for stride, sweep in zip(ins, sweeps, strict=True)],
             out_steps=dense_strides(self.box.extent_out, held.out_pitch),
-            most_depth=128,
+            most_depth=BLOCK_POSITIONS,
         )
 
     def _winograd(self) -> contract.WinogradGradient:
@@ -115,17 +125,17 @@ class GradientKernel:
             filter_transform=winograd.transform(tuple(winograd.transposed(m.filter) for m in each)),
         )
 
-    def launch(self, literal: bool) -> Launch:
-        problem, design, block = self.problem, self.design, self.design.group_block
-        params = contract.Gradient(
+    def _params(self) -> contract.Gradient:
+        problem, design = self.problem, self.design
+        return contract.Gradient(
             input=self.box.region_in(self.held.in_pitch),
             output=self.box.region_out(self.held.out_pitch),
             boxes=self.box.count,
             positions=self.box.tiles,
             splits=design.splits,
             groups=problem.groups,
-            group_block=block,
-            group_blocks=ceil_div(problem.groups, block),
+            group_block=design.group_block,
+            group_blocks=ceil_div(problem.groups, design.group_block),
             in_channels=problem.in_channels,
             out_channels=problem.out_channels,
             taps=problem.taps,
@@ -139,8 +149,10 @@ class GradientKernel:
             winograd=self._winograd() if design.winograd else None,
             sums_bytes=self.sums_bytes,
             slot_bytes=totals_bytes(self.kernel),
-            partials=self.partials,
+            partials_at=self.partials_at,
             gradient_at=self.gradient_at,
             sums_at=self.sums_at,
         )
-        return Launch(self._parts(literal), params, problem.threads)
+
+    def launch(self, literal: bool) -> Launch:
+        return Launch(self._parts(literal), self._params(), self.problem.threads)

@@ -1,4 +1,8 @@
-"""The cost model for the gradient of a convolution's weights."""
+"""The cost model for the gradient of a convolution's weights.
+
+It works as design.py does, but threads divide the weights, not the pixels. A block of the weights is an item, and each
+item reads all boxes. So small items give more tasks and smaller sums, but load the operands more often.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from staticgraph.backends.native.convolution.design import GATHER_CYCLES, group_blocks, winograd_tiles
+from staticgraph.backends.native.convolution.design import (
+    CACHE_BYTES_PER_CYCLE,
+    GATHER_CYCLES,
+    INTERLEAVE_CYCLES,
+    group_blocks,
+    winograd_tiles,
+)
 from staticgraph.backends.native.convolution.geometry import (
     Box,
     Problem,
@@ -22,13 +32,14 @@ from staticgraph.backends.native.convolution.winograd import transform_cycles
 from staticgraph.backends.native.cpu import ceil_div, even_block
 from staticgraph.ops.shaping import Ints
 
+BLOCK_POSITIONS = 128  # The steps of a k block of the direct sums.
 MOST_ADDITIONS = 1024  # Into one float32 sum, for the bound on the error of long sums.
 MOST_PLANE_TAPS = 35  # For Winograd. At 7x7 the error of this pass reaches half of the operators' tolerance.
 
 
 @dataclass(frozen=True)
 class GradientDesign:
-    """An item is ``group_block`` groups, ``in_block`` by ``out_block`` channels. ``splits`` tasks share its boxes."""
+    """An item is ``group_block`` groups, ``in_block`` by ``out_block`` channels. ``splits`` tasks divide its boxes."""
 
     positions: Ints
     tile: Ints
@@ -59,27 +70,40 @@ class Sizes(NamedTuple):
     out_point_pitch: int = 0
     sums_point_pitch: int = 0
 
+    @property
+    def boxes(self) -> int:
+        return self.image + self.gradient
+
+    @property
+    def all_points(self) -> int:
+        return self.points * (self.in_point_pitch + self.out_point_pitch + self.sums_point_pitch)
+
 
 def sizes(problem: Problem, design: GradientDesign, box: Box) -> Sizes:
-    machine, inputs, outputs = problem.machine, design.in_block, design.out_block
+    machine = problem.machine
+    inputs, outputs = design.in_block, design.out_block
     rows = inputs * problem.taps
     if design.lanewise:
         in_pitch, out_pitch = (machine.pitch(count * design.group_block) for count in (inputs, outputs))
-        sums_pitch, rows = design.group_block, rows * outputs
+        sums_pitch = design.group_block
+        rows *= outputs
     elif design.winograd:
-        in_pitch, out_pitch, sums_pitch = machine.padded(inputs), machine.padded(outputs), machine.padded(outputs)
+        in_pitch = machine.padded(inputs)
+        out_pitch = sums_pitch = machine.padded(outputs)
     else:
         in_pitch = inputs if inputs < 2 * machine.lanes else machine.pitch(inputs)
-        out_pitch, sums_pitch = machine.pitch(outputs), machine.pitch(outputs)
-    plain = Sizes(
-        in_pitch, out_pitch, sums_pitch, box.pixels_in * in_pitch, box.pixels_out * out_pitch, rows * sums_pitch
-    )
+        out_pitch = sums_pitch = machine.pitch(outputs)
+    image, gradient = box.pixels_in * in_pitch, box.pixels_out * out_pitch
+    plain = Sizes(in_pitch, out_pitch, sums_pitch, image, gradient, sums=rows * sums_pitch)
     if not design.winograd:
         return plain
-    pitches = machine.pitch(inputs), machine.pitch(outputs)
-    per_point = (box.tiles * pitches[0], box.tiles * pitches[1], inputs * sums_pitch)
-    return Sizes(
-        *plain[:6], math.prod(spans(problem.sweeps, design.tile)), *pitches, *map(machine.odd_lines, per_point)
+    return plain._replace(
+        points=math.prod(spans(problem.sweeps, design.tile)),
+        in_tile_pitch=machine.pitch(inputs),
+        out_tile_pitch=machine.pitch(outputs),
+        in_point_pitch=machine.odd_lines(box.tiles * machine.pitch(inputs)),
+        out_point_pitch=machine.odd_lines(box.tiles * machine.pitch(outputs)),
+        sums_point_pitch=machine.odd_lines(inputs * sums_pitch),
     )
 
 
@@ -88,41 +112,67 @@ def count_items(problem: Problem, design: GradientDesign) -> int:
     return blocks * ceil_div(problem.groups, design.group_block)
 
 
-def cycles(problem: Problem, design: GradientDesign, box: Box) -> float:
-    machine, item, held = problem.machine, problem.machine.itemsize, sizes(problem, design, box)
-    inputs, outputs, rows = design.in_block, design.out_block, design.in_block * problem.taps
-    each = 500 + box.move_cycles(box.extent_in, machine.vectors(inputs * design.group_block))
-    each += box.move_cycles(box.extent_out, machine.vectors(outputs * design.group_block))
-    # Blocks of channels read the tensors in short pieces, which prefetchers follow less well.
-    each += 3 * (box.pixels_in * (inputs < problem.in_channels) + box.pixels_out * (outputs < problem.out_channels))
-    boxes, once = held.image + held.gradient, 0.5 * held.sums
-    if design.winograd:
-        span = spans(problem.sweeps, design.tile)
-        each += held.points * (machine.product_cycles(inputs, outputs, box.tiles) + 20)
-        each += box.tiles * machine.vectors(inputs) * transform_cycles(span, span)
-        each += box.tiles * machine.vectors(outputs) * transform_cycles(design.tile[1:], span)
-        traffic = item * held.points * (held.in_point_pitch + held.out_point_pitch + held.sums_point_pitch)
-        each += 2 * traffic / 64 + spill_cycles(2 * traffic, traffic + boxes * item, machine)
-        once += inputs * machine.vectors(outputs) * transform_cycles(span, problem.kernel)
+def _loading_cycles(problem: Problem, design: GradientDesign, box: Box) -> float:
+    machine = problem.machine
+    total = 500 + box.move_cycles(box.extent_in, machine.vectors(design.in_block * design.group_block))
+    total += box.move_cycles(box.extent_out, machine.vectors(design.out_block * design.group_block))
+    # Blocks of channels read the tensors in short runs, which prefetchers follow less well.
+    short_runs = box.pixels_in if design.in_block < problem.in_channels else 0
+    short_runs += box.pixels_out if design.out_block < problem.out_channels else 0
+    return total + 3 * short_runs
+
+
+def _direct_cycles(problem: Problem, design: GradientDesign, box: Box, held: Sizes) -> float:
+    machine = problem.machine
+    rows, outputs = design.in_block * problem.taps, design.out_block
+    mean_positions = math.prod(sweep.positions for sweep in problem.sweeps) / box.count
+    if design.lanewise:
+        interleaved = held.image if design.in_block > 1 else 0
+        interleaved += held.gradient if outputs > 1 else 0
+        total = machine.lanewise_cycles(rows, machine.vectors(design.group_block) * outputs, mean_positions, 40)
+        total += INTERLEAVE_CYCLES * interleaved
     else:
-        filled = math.prod(sweep.positions for sweep in problem.sweeps) / box.count
-        if design.lanewise:
-            each += machine.lanewise_cycles(rows, machine.vectors(design.group_block) * outputs, filled, 40)
-            each += 0.4 * (held.image * (inputs > 1) + held.gradient * (outputs > 1))
-        else:
-            each += machine.product_cycles(rows, outputs, round(filled)) * (1 + 0.5 / box.positions[-1])
-        traffic = item * (2 * held.sums * ceil_div(box.tiles, machine.most_depth(outputs)) + boxes)
-        each += traffic / 64 + spill_cycles(traffic, item * (held.sums + boxes), machine)
-    items, threads = count_items(problem, design), problem.threads
-    finish = held.sums * (GATHER_CYCLES + (0.25 * design.splits if design.splits > 1 else 0))
-    summing = balanced(items * design.splits, each * ceil_div(box.count, design.splits) + once, threads)
-    scratch = boxes + held.points * (held.in_point_pitch + held.out_point_pitch + held.sums_point_pitch)
-    scratch += held.sums * (ceil_div(items * design.splits, threads) if design.splits > 1 else 1)
-    return (summing + balanced(items, finish, threads)) * crowding(scratch * item, machine)
+        total = machine.product_cycles(rows, outputs, round(mean_positions)) * (1 + 0.5 / box.positions[-1])
+    k_blocks = ceil_div(box.tiles, machine.most_depth(outputs))
+    traffic = (2 * held.sums * k_blocks + held.boxes) * machine.itemsize
+    held_bytes = (held.sums + held.boxes) * machine.itemsize
+    return total + traffic / CACHE_BYTES_PER_CYCLE + spill_cycles(traffic, held_bytes, machine)
+
+
+def _winograd_cycles(problem: Problem, design: GradientDesign, box: Box, held: Sizes) -> float:
+    machine = problem.machine
+    span = spans(problem.sweeps, design.tile)
+    total = held.points * (machine.product_cycles(design.in_block, design.out_block, box.tiles) + 20)
+    total += box.tiles * machine.vectors(design.in_block) * transform_cycles(span, span)
+    total += box.tiles * machine.vectors(design.out_block) * transform_cycles(design.tile[1:], span)
+    traffic = 2 * held.all_points * machine.itemsize
+    held_bytes = (held.all_points + held.boxes) * machine.itemsize
+    return total + traffic / CACHE_BYTES_PER_CYCLE + spill_cycles(traffic, held_bytes, machine)
+
+
+def cycles(problem: Problem, design: GradientDesign, box: Box) -> float:
+    machine, threads = problem.machine, problem.threads
+    held = sizes(problem, design, box)
+    per_box = _loading_cycles(problem, design, box)
+    per_task = 0.5 * held.sums
+    if design.winograd:
+        per_box += _winograd_cycles(problem, design, box, held)
+        to_taps = transform_cycles(spans(problem.sweeps, design.tile), problem.kernel)
+        per_task += design.in_block * machine.vectors(design.out_block) * to_taps
+    else:
+        per_box += _direct_cycles(problem, design, box, held)
+    items = count_items(problem, design)
+    tasks = items * design.splits
+    summing = balanced(tasks, per_box * ceil_div(box.count, design.splits) + per_task, threads)
+    per_sum = GATHER_CYCLES + (0.25 * design.splits if design.splits > 1 else 0)
+    finishing = balanced(items, held.sums * per_sum, threads)
+    kept_sums = held.sums * (ceil_div(tasks, threads) if design.splits > 1 else 1)
+    return (summing + finishing) * crowding((held.boxes + held.all_points + kept_sums) * machine.itemsize, machine)
 
 
 def candidates(problem: Problem) -> Iterator[tuple[GradientDesign, Box]]:
-    machine, threads, ones = problem.machine, problem.threads, (1,) * len(problem.sweeps)
+    machine, threads = problem.machine, problem.threads
+    ones = (1,) * len(problem.sweeps)
 
     def blocks(total: int, unit: int, limits: Ints) -> list[int]:
         return sorted({min(total, even_block(total, most, unit)) for most in limits})
@@ -131,25 +181,23 @@ def candidates(problem: Problem) -> Iterator[tuple[GradientDesign, Box]]:
         box: Box, ins: int, outs: int, lanewise: bool = False, groups: int = 1
     ) -> Iterator[tuple[GradientDesign, Box]]:
         items = count_items(problem, GradientDesign(box.positions, box.tile, ins, outs, 1, lanewise, groups))
-        least = ceil_div(box.count * ceil_div(box.tiles, 128), MOST_ADDITIONS)
-        wanted = {ceil_div(share * threads, items) for share in (1, 3)} if threads > 1 else {1}
+        least = ceil_div(box.count * ceil_div(box.tiles, BLOCK_POSITIONS), MOST_ADDITIONS)
+        wanted = {ceil_div(tasks_each * threads, items) for tasks_each in (1, 3)} if threads > 1 else {1}
         for splits in sorted({min(box.count, max(least, count)) for count in wanted}):
             yield GradientDesign(box.positions, box.tile, ins, outs, splits, lanewise, groups), box
 
     limits: Ints = (32, 64, 128) if problem.taps > 1 else (64, 128, 256)
     if machine.cpu.portable:
         limits = (2, 4, 8, 16, 32)
-    inputs, outputs = (
-        blocks(problem.in_channels, machine.lanes, limits),
-        blocks(problem.out_channels, machine.panel, limits),
-    )
+    in_blocks = blocks(problem.in_channels, machine.lanes, limits)
+    out_blocks = blocks(problem.out_channels, machine.panel, limits)
     accurate = math.prod(sorted(problem.kernel)[-2:]) <= MOST_PLANE_TAPS
     for tile in (ones, *(winograd_tiles(problem) if accurate else ())):
         least, most = (48, 2048) if tile is ones else (12, 192)
         boxes = [box for box in shrinking_boxes(problem.sweeps, tile) if box.tiles <= most]
         for box in [box for box in boxes if box.tiles >= least] or boxes[:1]:
-            for in_block in inputs:
-                for out_block in outputs:
+            for in_block in in_blocks:
+                for out_block in out_blocks:
                     yield from with_splits(box, in_block, out_block)
             for groups in group_blocks(problem) if tile is ones else ():
                 yield from with_splits(box, problem.in_channels, problem.out_channels, lanewise=True, groups=groups)

@@ -1,4 +1,9 @@
-"""Winograd's F(m, r): its matrices, by the Toom-Cook construction, and C for the transforms."""
+"""Winograd's F(m, r): its matrices, by the Toom-Cook construction, and C for the transforms.
+
+On one axis, F(m, r) gives m outputs of a kernel of r taps from m + r - 1 products, which are called points. Three small
+matrices take the pixels and the weights to the points, and the points to the outputs. With several axes, each has its
+own. A transform is printed as straight-line code for its matrices, and its vectors run along the channels.
+"""
 
 from __future__ import annotations
 
@@ -143,7 +148,8 @@ def _apply(matrix: Matrix, sources: Sequence[str], targets: Sequence[str]) -> li
 @functools.cache
 def transform(per_axis: tuple[Matrix, ...]) -> Part:
     """A ``transform_function`` that applies one matrix along each axis, the last axis first."""
-    ndim, shape = len(per_axis), [len(matrix[0]) for matrix in per_axis]
+    ndim = len(per_axis)
+    shape = [len(matrix[0]) for matrix in per_axis]
     stages: list[str] = []
     for axis in reversed(range(ndim)):
         matrix = per_axis[axis]
@@ -163,21 +169,20 @@ def transform(per_axis: tuple[Matrix, ...]) -> Part:
             lines += [f"SG_PREFETCH_TO_WRITE(&{place(0, k)} + 1);" for k in range(len(matrix))]
         shape[axis] = len(matrix)
         loops = " ".join(f"for (sg_int j{k} = 0; j{k} < {size}; j{k}++)" for k, size in enumerate(shape) if k != axis)
-        stages += [f"_Alignas(64) vec stage{axis}{''.join(f'[{size}]' for size in shape)};"] * (axis > 0)
+        if axis > 0:
+            stages.append(f"_Alignas(64) vec stage{axis}{''.join(f'[{size}]' for size in shape)};")
         stages += braces(loops, lines)
     strides = ", ".join(f"{name}{axis} = {name}_strides[{axis}]" for name in ("from", "to") for axis in range(ndim))
     parameters = "const real *from, const sg_int *from_strides, real *to, const sg_int *to_strides, sg_int count"
     body = [f"const sg_int {strides};", *braces("for (sg_int c = 0; c < count; c += LANES)", stages)]
-    return Part(
-        function=generated(
-            "transform", "\n".join([*braces(f"SG_EXPORT void @({parameters})", body), ""]), "vector.h", "float"
-        )
-    )
+    text = "\n".join([*braces(f"SG_EXPORT void @({parameters})", body), ""])
+    return Part(function=generated("transform", text, "vector.h", "float"))
 
 
 def transform_cycles(before: Ints, after: Ints) -> float:
     """For one vector of one tile."""
-    total, shape = 6.0, list(before)
+    total = 6.0
+    shape = list(before)
     for axis in reversed(range(len(shape))):
         lines = math.prod(shape) // shape[axis]
         total += lines * (1 + 0.7 * (shape[axis] + after[axis]))

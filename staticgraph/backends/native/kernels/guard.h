@@ -59,10 +59,11 @@ SG_INLINE vec measure_pixels(const real *pixels, sg_int pitch, const real *gains
     const words last_bits = last_lanes & WITHOUT_SIGN;
     const vec last_gains = (vec)((words)*(const vec *)(gains + last) & last_lanes);
     vec sums[WORD_LANES];
-    UNROLLED for (int i = 0; i < WORD_LANES; i++, pixels += pitch) { /* In the order of memory, which is the fastest. */
+    UNROLLED for (int i = 0; i < WORD_LANES; i++) { /* In the order of memory, which is the fastest. */
         vec sum = {0};
         for (sg_int c = 0; c < last; c += LANES) sum += absolute(*(const vec *)(pixels + c)) * *(const vec *)(gains + c);
         sums[i] = sum + (vec)((words)*(const vec *)(pixels + last) & last_bits) * last_gains;
+        pixels += pitch;
     }
     UNROLLED for (int level = 1; level <= 4; level++)
         UNROLLED for (int i = 0; i < WORD_LANES / 2; i++)
@@ -74,7 +75,8 @@ SG_INLINE vec measure_pixels(const real *pixels, sg_int pitch, const real *gains
 SG_LOCAL void measure_run(const sg_convolution *p, char *scratch, const real *gains, sg_int first, sg_int end) {
     const real *const image = (real *)scratch;
     sg_u32 *const magnitudes = (sg_u32 *)(scratch + p->winograd.guard.magnitudes_at);
-    const sg_int pitch = p->input.pitch, vectors = WHOLE_VECTORS(p->in_channels) / LANES;
+    const sg_int pitch = p->input.pitch;
+    const sg_int vectors = WHOLE_VECTORS(p->in_channels) / LANES;
     const words last_lanes = first_lanes(p->in_channels - (vectors - 1) * LANES);
 #define MEASURE(vectors) \
     for (sg_int at = first; at < end; at += LANES) \
@@ -115,11 +117,11 @@ SG_INLINE spread measure_box(sg_u32 *magnitudes, sg_int pixels) {
         most = SG_MAX(most, magnitudes[at]);
         nonzeros += magnitudes[at] != 0;
     }
-    return (spread){least, most, pixels - nonzeros};
+    return (spread){.least = least, .most = most, .zeros = pixels - nonzeros};
 }
 
 SG_INLINE spread measure_tile(const sg_winograd_guard *g, const sg_u32 *magnitudes, sg_int points, const int counts_zeros) {
-    spread s = {~0u, 0, 0};
+    spread s = {.least = ~0u};
     for (sg_int i = 0; i < points; i++) {
         const sg_u32 magnitude = magnitudes[g->tile_pixels[i]];
         s.least = SG_MIN(s.least, magnitude - 1);
@@ -129,10 +131,10 @@ SG_INLINE spread measure_tile(const sg_winograd_guard *g, const sg_u32 *magnitud
     return s;
 }
 
-/* Most calls need no weights in the form for direct sums. So a piece is packed on demand, and kept for the task's
- * next box. This is the place in the scratch that says which piece. */
-SG_INLINE sg_int *packed_piece(const sg_convolution *p, char *scratch) {
-    return (sg_int *)(scratch + p->winograd.guard.piece_at);
+/* Most calls need no weights in the form for direct sums. So one k block of a panel is packed on demand, and kept for
+ * the task's next box. This is the place in the scratch that says which one. */
+SG_INLINE sg_int *packed_block(const sg_convolution *p, char *scratch) {
+    return (sg_int *)(scratch + p->winograd.guard.packed_block_at);
 }
 
 /* A block of columns of one box, and the outputs that wait to be computed directly. */
@@ -143,10 +145,11 @@ typedef struct {
     const sg_u32 *magnitudes;
     real *results;
     real *filters;
-    sg_int *piece;
+    sg_int *packed_block;
     sg_int column, columns;
     int overhangs; /* The box reaches beyond the result. */
-    sg_int waiting, windows[SG_LISTED_ROWS], outputs[SG_LISTED_ROWS];
+    sg_int waiting;
+    sg_int windows[SG_LISTED_ROWS], outputs[SG_LISTED_ROWS];
 } repair;
 
 SG_LOCAL void compute_waiting(repair *r) {
@@ -164,9 +167,10 @@ SG_LOCAL void compute_waiting(repair *r) {
             m.a = r->image + first;
             m.depth = SG_MIN(most_depth, f->depth - first);
             m.accumulate = first > 0;
-            const sg_int piece = (r->column + n) * f->depth + first;
-            if (*r->piece != piece) gather_filters(f, r->weights, first, m.depth, r->column + n, width, r->filters, m.depth);
-            *r->piece = piece;
+            const sg_int block = (r->column + n) * f->depth + first;
+            if (*r->packed_block != block)
+                gather_filters(f, r->weights, first, m.depth, r->column + n, width, r->filters, m.depth);
+            *r->packed_block = block;
             multiply(&m, width);
         }
     }
@@ -193,8 +197,8 @@ SG_INLINE float largest_product(const repair *r, sg_int pixel) {
 }
 
 /* The errors of a pixel's channels add up as squares, so one that has many of a size does less harm than its magnitude
- * says. This bounds the largest Euclidean norm of the tile's pixels, as a share of `most`, their largest magnitude. */
-SG_INLINE float harmful_share(const repair *r, sg_int tile, float most) {
+ * says. This bounds the largest Euclidean norm of the tile's pixels, as a fraction of `most`, their largest magnitude. */
+SG_INLINE float harmful_fraction(const repair *r, sg_int tile, float most) {
     const sg_convolution *p = r->p;
     const sg_winograd_guard *g = &p->winograd.guard;
     const sg_int last = WHOLE_VECTORS(p->in_channels) - LANES;
@@ -205,14 +209,14 @@ SG_INLINE float harmful_share(const repair *r, sg_int tile, float most) {
         const real *const x = r->image + (g->tiles[tile] + g->tile_pixels[i]) * p->input.pitch;
         vec squares = {0};
         for (sg_int c = 0; c <= last; c += LANES) {
-            vec share = *(const vec *)(x + c) * *(const vec *)(r->gains + c) * scale;
-            if (c == last) share = blend(last_lanes, share, (vec){0});
-            squares += share * share;
+            vec scaled = *(const vec *)(x + c) * *(const vec *)(r->gains + c) * scale;
+            if (c == last) scaled = blend(last_lanes, scaled, (vec){0});
+            squares += scaled * scaled;
         }
         largest = CHOOSE(largest > squares, largest, squares);
     }
-    const float share = SG_LIBM(sqrtf)(sum_of_lanes(largest));
-    return share < 1 ? share : 1;
+    const float fraction = SG_LIBM(sqrtf)(sum_of_lanes(largest));
+    return fraction < 1 ? fraction : 1;
 }
 
 /* Whether the window's magnitudes add up to more than `needed`, even without its largest products. */
@@ -229,14 +233,15 @@ SG_LOCAL void repair_tile(repair *r, sg_int tile, spread s) {
     const sg_winograd_guard *g = &w->guard;
     const sg_int taps = r->p->filters.taps;
     if (from_bits(s.most) < MOST_MAGNITUDE && from_bits(s.most) > LEAST_SCALED && !is_within(s, g->ratio)) {
-        s.most = to_bits(from_bits(s.most) * harmful_share(r, tile, from_bits(s.most)));
+        s.most = to_bits(from_bits(s.most) * harmful_fraction(r, tile, from_bits(s.most)));
         if (!s.zeros && is_within(s, g->ratio)) return;
     }
     /* A pixel that stands out so far may lie under a weight of zero, so even the windows that hold it cannot bear it. */
     const int has_outlier = !is_within(s, OUTLIER_FACTOR * g->ratio);
     const float needed = from_bits(s.most) * taps / g->ratio;
     for (sg_int i = 0; i < g->outputs; i++) {
-        const sg_int window = g->tiles[tile] + g->windows[i], output = w->out_tiles.offsets[tile] + g->results[i];
+        const sg_int window = g->tiles[tile] + g->windows[i];
+        const sg_int output = w->out_tiles.offsets[tile] + g->results[i];
         if (!has_outlier) {
             float sum = 0;
             sg_u32 most = 0;
@@ -278,7 +283,7 @@ SG_LOCAL void guard_box(const sg_convolution *p, char *scratch, sg_int box, cons
     r.image = (real *)scratch;
     r.gains = gains;
     r.filters = (real *)(scratch + g->filters_at);
-    r.piece = packed_piece(p, scratch);
+    r.packed_block = packed_block(p, scratch);
     r.weights = weights;
     r.magnitudes = magnitudes;
     r.results = (real *)(scratch + p->results_at);
@@ -295,5 +300,5 @@ SG_LOCAL void guard_box(const sg_convolution *p, char *scratch, sg_int box, cons
     if (r.waiting) compute_waiting(&r);
 }
 
-SG_INLINE void start_guard(const sg_convolution *p, char *scratch) { *packed_piece(p, scratch) = -1; }
+SG_INLINE void start_guard(const sg_convolution *p, char *scratch) { *packed_block(p, scratch) = -1; }
 #endif

@@ -16,17 +16,19 @@ SG_INLINE char *sg_window_start(const sg_kernel *k, const sg_window *window) {
 static void sg_lane_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_loop_job *const job = (const sg_loop_job *)k;
     const sg_loop *const p = k->params;
-    const sg_int place = p->step_tasks ? thread : task, first = p->step_tasks ? p->length * task / p->step_tasks : 0;
+    const sg_int place = p->step_tasks ? thread : task;
+    const sg_int first = p->step_tasks ? p->length * task / p->step_tasks : 0;
     const sg_int end = p->step_tasks ? p->length * (task + 1) / p->step_tasks : p->length;
     const sg_lane *const lane = p->lanes[place];
     sg_int skipped = job->is_set_up[place] ? lane->setup : 0;
     job->is_set_up[place] = 1;
     for (const sg_window *w = lane->starts; w->bytes; w++)
         if (w->place != sg_window_start(k, w)) sg_memcpy(w->place, sg_window_start(k, w), w->bytes);
-    for (sg_int step = first; step < (lane->limit ? (sg_int)*lane->limit : end); step++, skipped = lane->setup) {
+    for (sg_int step = first; step < (lane->limit ? (sg_int)*lane->limit : end); step++) {
         const sg_int row = p->reverse ? (lane->limit ? (sg_int)*lane->limit : p->length) - 1 - step : step;
         for (const sg_window *w = lane->ports; w->bytes; w++) *(void **)w->place = sg_window_start(k, w) + row * w->stride;
         job->runner->run(lane->kernels + skipped, lane->kernels + lane->count);
+        skipped = lane->setup;
         if (p->is_long) job->runner->poll(k);
         if (SG_SHARED_LOAD(k->fault)) return;
     }

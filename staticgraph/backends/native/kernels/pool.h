@@ -27,23 +27,29 @@ static struct {
 
 /* Yielding now and then keeps a waiting thread from starving one that shares its core. */
 static void sg_wait_a_little(sg_int *spins) {
-    if (++*spins % 64) sg_pause();
+    *spins += 1;
+    if (*spins % 64) sg_pause();
     else sg_yield();
 }
 
+/* A thread takes its own range from the front, and then those of the others from the back. */
 static void sg_work(sg_int thread) {
-    sg_int finished = 0, threads = thread + 1;
-    for (sg_int turn = 0; turn < threads; turn++) {
-        sg_u64 *range = &sg_pool.ranges[(thread + turn) % threads].word;
+    sg_int finished = 0;
+    sg_int threads = thread + 1; /* Until its own range has told it. */
+    for (sg_int distance = 0; distance < threads; distance++) {
+        const int steals = distance > 0;
+        sg_u64 *range = &sg_pool.ranges[(thread + distance) % threads].word;
         sg_u64 word = __atomic_load_n(range, __ATOMIC_ACQUIRE);
         for (;;) {
-            const sg_int next = word & 0xFFFFFF, end = word >> 24 & 0xFFFFFF, limit = word >> 48;
-            if (turn == 0) threads = limit;
-            if (thread >= limit || next >= end) break;
-            const sg_u64 claimed = turn ? word - (1 << 24) : word + 1;
+            const sg_int next = word & 0xFFFFFF;
+            const sg_int end = word >> 24 & 0xFFFFFF;
+            const sg_int job_threads = word >> 48;
+            if (!steals) threads = job_threads;
+            if (thread >= job_threads || next >= end) break;
+            const sg_u64 claimed = steals ? word - (1 << 24) : word + 1;
             if (!__atomic_compare_exchange_n(range, &word, claimed, 0, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE)) continue;
             if (thread && !finished) sg_flush_denormals(sg_pool.kernel->flush);
-            sg_pool.task(sg_pool.kernel, turn ? end - 1 : next, thread);
+            sg_pool.task(sg_pool.kernel, steals ? end - 1 : next, thread);
             finished++;
             word = __atomic_load_n(range, __ATOMIC_ACQUIRE);
         }
@@ -68,7 +74,11 @@ static void sg_worker(sg_int thread) {
     }
 }
 
-static void sg_forget_workers(void) { sg_pool.workers = sg_pool.sleepers = sg_pool.busy = 0; }
+static void sg_forget_workers(void) {
+    sg_pool.workers = 0;
+    sg_pool.sleepers = 0;
+    sg_pool.busy = 0;
+}
 
 /* If a thread cannot be started, the others take its tasks. */
 static void sg_start_workers(sg_int wanted) {

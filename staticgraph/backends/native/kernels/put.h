@@ -11,18 +11,23 @@ SG_EXPORT void sg_run_put(const sg_kernel *k, const sg_runner *runner SG_UNUSED)
     const char *values = args[2];
     char *y = args[3];
     if (y != args[0]) sg_memcpy(y, args[0], p->outer * p->rows * p->row_bytes);
-    for (sg_int outer = 0; outer < p->outer; outer++, y += p->rows * p->row_bytes)
-        for (sg_int entry = 0; entry < p->entries; entry++, values += p->row_bytes) {
-            if (entry + SG_PREFETCH_ROWS < p->entries) SG_PREFETCH_TO_WRITE(y + index[entry + SG_PREFETCH_ROWS] * p->row_bytes);
+    for (sg_int outer = 0; outer < p->outer; outer++) {
+        for (sg_int entry = 0; entry < p->entries; entry++) {
+            if (entry + SG_PREFETCH_ROWS < p->entries)
+                SG_PREFETCH_TO_WRITE(y + index[entry + SG_PREFETCH_ROWS] * p->row_bytes);
             sg_memcpy(y + index[entry] * p->row_bytes, values, p->row_bytes);
+            values += p->row_bytes;
         }
+        y += p->rows * p->row_bytes;
+    }
 }
 
 /* args: the indices and the result, both dense. The workspace is a hash table of entries, at most half full. */
 SG_EXPORT void sg_run_first_equal(const sg_kernel *k, const sg_runner *runner SG_UNUSED) {
     const sg_first_equal *const p = k->params;
     const sg_i64 *const index = k->parts.entry.args[0];
-    sg_i64 *const firsts = k->parts.entry.args[1], *const table = (sg_i64 *)k->workspace;
+    sg_i64 *const firsts = k->parts.entry.args[1];
+    sg_i64 *const table = (sg_i64 *)k->workspace;
     const sg_u64 mask = ((sg_u64)1 << p->bits) - 1;
     for (sg_u64 slot = 0; slot <= mask; slot++) table[slot] = -1;
     for (sg_int entry = 0; entry < p->entries; entry++) {

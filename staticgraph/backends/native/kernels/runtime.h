@@ -10,7 +10,10 @@ static sg_int sg_run_kernels(const sg_kernel *kernel, const sg_kernel *end) {
     const sg_u64 callers_mode = sg_get_mode();
     sg_int failed = 0;
     for (sg_int flush = -1; kernel < end && !failed; kernel++) {
-        if (kernel->flush != flush) sg_flush_denormals(flush = kernel->flush);
+        if (kernel->flush != flush) {
+            flush = kernel->flush;
+            sg_flush_denormals(flush);
+        }
         ((void (*)(const sg_kernel *, const sg_runner *))kernel->parts.entry.function)(kernel, &runner);
         failed = (sg_int)SG_SHARED_LOAD(kernel->fault);
     }

@@ -183,13 +183,21 @@ SG_INLINE float sg_erf_f32(float x) {
 }
 
 #if defined(__FMA__) || defined(__aarch64__)
-/* sin(x + shift * pi). 1/pi comes in pieces whose products with x are exact, so whole turns drop out at any size. */
+/* Adds x * part modulo 2, where that product is exact. */
+SG_INLINE double sg_add_half_periods(double sum, float x, double part) {
+    const double product = x * part;
+    return sum + SG_LIBM(fma)(SG_LIBM(rint)(product / 2), -2, product);
+}
+
+/* sin(x + shift * pi). 1/pi comes in parts of 28 bits, so whole periods drop out at any size of x. */
 SG_INLINE float sg_shifted_sine(float x, double shift) {
-    double t = shift, product;
-#define SG_ADD(piece) (product = x * piece, t += SG_LIBM(fma)(SG_LIBM(rint)(product / 2), -2, product))
-    SG_ADD(0x517CC1Bp-28), SG_ADD(0x727220Ap-56), SG_ADD(0x94FE13Ap-84), SG_ADD(0xBE8FA9Ap-112);
-    SG_ADD(0x6EE06DBp-140), SG_ADD(0x14ACC9Ep-168), SG_ADD(0x21C820Fp-196);
-#undef SG_ADD
+    double t = sg_add_half_periods(shift, x, 0x517CC1Bp-28);
+    t = sg_add_half_periods(t, x, 0x727220Ap-56);
+    t = sg_add_half_periods(t, x, 0x94FE13Ap-84);
+    t = sg_add_half_periods(t, x, 0xBE8FA9Ap-112);
+    t = sg_add_half_periods(t, x, 0x6EE06DBp-140);
+    t = sg_add_half_periods(t, x, 0x14ACC9Ep-168);
+    t = sg_add_half_periods(t, x, 0x21C820Fp-196);
     const double whole = SG_LIBM(rint)(t), r = (t - whole) * 3.141592653589793, z = r * r;
     double p = SG_LIBM(fma)(z, SG_LIBM(fma)(z, 1 / 6227020800.0, -1 / 39916800.0), 1 / 362880.0);
     p = SG_LIBM(fma)(z, SG_LIBM(fma)(z, SG_LIBM(fma)(z, p, -1 / 5040.0), 1 / 120.0), -1 / 6.0);

@@ -19,28 +19,33 @@ SG_INLINE item *merge_all(item *from, item *to, sg_int count, int descending) {
             const sg_int middle = SG_MIN(start + run, count), end = SG_MIN(start + 2 * run, count);
             sg_int left = start, right = middle, at = start;
             while (left < middle && right < end) {
+                /* Without a branch, which no processor could predict. */
                 const sg_int overtakes = is_before(from[right].key, from[left].key, descending);
                 to[at++] = from[left + ((right - left) & -overtakes)];
-                right += overtakes, left += 1 - overtakes;
+                right += overtakes;
+                left += 1 - overtakes;
             }
             while (left < middle) to[at++] = from[left++];
             while (right < end) to[at++] = from[right++];
         }
         item *const merged = to;
-        to = from, from = merged;
+        to = from;
+        from = merged;
     }
     return from;
 }
 
-/* Whenever the list is full it is sorted and cut back, and from then on only keys before its last one join it. */
+/* Whenever the list is full it is sorted and truncated, and from then on only keys before its last one join it. */
 SG_INLINE void sort_row(const sg_sort *p, const real *keys, sg_i64 *places, item *scratch, int descending) {
     item *list = scratch;
-    for (sg_int at = 0, held = 0; at < p->length; held = p->count) {
-        const int is_cut = held > 0;
-        const real last = is_cut ? list[held - 1].key : 0;
+    sg_int held = 0;
+    for (sg_int at = 0; at < p->length;) {
+        const int is_truncated = held > 0;
+        const real last = is_truncated ? list[held - 1].key : 0;
         for (; at < p->length && held < p->capacity; at++)
-            if (!is_cut || is_before(keys[at], last, descending)) list[held++] = (item){keys[at], at};
+            if (!is_truncated || is_before(keys[at], last, descending)) list[held++] = (item){keys[at], at};
         list = merge_all(list, list == scratch ? scratch + p->capacity : scratch, held, descending);
+        held = p->count;
     }
     for (sg_int at = 0; at < p->count; at++) places[at] = list[at].place;
 }
