@@ -8,6 +8,8 @@ if not _os.path.isdir(_os.path.join(__path__[0], "passes")):  # A source tree wi
     __path__.append(_os.path.dirname(__path__[0]))
 
 from staticgraph import data, functions, nn, optim, version
+from staticgraph.checkpoint import Checkpoint
+from staticgraph.checkpoint import read as read_checkpoint
 from staticgraph.errors import (
     ArgumentError,
     BackendError,
@@ -33,6 +35,7 @@ from staticgraph.passes.transforms.vmap import vmap
 from staticgraph.reports.plan import Plan
 from staticgraph.reports.profile import Profile
 from staticgraph.runtime.function import Function, compile
+from staticgraph.runtime.info import info
 from staticgraph.runtime.loading import load
 from staticgraph.runtime.placeholders import constant, input, parameter, state
 from staticgraph.runtime.state import Variable
@@ -64,6 +67,7 @@ __all__ = [
     "ArgumentError",
     "BackendError",
     "BoundsError",
+    "Checkpoint",
     "CustomOp",
     "DTypeError",
     "Error",
@@ -91,6 +95,7 @@ __all__ = [
     "hessian",
     "hvp",
     "import_onnx",
+    "info",
     "initializers",
     "input",
     "jacobian",
@@ -100,6 +105,7 @@ __all__ = [
     "optim",
     "parameter",
     "random",
+    "read_checkpoint",
     "scan",
     "seed",
     "state",

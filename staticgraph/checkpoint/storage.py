@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -35,6 +36,9 @@ class Service(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """What a file held when it was read. ``Function.load_state`` takes it in place of a path."""
+
+    path: str
     arrays: dict[str, Array]
     metadata: dict[str, str]
     auxiliary: frozenset[str]  # Optimizer slots and random counters, which belong to no module.
@@ -107,7 +111,10 @@ def _why_unreadable(header: Mapping[str, Any], values: memoryview) -> str | None
 
 
 def read(path: PathLike) -> Checkpoint:
-    """A safetensors file from another program has no version, and is read as plain arrays."""
+    """The arrays and the metadata of a checkpoint, without a function or a module to load them into.
+
+    A safetensors file from another program has no version, and is read as plain arrays.
+    """
     with accessing(path, "read") as file:
         data = file.read_bytes()  # Not mapped, since a file that shrinks meanwhile would kill the process.
     if data.startswith(SIGNATURE):
@@ -120,7 +127,8 @@ def read(path: PathLike) -> Checkpoint:
             own = {VERSION_KEY, *OWN_KEYS[str(VERSION)]}
             notes = {_unescaped(key): _unescaped(value) for key, value in stored.items() if key not in own}
             serves = {name: Service(*fields) for name, fields in json.loads(stored.get(SERVES_KEY, "{}")).items()}
-            return Checkpoint(arrays, notes, frozenset(json.loads(stored.get(AUXILIARY_KEY, "[]"))), serves)
+            auxiliary = frozenset(json.loads(stored.get(AUXILIARY_KEY, "[]")))
+            return Checkpoint(os.fspath(path), arrays, notes, auxiliary, serves)
     except KeyError as error:
         raise FormatError(f"{file} holds arrays of type {error}, which NumPy does not have") from None
     except (safetensors.SafetensorError, ValueError, TypeError) as error:

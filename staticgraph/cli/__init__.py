@@ -9,9 +9,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from staticgraph import Error
 from staticgraph.cli.messages import say_on_stderr
 from staticgraph.cli.options import make_parser
-from staticgraph.errors import Error
 
 __all__ = ["main"]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.ir.tensor import Tensor
+from staticgraph import Tensor
 
 MOST_SHIFT = 0.08  # Of a side.
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from staticgraph.cli.arrays import Array
 from staticgraph.files.text import FAINT, printable, shortened, svg_box, svg_document, svg_text
-from staticgraph.ir.dtypes import Array
 
 WIDTH, HEIGHT = 540, 320
 LEFT, RIGHT, TOP, BOTTOM = 58, 525, 40, 275

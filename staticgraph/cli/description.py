@@ -8,9 +8,9 @@ from typing import Literal
 import onnx
 from pydantic import StrictStr
 
+from staticgraph import FormatError
 from staticgraph.cli.schema import Finite, parse
 from staticgraph.data import Dataset
-from staticgraph.errors import FormatError
 
 CLASSES_KEY, PREPROCESSING_KEY, VERSION = "staticgraph.classes", "staticgraph.preprocessing", 1
 STEPS = "turn upright by EXIF; lay over white; convert to grey or RGB; stretch, bilinear; map 0..255 onto black..white"

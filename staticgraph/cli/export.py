@@ -10,34 +10,30 @@ import numpy as np
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import optim
+from staticgraph import ArgumentError, ShapeError, Tensor, nn, optim
 from staticgraph.cli.imported import are_probabilities, bound_sizes, import_model, naming
-from staticgraph.cli.last_layer import find_last_layer
-from staticgraph.errors import ArgumentError, ShapeError
-from staticgraph.exporters.c_export.folder import MAIN
-from staticgraph.exporters.c_export.processors import PROCESSORS
+from staticgraph.cli.limits import WITH_ONE_THREAD
 from staticgraph.files.text import printable
-from staticgraph.ir.dtypes import is_float
-from staticgraph.ir.sizes import evaluate
-from staticgraph.ir.tensor import Tensor
 
 USUAL_RATE = 0.01
+MAIN = "main.c"
 
 
 def _gives_probabilities(inputs: list[Tensor], scores: Tensor, sizes: Mapping[str, int]) -> bool:
     """An ONNX file does not say whether it ends in a softmax, so try it on noise."""
     rng = np.random.default_rng(0)
-    noise = [rng.random([evaluate(size, sizes) for size in x.shape]).astype(x.dtype) for x in inputs]
+    shapes = [[size if isinstance(size, int) else sizes[str(size)] for size in x.shape] for x in inputs]
+    noise = [rng.random(shape).astype(x.dtype) for x, shape in zip(inputs, shapes, strict=True)]
     return are_probabilities(sg.compile(inputs, scores, backend="numpy")(*noise))
 
 
 def _training_step(model: Any, scores: Tensor, sizes: Mapping[str, int], args: argparse.Namespace) -> sg.Function:
     """Its layers act as in inference, so that a batch of one sample trains too."""
-    if not is_float(scores.dtype) or scores.ndim != 2 or not isinstance(scores.shape[1], int) or scores.shape[1] < 2:
+    if scores.dtype.kind != "f" or scores.ndim != 2 or not isinstance(scores.shape[1], int) or scores.shape[1] < 2:
         raise ShapeError(f"the model returns {scores.dtype}{scores.shape}, expected float scores of (batch, classes)")
     inputs, trained, name = list(model.inputs), model.parameters(), "labels"
     if args.freeze:
-        last = find_last_layer(inputs[0], scores).variables
+        last = nn.find_last_layer(inputs[0], scores).variables
         trained = [variable for variable in trained if variable in last]
     if not trained:
         raise ArgumentError("the model has no float weights to train")
@@ -57,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         raise ArgumentError("--freeze and --lr describe a training step, so they need --train")
     if args.threads is None and args.processor != "host":
         args.threads = 1
-    if (args.threads or 1) > 1 and not PROCESSORS[args.processor].has_threads:
+    if (args.threads or 1) > 1 and args.processor in WITH_ONE_THREAD:
         raise ArgumentError(f"got --threads {args.threads}, but --processor {args.processor} has one")
     model = import_model(args.model)
     with naming(args.model):

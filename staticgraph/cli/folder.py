@@ -16,11 +16,10 @@ from pathlib import Path
 import filelock
 import onnx
 
-from staticgraph import checkpoint
+import staticgraph as sg
+from staticgraph import FormatError
 from staticgraph.cli.record import Record, encode_record
-from staticgraph.errors import FormatError
 from staticgraph.files.writing import move_over, unused
-from staticgraph.runtime.state import Variable, save_variables
 
 MODEL, STATE, REPORT = "model.onnx", "state.safetensors", "report.html"
 PREVIOUS, EARLIER = "previous", "earlier"
@@ -89,12 +88,12 @@ class RunFolder:
         self._checkpoint: Identity | None = None
         self._initial: dict[str, bytes] = {}
 
-    def resume(self) -> checkpoint.Checkpoint:
+    def resume(self) -> sg.Checkpoint:
         """The checkpoint in the folder, which this run will replace with its own."""
         file = self.path / STATE
         if (identity := _identity(file)) is None:
             raise FormatError(f"{file}: no such file, so there is no run to resume; leave out --resume to start one")
-        stored = checkpoint.read(file)
+        stored = sg.read_checkpoint(file)
         self._checkpoint = identity if _identity(file) == identity else None
         return stored
 
@@ -145,6 +144,6 @@ class RunFolder:
             _move(newest, self.path / PREVIOUS)
         return self.path
 
-    def save(self, state: Mapping[str, Variable], record: Record) -> None:
+    def save(self, step: sg.Function, extra: Mapping[str, sg.Variable], record: Record) -> None:
         with self.writing() as staging:
-            save_variables(staging / STATE, state, encode_record(record, base_of(self.path)))
+            step.save_state(staging / STATE, encode_record(record, base_of(self.path)), extra=extra)

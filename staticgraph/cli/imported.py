@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import nn
+from staticgraph import ArgumentError, BackendError, Error, FormatError, ShapeError, Tensor, nn
+from staticgraph.cli.arrays import Array
 from staticgraph.cli.description import read_description
-from staticgraph.errors import ArgumentError, BackendError, Error, FormatError, ShapeError
 from staticgraph.files.text import printable
-from staticgraph.importers.onnx.files import blaming, read_model
-from staticgraph.ir.dtypes import Array, is_float
-from staticgraph.ir.tensor import Tensor
 
 PROBE_BATCH = 3
 
@@ -35,14 +33,18 @@ def naming(path: object) -> Iterator[None]:
         raise FormatError(f"{path}: {error}") from None
 
 
-def import_model(path: Path) -> Any:
-    with naming(path):
-        return sg.import_onnx(path)
+def import_model(path: Path, parsed: onnx.ModelProto | None = None) -> Any:
+    """A refusal names the file, and not a call that the user never made."""
+    try:
+        return sg.import_onnx(path if parsed is None else parsed)
+    except Error as error:
+        raise FormatError(f"{path}: {str(error).removeprefix(f'import_onnx({str(path)!r}): ')}") from None
 
 
 def bound_sizes(function: sg.Function, given: list[tuple[str, int]]) -> dict[str, int]:
     """Those of ``--size``, and 1 for the others."""
-    names, sizes = function.step.size_names, dict(given)
+    names = dict.fromkeys(str(size) for x in function.inputs for size in x.shape if not isinstance(size, int))
+    sizes = dict(given)
     if unknown := [name for name in sizes if name not in names]:
         raise ArgumentError(f"it has no size named {unknown[0]!r}; its named sizes are {list(names)}")
     for name in names:
@@ -66,19 +68,33 @@ def _leave_training_mode(model: onnx.ModelProto) -> bool:
     return bool(stuck)
 
 
+def _parsed(path: Path) -> onnx.ModelProto:
+    """Its external data stays unread. It is empty for a bad file, which ``sg.import_onnx`` refuses with the cause."""
+    try:
+        model: onnx.ModelProto = onnx.ModelProto.FromString(path.read_bytes())
+    except (OSError, DecodeError):
+        return onnx.ModelProto()
+    return model
+
+
+def _add_external_data(model: onnx.ModelProto, path: Path) -> None:
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise FormatError(f"{path}: its external data cannot be read ({error})") from None
+
+
 class Imported(nn.Module):
     """Hands the images to the model in the form that it declares."""
 
     def __init__(self, path: Path, any_size: bool = False) -> None:
         """With ``any_size``, the height and the width may differ from those in the file, if its operators allow."""
-        with naming(path), blaming(str(path)):
-            proto, _ = read_model(path)
-            if changed := _leave_training_mode(proto):
-                onnx.load_external_data_for_model(proto, str(path.parent))
-        with naming(path):
-            self.onnx = sg.import_onnx(proto if changed else path)
+        proto = _parsed(path)
+        if changed := _leave_training_mode(proto):
+            _add_external_data(proto, path)
+        self.onnx = import_model(path, proto if changed else None)
         self.description, self.any_size = read_description(proto, path), any_size
-        if len(self.onnx.inputs) != 1 or not is_float(self.onnx.inputs[0].dtype):
+        if len(self.onnx.inputs) != 1 or self.onnx.inputs[0].dtype.kind != "f":
             raise FormatError(f"{path}: got the inputs {list(self.onnx.inputs)}, expected one, of float images")
 
     def members(self) -> Any:
@@ -142,6 +158,6 @@ class Imported(nn.Module):
             y = y[:, 0] if y.shape[1:2] == (1,) else y
         else:
             y = self._first_output(x)
-        if not is_float(y.dtype) or y.ndim < 2 or any(size != 1 for size in y.shape[2:]):
+        if y.dtype.kind != "f" or y.ndim < 2 or any(size != 1 for size in y.shape[2:]):
             raise ShapeError(f"the model returns {y.dtype}{y.shape}, expected float scores of (batch, classes)")
         return F.cast(F.reshape(y, y.shape[:2]), "float32")

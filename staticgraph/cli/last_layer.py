@@ -1,54 +1,18 @@
-"""Finding the last layer of an imported classifier, and putting a new one in its place."""
+"""Putting a new last layer on an imported classifier."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import staticgraph as sg
-import staticgraph.functions as F
-from staticgraph import distributed, nn
-from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import Array
-from staticgraph.ir.graph import Graph, nodes_behind
-from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.convolution import Convolution
-from staticgraph.ops.einsum import Einsum
-from staticgraph.runtime.state import Variable
+from staticgraph import Tensor, distributed, nn
+from staticgraph.cli.arrays import Array
 
 NEW_NAME = "last_layer"
 RIDGE = 0.05  # Beside features of length 1.
-
-
-class LastLayer(NamedTuple):
-    features: Tensor  # What it reads, as (batch, features).
-    variables: set[Variable]  # Its own, and those of whatever follows it.
-
-
-def _as_rows(product: Tensor, operand: Tensor, classes: int) -> Tensor:
-    """A layer that scores each pixel or token is followed by pooling. The mean can as well come first."""
-    if math.prod(product.dims[1:]) != classes:
-        positions = range(2, operand.ndim) if isinstance(product.op, Convolution) else range(1, operand.ndim - 1)
-        operand = F.mean(operand, tuple(positions)) if positions else operand
-    return F.cast(F.reshape(operand, (operand.shape[0], math.prod(operand.dims[1:]))), "float32")
-
-
-def find_last_layer(x: Tensor, scores: Tensor) -> LastLayer:
-    """The last matrix product or convolution of the images' features with weights. No name or file layout matters."""
-    if isinstance(fixed := scores.shape[0], int):
-        raise ShapeError(f"its batch size is fixed at {fixed}; export it with a free batch size, or with 1")
-    graph = Graph([scores])
-    varying = graph.descendants([x])
-    for node in reversed(graph.nodes):
-        operands = [operand for operand in node.inputs if operand in varying]
-        if isinstance(node.op, Einsum | Convolution) and len(operands) == 1:
-            if operands[0].shape[:1] != x.shape[:1] or node.shape[:1] != x.shape[:1]:
-                break
-            own = set(graph.nodes) - set(nodes_behind(operands[0]))
-            return LastLayer(_as_rows(node, operands[0], scores.dims[1]), {v for v in own if isinstance(v, Variable)})
-    raise ShapeError("its last layer was not found; expected a matrix product or a convolution, with the batch first")
 
 
 class Features(nn.Module):
@@ -56,13 +20,13 @@ class Features(nn.Module):
 
     def __init__(self, classifier: nn.Module, x: Tensor) -> None:
         self.classifier = classifier
-        self._dropped = find_last_layer(x, classifier(x)).variables
+        self._dropped = nn.find_last_layer(x, classifier(x)).variables
 
     def members(self) -> Any:
         return {name: member for name, member in self.classifier.members().items() if member not in self._dropped}
 
     def forward(self, x: Tensor) -> Tensor:
-        return find_last_layer(x, self.classifier(x)).features
+        return nn.find_last_layer(x, self.classifier(x)).features
 
 
 class _Head(nn.Module):

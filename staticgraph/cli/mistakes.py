@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from staticgraph.cli.arrays import Array
 from staticgraph.cli.description import value_range
 from staticgraph.data import Dataset
 from staticgraph.files.text import escaped, html_table, shortened
-from staticgraph.ir.dtypes import Array
 
 MOST_CLASSES_LISTED, MOST_MISTAKES_SHOWN = 200, 24
 THUMBNAIL_SIDE = 120

@@ -11,16 +11,13 @@ import numpy as np
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import nn
+from staticgraph import ArgumentError, NumericsError, ShapeError, Tensor, Variable, nn
+from staticgraph.cli.arrays import Array, in_batches, on_host
 from staticgraph.cli.description import value_range
 from staticgraph.cli.imported import Imported, are_probabilities, naming
-from staticgraph.cli.last_layer import Features, WithNewLayer, find_last_layer, probe_error
+from staticgraph.cli.last_layer import Features, WithNewLayer, probe_error
 from staticgraph.cli.record import NETWORKS, SCALINGS, Scaling, Settings
 from staticgraph.data import Dataset
-from staticgraph.errors import ArgumentError, NumericsError, ShapeError
-from staticgraph.ir.dtypes import Array
-from staticgraph.ir.tensor import Tensor
-from staticgraph.runtime.state import Variable
 
 SAMPLE_IMAGES = 256  # On which an imported model is tried.
 GENTLE_STEP, SMALLEST_SIZE = 0.005, 0.01  # A step of a trained array, as a share of its root mean square.
@@ -111,16 +108,6 @@ def _scalings(images: Array) -> dict[str, tuple[Array, Array]]:
     return {name: (np.asarray(a, np.float32), np.asarray(b, np.float32)) for name, (a, b) in pairs.items()}
 
 
-def on_host(result: Any) -> Array:
-    """A function's result as a NumPy array, whichever backend made it."""
-    return np.asarray(result.get() if hasattr(result, "get") else result)
-
-
-def in_batches(rows: Array, size: int) -> Array:
-    """The last batch is filled with repeats, so that all have one size."""
-    return np.resize(rows, (math.ceil(len(rows) / size), size))
-
-
 class _Trial:
     """An ONNX file says neither how its inputs were scaled nor whether it ends in a softmax, so try it on a sample."""
 
@@ -196,7 +183,7 @@ def _fine_tuned(
     else:
         classifier = trial.as_it_is(network)
     if settings.freeze:
-        last = find_last_layer(trial.x, classifier.network(trial.x)).variables
+        last = nn.find_last_layer(trial.x, classifier.network(trial.x)).variables
         for _, variable in classifier.network.named_variables():
             variable.frozen = variable not in last
     if not classifier.network.parameters():

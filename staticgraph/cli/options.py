@@ -9,13 +9,10 @@ import os
 from pathlib import Path
 
 import staticgraph as sg
-from staticgraph.backends import NAMES
 from staticgraph.cli import export, info, plan, predict, train
+from staticgraph.cli.limits import BACKENDS, LARGEST_SIDE, PROCESSORS, RESAMPLINGS
 from staticgraph.cli.models import BUILT_IN
 from staticgraph.cli.record import AUGMENTATIONS, CHANNELS, SCALINGS, USUAL
-from staticgraph.data.pictures import RESAMPLINGS
-from staticgraph.data.request import LARGEST_SIDE
-from staticgraph.exporters.c_export.processors import PROCESSORS
 
 
 def _whole(text: str, least: int = 0) -> int:
@@ -106,7 +103,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--skip-bad-files", action="store_true", default=None, help="name and leave out pictures that cannot be used")
     add("--channels", choices=CHANNELS, help="where the data's channel axis is (default: by its shape)")
     add("--scaling", choices=SCALINGS, help="of the raw values (default: standard, or what suits an ONNX model)")
-    add("--backend", choices=NAMES, help="default: STATICGRAPH_BACKEND, else native")
+    add("--backend", choices=BACKENDS, help="default: STATICGRAPH_BACKEND, else native")
     add("--out", type=_path, default="runs/latest", metavar="DIR", help="where the files go (default: %(default)s)")
     add("--resume", action="store_true", help="continue the run in --out, with its settings")
     add("--json", action="store_true", help="end with the results as one line of JSON")
@@ -126,7 +123,7 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     add("--crop", type=_crop, metavar="SHARE", help="keep the proportions, and take this share from the middle")
     add("--resampling", choices=RESAMPLINGS, help="how pictures are resized (default: bilinear)")
     add("--image-size", type=_image_size, metavar="N|HxW", help="for a model that takes any size")
-    add("--backend", choices=NAMES, help="default: STATICGRAPH_BACKEND, else native")
+    add("--backend", choices=BACKENDS, help="default: STATICGRAPH_BACKEND, else native")
     parser.set_defaults(run=predict.run)
 
 
@@ -136,7 +133,7 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--train", action="store_true", help="plan a training step with Adam, not only the forward pass")
     add("--size", type=_size, action="append", default=[], metavar="NAME=N", help="binds a named size (default: 1)")
     add("--html", type=_path, metavar="FILE", help="also write pictures of the memory and the graph")
-    add("--backend", choices=NAMES, help="default: STATICGRAPH_BACKEND, else native")
+    add("--backend", choices=BACKENDS, help="default: STATICGRAPH_BACKEND, else native")
     parser.set_defaults(run=plan.run)
 
 

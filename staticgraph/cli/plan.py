@@ -8,12 +8,10 @@ from pathlib import Path
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import optim
+from staticgraph import ArgumentError, optim
 from staticgraph.cli.imported import bound_sizes, import_model, naming
 from staticgraph.cli.report import page
-from staticgraph.errors import ArgumentError
 from staticgraph.files.text import write_text
-from staticgraph.ir.dtypes import is_float
 
 
 def _check_page(path: Path, model: Path) -> None:
@@ -34,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         outputs = model(*model.inputs, train=args.train)
         if args.train:
             # A model file holds no loss. Any loss costs little beside the backward pass that it starts.
-            floats = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if is_float(y.dtype)]
+            floats = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y.dtype.kind == "f"]
             if not floats or not model.parameters():
                 raise ArgumentError("there is nothing to train; expected float weights and a float output")
             loss = functools.reduce(F.add, (F.cast(F.mean(y * y), "float32") for y in floats))

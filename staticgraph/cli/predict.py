@@ -6,47 +6,22 @@ import argparse
 import contextlib
 import itertools
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import staticgraph as sg
+from staticgraph import FormatError, NumericsError, data
+from staticgraph.cli.arrays import Array, on_host
 from staticgraph.cli.imported import Imported, are_probabilities, naming
 from staticgraph.cli.messages import say_on_stderr
-from staticgraph.cli.models import on_host
 from staticgraph.cli.scaling import black_and_white
-from staticgraph.data.decoding import in_threads
-from staticgraph.data.folders import scan, some
-from staticgraph.data.picture_files import opens_as_picture
-from staticgraph.data.pictures import Framing, Shape, read_picture
-from staticgraph.errors import FormatError, NumericsError
 from staticgraph.files.text import printable
-from staticgraph.ir.dtypes import Array
-from staticgraph.ir.origin import warn_user
 
 LARGEST_BATCH = 32
 
-
-def _files(paths: list[str]) -> list[str]:
-    """A folder stands for the pictures below it, whatever their suffix. Its other files are named."""
-    files: list[str] = []
-    passed_over: list[str] = []
-    for path in paths:
-        if not os.path.isdir(path):
-            files.append(path)
-            continue
-        folder = scan(path)
-        found = folder.all_pictures()
-        for other in folder.all_others():
-            (found if opens_as_picture(other) else passed_over).append(other)
-        if not found:
-            raise FormatError(f"{path}: this folder holds no pictures")
-        files += found
-    if passed_over:
-        warn_user(f"passed over files that are not pictures: {some(passed_over)}")
-    return files
+Shape = tuple[int, int, int]  # Channels, height and width.
 
 
 def _class_names(args: argparse.Namespace, model: Imported, count: int) -> Sequence[str | int]:
@@ -111,24 +86,17 @@ def _line(file: str, label: str | int, probability: float, as_json: bool) -> str
 
 def run(args: argparse.Namespace) -> int:
     """A file that cannot be read is named and makes the status 1. The others still get their line."""
-    model, files, status = Imported(args.model, args.image_size is not None), _files(args.files), 0
+    model, files, status = Imported(args.model, args.image_size is not None), data.find_pictures(args.files), 0
     shape, declared = _shape(model, args.model, args.image_size), model.declared_batch or 1
     size = declared if declared > 1 else min(len(files), LARGEST_BATCH)
     ends = black_and_white(args, model.description, shape[0])
     # Another program's model was not trained on JPEG files that were decoded at a fraction of their size.
-    is_as_trained = model.description is not None and args.crop is None and args.resampling is None
-    framing = None if is_as_trained else Framing(args.resampling or "bilinear", args.crop)
+    resampling = args.resampling or ("bilinear" if model.description is None else None)
     with naming(args.model):
         predict = _Predictor(model, shape, size, ends, args.backend)
     names = _class_names(args, model, predict.classes)
-
-    def read(file: str) -> Array | FormatError:
-        try:
-            return read_picture(file, shape, framing)
-        except FormatError as error:
-            return error
-
-    with contextlib.closing(in_threads(read, files)) as results:
+    results = data.read_pictures(files, shape, resampling=resampling, crop=args.crop, return_errors=True)
+    with contextlib.closing(results):
         pending = zip(files, results, strict=True)
         while batch := list(itertools.islice(pending, size)):
             readable = [(file, result) for file, result in batch if not isinstance(result, FormatError)]

@@ -9,10 +9,10 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, StrictBool, StrictStr
 
+from staticgraph import FormatError
+from staticgraph.cli.limits import LARGEST_SIDE
 from staticgraph.cli.locations import found_location, stored_location
 from staticgraph.cli.schema import NO_OTHER_FIELDS, Count, Finite, Whole, parse
-from staticgraph.data.request import LARGEST_SIDE
-from staticgraph.errors import FormatError
 
 RECORD_KEY, RECORD_VERSION = "train", 3
 NETWORKS = ("cnn", "resnet", "mlp")  # Any other model is a file.

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from staticgraph import Profile
 from staticgraph.cli import mistakes
 from staticgraph.cli.charts import confusion, curves
 from staticgraph.cli.record import Record
 from staticgraph.data import Dataset
 from staticgraph.files.text import FAINT, FONT, INK, escaped, format_shape, html_table, shortened
-from staticgraph.reports.memory_picture import memory_svg
-from staticgraph.reports.profile import Profile
 
 SLOWEST_SHOWN = 12
 STYLE = f"""
@@ -81,7 +80,7 @@ def report(
             "As the model saw them. Wrong labels often show here.",
             mistakes.most_confident(data, verdict, names),
         ),
-        ("Memory plan", "Of one training step, as fixed before the first one ran.", memory_svg(profile.plan)),
+        ("Memory plan", "Of one training step, as fixed before the first one ran.", profile.plan.memory_svg()),
         ("Slowest kernels", timed, _slowest(profile)),
     ]
     body = (f"<section><h2>{heading}</h2><p>{text}</p>\n{content}</section>" for heading, text, content in sections)

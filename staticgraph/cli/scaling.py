@@ -6,9 +6,9 @@ import argparse
 
 import numpy as np
 
+from staticgraph import ArgumentError
+from staticgraph.cli.arrays import Array
 from staticgraph.cli.description import Description
-from staticgraph.errors import ArgumentError
-from staticgraph.ir.dtypes import Array
 
 WHITE = {"standard": 1, "unit": 1, "none": 255}
 CHOICES = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import math
 import os
 import signal
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import staticgraph as sg
-from staticgraph import distributed
+from staticgraph import ArgumentError, FormatError, distributed
 from staticgraph.cli.description import Description, describe, value_range
 from staticgraph.cli.folder import MODEL, REPORT, STATE, RunFolder, base_of, is_among, models_in
 from staticgraph.cli.imported import Imported
@@ -24,16 +25,14 @@ from staticgraph.cli.models import BUILT_IN, make_classifier
 from staticgraph.cli.record import USUAL, Record, Settings, damaged, read_record
 from staticgraph.cli.report import report
 from staticgraph.cli.trainer import Trainer, deferred_signals
-from staticgraph.data import Dataset
-from staticgraph.data.dataset import holds_pictures, read
-from staticgraph.data.request import Request
-from staticgraph.errors import ArgumentError, FormatError
+from staticgraph.data import Dataset, load
 from staticgraph.files.text import format_bytes, format_shape, printable, shortened
 from staticgraph.files.writing import replace_file
 
 DIGITS_TITLE = "handwritten digits (Alpaydin and Kaynak, CC BY 4.0)"
 MOST_NAMES_SHOWN = 50
-PRETRAINED_SIDE = 224  # The most that pictures get by default, for an imported model that takes any size.
+# The most that pictures get by default: for a built-in network, and for an imported model that takes any size.
+BUILT_IN_SIDE, PRETRAINED_SIDE = 64, 224
 FIXED_SETTINGS = ("seed", "scaling", "image_size", "validation", "augment", "freeze")
 
 
@@ -74,20 +73,20 @@ def _find_model(args: argparse.Namespace, named: str, earlier: Record | None) ->
 
 def _load(settings: Settings, imported: Imported | None) -> Dataset:
     """Pictures are decoded as an imported model wants them."""
-    request = Request(
-        settings.channels,
+    colour, picture_size = (None, None) if imported is None else imported.wanted_pictures()
+    data = load(
+        settings.data,
+        channels=settings.channels,
         keep_bytes=True,
         image_size=settings.image_size,
+        colour=colour,
         validation=settings.validation,
         seed=settings.seed,
         skip_bad_files=settings.skip_bad_files,
-        splits_by_position=settings.splits_by_position,
+        picture_size=picture_size,
+        longest_side=BUILT_IN_SIDE if imported is None else PRETRAINED_SIDE,
+        split_by_position=settings.splits_by_position,
     )
-    if imported is not None and holds_pictures(settings.data):
-        colour, size = imported.wanted_pictures()
-        size = settings.image_size or size
-        request = dataclasses.replace(request, colour=colour, image_size=size, longest_side=PRETRAINED_SIDE)
-    data = read(settings.data, request)
     if settings.patience is not None and data.x_val is None:
         raise ArgumentError("--patience needs a validation set to go by; add --validation 0.1, or a val folder")
     return data
@@ -168,7 +167,7 @@ def _prepare(args: argparse.Namespace, earlier: Record | None, settings: Setting
 def _note(trainer: Trainer) -> str:
     data, settings = trainer.data, trainer.settings
     validation = "" if data.x_val is None else f", {len(data.x_val):,} validation"
-    weights = sum(parameter.count for parameter in trainer.optimizer.params)
+    weights = sum(math.prod(parameter.dims) for parameter in trainer.optimizer.params)
     facts = [
         f"{len(data.x_train):,} training{validation} and {len(data.x_test):,} test images of "
         + format_shape(data.x_train.shape[1:]),
@@ -235,7 +234,7 @@ def _start(args: argparse.Namespace, folder: RunFolder) -> Trainer:
     model = _find_model(args, settings.model, earlier)
     trainer = _prepare(args, earlier, settings, model)
     if stored is not None:
-        trainer.load(stored, args.out / STATE)
+        trainer.load(stored)
     if distributed.rank() == 0:
         folder.prepare(None if model in BUILT_IN else Path(model))
     return trainer

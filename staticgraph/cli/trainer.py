@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
@@ -18,18 +17,14 @@ from tqdm import tqdm
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import checkpoint, distributed, optim
+from staticgraph import NumericsError, Variable, distributed, optim
+from staticgraph.cli.arrays import Array, in_batches, on_host
 from staticgraph.cli.augment import augmented
 from staticgraph.cli.folder import RunFolder
 from staticgraph.cli.mistakes import Verdict
-from staticgraph.cli.models import Classifier, in_batches, on_host
+from staticgraph.cli.models import Classifier
 from staticgraph.cli.record import Record
 from staticgraph.data import Dataset, batches
-from staticgraph.errors import NumericsError
-from staticgraph.ir.dtypes import Array
-from staticgraph.optim.schedules import one_cycle
-from staticgraph.runtime.shared_slots import arrays_for
-from staticgraph.runtime.state import Variable, load_variables, write_variables
 
 BEST = "best_epoch/"  # Before the names of its copies in the checkpoint.
 SECONDS_BETWEEN_SAVES = 60
@@ -57,6 +52,11 @@ def _bar(done: int, total: int, hidden: bool) -> tqdm[NoReturn]:
     return tqdm(total=total, initial=done, bar_format=BAR, disable=hidden, mininterval=2, ascii=True)
 
 
+def _assign(targets: dict[str, Variable], sources: dict[str, Variable]) -> None:
+    for name, target in targets.items():
+        target.value = sources[name].value
+
+
 class Trainer:
     """Every batch has one size, in training and in testing, so each function is compiled once."""
 
@@ -74,28 +74,24 @@ class Trainer:
         loss = F.sum(F.softmax_cross_entropy(logits, t, reduce="no")) / self.settings.batch_size
         accuracy = F.sum(F.cast(F.equal(F.argmax(logits, 1), t), "float32")) / self.settings.batch_size
         params = classifier.network.parameters()
-        self.limits = classifier.rate_limits()
-        self.optimizer = optim.Adam([{"params": [each]} for each in params] if self.limits else params)
+        limits, lr = classifier.rate_limits(), self.settings.lr
+        groups = [{"params": [each], "lr": min(lr, limits.get(each, lr))} for each in params]
+        self.optimizer = optim.Adam(groups if limits else params, lr)  # The groups' rates follow lr in proportion.
         *grads, news = distributed.all_reduce([*sg.grad(loss, params), F.stack([loss, accuracy, stop])], op="sum")
         self.step = sg.compile([x, t, stop], news, updates=self.optimizer.apply(grads), backend=backend)
         self.model = sg.compile([x], {"scores": classifier.scores(x)}, backend=backend)
         logits = classifier.logits(x)
         outputs = F.softmax_cross_entropy(logits, t, reduce="no"), F.argmax(logits, 1), F.max(F.softmax(logits), 1)
         self.judge = sg.compile([x, t], outputs, backend=backend)
-        self.best = {} if data.x_val is None else self._copies()
-        self.state = dict(self.step.state) | {
-            f"{BEST}{name}": self.best[v] for name, v in self.step.state.items() if v in self.best
+        # A copy of what training changes in the model keeps its values of the best epoch.
+        in_model = set() if data.x_val is None else set(self.model.state.values())
+        self.changing = {
+            f"{BEST}{name}": variable for name, variable in self.step.updated.items() if variable in in_model
         }
+        self.best = {name: sg.state(variable.value) for name, variable in self.changing.items()}
 
-    def _copies(self) -> dict[Variable, Variable]:
-        """Room for what training changes in the model, to keep its values of the best epoch."""
-        copies = {v: Variable(v.value) for v in self.model.state.values() if v in self.step.step.updates}
-        for copy in copies.values():
-            copy.role = "best"  # So that a module which loads the checkpoint skips it.
-        return copies
-
-    def load(self, stored: checkpoint.Checkpoint, path: Path) -> None:
-        load_variables(self.state, arrays_for(self.state, stored, str(path), same_order=True), str(path), exact=True)
+    def load(self, stored: sg.Checkpoint) -> None:
+        self.step.load_state(stored, same_order=True, extra=self.best)
 
     def _arguments(self, rows: Array, stop: bool = False) -> tuple[Array, Array, Array]:
         own = rows[self.rows]
@@ -118,21 +114,15 @@ class Trainer:
 
     def conclude(self) -> Verdict:
         """Go back to the best epoch, if there is a validation set, and score the test set. No step may follow."""
-        write_variables({variable: copy.value for variable, copy in self.best.items()})
+        _assign(self.changing, self.best)
         return self.latest or self._score(self.data.x_test, self.data.y_test)
-
-    def _set_rate(self, rate: float) -> None:
-        self.optimizer.lr = rate
-        if self.limits:
-            rates = {group.rate: self.limits.get(group["params"][0], math.inf) for group in self.optimizer.param_groups}
-            write_variables({state: rate * min(1, limit / self.settings.lr) for state, limit in rates.items()})
 
     def _remaining(self) -> Iterator[tuple[Array, float]]:
         """The rows and the rate of each step. Neither depends on the number of epochs, so a run can be extended."""
         first, done = divmod(self.record.step, self.steps_in_epoch)
         rows, size = np.arange(len(self.data.x_train)), self.settings.batch_size
         for epoch in range(first, self.settings.epochs):
-            schedule = one_cycle(self.settings.lr / math.sqrt(1 + epoch / 4), self.steps_in_epoch)
+            schedule = optim.schedules.one_cycle(self.settings.lr / math.sqrt(1 + epoch / 4), self.steps_in_epoch)
             shuffled = enumerate(batches(rows, size=size, seed=[self.settings.seed, epoch], drop_last=True))
             for place, (batch,) in itertools.islice(shuffled, done if epoch == first else 0, None):
                 yield batch, schedule(place)
@@ -166,7 +156,7 @@ class Trainer:
         self._check_finite(loss)
         rows.append((loss, accuracy))
         if record.best_epoch == record.epochs_done:
-            write_variables({copy: variable.value for variable, copy in self.best.items()})
+            _assign(self.best, self.changing)
         bar.write(f"epoch {record.epochs_done}: {name} loss {loss:.4f}, {name} accuracy {accuracy:.4f}")
 
     def _gives_up(self) -> bool:
@@ -188,7 +178,7 @@ class Trainer:
         with _bar(self.record.step, total, hidden=folder is None) as bar:
             for rows, rate in self._remaining():
                 started = time.monotonic()
-                self._set_rate(rate)
+                self.optimizer.lr = rate
                 loss, accuracy, stop = on_host(self.step(*self._arguments(rows, bool(signals)))).tolist()
                 self.images_seen += len(rows)
                 self.busy_seconds += time.monotonic() - started
@@ -199,7 +189,7 @@ class Trainer:
                     if ended:
                         self._end_epoch(bar)
                     if ended or stop or time.monotonic() - saved > SECONDS_BETWEEN_SAVES:
-                        folder.save(self.state, self.record)
+                        folder.save(self.step, self.best, self.record)
                         saved = time.monotonic()
                 if ended and self._gives_up():
                     return True

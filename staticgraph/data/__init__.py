@@ -2,5 +2,6 @@
 
 from staticgraph.data.batching import batches
 from staticgraph.data.dataset import Dataset, load
+from staticgraph.data.unlabelled import find_pictures, read_pictures
 
-__all__ = ["Dataset", "batches", "load"]
+__all__ = ["Dataset", "batches", "find_pictures", "load", "read_pictures"]

@@ -133,12 +133,7 @@ def _from_pictures(location: Path, request: Request) -> Dataset:
     return dataset
 
 
-def holds_pictures(path: str | os.PathLike[str] | None) -> bool:
-    """Whether it would be read as a folder of pictures."""
-    return path is not None and os.path.isdir(path) and not idx_files(Path(path))
-
-
-def read(path: str | os.PathLike[str] | None, request: Request) -> Dataset:
+def _read(path: str | os.PathLike[str] | None, request: Request) -> Dataset:
     location = DIGITS if path is None else Path(os.path.expanduser(path))
     if not os.path.isdir(location):
         return _from_arrays(location, read_npz(location), request)
@@ -147,10 +142,13 @@ def read(path: str | os.PathLike[str] | None, request: Request) -> Dataset:
     return _from_pictures(location, request)
 
 
-def _checked_size(image_size: Any) -> tuple[int, int]:
-    sides = tuple(image_size) if isinstance(image_size, tuple | list) else (image_size, image_size)
-    if len(sides) != 2 or not all(isinstance(side, int | np.integer) and 1 <= side <= LARGEST_SIDE for side in sides):
-        raise ArgumentError(f"load: got image_size={image_size!r}, expected one or two ints from 1 to {LARGEST_SIDE}")
+def _checked_size(name: str, size: Any, most: float = math.inf) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(isinstance(side, int | np.integer) and 1 <= side <= most for side in sides):
+        limits = "of at least 1" if math.isinf(most) else f"from 1 to {most}"
+        raise ArgumentError(f"load: got {name}={size!r}, expected one or two ints {limits}")
     return int(sides[0]), int(sides[1])
 
 
@@ -164,6 +162,9 @@ def load(
     validation: float | None = None,
     seed: int = 0,
     skip_bad_files: bool = False,
+    picture_size: int | tuple[int, int] | None = None,
+    longest_side: int = 64,
+    split_by_position: bool = False,
 ) -> Dataset:
     """Read labelled images, or raise a ``FormatError`` that names the file and the cause.
 
@@ -174,11 +175,14 @@ def load(
         channels: ``"first"`` or ``"last"``, for arrays of four axes. By default the shape decides.
         keep_bytes: Leave uint8 images as they are, in a quarter of the memory. Otherwise images are float32.
         image_size: A side, or ``(height, width)``, to stretch the images to. By default arrays keep their size, and
-            pictures get their median size, shrunk to at most 64.
+            pictures get their median size, shrunk to at most ``longest_side``.
         colour: Whether pictures become RGB or grey. By default grey only if every file is.
         validation: The share of each class's training images that goes to ``x_val`` and ``y_val``.
         seed: Chooses the images that are held out.
         skip_bad_files: Leave out the pictures that cannot be used, each with a warning, instead of refusing them.
+        picture_size: Like ``image_size``, which comes first, but arrays keep their size.
+        longest_side: The most that pictures get where no size is given.
+        split_by_position: Hold out by the order of the images, as release 5e6647c did. Copies may then fall apart.
     """
     if channels not in (None, "first", "last"):
         raise ArgumentError(f"load: got channels={channels!r}, expected 'first', 'last' or None")
@@ -190,5 +194,18 @@ def load(
         raise ArgumentError(f"load: got validation={validation!r}, expected a share between 0 and 1, such as 0.1")
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ArgumentError(f"load: got seed={seed!r}, expected an int of at least 0")
-    size = None if image_size is None else _checked_size(image_size)
-    return read(path, Request(channels, keep_bytes, size, colour, validation, int(seed), skip_bad_files))
+    if not isinstance(longest_side, int | np.integer) or longest_side < 1:
+        raise ArgumentError(f"load: got longest_side={longest_side!r}, expected an int of at least 1")
+    request = Request(
+        channels=channels,
+        keep_bytes=keep_bytes,
+        image_size=_checked_size("image_size", image_size, LARGEST_SIDE),
+        colour=colour,
+        validation=validation,
+        seed=int(seed),
+        skip_bad_files=skip_bad_files,
+        split_by_position=split_by_position,
+        picture_size=_checked_size("picture_size", picture_size),
+        longest_side=int(longest_side),
+    )
+    return _read(path, request)

@@ -95,7 +95,7 @@ def summarize(folder: Path, files: list[str]) -> tuple[Array, dict[int, FormatEr
 
 def _shape(summaries: Array, request: Request) -> Shape:
     colour = summaries["is_colour"].any() if request.colour is None else request.colour
-    height, width = request.image_size or request.usual_size(
+    height, width = request.size_of_pictures(
         statistics.median_low(summaries["height"].tolist()), statistics.median_low(summaries["width"].tolist())
     )
     return 3 if colour else 1, height, width

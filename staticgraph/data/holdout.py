@@ -52,7 +52,7 @@ def held_out(labels: Array, keys: Array, share: float, request: Request, purpose
     """A mask of the rows to set aside. Rows with one key are copies, and stay together."""
     disputed = _in_several_classes(labels, keys)  # Such an image has no right answer to score.
     # Where every image is in several classes, no split can flatter the score.
-    if request.splits_by_position or disputed.all():
+    if request.split_by_position or disputed.all():
         mask = _by_position(labels, share, request.seed, purpose)
     else:
         mask = _by_content(labels, keys, disputed, share, request.seed, purpose)

@@ -86,7 +86,7 @@ def read_sets(location: Path, layout: Layout, request: Request) -> dict[str, Pic
     if failures:
         listing.skip(failures, request.skip_bad_files)
     keys = picture_keys(summaries["digest"], summaries["thumbnail"])
-    if not request.splits_by_position:
+    if not request.split_by_position:
         listing.separate(keys)
     listing.hold_out(keys, request)
     # One set after the other, so that each is a view of the map and nothing is copied into memory.

@@ -18,11 +18,13 @@ class Request:
     validation: float | None = None
     seed: int = 0
     skip_bad_files: bool = False
-    # Only for a run that was stored with such a split, in which copies may fall apart.
-    splits_by_position: bool = False
-    longest_side: int = 64  # Of pictures for which no size is given.
+    split_by_position: bool = False
+    picture_size: tuple[int, int] | None = None  # Of pictures, where image_size is None.
+    longest_side: int = 64  # Of pictures for which neither is given.
 
-    def usual_size(self, height: int, width: int) -> tuple[int, int]:
-        """That of a typical picture, shrunk to fit."""
+    def size_of_pictures(self, height: int, width: int) -> tuple[int, int]:
+        """The size that was asked for, or else that of a typical picture, shrunk to fit."""
+        if size := self.image_size or self.picture_size:
+            return size
         factor = min(1, self.longest_side / max(height, width))
         return max(1, round(height * factor)), max(1, round(width * factor))

@@ -20,6 +20,7 @@ from staticgraph.nn.convolution import (
     LocalConvolution2D,
 )
 from staticgraph.nn.dense import SRU, Dense, Dropout, EmbedID, Linear, PReLU
+from staticgraph.nn.last_layer import find_last_layer
 from staticgraph.nn.module import Module, Sequential
 from staticgraph.nn.normalization import (
     BatchNormalization,
@@ -68,5 +69,6 @@ __all__ = [
     "StatelessLSTM",
     "StatelessMGU",
     "TransformerBlock",
+    "find_last_layer",
     "initializers",
 ]

@@ -54,6 +54,10 @@ class Plan(PlanFacts):
         """The pictures and the table as one ``<div>``, which needs no script, style sheet or other file."""
         return self._html(graph_open=True)
 
+    def memory_svg(self) -> str:
+        """The arena over time alone, as one ``<svg>``."""
+        return memory_svg(self)
+
     def _repr_html_(self) -> str:
         return self._html(graph_open=False)
 

@@ -16,7 +16,7 @@ from staticgraph.backends.protocol import Backend, Executable, Loader, MissingCo
 from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
 from staticgraph.backends.storage import Clock
 from staticgraph.checkpoint.frozen import FROZEN_KEY, with_frozen
-from staticgraph.errors import BackendError, ShapeError
+from staticgraph.errors import ArgumentError, BackendError, DTypeError, ShapeError
 from staticgraph.files.writing import PathLike
 from staticgraph.ir.origin import warn_user
 from staticgraph.ir.program import Program
@@ -79,6 +79,11 @@ class Function:
     def state(self) -> dict[str, Variable]:
         """Everything that the function reads and updates, by name."""
         return dict(self.step.state)
+
+    @property
+    def updated(self) -> dict[str, Variable]:
+        """The part of ``state`` that a call writes."""
+        return {name: variable for name, variable in self.step.state.items() if variable in self.step.updates}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Arrays like those of an earlier call need no checks.
@@ -258,22 +263,46 @@ class Function:
         values, code = list(read_variables(self.step.state).values()), list(self._backend.compiler.saved_code())
         checkpoint.write_function(path, {"step": step, "values": values, "options": asdict(self.options), "code": code})
 
-    def save_state(self, path: PathLike, metadata: Mapping[str, str] | None = None) -> None:
-        """Write all of ``state``, and notes such as the epoch, to one safetensors file, replaced atomically."""
-        save_variables(path, self.step.state, metadata)
+    def save_state(
+        self, path: PathLike, metadata: Mapping[str, str] | None = None, *, extra: Mapping[str, Variable] | None = None
+    ) -> None:
+        """Write all of ``state``, and notes such as the epoch, to one safetensors file, replaced atomically.
 
-    def load_state(self, path: PathLike, *, same_order: bool = False) -> dict[str, str]:
+        ``extra`` names more variables to keep with them, such as a copy of the best weights so far.
+        """
+        save_variables(path, self._state_with("save_state", extra), metadata, extra or ())
+
+    def load_state(
+        self,
+        path: PathLike | checkpoint.Checkpoint,
+        *,
+        same_order: bool = False,
+        extra: Mapping[str, Variable] | None = None,
+    ) -> dict[str, str]:
         """Read what ``save_state`` wrote, and return its metadata. A load that fails changes nothing.
 
         ``same_order`` says that this program lists its parameters and optimizers as the saving one did. A load asks for
         it only where the file cannot tell.
         """
-        stored = checkpoint.read(path)
+        state = self._state_with("load_state", extra)
+        stored = path if isinstance(path, checkpoint.Checkpoint) else checkpoint.read(path)
         if FROZEN_KEY in stored.metadata:
-            stored = with_frozen(stored, read_variables(self.step.frozen), str(path))
-        arrays = arrays_for(self.step.state, stored, str(path), same_order)
-        load_variables(self.step.state, arrays, str(path), exact=True)
+            stored = with_frozen(stored, read_variables(self.step.frozen), stored.path)
+        load_variables(state, arrays_for(state, stored, stored.path, same_order), stored.path, exact=True)
         return stored.metadata
+
+    def _state_with(self, where: str, extra: Mapping[str, Variable] | None) -> dict[str, Variable]:
+        if not isinstance(extra, Mapping | None):
+            raise DTypeError(f"{where}: got {type(extra).__name__} as extra, expected a dict of names to variables")
+        state = self.state
+        for name, variable in (extra or {}).items():
+            if not isinstance(name, str) or not isinstance(variable, Variable):
+                got = f"{name!r}: {type(variable).__name__}"
+                raise DTypeError(f"{where}: got {got} in extra, expected a name and a variable from sg.state")
+            if name in state:
+                raise ArgumentError(f"{where}: got {name!r} in extra, but the function's state has that name too")
+            state[name] = variable
+        return state
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{x.name}: {x.dtype}{x.shape}" for x in self.step.inputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -115,8 +115,11 @@ def services(variables: Mapping[str, Variable]) -> dict[str, checkpoint.Service]
     return {names[v]: checkpoint.Service(role(v), [names.get(parameter) for parameter in v.serves]) for v in shared}
 
 
-def save_variables(path: PathLike, variables: Mapping[str, Variable], metadata: Mapping[str, str] | None) -> None:
-    auxiliary = [name for name, variable in variables.items() if variable.role is not None]
+def save_variables(
+    path: PathLike, variables: Mapping[str, Variable], metadata: Mapping[str, str] | None, extra: Container[str] = ()
+) -> None:
+    """A module that loads the file skips the variables that have a role, and those named in ``extra``."""
+    auxiliary = [name for name, variable in variables.items() if variable.role is not None or name in extra]
 
     def encode() -> list[bytes | memoryview]:
         arrays = {name: variable.host() for name, variable in variables.items()}

@@ -191,6 +191,6 @@ def test_a_model_that_scales_its_own_input_gets_raw_values(command, arrays):
 def test_a_model_without_a_last_layer_is_refused(command, arrays):
     save_graph("pool.onnx", [("Flatten", "image", "y", {})], ["n", 3, 6, 5], 90, {})
     assert (
-        "pool.onnx: its last layer was not found"
+        "pool.onnx: the model's last layer was not found"
         in command("train", "--data", "data.npz", "--model", "pool.onnx").refusal()
     )

@@ -424,6 +424,32 @@ def test_the_cache_keeps_to_its_limit_and_is_not_needed(tmp_path, own_cache, mon
     assert shades(tmp_path / "data") == [0, 1, 2, 3, 4, 5]
 
 
+def test_pictures_without_labels_are_read_as_a_data_set_is(tmp_path):
+    for name, seed in (("cat/1.png", 1), ("cat/2.jpg", 2), ("owl/1.png", 3), ("owl/2.bmp", 4)):
+        save_picture(tmp_path / name, np.random.default_rng(seed).integers(0, 256, (90, 70, 3), "u1"))
+    loaded = data.load(tmp_path, image_size=(8, 6))
+    np.testing.assert_array_equal(list(data.read_pictures(loaded.files["train"], (3, 8, 6))), loaded.x_train)
+    (tmp_path / "cat/0.png").touch()
+    files = data.find_pictures(tmp_path / "cat")
+    assert [os.path.basename(file) for file in files] == ["0.png", "1.png", "2.jpg"]
+    error, *pictures = data.read_pictures(files, (1, 4, 4), crop=0.5, return_errors=True)
+    assert "0.png: the file is empty" in str(error) and np.shape(pictures) == (2, 1, 4, 4)
+    with pytest.raises(sg.FormatError, match="0.png: the file is empty"):
+        list(data.read_pictures(files, (1, 4, 4)))
+    for wrong in ({"shape": (2, 4, 4)}, {"shape": (4, 4)}, {"crop": 2}, {"resampling": "cubic"}, {"files": [3]}):
+        with pytest.raises(sg.ArgumentError, match="read_pictures: got"):
+            data.read_pictures(**{"files": files, "shape": (1, 4, 4)} | wrong)
+
+
+def test_sizes_that_only_pictures_take(tmp_path):
+    for number in range(4):
+        save_picture(tmp_path / f"{number % 2}/{number}.png", np.full((90, 60), 50 * number, "u1"))
+    assert data.load(tmp_path, longest_side=30).x_train.shape[2:] == (30, 20)
+    assert data.load(tmp_path, picture_size=(5, 7)).x_train.shape[2:] == (5, 7)
+    assert data.load(tmp_path, picture_size=(5, 7), image_size=3).x_train.shape[2:] == (3, 3)
+    assert data.load(picture_size=5, longest_side=5).x_train.shape[2:] == (8, 8)
+
+
 def test_a_full_disk_is_named_before_decoding(tmp_path, decoded, monkeypatch):
     save_shades(tmp_path, {"cat": 3, "owl": 3})
     usage = shutil.disk_usage(tmp_path)._replace(free=10_000)

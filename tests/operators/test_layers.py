@@ -9,7 +9,7 @@ import staticgraph.functions as F
 from staticgraph import nn
 from tests.operators import models
 from tests.operators.cases import Draw, listed
-from tests.operators.checks import assert_close, run
+from tests.operators.checks import assert_close, normal, run
 
 
 def window(ndim=2, stride=1, pad=0, dilate=1, groups=1, **rest):
@@ -114,6 +114,17 @@ def test_refused_first_call_leaves_the_size_open():
 def test_embedding_ignores_its_label():
     table = np.arange(6.0).reshape(3, 2)
     assert_array_equal(run("numpy", nn.EmbedID(3, 2, table, -1), [[2, -1]]), [[[4, 5], [0, 0]]])
+
+
+def test_the_last_layer_is_found_behind_a_softmax():
+    model = nn.Sequential(nn.Linear(3, 4), F.tanh, nn.Linear(4, 2), F.softmax)
+    x, rows = sg.input("x", ("batch", 3)), normal(5, 3)
+    last = nn.find_last_layer(x, model(x))
+    assert last.variables == {model[2].W, model[2].b}
+    expected = np.tanh(rows @ model[0].W.value.T + model[0].b.value)
+    assert_allclose(sg.compile([x], last.features, backend="numpy")(rows), expected, atol=1e-6)
+    with pytest.raises(sg.ShapeError, match="not found"):
+        nn.find_last_layer(x, F.tanh(x))
 
 
 def test_initial_weights():

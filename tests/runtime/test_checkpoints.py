@@ -10,6 +10,7 @@ import safetensors
 import safetensors.numpy
 
 import staticgraph as sg
+from staticgraph import nn
 from tests.runtime.models import batch, bits, classifier, run_python, training
 
 VERSION_1 = Path(__file__).parent / "files" / "state-v1.safetensors"
@@ -59,6 +60,32 @@ def test_load_reaches_a_function_that_has_already_run(backend, path):
     first = [step(*batch(index)) for index in range(2)]
     assert step.load_state(str(path)) == {}
     assert [step(*batch(index)) for index in range(2)] == first
+
+
+def test_extra_variables_come_back_and_a_module_skips_them(path):
+    layer, x = nn.Linear(2, 2, nobias=True, initialW=3), sg.input("x", (1, 2))
+    count = sg.state(np.int32(0), "count")
+    function = sg.compile([x], layer(x), backend="numpy")
+    function.save_state(path, {"epoch": "4"}, extra={"best/W": sg.state(np.full((2, 2), 7, "f4"))})
+    stored, best = sg.read_checkpoint(path), sg.state(np.zeros((2, 2), "f4"))
+    fresh = nn.Linear(2, 2, nobias=True)
+    fresh.load(path)
+    path.unlink()
+    assert (fresh.W.value == 3).all() and stored.arrays.keys() == {"W", "best/W"}
+    with pytest.raises(sg.FormatError, match=f"(?s){path.name}.*unexpected: best/W"):
+        function.load_state(stored)
+    assert function.load_state(stored, extra={"best/W": best}) == {"epoch": "4"}
+    assert (best.value == 7).all()
+    assert sg.compile([x], layer(x), updates={count: count + 1}, backend="numpy").updated == {"count": count}
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"), [({"w": sg.state(1)}, "has that name too"), ({"v": 1}, "a variable"), ([1], "a dict")]
+)
+def test_bad_extra_variables_are_refused(path, extra, cause):
+    with pytest.raises(sg.Error, match=cause):
+        sg.compile([], sg.state(0, "w"), backend="numpy").save_state(path, extra=extra)
+    assert not path.exists()
 
 
 def test_file_is_plain_safetensors_with_a_version(path):
