@@ -5,9 +5,11 @@ STATICGRAPH_TEST_EXAMPLES sets the number of seeds for a longer run.
 
 import os
 
+import numpy as np
 import pytest
 
 import staticgraph as sg
+import staticgraph.functions as F
 from staticgraph.ir.tensor import Kind
 from tests.c_export.machines import MACHINES, check_footprint, defined, on_the_board, trace
 from tests.library.cases import CASES
@@ -63,4 +65,16 @@ def test_functions(seed, tmp_path):
         more = with_derivatives(label, ("float32", "float64", "float16")[(seed + seed // PARTS) % 3], label)
         inputs, arrays, outputs = inputs + more[0], arrays + more[1], outputs + more[2]
     function, oracle = (sg.compile(inputs, outputs, backend="numpy", optimize=flag) for flag in (True, False))
+    assert_alike(run(function, arrays, tmp_path), oracle(*arrays))
+
+
+def test_narrow_operands(tmp_path):
+    """Products and attention convert them block by block, with small blocks here."""
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal((2, 19, 41)).astype("f2"), rng.integers(-9, 9, (37, 41)).astype("i1")]
+    x, w = (sg.input(name, array.shape, array.dtype) for name, array in zip("xw", arrays))
+    h = F.linear(x, F.cast(w, "float32") * np.full((37, 1), 0.02, "f4"), n_batch_axes=2)
+    y = F.scaled_dot_product_attention(h, h[:, ::-1], x, causal=True)
+    outputs = [y, F.matmul(y, h, transa=True)]
+    function, oracle = (sg.compile([x, w], outputs, backend="numpy", optimize=flag) for flag in (True, False))
     assert_alike(run(function, arrays, tmp_path), oracle(*arrays))
