@@ -17,12 +17,13 @@ from staticgraph.passes.loops.blocks import run_chains_in_blocks, run_in_blocks
 from staticgraph.passes.loops.bodies import LanePlanner, plan_bodies
 from staticgraph.passes.loops.motion import move_products
 from staticgraph.passes.loops.prune import prune
+from staticgraph.passes.loops.rare_updates import skip_rare_updates
 from staticgraph.passes.loops.segments import segment_scans
 from staticgraph.passes.planning.bufferize import bufferize
 from staticgraph.passes.planning.fuse import fuse, unfused
 from staticgraph.passes.planning.groups import Group
 from staticgraph.passes.planning.hoist import hoist
-from staticgraph.passes.planning.layout import Places, assign_layouts
+from staticgraph.passes.planning.layout import Places, assign_layouts, in_state
 from staticgraph.passes.planning.limit import Limit, within
 from staticgraph.passes.planning.memory import plan_memory
 from staticgraph.passes.planning.rematerialize import rematerialize
@@ -133,6 +134,8 @@ def _rewrites(options: Options, lanes: LanePlanner) -> list[Rewrite]:
         _and_simplify(update_rows),
         _and_simplify(run_in_blocks),
         *([] if options.stepped else [_and_simplify(functools.partial(run_chains_in_blocks, target=target))]),
+        # A loop that Python steps through may not write state.
+        *([skip_rare_updates] if target.runs_loops and not options.stepped else []),
         loops,
         # It sees no empty or dead operator. Simplified again, layers that share weights share their packed form.
         _and_simplify(lambda graph: target.lower(graph, invariant_nodes(graph))),
@@ -166,5 +169,5 @@ def _recompute(
     plain = buffered(order)
     scratch = {g: k.workspace.nbytes if k.workspace else 0 for g, k in zip(order, plain.kernels, strict=False)}
     kept = {places[result].base for result in graph.results}
-    repeat = functools.partial(rematerialize, order, places, kept, set(graph.updates.values()), scratch)
+    repeat = functools.partial(rematerialize, order, places, kept, in_state(graph), scratch)
     return within(limit, unlimited, plain, repeat, buffered, options.reuse)

@@ -93,6 +93,9 @@ class _Memory:
             self.read(node, access, "the caller")
         if missed := program.updates.keys() - self.updated:
             raise PlanError(f"{len(missed)} of the updates are never written")
+        for buffer, contents in self.contents.items():
+            if buffer.home in self.updated and program.updates[buffer.home] not in contents.values:
+                raise PlanError(f"{buffer.home!r} is left with another value than its next one")
 
     def run(self, index: int, kernel: Kernel) -> None:
         for node, access in kernel.reads.items():
@@ -108,8 +111,8 @@ class _Memory:
         written: set[_Contents] = set()
         for node, access in kernel.writes.items():
             state = access.buffer.home
-            if state is not None and self.program.updates.get(state) is not node:
-                raise PlanError(f"kernel {index} writes {node!r} over {state!r}, which is not its next value")
+            if state is not None and state not in self.program.updates:
+                raise PlanError(f"kernel {index} writes {node!r} over {state!r}, which has no next value")
             for lost_one in self.write(node, access, hoisted=index < self.program.setup):
                 if lost_one in written or (lost_one in in_use and not self.is_in_place(kernel, node, lost_one)):
                     raise PlanError(f"kernel {index} writes {node!r} over an overlapping value while it still needs it")

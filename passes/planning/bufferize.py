@@ -14,7 +14,7 @@ from staticgraph.ops.cast import Copy
 from staticgraph.ops.leaves import Input
 from staticgraph.ops.planned_loop import lane_memories, loop_of
 from staticgraph.passes.planning.groups import Group
-from staticgraph.passes.planning.layout import Places
+from staticgraph.passes.planning.layout import Places, in_state
 
 
 class _Buffers:
@@ -48,11 +48,12 @@ class _InPlace:
     """Decides which writes go over an older buffer."""
 
     def __init__(self, groups: Sequence[Group], kernels: Sequence[Kernel], kept: Collection[Buffer]) -> None:
-        self.groups, self.kernels, self.kept = groups, kernels, kept
+        self.groups, self.kernels, self.kept = groups, kernels, set(kept)
         self.last_use = {buffer: index for index, kernel in enumerate(kernels) for buffer in kernel.buffers()}
         self.last_check = max((index for index, group in enumerate(groups) if group.precedes_updates), default=-1)
         self.merged: dict[Buffer, Buffer] = {}  # The buffer that takes the place of each that is no longer needed.
         self.overwritten: set[Buffer] = set()
+        self.latest: dict[Buffer, Buffer] = {}  # For a state, the buffer that was last merged into it.
 
     def why_not_over(self, old: Buffer, value: Tensor, index: int) -> str | None:
         kernel = self.kernels[index]
@@ -80,9 +81,12 @@ class _InPlace:
 
     def update(self, state: Buffer, value: Tensor, index: int) -> bool:
         """Write a next value straight over its state, unless the call can still be refused."""
-        possible = index > self.last_check and self.why_not_over(state, value, index) is None
+        written = self.kernels[index].writes[value].buffer
+        possible = index > self.last_check and self.why_not_over(self.latest.get(state, state), value, index) is None
         if possible:
-            self.merged[self.kernels[index].writes[value].buffer] = state
+            self.merged[written] = state
+            self.latest[state] = written
+            self.kept.add(written)
         return possible
 
     def reuse_an_operand(self, value: Tensor, index: int) -> None:
@@ -111,18 +115,20 @@ def bufferize(
     kept = {buffers.access(node).buffer for node in graph.outputs}
     kept.update(buffer for kernel in kernels[: len(setup)] for buffer in kernel.buffers())
     choices = _InPlace(groups, kernels, kept)
-    state_of = {value: variable for variable, value in graph.updates.items()}
+    state_of = in_state(graph)
     updates, copies = dict(graph.updates), []
     for index, kernel in enumerate(kernels):
         for value, write in kernel.writes.items():
-            if value in state_of:
+            if value in state_of and graph.updates[state_of[value]] is value:
                 home = buffers.buffer(state_of[value])
                 if not (in_place and choices.update(home, value, index)):
                     with inheriting(value.origin):
                         updates[state_of[value]] = copy = Copy()(value)
                     copies.append(Kernel(value.dims, (copy,), {value: write}, {copy: replace(write, buffer=home)}))
             elif in_place and places[value].base is value and index >= len(setup):
-                choices.reuse_an_operand(value, index)
+                starts_an_update = value in state_of and write.buffer not in kept
+                if not (starts_an_update and choices.update(buffers.buffer(state_of[value]), value, index)):
+                    choices.reuse_an_operand(value, index)
 
     kernels += copies
     for kernel in kernels:

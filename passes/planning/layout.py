@@ -11,8 +11,9 @@ from typing import NamedTuple, cast
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.target import Target
-from staticgraph.ir.tensor import Kind, Op, Order, Tensor
+from staticgraph.ir.tensor import Kind, Op, Order, Result, Tensor
 from staticgraph.ops.cast import Copy
+from staticgraph.ops.leaves import State
 from staticgraph.ops.shaping import Ints, Reshape, Transpose, View
 from staticgraph.ops.slicing import Concat
 
@@ -43,6 +44,24 @@ def dense(shape: Ints, order: Sequence[int] | None = None) -> Ints:
 def is_wide(node: Tensor, places: Places) -> bool:
     """Whether it is more than a smaller value repeated."""
     return places[node].strides.count(0) <= node.shape.count(1)
+
+
+def _start_of_carry(state: Tensor, value: Tensor) -> Tensor | None:
+    """The first value of a carry, if a loop can turn it into the state's next value where it lies."""
+    if not isinstance(state.op, State) or not isinstance(value.op, Result):
+        return None
+    (loop,) = value.inputs
+    place = None if loop.op.precedes_updates else loop.op.starts_from(value.op.index)
+    return None if place is None else loop.inputs[place]
+
+
+def in_state(graph: StepGraph) -> dict[Tensor, Tensor]:
+    """The values that belong in a state's own memory, each with that state: next values, and what they start from."""
+    starts = {_start_of_carry(state, value): state for state, value in graph.updates.items()}
+    computed = {
+        start: state for start, state in starts.items() if start is not None and start.op.kind not in UNCOMPUTED
+    }
+    return computed | {value: state for state, value in graph.updates.items()}
 
 
 def _along(shape: Ints, strides: Ints) -> Ints:
@@ -93,7 +112,7 @@ class _Layout:
 
     def __init__(self, graph: StepGraph, target: Target) -> None:
         self.target, self.wishes = target, _wishes(graph)
-        self.next_values, self.returned = set(graph.updates.values()), set(graph.outputs)
+        self.next_values, self.returned = in_state(graph), set(graph.outputs)
         self.reshaped: set[Tensor] = set()  # With other strides, some reshape of them would need a copy.
         self.readers: Counter[Tensor] = Counter()  # Also those that read through views.
         for node in reversed(graph.nodes):
@@ -244,7 +263,8 @@ class _Layout:
 
         results, updates = [output(node, True) for node in graph.results], {}
         for variable, node in graph.updates.items():
-            updates[variable] = output(node, node.op.kind not in (*UNCOMPUTED, Kind.RESULT) and node not in taken)
+            is_written = node.op.kind not in (*UNCOMPUTED, Kind.RESULT) or _start_of_carry(variable, node) is not None
+            updates[variable] = output(node, is_written and node not in taken)
             taken.add(node)
         return StepGraph(results, updates)
 

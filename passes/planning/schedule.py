@@ -13,7 +13,7 @@ from staticgraph.ir.program import sources
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.leaves import Input
 from staticgraph.passes.planning.groups import Group, dependencies
-from staticgraph.passes.planning.layout import Places
+from staticgraph.passes.planning.layout import Places, in_state
 
 FIRST = -1  # The urgency of what updates wait for. It runs as soon as it can, whatever memory it takes.
 TINY_BYTES = 1 << 12
@@ -38,7 +38,7 @@ class _Scheduler:
     def __init__(self, groups: Sequence[Group], graph: StepGraph, places: Places) -> None:
         self.places, self.digraph = places, dependencies(groups)
         self.urgency = _urgencies(groups, self.digraph)
-        self.variable_of = {value: variable for variable, value in graph.updates.items()}
+        self.variable_of = in_state(graph)
         for group in groups:  # An update frees its gradient, and best reads it while it is still in cache.
             if all(value in self.variable_of for value in group.outputs):
                 self.urgency[group] = min(self.urgency[group], 0)

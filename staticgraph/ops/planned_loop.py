@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from staticgraph.ir.program import ALIGNMENT, Access, Kernel, Program
 from staticgraph.ir.tensor import Kind, Several, Spec, Tensor
-from staticgraph.ops.loop import Loop, Role, role_of
+from staticgraph.ops.loop import Loop, Port, Role, role_of
 
 # Work is counted in the FLOPs of a product.
 KERNEL_WORK = 1000  # To start one.
@@ -61,8 +61,9 @@ class PlannedLoop(Several):
 
     @property
     def is_long(self) -> bool:
-        """Ctrl-C ends a long loop. A short one is waited for, so that updates need not wait for it."""
-        return self.work > LONG_WORK
+        """Ctrl-C ends a long loop between its steps. Any other is waited for, so updates need not wait for it."""
+        has_steps = self.loop.name != "cond" or any(map(loop_of, self.lanes[0].program.kernels))
+        return has_steps and self.work > LONG_WORK
 
     @property
     def precedes_updates(self) -> bool:
@@ -108,6 +109,12 @@ class Window(NamedTuple):
     stride: int
 
 
+def _is_fixed(access: Access) -> bool:
+    """The port of an outer loop may move from step to step."""
+    home = access.buffer.home
+    return home is None or not isinstance(home.op, Port)
+
+
 class LaneMemory:
     """Where a lane's arena and ports lie. The carries, and ports that need a place, have slots in the workspace.
 
@@ -138,7 +145,7 @@ class LaneMemory:
             ):  # One lane writes what all share.
                 self.results[port] = window(port, whole, results[index])
         for port in carries if len(op.lanes) == 1 else ():
-            if port in self.results and self.results[port].access.buffer.home is None and port.nbytes:
+            if port in self.results and _is_fixed(self.results[port].access) and port.nbytes:
                 self.in_results[port] = self.results.pop(port).access
         for port in lane.ports + lane.collected:
             if port in self.in_results:

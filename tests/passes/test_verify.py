@@ -50,6 +50,11 @@ def test_a_read_of_state_after_its_update_is_caught(program):
         verify(replace(program, kernels=[*program.kernels, late]))
 
 
+def test_state_that_is_left_with_another_value_is_caught(program):
+    with pytest.raises(sg.PlanError, match="another value than its next one"):
+        verify(replace(program, updates=dict.fromkeys(program.updates, program.outputs[0][0])))
+
+
 def test_an_index_check_after_an_update_is_caught(program):
     check = next(k for k in program.kernels if any(node.op.name == "check_index" for node in k.nodes))
     check = replace(check, reads={}, writes={})
