@@ -124,7 +124,7 @@ def _trimmed(x: Tensor) -> Ints:
     return x.dims[next((axis for axis, size in enumerate(x.dims) if size != 1), x.ndim) :]
 
 
-def lower(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
+def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     """Equal nodes are merged afterwards, so one forward and one backward kernel serve all the gradients."""
     if isinstance(node.op, Attention):
         return Result(0)(_forward(node.op, *node.inputs))

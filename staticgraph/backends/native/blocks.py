@@ -1,6 +1,9 @@
 """The generated ends of a heavy kernel: loads that fill a tile, and the epilogue that empties one.
 
-The drivers see every tensor as rows and columns, and know nothing of its layout or of what is fused with it.
+The drivers see every tensor as rows and columns, and know nothing of its layout or of what is fused with it. A driver
+hands one of these functions an ``sg_block``: a range of rows and columns, and where the tile lies. The function turns
+each row and column into an offset in every array, and runs the fused nodes in a loop along the columns, which
+vectorizes.
 """
 
 from __future__ import annotations
@@ -206,13 +209,12 @@ class Epilogue:
             "const sg_int stop = SG_MIN(b.rows, r + room);",
             "room -= stop - r;",
             *braces("for (; r < stop; r++)", row),
+            *braces("if (r == b.rows)", ["r = 0;", "line++;"]),
         ]
         run = [
             *(f"{r.run_type} run{k}[{width}];" for k, r in numbered),
             *vector_loop(width, [f"run{k}[i] = {r.identity};" for k, r in numbered]),
-            *braces(
-                f"for (sg_int room = {RUN_STEPS}; room && line < b.lines;)", [*line, "if (r == b.rows) r = 0, line++;"]
-            ),
+            *braces(f"for (sg_int room = {RUN_STEPS}; room && line < b.lines;)", line),
             *vector_loop(
                 width, [r.fold(self._total(k, "b.totals", "column", columns), f"run{k}[i]", True) for k, r in numbered]
             ),

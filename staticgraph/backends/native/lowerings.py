@@ -73,7 +73,7 @@ def builder_of(kernel: Kernel, machine: Machine) -> Builder:
 HEAVY: Table[Lowering] = Table(
     "the native backend",
     {
-        Einsum: Lowering(matmul.MatmulKernel, matmul.pack_steady_weights, matmul.column_axes, widening_loads=(0, 1)),
+        Einsum: Lowering(matmul.MatmulKernel, matmul.pack_invariant_weights, matmul.column_axes, widening_loads=(0, 1)),
         matmul.PackedEinsum: Lowering(matmul.MatmulKernel, epilogue_columns=matmul.column_axes, widening_loads=(0, 1)),
         Convolution: Lowering(rewrite=forward.lower),
         Deconvolution: Lowering(rewrite=forward.lower),

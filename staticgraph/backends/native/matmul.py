@@ -114,9 +114,9 @@ def _scale_in_panels(x: Tensor, panel: int) -> Tensor:
     return _in_panels(x, panel)
 
 
-def pack_steady_weights(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
+def pack_invariant_weights(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     op, (a, b) = cast(Einsum, node.op), node.inputs
-    if machine.cpu.portable or set(steady) != {1} or op.roles.batch or not _is_worth_packing(node, op):
+    if machine.cpu.portable or set(invariant) != {1} or op.roles.batch or not _is_worth_packing(node, op):
         return node
     depth = math.prod(b.dims[op.b.index(label)] for label in op.roles.depth)
     matrix = reshape(
