@@ -150,7 +150,7 @@ class Loop(Record):
     reverse: bool
     is_long: bool  # A signal may end it.
     lane_count: int
-    step_tasks: int  # If the lanes share the steps, into how many runs those are cut.
+    step_tasks: int  # If the threads divide the steps, into how many runs.
     lanes: Annotated[Sequence[Callable[..., Lane]], "const sg_lane *const *{}"]  # Each adds its kernels to the image.
 
 
