@@ -141,12 +141,21 @@ class Builder:
             return x
         return self.op("Cast", x, dtype=dtype, to=element_type(dtype))._replace(shape=x.shape)
 
-    def floor_divide(self, a: Value, b: Value, may_be_zero: bool = True) -> Value:
-        """As NumPy does it: Div alone rounds towards zero, and fails on a zero divisor."""
-        if may_be_zero:
-            zero = self.cast(self.op("Equal", b, self.constant(0, b.dtype), dtype=BOOL), b.dtype)
-            a, b = self.op("Sub", a, self.op("Mul", a, zero)), self.op("Add", b, zero)
-        return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+    def floor_divide(self, a: Value, b: Value, is_plain: bool = False) -> Value:
+        """As NumPy does it. ``is_plain`` says that b is not zero, and that a is far from the ends of its dtype.
+
+        Div alone rounds towards zero, and traps on a divisor of 0 and on the least integer over -1.
+        """
+        if is_plain:
+            return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+        one = self.constant(1, b.dtype)
+        is_a_factor = self.op("Or", *(self.op("Equal", b, self.constant(n, b.dtype), dtype=BOOL) for n in (0, -1)))
+        a = self.op("Mul", a, self.op("Where", is_a_factor, b, one, dtype=b.dtype))
+        b = self.op("Where", is_a_factor, one, b, dtype=b.dtype)
+        quotient = self.op("Div", a, b)
+        rest = self.op("Sub", a, self.op("Mul", quotient, b))
+        is_floor = self.op("Equal", rest, self.op("Mod", a, b), dtype=BOOL)
+        return self.op("Where", is_floor, quotient, self.op("Sub", quotient, one), dtype=b.dtype)
 
     def size(self, dim: Dim) -> Value:
         """A size as a vector of one int64, computed from the shapes of the inputs."""
@@ -167,7 +176,7 @@ class Builder:
         if atom.operands:
             a, b = map(self.size, atom.operands)
             if atom.name == "floordiv":
-                return self.floor_divide(a, b, may_be_zero=not isinstance(atom.operands[1], int))
+                return self.floor_divide(a, b, is_plain=isinstance(atom.operands[1], int))
             return self.op(atom.name.title(), a, b)
         if atom.name not in self._measured:
             raise ShapeError(f"export_onnx: the named size {atom.name!r} is in the shape of no input")
