@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from staticgraph.errors import ArgumentError
+from staticgraph.forms import arithmetic as forms
 from staticgraph.functions.checks import Operand, floats, from_axis, number, widened
 from staticgraph.ir.dtypes import FLOAT64, as_dtype, is_float
 from staticgraph.ir.sizes import Size
@@ -13,6 +14,7 @@ from staticgraph.ops import elementwise
 from staticgraph.ops.cast import Cast, Identity, StopGradient, widen
 from staticgraph.ops.cast import cast as convert
 from staticgraph.ops.elementwise import apply
+from staticgraph.ops.formulas import with_gradient_of
 from staticgraph.ops.leaves import as_tensor, is_untyped
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
     "equal",
     "erf",
     "exp",
+    "floor_divide",
     "linear_interpolate",
     "log",
     "maximum",
@@ -35,6 +38,7 @@ __all__ = [
     "not_equal",
     "pow",
     "power",
+    "remainder",
     "rsqrt",
     "scale",
     "sin",
@@ -80,6 +84,31 @@ def divide(a: Operand, b: Operand) -> Tensor:
     [0.5, 1.5]
     """
     return apply("divide", a, b)
+
+
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    """``a // b``, for floats or integers: the quotient rounded down, as in Python. The operands broadcast.
+
+    An integer division by zero raises ``sg.BoundsError``. The gradient is 0.
+
+    >>> run(F.floor_divide([7, -7], 2))
+    [3, -4]
+    """
+    a, b = elementwise.same_dtype("floor_divide", (a, b), elementwise.NUMBERS)
+    return convert(forms.floor_divide(widen(a), forms.checked_divisor(widen(b))), a.dtype)
+
+
+def remainder(a: Operand, b: Operand) -> Tensor:
+    """``a % b``, for floats or integers: what ``floor_divide`` leaves, with the sign of ``b``. The operands broadcast.
+
+    >>> run(F.remainder([7, -7], 4))
+    [3, 1]
+    """
+    a, b = elementwise.same_dtype("remainder", (a, b), elementwise.NUMBERS)
+    rest = forms.remainder(widen(a), forms.checked_divisor(widen(b)))
+    if is_float(a.dtype):  # In Python a zero has the sign of b too.
+        rest = with_gradient_of("remainder", apply("copysign", rest, widen(b)), rest)
+    return convert(rest, a.dtype)
 
 
 def power(a: Operand, b: Operand) -> Tensor:

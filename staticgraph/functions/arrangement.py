@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ShapeError
+from staticgraph.forms.resizing import repeat_each
 from staticgraph.functions import shapes
 from staticgraph.functions.checks import (
     Operand,
@@ -225,9 +226,7 @@ def repeat(x: Operand, repeats: Any, axis: int | None = None) -> Tensor:
         x = expect(x, resized(x.shape, axis, len(counts)), f"repeat: for {len(counts)} counts, x")
         places = np.repeat(np.arange(len(counts)), [at_least("repeat", "repeats", count, 0) for count in counts])
         return take(x, constant(places), axis)
-    count, spaced = as_dim(counts[0], "repeat"), shapes.expand_dims(x, axis + 1)
-    repeated = broadcasting.broadcast(spaced, resized(spaced.shape, axis + 1, count), "repeat")
-    return reshape(repeated, resized(x.shape, axis, x.shape[axis] * count))
+    return repeat_each(x, axis, as_dim(counts[0], "repeat"))
 
 
 def depth2space(X: Operand, r: int, *, mode: str = "DCR") -> Tensor:

@@ -7,9 +7,11 @@ import numbers
 import operator
 import typing
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
+from staticgraph.forms.windows import sliding
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.sizes import Dim, Shape, Size, below, is_many
 from staticgraph.ir.tensor import Tensor
@@ -17,7 +19,7 @@ from staticgraph.ops.cast import Identity, cast, expect, widen
 from staticgraph.ops.elementwise import ANY, same_dtype
 from staticgraph.ops.leaves import as_tensor
 from staticgraph.ops.shaping import Ints, reshape
-from staticgraph.ops.window import Window, output_size
+from staticgraph.ops.window import Window
 
 Operand: TypeAlias = Tensor | Array | float | list[Any]
 Axes: TypeAlias = int | Iterable[int] | None
@@ -154,10 +156,8 @@ def make_window(
 ) -> Window:
     options = (("ksize", ksize, 1), ("stride", stride, 1), ("pad", pad, 0), ("dilate", dilate, 1))
     kernel, strides, pads, dilates = (per_axis(where, name, value, len(size), least) for name, value, least in options)
-    if out is None:
-        each = zip(size, kernel, strides, pads, dilates, strict=True)
-        out = tuple(output_size(d, k, s, 2 * p, r, bool(cover_all)) for d, k, s, p, r in each)
-    window = Window(size, kernel, strides, pads, pads, dilates, out)
+    window = sliding(size, kernel, strides, pads, pads, dilates, "cover_all" if cover_all else "floor")
+    window = window if out is None else replace(window, out=out)
     window.check(where)
     return window
 

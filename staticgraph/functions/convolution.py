@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from staticgraph.errors import ShapeError
+from staticgraph.forms.windows import reach
 from staticgraph.functions.checks import Operand, PerAxis, check_image, floats, listed, make_window, per_axis, whole
 from staticgraph.functions.products import biased, weight
 from staticgraph.ir.sizes import as_shape, below, differ
@@ -114,8 +115,7 @@ def _deconvolve(
     stride, dilate = per_axis(where, "stride", stride, ndim, 1), per_axis(where, "dilate", dilate, ndim, 1)
     pad = per_axis(where, "pad", pad, ndim, 0)
     if outsize is None:
-        each = zip(x.shape[2:], kernel, stride, pad, dilate, strict=True)
-        outsize = [s * (d - 1) + r * (k - 1) + 1 - 2 * p for d, k, s, p, r in each]
+        outsize = [span - 2 * p for span, p in zip(reach(x.shape[2:], kernel, stride, dilate), pad, strict=True)]
     size = as_shape(listed(outsize, ndim), where)
     if len(size) != ndim:
         raise ShapeError(f"{where}: got outsize={outsize!r}, expected {ndim} sizes, one for each spatial axis")
@@ -309,13 +309,13 @@ def shift(x: Operand, ksize: PerAxis = 3, dilate: PerAxis = 1) -> Tensor:
         )
     offsets = [((i - height // 2) * steps[0], (j - width // 2) * steps[1]) for i in range(height) for j in range(width)]
     offsets[groups // 2], offsets[-1] = offsets[-1], (0, 0)
-    reach = [max(abs(offset[axis]) for offset in offsets) for axis in range(2)]
-    padded = pad(x, (0, 0, *reach), (*x.shape[:2], x.shape[2] + 2 * reach[0], x.shape[3] + 2 * reach[1]))
+    margin = [max(abs(offset[axis]) for offset in offsets) for axis in range(2)]
+    padded = pad(x, (0, 0, *margin), (*x.shape[:2], x.shape[2] + 2 * margin[0], x.shape[3] + 2 * margin[1]))
     size = x.shape[1] // groups
     parts = zip(split(padded, 1, [size] * (groups - 1) + [x.shape[1] - size * (groups - 1)]), offsets, strict=True)
     return Concat(1)(
         *(
-            narrow(narrow(part, 2, reach[0] - down, x.shape[2]), 3, reach[1] - across, x.shape[3])
+            narrow(narrow(part, 2, margin[0] - down, x.shape[2]), 3, margin[1] - across, x.shape[3])
             for part, (down, across) in parts
         )
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.forms.arithmetic import root
 from staticgraph.functions import reduction
 from staticgraph.functions.checks import Operand, choice, floats, integers, number, widened, within
 from staticgraph.functions.linalg import eye
@@ -117,7 +118,7 @@ def contrastive(x0: Operand, x1: Operand, y: Operand, margin: float = 1, reduce:
     def formula(gap: Tensor) -> Tensor:
         square = reduction.sum(_matrix(name, gap) * gap, 1)
         alike = cast(expect(as_tensor(y, name), square.shape, f"{name}: y"), gap.dtype)
-        short = apply("relu", within(name, "margin", margin, 0) - reduction.root(square, 2))
+        short = apply("relu", within(name, "margin", margin, 0) - root(square, 2))
         return reduced(name, 0.5 * (alike * square + (1 - alike) * short * short), reduce)
 
     return of_difference(name, formula, x0, x1)

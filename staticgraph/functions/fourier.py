@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from staticgraph.errors import DTypeError, ShapeError
+from staticgraph.forms.arithmetic import quotient_and_remainder
 from staticgraph.functions.checks import Operand
 from staticgraph.ir.dtypes import FLOAT64, DType
 from staticgraph.ir.sizes import Dim, Shape
@@ -46,7 +47,7 @@ class _Complex(NamedTuple):
 
 def _roots(powers: Tensor, order: Dim, dtype: DType) -> _Complex:
     """``exp(-2 pi i * powers / order)``."""
-    angles = cast(powers - apply("floor_divide", powers, order) * order, FLOAT64) * (-2 * math.pi) / order
+    angles = cast(quotient_and_remainder(powers, order)[1], FLOAT64) * (-2 * math.pi) / order
     return _Complex(cast(apply("cos", angles), dtype), cast(apply("sin", angles), dtype))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from staticgraph.forms.indexing import from_either_end, in_range
 from staticgraph.functions.checks import Operand, floats, integers, one_axis, whole
 from staticgraph.functions.strided import cells_of
 from staticgraph.ir.dtypes import BOOL, INT64, refuse_masked
@@ -15,7 +16,7 @@ from staticgraph.ir.tensor import Cells, Tensor
 from staticgraph.ops.broadcast import common_shape
 from staticgraph.ops.cast import cast, expect
 from staticgraph.ops.elementwise import ANY, apply, same_dtype, where
-from staticgraph.ops.indexing import CheckIndex, Put, Take, take
+from staticgraph.ops.indexing import Put, Take, take
 from staticgraph.ops.leaves import Constant, Iota, as_tensor, constant
 from staticgraph.ops.shaping import Reshape, ints, reshape, resized, transpose
 from staticgraph.ops.slicing import Slice
@@ -142,19 +143,6 @@ def get_item(x: Operand, slices: Any) -> Tensor:
     return Reshape(sizes, seen_as=Cells(sizes, tuple(stride for _, stride in kept), offset))(y)
 
 
-def _checked(index: Tensor, low: Dim, high: Dim, what: str) -> Tensor:
-    check = CheckIndex(low, high, what)
-    if isinstance(index.op, Constant) and is_static((low, high)):
-        return constant(check.reference(index.op.reference()))
-    return check(index)
-
-
-def from_either_end(index: Tensor, size: Dim, what: str) -> Tensor:
-    """Checked, and counted from the front, as int64."""
-    index = cast(_checked(index, -size, size, what), INT64)
-    return where(index < 0, index + size, index)
-
-
 def _take(x: Tensor, arrays: dict[int, Tensor], together: bool) -> Tensor:
     """The indexed axes' result stands where they stood if they stood together, else first."""
     shape = common_shape("get_item", [index.shape for index in arrays.values()])
@@ -175,7 +163,7 @@ def run_from(name: str, start: Any, count: Dim, size: Dim) -> Tensor:
     first = reshape(expect(first, (1,) * first.ndim, f"{name}: start"), ())
     if below(count, 0) or below(size, count):
         raise ShapeError(f"{name}: got {count} elements, expected from 0 to the {size} that there is room for")
-    return _checked(cast(first, INT64), 0, size - count + 1, f"{name}: start") + Iota((count,), INT64)()
+    return in_range(cast(first, INT64), 0, size - count + 1, f"{name}: start") + Iota((count,), INT64)()
 
 
 def slice_at(x: Operand, start: Any, size: Dim, axis: int = 0) -> Tensor:
@@ -219,7 +207,7 @@ def embed_id(x: Operand, W: Operand, ignore_label: int | None = None) -> Tensor:
     if table.ndim != 2:
         raise ShapeError(f"embed_id: got W of shape {table.shape}, expected (vocabulary, size)")
     if ignore_label is None:
-        return Take()(table, _checked(ids, 0, table.shape[0], "embed_id: id"))
+        return Take()(table, in_range(ids, 0, table.shape[0], "embed_id: id"))
     counted = apply("not_equal", ids, whole("embed_id", "ignore_label", ignore_label))
-    rows = Take()(table, _checked(where(counted, ids, 0), 0, table.shape[0], "embed_id: id"))
+    rows = Take()(table, in_range(where(counted, ids, 0), 0, table.shape[0], "embed_id: id"))
     return where(reshape(counted, (*ids.shape, 1)), rows, 0)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
 from typing import Any
 
 import numpy as np
 
 from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.forms.pooling import average_pool, max_pool, max_pool_offsets, spread_over_windows
 from staticgraph.functions.checks import (
     Operand,
     PerAxis,
@@ -20,14 +19,12 @@ from staticgraph.functions.checks import (
     make_window,
     per_axis,
 )
-from staticgraph.ir.dtypes import INT32, INT64
+from staticgraph.ir.dtypes import INT32
 from staticgraph.ir.sizes import as_shape, product
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.broadcast import broadcast, full
-from staticgraph.ops.cast import cast, expect, widen
+from staticgraph.ops.cast import cast, expect
 from staticgraph.ops.indexing import CheckIndex
-from staticgraph.ops.patches import Col2im
-from staticgraph.ops.pooling import MaxPooling, PoolChoice, SumPooling, unpool
+from staticgraph.ops.pooling import unpool
 from staticgraph.ops.shaping import reshape
 from staticgraph.ops.slicing import Concat
 from staticgraph.ops.window import Window
@@ -59,8 +56,8 @@ def _prepare(
 
 
 def _maxima(x: Tensor, window: Window, return_indices: bool) -> Tensor | tuple[Tensor, Tensor]:
-    y = MaxPooling(window)(x)
-    return (y, cast(PoolChoice(window)(x), INT64)) if return_indices else y
+    y = max_pool(x, window)
+    return (y, max_pool_offsets(x, window)) if return_indices else y
 
 
 def max_pooling_2d(
@@ -98,19 +95,13 @@ def max_pooling_nd(
     return _maxima(*_prepare("max_pooling_nd", None, x, ksize, stride, pad, cover_all), return_indices)
 
 
-def average_over(x: Tensor, window: Window, count_padding: bool) -> Tensor:
-    wide, pool = widen(x), SumPooling(window)
-    count = window.taps if count_padding else pool(full((1, 1, *window.size), 1, wide.dtype))
-    return cast(pool(wide) / count, x.dtype)
-
-
 def average_pooling_2d(x: Operand, ksize: PerAxis, stride: PerAxis | None = None, pad: PerAxis = 0) -> Tensor:
     """The mean of each window of ``(n, c, h, w)``, as ``(n, c, oh, ow)``. Padding counts in the divisor.
 
     >>> run(F.average_pooling_2d([[[[1.0, 2.0], [3.0, 4.0]]]], 2))
     [[[[2.5]]]]
     """
-    return average_over(*_prepare("average_pooling_2d", 2, x, ksize, stride, pad, False), True)
+    return average_pool(*_prepare("average_pooling_2d", 2, x, ksize, stride, pad, False), True)
 
 
 def average_pooling_nd(
@@ -135,7 +126,7 @@ def _averages(
 ) -> Tensor:
     if pad_value not in (0, None):
         raise ArgumentError(f"{where}: got pad_value={pad_value!r}, expected 0 or None")
-    return average_over(*_prepare(where, spatial, x, ksize, stride, pad, False), pad_value is not None)
+    return average_pool(*_prepare(where, spatial, x, ksize, stride, pad, False), pad_value is not None)
 
 
 def max_pooling_1d(
@@ -235,21 +226,6 @@ def _spread(
     return x, make_window(f"{where}: outsize", size, ksize, stride, pad, out=x.shape[2:])
 
 
-def _unpooled(x: Tensor, window: Window) -> Tensor:
-    if (
-        window.kernel == window.stride
-        and not any(window.pad)
-        and window.size == tuple(map(operator.mul, window.out, window.kernel))
-    ):
-        apart, repeated = (
-            (*x.shape[:2], *itertools.chain(*zip(window.out, times, strict=True)))
-            for times in ((1,) * window.ndim, window.kernel)
-        )
-        return reshape(broadcast(reshape(x, apart), repeated), x.shape[:2] + window.size)
-    spread = reshape(x, x.shape[:2] + (1,) * window.ndim + window.out)
-    return Col2im(window)(broadcast(spread, x.shape[:2] + window.kernel + window.out))
-
-
 def unpooling_nd(
     x: Operand,
     ksize: PerAxis,
@@ -265,7 +241,7 @@ def unpooling_nd(
     >>> run(F.unpooling_nd([[[1.0, 2.0]]], 2, cover_all=False))
     [[[1.0, 1.0, 2.0, 2.0]]]
     """
-    return _unpooled(*_spread("unpooling_nd", None, x, ksize, stride, pad, outsize, cover_all))
+    return spread_over_windows(*_spread("unpooling_nd", None, x, ksize, stride, pad, outsize, cover_all))
 
 
 def unpooling_1d(
@@ -281,7 +257,7 @@ def unpooling_1d(
     >>> F.unpooling_1d(np.ones((1, 1, 2)), 2, cover_all=False).shape
     (1, 1, 4)
     """
-    return _unpooled(*_spread("unpooling_1d", 1, x, ksize, stride, pad, outsize, cover_all))
+    return spread_over_windows(*_spread("unpooling_1d", 1, x, ksize, stride, pad, outsize, cover_all))
 
 
 def unpooling_2d(
@@ -297,7 +273,7 @@ def unpooling_2d(
     >>> F.unpooling_2d(np.ones((1, 1, 2, 2)), 2, cover_all=False).shape
     (1, 1, 4, 4)
     """
-    return _unpooled(*_spread("unpooling_2d", 2, x, ksize, stride, pad, outsize, cover_all))
+    return spread_over_windows(*_spread("unpooling_2d", 2, x, ksize, stride, pad, outsize, cover_all))
 
 
 def unpooling_3d(
@@ -313,7 +289,7 @@ def unpooling_3d(
     >>> F.unpooling_3d(np.ones((1, 1, 2, 2, 2)), 2, cover_all=False).shape
     (1, 1, 4, 4, 4)
     """
-    return _unpooled(*_spread("unpooling_3d", 3, x, ksize, stride, pad, outsize, cover_all))
+    return spread_over_windows(*_spread("unpooling_3d", 3, x, ksize, stride, pad, outsize, cover_all))
 
 
 def upsampling_2d(

@@ -7,13 +7,14 @@ import math
 from typing import Any
 
 from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.forms.arithmetic import root
 from staticgraph.functions.checks import Axes, Operand, floats, fresh, number, one_axis, some_axes, whole, widened
 from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.sizes import as_shape, larger
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Reduce, Sum, SumTo, broadcast, full
 from staticgraph.ops.cast import cast, expect, widen
-from staticgraph.ops.elementwise import NUMBERS, apply, same_dtype, where
+from staticgraph.ops.elementwise import NUMBERS, same_dtype, where
 from staticgraph.ops.recurrence import Accumulate
 from staticgraph.ops.reductions import Argmax, Max, Mean, Min, extent
 from staticgraph.ops.shaping import Ints, reshape, resized
@@ -156,15 +157,6 @@ def std(x: Operand, axis: Axes = None, ddof: int = 0, keepdims: bool = False) ->
     2.0
     """
     return widened("std", lambda x: root(var(x, axis, ddof, keepdims), 2), x)
-
-
-def root(x: Tensor, p: float) -> Tensor:
-    """``x ** (1 / p)``, with a gradient of 0 at 0 as a norm has."""
-    if p == 1:
-        return x
-    is_zero = apply("equal", x, 0)
-    safe = where(is_zero, 1, x)
-    return where(is_zero, 0, apply("sqrt", safe) if p == 2 else safe ** (1 / p))
 
 
 def norm(x: Operand, p: float = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:

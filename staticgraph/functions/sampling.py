@@ -7,25 +7,24 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 from staticgraph.errors import ArgumentError, ShapeError
-from staticgraph.functions.arrangement import repeat
+from staticgraph.forms.resizing import Stretch, interpolate_as_pytorch, nearest_inside, resize_nearest, weight_at
 from staticgraph.functions.checks import Operand, PerAxis, check_image, choice, floats, fresh, listed, make_window
 from staticgraph.functions.products import biased, weight
-from staticgraph.ir.dtypes import FLOAT64, INT64, DType
+from staticgraph.ir.dtypes import FLOAT64, DType
 from staticgraph.ir.sizes import Dim, Shape, as_shape, below, is_static, larger, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
 from staticgraph.ops.cast import StopGradient, cast, expect, widen
 from staticgraph.ops.einsum import einsum
 from staticgraph.ops.elementwise import apply, where
-from staticgraph.ops.indexing import Take, take
-from staticgraph.ops.leaves import Iota, positions
-from staticgraph.ops.shaping import along, move_axis, reshape
+from staticgraph.ops.indexing import Take
+from staticgraph.ops.leaves import positions
+from staticgraph.ops.shaping import move_axis, reshape
 from staticgraph.ops.slicing import Concat
 
 __all__ = [
@@ -38,37 +37,6 @@ __all__ = [
 ]
 
 MODES = ("nearest", "linear", "cubic")
-
-
-def nearest_inside(place: Tensor, size: Dim) -> Tensor:
-    """Of whole places. NaN goes to 0, so the index is always in range."""
-    return cast(where(place > 0, apply("minimum", place, size - 1), 0), INT64)
-
-
-def _kernel(distance: Tensor, cubic: float | None) -> Tensor:
-    """The weight of an element at a distance: a triangle, or Keys's cubic with this coefficient."""
-    if cubic is None:
-        return apply("relu", 1 - distance)
-    near = ((cubic + 2) * distance - (cubic + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * cubic
-    return where(distance <= 1, near, where(distance < 2, far, 0))
-
-
-def interpolate(
-    x: Tensor, axis: int, place: Tensor, cubic: float | None, shrink: float = 1, inside_only: bool = False
-) -> Tensor:
-    """x at a vector of places along one axis. With ``shrink`` below 1 the kernel widens, against aliasing."""
-    size, reach, base = x.shape[axis], math.ceil((1 if cubic is None else 2) / shrink), apply("floor", place)
-    taps = [base + offset for offset in range(1 - reach, reach + 1)]
-    weights = [_kernel(abs(tap - place) * shrink, cubic) for tap in taps]
-    if inside_only:
-        weights = [where((tap >= 0) & (tap < size), w, 0) for tap, w in zip(taps, weights, strict=True)]
-    total = functools.reduce(Tensor.__add__, weights)
-    terms = (
-        take(x, nearest_inside(tap, size), axis) * along(cast(w / total, x.dtype), axis, x.ndim)
-        for tap, w in zip(taps, weights, strict=True)
-    )
-    return functools.reduce(Tensor.__add__, terms)
 
 
 def resize(x: Operand, size: Any, mode: str = "linear", align_corners: bool = False, antialias: bool = False) -> Tensor:
@@ -87,21 +55,12 @@ def resize(x: Operand, size: Any, mode: str = "linear", align_corners: bool = Fa
     if antialias and not is_static((*sizes, *x.shape[2:])):
         raise ArgumentError(f"resize: got antialias=True from {x.shape[2:]} to {sizes}, expected fixed sizes")
     y = widen(x)
+    transform = "asymmetric" if mode == "nearest" else "align_corners" if align_corners else "half_pixel"
     for axis, new in reversed(list(enumerate(sizes, 2))):
-        old, steps = x.shape[axis], Iota((new,), FLOAT64)()
-        if new == old:
-            continue
-        if mode == "nearest":
-            is_whole = isinstance(factor := new // old, int) and factor * old == new
-            y = (
-                repeat(y, factor, axis)
-                if is_whole
-                else take(y, nearest_inside(apply("floor", steps * old / new), old), axis)
-            )
-            continue
-        place = steps * (old - 1) / larger(new - 1, 1) if align_corners else (steps + 0.5) * old / new - 0.5
-        cubic = None if mode == "linear" else -0.5 if antialias else -0.75
-        y = interpolate(y, axis, place, cubic, min(int(new) / int(old), 1) if antialias else 1, antialias)
+        old = x.shape[axis]
+        if new != old:
+            stretch = Stretch(axis, old, new, (new, old), transform)
+            y = resize_nearest(y, stretch) if mode == "nearest" else interpolate_as_pytorch(y, stretch, mode, antialias)
     return fresh(cast(y, x.dtype), x)
 
 
@@ -133,7 +92,7 @@ def _taps(place: Tensor, size: Dim, mode: str, padding: str, corners: bool) -> l
         distance = place - tap if offset <= 0 else tap - place  # Not abs, which has no slope on a pixel's centre.
         is_zero = ((tap < 0) | (tap >= size)) & (padding == "zeros")
         distance = where(is_zero, 0, distance)
-        w = one if mode == "nearest" else 1 - distance if mode == "linear" else _kernel(distance, -0.75)
+        w = one if mode == "nearest" else 1 - distance if mode == "linear" else weight_at(distance, -0.75)
         tap = apply("rint", _reflected(tap, size, corners)) if padding == "reflection" else tap
         taps.append((nearest_inside(tap, size), where(is_zero, 0, w), is_zero))
     return taps

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from staticgraph.errors import ShapeError
+from staticgraph.forms.indexing import from_either_end
 from staticgraph.functions.checks import Operand, floats, integers, one_axis, whole
-from staticgraph.functions.indexing import from_either_end, get_item
+from staticgraph.functions.indexing import get_item
 from staticgraph.ir.dtypes import INT64, as_dtype
 from staticgraph.ir.sizes import Dim, as_dim, larger, smaller
 from staticgraph.ir.tensor import Tensor

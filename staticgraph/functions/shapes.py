@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ArgumentError, ShapeError
+from staticgraph.forms.padding import pad_with_elements, pad_with_value
 from staticgraph.functions.checks import Axes, Operand, choice, fresh, listed, one_axis, several, some_axes, whole
 from staticgraph.functions.indexing import slice_bounds
 from staticgraph.functions.strided import cells_of
 from staticgraph.ir.dtypes import INT64, as_array, as_dtype
-from staticgraph.ir.sizes import Dim, as_dim, as_shape, below, differ, is_many, larger, positive, product, row_major
+from staticgraph.ir.sizes import as_dim, as_shape, below, differ, is_many, larger, positive, product, row_major
 from staticgraph.ir.tensor import Cells, Tensor
-from staticgraph.ops.broadcast import Broadcast, broadcast
+from staticgraph.ops.broadcast import Broadcast
 from staticgraph.ops.cast import cast, expect
-from staticgraph.ops.elementwise import apply, where
-from staticgraph.ops.indexing import take
 from staticgraph.ops.leaves import Iota, as_tensor, constant
 from staticgraph.ops.shaping import Reshape, Transpose, resized
-from staticgraph.ops.slicing import Concat, Pad, Slice, narrow, split
+from staticgraph.ops.slicing import Concat, Slice, narrow, split
 
 __all__ = [
     "arange",
@@ -204,35 +203,7 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: flo
         raise problem from None
     if widths.size and (widths.dtype.kind not in "iu" or widths.min() < 0):
         raise problem
+    before, after = (tuple(side) for side in widths.T.tolist())
     if choice("pad", "mode", mode, ("constant", "edge", "reflect", "wrap")) != "constant":
-        y = x
-        for axis, (before, after) in enumerate(widths.tolist()):
-            y = extend(y, axis, before, after, mode)
-        return fresh(y, x)
-    shape = tuple(size + int(width.sum()) for size, width in zip(x.shape, widths, strict=True))
-    fill = constant(as_array(constant_values, "pad", x.dtype))
-    return fresh(x, x) if shape == x.shape else Pad(tuple(map(int, widths[:, 0])), (1,) * x.ndim, shape)(x, fill)
-
-
-def extend(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tensor:
-    """``numpy.pad`` along one axis with the tensor's own elements."""
-    size = x.shape[axis]
-    if before == after == 0:
-        return x
-    if size == 0:
-        raise ShapeError(f"pad: got shape {x.shape}, expected an element to repeat on axis {axis}")
-    if mode == "edge":
-        first = broadcast(narrow(x, axis, 0, 1), resized(x.shape, axis, before))
-        last = broadcast(narrow(x, axis, size - 1, 1), resized(x.shape, axis, after))
-    elif below(size - 1, before) or below(size - 1, after):  # More than once around.
-        period, index = (
-            size if mode == "wrap" else larger(2 * size - 2, 1),
-            Iota((before + size + after,), INT64)() - before,
-        )
-        index = index - apply("floor_divide", index, period) * period
-        return take(x, where(index < size, index, period - index), axis)
-    elif mode == "wrap":
-        first, last = narrow(x, axis, size - before, before), narrow(x, axis, 0, after)
-    else:
-        first, last = flip(narrow(x, axis, 1, before), axis), flip(narrow(x, axis, size - 1 - after, after), axis)
-    return Concat(axis)(first, x, last)
+        return fresh(pad_with_elements(x, before, after, mode), x)
+    return fresh(pad_with_value(x, before, after, constant(as_array(constant_values, "pad", x.dtype))), x)

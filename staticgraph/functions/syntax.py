@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from staticgraph.functions import reduction
-from staticgraph.functions.arithmetic import cast
+from staticgraph.functions.arithmetic import cast, floor_divide, remainder
 from staticgraph.functions.indexing import get_item
 from staticgraph.functions.products import matmul
 from staticgraph.functions.shapes import reshape, transpose
@@ -17,8 +17,10 @@ SYNTAX: dict[str, Callable[..., Tensor]] = {
     **{name: functools.partial(apply, name) for name in RULES},
     **{function.__name__: function for function in (reduction.sum, reduction.mean, reduction.max, reduction.min)},
     "cast": cast,
+    "floor_divide": floor_divide,
     "get_item": get_item,
     "matmul": matmul,
+    "remainder": remainder,
     "reshape": reshape,
     "transpose": transpose,
 }

@@ -48,6 +48,15 @@ class WithGradient(Op):
         return [None, gradients] if isinstance(gradients, Tensor) else [None, *gradients]
 
 
+def _passed_on(gy: Tensor, y: Tensor, surrogate: Tensor) -> Tensor:
+    return gy
+
+
+def with_gradient_of(label: str, value: Tensor, surrogate: Tensor) -> Tensor:
+    """``value``, whose gradient goes to a ``surrogate`` of the same shape. Only gradients need that computed."""
+    return WithGradient(label, _passed_on)(value, surrogate)
+
+
 @dataclass(frozen=True)
 class Polynomial(Op):
     """Of float32 or float64, by Horner's rule. The constant term is first."""

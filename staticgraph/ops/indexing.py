@@ -9,11 +9,10 @@ import numpy as np
 
 from staticgraph.errors import BoundsError
 from staticgraph.ir.dtypes import FLOAT64, Array
-from staticgraph.ir.sizes import Dim, row_major
+from staticgraph.ir.sizes import Dim, Shape, row_major
 from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
-from staticgraph.ops.elementwise import apply
 from staticgraph.ops.leaves import positions
 from staticgraph.ops.shaping import move_axis, reshape, transpose
 
@@ -42,11 +41,6 @@ class CheckIndex(Op):
 
     def refusal(self, index: int) -> BoundsError:
         return BoundsError(f"{self.what} {index} is out of range, expected at least {self.low} and below {self.high}")
-
-
-def checked_divisor(x: Tensor) -> Tensor:
-    """Integers have no infinity, so a call that divides one by zero is refused."""
-    return x * CheckIndex(1, 2, "integer division by zero: the divisor")(cast(apply("not_equal", x, 0), x.dtype))
 
 
 @dataclass(frozen=True)
@@ -160,13 +154,18 @@ def take(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return transpose(y, [*range(index.ndim, index.ndim + axis), *range(index.ndim), *range(index.ndim + axis, y.ndim)])
 
 
-def take_each(x: Tensor, index: Tensor, axis: int) -> Tensor:
-    """``numpy.take_along_axis`` in the shape of ``index``, which is int64, in range and not negative."""
-    place = index * row_major(x.shape)[axis]
-    for other, (size, stride) in enumerate(zip(x.shape, row_major(x.shape), strict=True)):
+def flat_places(shape: Shape, index: Tensor, axis: int) -> Tensor:
+    """The row-major places in ``shape`` of the elements that ``take_each`` reads."""
+    place = index * row_major(shape)[axis]
+    for other, (size, stride) in enumerate(zip(shape, row_major(shape), strict=True)):
         if other != axis and size != 1:
             place = place + positions(index.shape, other) * stride
-    return Take()(reshape(x, (x.size,)), place)
+    return place
+
+
+def take_each(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """``numpy.take_along_axis`` in the shape of ``index``, which is int64, in range and not negative."""
+    return Take()(reshape(x, (x.size,)), flat_places(x.shape, index, axis))
 
 
 def scatter_add(x: Tensor, index: Tensor, rows: Dim) -> Tensor:

@@ -329,6 +329,16 @@ def test_integer_division_of_sizes_rounds_towards_zero():
     assert [len(function(normal(size))[0]) for size in (2, 6, 8)] == [6, 5, 4]
 
 
+@pytest.mark.parametrize(
+    ("operator", "number", "expected"),
+    [("BitwiseAnd", -4, [4, 12]), ("BitwiseOr", 2, [6, 15]), ("BitwiseXor", 5, [3, 8]), ("Pow", 2, [36, 169])],
+)
+def test_bits_and_powers_of_a_free_size_give_a_shape(operator, number, expected):
+    nodes = f"h = Shape(x)  n = {operator}(h, number)  y = Expand(one, n)"
+    function = compiled(sg.import_onnx(parse("float[h] x", nodes, number=[number], one=1.0)))
+    assert [len(function(normal(size))[0]) for size in (6, 13)] == expected
+
+
 def test_an_index_out_of_range_is_refused_when_it_runs(backend):
     function = compiled(sg.import_onnx(parse("int64[n] i", "y = Gather(table, i)", table=normal(3, 2))), backend)
     with pytest.raises(sg.BoundsError, match="index 3"):

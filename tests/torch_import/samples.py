@@ -1,4 +1,4 @@
-"""Checks a sample of PyTorch's own test suite through ``sg.from_torch``: its values, and its gradients."""
+"""Checks a formula, or a sample of PyTorch's own test suite, through ``sg.from_torch``: values and gradients."""
 
 import random
 import warnings
@@ -12,6 +12,31 @@ from torch.utils import _pytree as tree
 import staticgraph as sg
 
 PLAIN = (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
+
+
+class Formula(torch.nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula = formula
+
+    def forward(self, x):
+        return self.formula(x)
+
+
+def assert_agrees(formula, x, backends=("numpy",), example=None):
+    """``formula`` gives a list. With an ``example`` to trace it on, the sizes in which that differs are free."""
+    x, example = x.detach().requires_grad_(x.is_floating_point()), x if example is None else example
+    free = {axis: torch.export.Dim.DYNAMIC for axis in range(x.ndim) if x.shape[axis] != example.shape[axis]}
+    model, expected = sg.from_torch(Formula(formula), example, dynamic_shapes=[free] if free else None), formula(x)
+    ys = model(*model.inputs)
+    for y, want in list(zip(ys, expected, strict=True)):
+        if want.requires_grad:
+            seed = torch.randn_like(want)
+            ys.append(sg.grad(y, model.inputs[0], seed.numpy()))
+            expected += torch.autograd.grad(want, x, seed, retain_graph=True)
+    for backend in backends:
+        results = sg.compile(model.inputs, ys, backend=backend)(x.detach())
+        torch.testing.assert_close([torch.from_numpy(result) for result in results], list(expected))
 
 
 class Sample(torch.nn.Module):

@@ -11,18 +11,10 @@ from onnx import helper
 
 import staticgraph as sg
 import staticgraph.functions as F
+from tests.torch_import.samples import Formula, assert_agrees
 
 nn, T = torch.nn, torch.nn.functional
 IDS = torch.tensor([[2, 0, 2], [1, 3, 0]])
-
-
-class Formula(nn.Module):
-    def __init__(self, formula):
-        super().__init__()
-        self.formula = formula
-
-    def forward(self, x):
-        return self.formula(x)
 
 
 def written_in_place(x):
@@ -116,17 +108,7 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_operators(family):
     torch.manual_seed(0)
-    x = torch.randn(2, 4, 5, 6, dtype=torch.float64, requires_grad=True)
-    model, expected = sg.from_torch(Formula(FAMILIES[family]), x), FAMILIES[family](x)
-    ys = model(*model.inputs)
-    for y, want in list(zip(ys, expected)):
-        if want.requires_grad:
-            seed = torch.randn_like(want)
-            ys.append(sg.grad(y, model.inputs[0], seed.numpy()))
-            expected += torch.autograd.grad(want, x, seed, retain_graph=True)
-    for backend in ("numpy", "native"):
-        results = sg.compile(model.inputs, ys, backend=backend)(x.detach())
-        torch.testing.assert_close([torch.from_numpy(result) for result in results], list(expected))
+    assert_agrees(FAMILIES[family], torch.randn(2, 4, 5, 6, dtype=torch.float64), ("numpy", "native"))
 
 
 def test_names_ties_modes_and_free_sizes():

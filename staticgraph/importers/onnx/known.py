@@ -94,6 +94,7 @@ class Knowledge:
             "negative": Ratio.__neg__,
             "divide": self.divide,
             "floor_divide": lambda a, b: Ratio(a.top // b.top),
+            "bitwise_and": _common_bits,
             "floor": lambda x: Ratio(x.floor()),
             "maximum": self._maximum,
             "minimum": lambda a, b: -self._maximum(-a, -b),
@@ -206,6 +207,16 @@ class Knowledge:
         if kind == "f" or x.bottom == 1:
             return x
         return Ratio(self._maximum(x, ZERO).floor() - self._maximum(-x, ZERO).floor())
+
+
+def _common_bits(a: Ratio, b: Ratio) -> Ratio:
+    """Of a size and a fixed mask, as in rounding a size down to a multiple of 8."""
+    size, mask = (a.top, b.top) if isinstance(b.top, int) else (b.top, a.top)
+    if isinstance(mask, Size):
+        raise NotKnown(FREE_SIZE)
+    if mask < 0:
+        return Ratio(size) - _common_bits(Ratio(size), Ratio(~mask))
+    return Ratio(sum(size // 2**bit % 2 * 2**bit for bit in range(mask.bit_length()) if mask >> bit & 1))
 
 
 def _obstacle(node: Tensor) -> str | None:

@@ -10,25 +10,22 @@ import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import DTypeError
+from staticgraph.forms import arithmetic, integers
 from staticgraph.importers.onnx.call import Call, Converter, numeric, plain
 from staticgraph.importers.onnx.files import element_type
 from staticgraph.importers.onnx.hashes import HASH
-from staticgraph.importers.onnx.operators import integers
 from staticgraph.importers.onnx.operators.draws import is_dropout_mask
 from staticgraph.importers.onnx.operators.gradients import bare, guarded
-from staticgraph.ir.dtypes import FLOAT64, INT32, INT64, is_float
+from staticgraph.ir.dtypes import FLOAT64, INT32, INT64, Array, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Broadcast, Sum, full, sum_over
 from staticgraph.ops.cast import Cast, cast, widen
 from staticgraph.ops.elementwise import ANY, apply, is_function, same_dtype, where
 from staticgraph.ops.formulas import WithGradient
-from staticgraph.ops.indexing import Take, checked_divisor
 from staticgraph.ops.leaves import constant
 from staticgraph.ops.reductions import Max
 from staticgraph.ops.shaping import Ints, reshape
 from staticgraph.ops.softmax import Softmax
-
-POWERS_OF_TWO = np.left_shift(1, np.arange(64, dtype=INT64))  # The last one is negative, as the sign bit counts.
 
 
 def _arithmetic(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -52,23 +49,12 @@ def _comparison(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
     return lambda call, a, b: function(numeric(bare(a)), numeric(bare(b)))
 
 
-def _floor_divide(a: Tensor, b: Tensor | int) -> Tensor:
-    return apply("floor_divide", a, b)
-
-
-def _divide(a: Tensor, b: Tensor) -> Tensor:
-    if is_float(a.dtype):
-        return a / b
-    quotient = _floor_divide(a, b)
-    return where(F.not_equal(a < 0, b < 0) & F.not_equal(quotient * b, a), quotient + 1, quotient)
-
-
 def _divisor(call: Call, b: Tensor) -> Tensor:
     """One that may be an integer zero is checked. Arithmetic on shapes stays bare, so that it stays known."""
     if is_float(b.dtype):
         return b
     may_be_zero = call.known.follows_data(b) if (values := call.if_known(b)) is None else not values.all()
-    return cast(checked_divisor(numeric(b)), b.dtype) if may_be_zero else b
+    return cast(arithmetic.checked_divisor(numeric(b)), b.dtype) if may_be_zero else b
 
 
 def _quotient(call: Call, a: Tensor, b: Tensor) -> Tensor:
@@ -76,23 +62,19 @@ def _quotient(call: Call, a: Tensor, b: Tensor) -> Tensor:
         return full(a.shape, 1, a.dtype)
     if is_float(b.dtype) and call.known.follows_data(b):  # A plain scale stays bare, so that attention is recognized.
         a, b = guarded(a, b), guarded(b, b)
-    return _arithmetic(_divide)(call, a, _divisor(call, b))
+    divide = F.divide if is_float(a.dtype) else arithmetic.truncated_divide
+    return _arithmetic(divide)(call, a, _divisor(call, b))
 
 
 def _mod(call: Call, dividend: Tensor, divisor: Tensor) -> Tensor:
-    a, b = numeric(dividend), numeric(_divisor(call, divisor))
-    if not is_float(a.dtype):
-        return cast(a - (_divide(a, b) if call["fmod"] else _floor_divide(a, b)) * b, dividend.dtype)
-    rest = F.fmod(widen(a), widen(b))
-    if not call["fmod"]:
-        rest = where(F.not_equal(rest, 0) & F.not_equal(rest < 0, b < 0), rest + widen(b), rest)
-    return cast(rest, dividend.dtype)
+    remainder = arithmetic.truncated_remainder if call["fmod"] else arithmetic.remainder
+    return cast(remainder(widen(numeric(dividend)), widen(numeric(_divisor(call, divisor)))), dividend.dtype)
 
 
 def _power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
-    if not is_float(x.dtype):
-        return cast(_power_of_integers(cast(x, INT64), exponent), x.dtype)
     known = call.if_known(exponent)
+    if not is_float(x.dtype):
+        return cast(_power_of_integers(cast(x, INT64), exponent, known), x.dtype)
     if is_float(exponent.dtype) and (known is None or ((known < 1) & (known != 0)).any()):
         x = guarded(x, where(exponent < 1, x, 1))
     with np.errstate(all="ignore"):
@@ -104,12 +86,13 @@ def _power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
         return cast(wide ** cast(exponent, FLOAT64), x.dtype)
     # An odd exponent may round to an even float, so its last unit is a factor of its own.
     whole = cast(exponent, INT64)
-    unit = integers.divided(whole, 2)[1] * apply("sign", whole)
+    unit = whole % 2 * apply("sign", whole)
     return cast(wide ** cast(whole - unit, FLOAT64) * wide ** cast(unit, FLOAT64), x.dtype)
 
 
-def _power_of_integers(x: Tensor, exponent: Tensor) -> Tensor:
-    whole = cast(exponent, INT64)
+def _power_of_integers(x: Tensor, exponent: Tensor, known: Array | None) -> Tensor:
+    with np.errstate(all="ignore"):
+        whole = cast(exponent, INT64) if known is None else constant(known.astype(INT64))
     if not is_float(exponent.dtype):
         return integers.power(x, whole)
     y = cast(x, FLOAT64) ** cast(exponent, FLOAT64)
@@ -132,31 +115,11 @@ def _is_inf(call: Call, x: Tensor) -> Tensor:
     return (above & bool(call["detect_positive"])) | (below & bool(call["detect_negative"]))
 
 
-def _bitwise(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
-    """There is no primitive for bits, so each is worked out by itself along a new last axis."""
-
-    def convert(call: Call, a: Tensor, b: Tensor) -> Tensor:
-        powers = POWERS_OF_TWO[: 8 * a.dtype.itemsize]
-
-        def bits(x: Tensor) -> Tensor:
-            wide = reshape(cast(x, INT64), (*x.shape, 1))
-            shifted = where(powers < 0, cast(wide < 0, INT64), _floor_divide(wide, constant(np.maximum(powers, 1))))
-            return F.not_equal(shifted, _floor_divide(shifted, 2) * 2)
-
-        return cast(F.sum(where(function(bits(a), bits(b)), powers, 0), -1), a.dtype)
-
-    return convert
-
-
 def _bit_shift(call: Call, x: Tensor, count: Tensor) -> Tensor:
     if x.dtype.kind not in "iu":
         raise DTypeError(f"got {x.dtype}, expected integers")
-    wide, count = cast(x, INT64), cast(count, INT64)
-    inside = (count >= 0) & (count < 8 * x.dtype.itemsize)
-    power = Take()(constant(POWERS_OF_TWO), where(inside, count, 0))
-    if call.choice("direction", ("LEFT", "RIGHT")) == "LEFT":
-        return cast(where(inside, wide * power, 0), x.dtype)
-    return cast(where(inside & (power > 0), _floor_divide(wide, F.maximum(power, 1)), -cast(wide < 0, INT64)), x.dtype)
+    shift = integers.shift_left if call.choice("direction", ("LEFT", "RIGHT")) == "LEFT" else integers.shift_right
+    return cast(shift(cast(x, INT64), cast(count, INT64)), x.dtype)
 
 
 def log_of_sum(weights: Tensor, axes: Ints) -> Tensor:
@@ -217,10 +180,10 @@ CONVERTERS: dict[str, Converter] = {
     "Atan": plain(F.arctan),
     "Atanh": plain(F.arctanh),
     "BitShift": _bit_shift,
-    "BitwiseAnd": _bitwise(lambda a, b: a & b),
-    "BitwiseNot": _arithmetic(lambda x: -1 - x),
-    "BitwiseOr": _bitwise(lambda a, b: a | b),
-    "BitwiseXor": _bitwise(F.not_equal),
+    "BitwiseAnd": _arithmetic(integers.bitwise_and),
+    "BitwiseNot": _arithmetic(integers.bitwise_not),
+    "BitwiseOr": _arithmetic(integers.bitwise_or),
+    "BitwiseXor": _arithmetic(integers.bitwise_xor),
     "Cast": lambda call, x: cast(x, element_type(call["to"])),
     "CastLike": lambda call, x, like: cast(x, like.dtype),
     "Ceil": plain(F.ceil),

@@ -7,22 +7,23 @@ from collections.abc import Sequence
 
 import staticgraph.functions as F
 from staticgraph.errors import ShapeError
+from staticgraph.forms.indexing import from_either_end
+from staticgraph.forms.scatter import scatter_rows
 from staticgraph.functions.checks import integers
-from staticgraph.functions.indexing import from_either_end
-from staticgraph.importers.onnx.call import Call, Converter, fixed, numeric
+from staticgraph.importers.onnx.call import Call, Converter, fixed
 from staticgraph.importers.onnx.known import NotKnown
-from staticgraph.importers.onnx.operators.integers import multilinear
-from staticgraph.ir.dtypes import FLOAT64, INT64, extremes, is_float
+from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.sizes import Dim, Shape, product
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.broadcast import broadcast, full
-from staticgraph.ops.cast import cast, expect, widen
-from staticgraph.ops.elementwise import apply, where
-from staticgraph.ops.indexing import CheckIndex, Take, scatter_add, take
+from staticgraph.ops.broadcast import broadcast
+from staticgraph.ops.cast import cast, expect
+from staticgraph.ops.elementwise import where
+from staticgraph.ops.indexing import CheckIndex, Take, take, take_each
 from staticgraph.ops.leaves import positions
-from staticgraph.ops.reductions import Max, Min
-from staticgraph.ops.shaping import along, reshape, resized
-from staticgraph.ops.slicing import narrow, pad
+from staticgraph.ops.shaping import along, reshape
+
+# Without a reduction ONNX forbids repeated indices. Models do repeat them, and runtimes keep the last.
+REDUCTIONS = {"none": "last", "add": "add", "mean": "mean", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def _checked(index: Tensor, size: Dim) -> Tensor:
@@ -57,8 +58,8 @@ def _element_rows(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return _rows(x.shape, [index if other == axis else positions(index.shape, other) for other in range(x.ndim)])
 
 
-def gather_elements(x: Tensor, index: Tensor, axis: int) -> Tensor:
-    return Take()(_as_rows(x, x.ndim), _element_rows(x, index, axis))
+def _gather_elements(call: Call, x: Tensor, index: Tensor) -> Tensor:
+    return Take()(_as_rows(x, x.ndim), _element_rows(x, index, call.axis(x.ndim)))
 
 
 def _tuple_rows(x: Tensor, index: Tensor, batch_axes: int) -> tuple[Tensor, int]:
@@ -75,52 +76,21 @@ def _gather_nd(call: Call, x: Tensor, index: Tensor) -> Tensor:
     return Take()(_as_rows(x, axes), rows)
 
 
-def _last_updates(rows: Tensor, count: Dim) -> Tensor:
-    """For each of ``count`` rows, the last place in ``rows`` that names it, counted from 1. Without one it is 0."""
-    order = cast(F.argsort(rows), INT64)
-    ranked = Take()(rows, order)
-    following = narrow(pad(ranked, (0,), (rows.size + 1,), -1), 0, 1, rows.size)
-    places = where(F.equal(ranked, following), 0, order + 1)
-    return cast(scatter_add(cast(places, FLOAT64), ranked, count), INT64)
-
-
-def scatter(x: Tensor, axes: int, rows: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+def _scatter(call: Call, x: Tensor, axes: int, rows: Tensor, updates: Tensor) -> Tensor:
     """Combine ``updates`` into the ``rows`` of x, whose first ``axes`` count as one."""
-    old = widen(numeric(_as_rows(x, axes)))
-    new = _as_rows(cast(expect(updates, rows.shape + old.shape[1:], "updates"), old.dtype), rows.ndim)
-    rows, count = cast(reshape(rows, (rows.size,)), INT64), old.shape[0]
-    if rows.size == 0:
-        return x
-    if reduction == "none":  # ONNX forbids repeated indices here. Models do repeat them, and runtimes keep the last.
-        last = _last_updates(rows, count)
-        from_one = pad(new, resized((0,) * new.ndim, 0, 1), resized(new.shape, 0, rows.size + 1))
-        y = where(along(last, 0, old.ndim) > 0, Take()(from_one, last), old)
-    elif reduction in ("add", "mean"):
-        y = old + cast(multilinear(lambda part: scatter_add(part, rows, count), new), old.dtype)
-        if reduction == "mean":
-            hits = cast(along(scatter_add(full(rows.shape, 1, FLOAT64), rows, count), 0, old.ndim), y.dtype) + 1
-            y = y / hits if is_float(y.dtype) else apply("floor_divide", y, hits)
-    else:  # Only sums can be scattered, so each row looks at every update.
-        mine = F.equal(along(positions((count,), 0), 0, old.ndim + 1), along(rows, 1, old.ndim + 1))
-        if reduction == "mul":
-            y = old * F.prod(where(mine, new, 1), 1)
-        else:
-            candidates = F.concat([old[:, None], where(mine, new, extremes(old.dtype)[reduction == "min"])], 1)
-            y = (Max if reduction == "max" else Min)((1,))(candidates)
-    return reshape(cast(y, x.dtype), x.shape)
-
-
-def _reduction(call: Call) -> str:
-    return call.choice("reduction", ("none", "add", "mean", "mul", "max", "min"), "none")
+    reduction = REDUCTIONS[call.choice("reduction", REDUCTIONS, "none")]
+    new = cast(expect(updates, rows.shape + x.shape[axes:], "updates"), x.dtype)
+    y = scatter_rows(_as_rows(x, axes), _as_rows(rows, rows.ndim), _as_rows(new, rows.ndim), reduction)
+    return reshape(y, x.shape)
 
 
 def _scatter_elements(call: Call, x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
-    return scatter(x, x.ndim, _element_rows(x, index, call.axis(x.ndim)), updates, _reduction(call))
+    return _scatter(call, x, x.ndim, _element_rows(x, index, call.axis(x.ndim)), updates)
 
 
 def _scatter_nd(call: Call, x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
     rows, axes = _tuple_rows(x, index, 0)
-    return scatter(x, axes, rows, updates, _reduction(call))
+    return _scatter(call, x, axes, rows, updates)
 
 
 def _compress(call: Call, x: Tensor, condition: Tensor) -> Tensor:
@@ -131,14 +101,14 @@ def _compress(call: Call, x: Tensor, condition: Tensor) -> Tensor:
 def _reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
     time, batch = call.axis(x.ndim, "time_axis"), call.axis(x.ndim, "batch_axis")
     lengths = CheckIndex(0, x.shape[time] + 1, "sequence length")(expect(lengths, (x.shape[batch],), "sequence_lens"))
-    step, length = positions(x.shape, time), along(lengths, batch, x.ndim)
-    return gather_elements(x, broadcast(where(step < length, length - 1 - step, step), x.shape), time)
+    step, length = positions(x.shape, time), along(cast(lengths, INT64), batch, x.ndim)
+    return take_each(x, broadcast(where(step < length, length - 1 - step, step), x.shape), time)
 
 
 CONVERTERS: dict[str, Converter] = {
     "Compress": _compress,
     "Gather": _gather,
-    "GatherElements": lambda call, x, index: gather_elements(x, index, call.axis(x.ndim)),
+    "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "ReverseSequence": _reverse_sequence,
     "Scatter": _scatter_elements,

@@ -6,8 +6,8 @@ import functools
 
 import staticgraph.functions as F
 from staticgraph.errors import ShapeError
+from staticgraph.forms.integers import multilinear
 from staticgraph.importers.onnx.call import Call, Converter, floating, plain
-from staticgraph.importers.onnx.operators.integers import multilinear
 from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast

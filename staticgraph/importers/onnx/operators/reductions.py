@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
-
 import staticgraph.functions as F
+from staticgraph.forms import integers
 from staticgraph.functions.checks import check_image, one_axis
 from staticgraph.importers.onnx.call import Call, Converter, counted, distinct_axes, floating, numeric
-from staticgraph.importers.onnx.operators import integers
 from staticgraph.importers.onnx.operators.gradients import guarded
-from staticgraph.ir.dtypes import BOOL, INT64, DType, is_float
+from staticgraph.ir.dtypes import INT64, extremes, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full, sum_over
 from staticgraph.ops.cast import cast, widen
@@ -23,19 +21,11 @@ from staticgraph.ops.softmax import LogSumExp
 Fold = Callable[[Tensor, Ints], Tensor]  # It keeps the axes, with length 1.
 
 
-def _limit(dtype: DType, largest: bool) -> float:
-    if is_float(dtype):
-        return np.inf if largest else -np.inf
-    if dtype == BOOL:
-        return largest
-    return int(np.iinfo(dtype).max if largest else np.iinfo(dtype).min)
-
-
 def _extremum(op: type[Max | Min]) -> Fold:
     def fold(x: Tensor, axes: Ints) -> Tensor:
         if extent(x, axes) == 0:
             shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-            return full(shape, _limit(x.dtype, op is Min), x.dtype)
+            return full(shape, extremes(x.dtype)[op is Min], x.dtype)
         return op(axes)(widen(numeric(x))) if axes else x
 
     return fold

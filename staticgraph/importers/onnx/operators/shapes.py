@@ -8,18 +8,18 @@ import numpy as np
 
 import staticgraph.functions as F
 from staticgraph.errors import FormatError, ShapeError
-from staticgraph.functions.shapes import extend
+from staticgraph.forms.padding import crop, pad_with_elements, pad_with_value
 from staticgraph.importers.onnx.call import Call, Converter, counted, distinct_axes, numeric
 from staticgraph.importers.onnx.files import element_type
-from staticgraph.ir.dtypes import BOOL, FLOAT32, INT64, is_float
+from staticgraph.ir.dtypes import FLOAT32, INT64, is_float
 from staticgraph.ir.sizes import Dim, at_most, below, is_static, larger, positive, product, smaller
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.broadcast import broadcast, common_shape, full
+from staticgraph.ops.broadcast import broadcast, common_shape
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.leaves import Iota, SizeValue, constant, positions
 from staticgraph.ops.shaping import ints, reshape, resized
-from staticgraph.ops.slicing import Pad, Slice, narrow, pad, split
+from staticgraph.ops.slicing import Slice, split
 
 FAR = 2**31 - 1  # Exporters write "to the end" as the largest int32 or int64.
 
@@ -134,28 +134,20 @@ def _pad(
     chosen = distinct_axes(call.ints("axes", axes), x.ndim) if axes is not None else range(x.ndim)
     widths = counted("pads", call.sizes("pads", pads), 2 * len(chosen))
     mode = call.choice("mode", ("constant", "reflect", "edge", "wrap"))
-    before: list[Dim] = [0] * x.ndim
-    shape = list(x.shape)
-    for axis, first, last in zip(chosen, widths, widths[len(chosen) :], strict=False):
-        shape[axis] = x.shape[axis] + first + last
-        kept = x.shape[axis] + smaller(first, 0) + smaller(last, 0)
-        if below(shape[axis], 0) or (below(kept, 0) and mode != "constant"):
+    firsts, lasts = (dict(zip(chosen, side, strict=False)) for side in (widths, widths[len(chosen) :]))
+    before, after = (tuple(side.get(axis, 0) for axis in range(x.ndim)) for side in (firsts, lasts))
+    for size, first, last in zip(x.shape, before, after, strict=True):
+        left = size + first + last if mode == "constant" else size + smaller(first, 0) + smaller(last, 0)
+        if below(left, 0):
             raise ShapeError(
                 f"got pads {list(widths)} for shape {x.shape}, expected them to crop no more than there is"
             )
-        if kept != x.shape[axis]:
-            x = narrow(x, axis, larger(-first, 0), larger(kept, 0))
-        before[axis] = larger(first, 0)
-        if mode != "constant":
-            x = extend(x, axis, before[axis], larger(last, 0), mode)
-    if x.shape == tuple(shape):
-        return x
+    if mode != "constant":
+        return pad_with_elements(crop(x, before, after), before, after, mode)
     fill = call.operand("value", value)
     fill = cast(constant(np.zeros(())) if fill is None or fill.size == 0 else reshape(fill, ()), x.dtype)
-    if (number := call.if_known(fill)) is not None:
-        return Pad(tuple(before), (1,) * x.ndim, tuple(shape))(x, constant(number))
-    inside = pad(full(x.shape, 1, BOOL), tuple(before), tuple(shape))
-    return where(inside, pad(x, tuple(before), tuple(shape)), fill)
+    number = call.if_known(fill)
+    return pad_with_value(x, before, after, fill if number is None else constant(number))
 
 
 def _one_hot(call: Call, index: Tensor, depth: Tensor, values: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 import staticgraph.functions as F
+from staticgraph.forms import arithmetic, integers
 from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, require, working
 from staticgraph.importers.torch.tape import Layout
 from staticgraph.importers.torch.tensors import dtype_of
@@ -19,8 +20,6 @@ from staticgraph.ir.dtypes import BOOL, FLOAT64, INT64, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast
 from staticgraph.ops.elementwise import apply
-from staticgraph.ops.indexing import checked_divisor
-from staticgraph.ops.leaves import constant
 
 _Formula = Callable[..., Tensor]
 
@@ -56,19 +55,8 @@ def _bitwise(on_bools: _Formula, on_integers: _Formula) -> _Formula:
     return convert
 
 
-def _both_bits(a: Tensor, b: Tensor) -> Tensor:
-    return apply("bitwise_and", a, b)
-
-
-def _shifted(direction: int, call: Call, x: Any, count: Any) -> Tensor:
-    """As in PyTorch, a count beyond the width leaves no bits, or only those of the sign."""
-    x, count = in_dtype(x, INT64), in_dtype(count, INT64)
-    count = F.where((count < 0) | (count > 63), 64, count)
-    if direction > 0:
-        return F.multiply(x, constant(np.append(np.int64(1) << np.arange(64), 0))[count])
-    halves = constant(np.int64(1) << np.arange(33))  # 2**63 is no int64, so it takes two divisions.
-    first = F.minimum(count, 32)
-    return apply("floor_divide", apply("floor_divide", x, halves[first]), halves[count - first])
+def _shifted(shift: _Formula, call: Call, x: Any, count: Any) -> Tensor:
+    return shift(in_dtype(x, INT64), in_dtype(count, INT64))
 
 
 def _rounding(formula: _Formula) -> _Formula:
@@ -101,35 +89,21 @@ def _clamp(with_tensors: bool, x: Tensor, low: Tensor | None, high: Tensor | Non
     return x if high is None else _extreme(F.minimum, share, x, high)
 
 
-def _remainder(a: Tensor, b: Tensor) -> Tensor:
-    if not is_float(a.dtype):
-        return a - apply("floor_divide", a, checked_divisor(b)) * b
-    rest = F.fmod(a, b)
-    return F.where(F.not_equal(rest, 0) & F.not_equal(rest < 0, b < 0), rest + b, rest)
+def _dividing(form: _Formula) -> _Formula:
+    return lambda a, b: form(a, arithmetic.checked_divisor(b))
 
 
 def _divide(a: Tensor, b: Tensor, rounding: str | None = None) -> Tensor:
     if rounding is None:
         return a / b
-    if is_float(a.dtype):
-        exact = F.rint((a - _remainder(a, b)) / b)
-        return (
-            F.fix(a / b)
-            if rounding == "trunc"
-            else F.where(F.isfinite(a / b) & F.isfinite(exact), exact, F.floor(a / b))
-        )
-    down = apply("floor_divide", a, checked_divisor(b))
-    return down if rounding == "floor" else F.where((down < 0) & F.not_equal(down * b, a), down + 1, down)
+    return _dividing(arithmetic.floor_divide if rounding == "floor" else arithmetic.truncated_divide)(a, b)
 
 
 @converts("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def _power(call: Call, base: Any, exponent: Any) -> Tensor:
     if is_float(call.dtype):
         return call.promoted(base) ** call.promoted(exponent)
-    if isinstance(exponent, int):
-        return functools.reduce(operator.mul, [call.promoted(base)] * exponent, call.promoted(base) * 0 + 1)
-    require(isinstance(base, int), "an integer tensor to the power of another")
-    return in_dtype(base, FLOAT64) ** cast(exponent, FLOAT64)
+    return integers.power(in_dtype(base, INT64), in_dtype(exponent, INT64))
 
 
 @converts("add.Tensor add.Scalar")
@@ -210,9 +184,9 @@ add_rows(
     {
         "mul.Tensor mul.Scalar": operator.mul,
         "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
-        "floor_divide floor_divide.Scalar": lambda a, b: _divide(a, b, "floor"),
-        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _remainder,
-        "fmod.Tensor fmod.Scalar": lambda a, b: F.fmod(a, b) if is_float(a.dtype) else a - _divide(a, b, "trunc") * b,
+        "floor_divide floor_divide.Scalar": _dividing(arithmetic.floor_divide),
+        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _dividing(arithmetic.remainder),
+        "fmod.Tensor fmod.Scalar": _dividing(arithmetic.truncated_remainder),
         "maximum": functools.partial(_extreme, F.maximum, 0.5),
         "minimum": functools.partial(_extreme, F.minimum, 0.5),
         "fmax": functools.partial(_ignoring_nan, "fmax", F.maximum),
@@ -232,21 +206,19 @@ add_rows(
     | {"eq.Tensor eq.Scalar": F.equal, "ne.Tensor ne.Scalar": F.not_equal},
     _comparing,
 )
-_ON_INTEGERS: dict[str, _Formula] = {
-    "and": _both_bits,
-    "or": lambda a, b: a + b - _both_bits(a, b),
-    "xor": lambda a, b: a + b - 2 * _both_bits(a, b),
-    "not": lambda x: -1 - x,
-}
-for _name, _formula in _ON_INTEGERS.items():
-    converts(
-        f"logical_{_name} bitwise_{_name} bitwise_{_name}.Tensor bitwise_{_name}.Scalar bitwise_{_name}.Scalar_Tensor"
-    )(_bitwise(getattr(F, f"logical_{_name}"), _formula))
-for _name, _short, _direction in (("left", "__lshift__", 1), ("right", "__rshift__", -1)):
+converts("logical_not bitwise_not")(_bitwise(F.logical_not, integers.bitwise_not))
+for _name in ("and", "or", "xor"):
+    converts(f"logical_{_name} bitwise_{_name}.Tensor bitwise_{_name}.Scalar bitwise_{_name}.Scalar_Tensor")(
+        _bitwise(getattr(F, f"logical_{_name}"), getattr(integers, f"bitwise_{_name}"))
+    )
+for _name, _short, _shift in (
+    ("left", "__lshift__", integers.shift_left),
+    ("right", "__rshift__", integers.shift_right),
+):
     converts(
         f"bitwise_{_name}_shift.Tensor bitwise_{_name}_shift.Tensor_Scalar bitwise_{_name}_shift.Scalar_Tensor "
         f"{_short}.Tensor {_short}.Scalar"
-    )(functools.partial(_shifted, _direction))
+    )(functools.partial(_shifted, _shift))
 add_rows(
     {
         "where.self": lambda call, mask, a, b: F.where(

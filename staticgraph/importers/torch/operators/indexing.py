@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import staticgraph.functions as F
-from staticgraph.functions.indexing import from_either_end
-from staticgraph.importers.torch.operators.scattering import scatter_rows
+from staticgraph.forms.indexing import from_either_end
+from staticgraph.forms.scatter import scatter_rows
 from staticgraph.importers.torch.operators.shapes import on_axis
 from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, require
 from staticgraph.importers.torch.tape import Layout
@@ -16,10 +16,12 @@ from staticgraph.ir.sizes import Dim
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
 from staticgraph.ops.cast import cast
-from staticgraph.ops.indexing import CheckIndex, take
+from staticgraph.ops.indexing import CheckIndex, Take, flat_places, take
 from staticgraph.ops.leaves import Iota
 from staticgraph.ops.shaping import move_axis, reshape, resized
-from staticgraph.ops.slicing import narrow
+from staticgraph.ops.slicing import Slice, narrow
+
+REDUCTIONS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}  # The others keep their names.
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -30,16 +32,11 @@ def _positions(x: Tensor) -> Tensor:
     return Iota(x.shape, INT64)()
 
 
-def _corner(x: Tensor, like: Tensor, but: int | None = None) -> Tensor:
-    for axis in range(x.ndim):
-        x = x if axis == but or x.shape[axis] == like.shape[axis] else narrow(x, axis, 0, like.shape[axis])
-    return x
-
-
-def _gathered(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    x, places = (own if own.ndim else _flat(own) for own in (x, index))
-    checked = CheckIndex(0, x.shape[dim], "index")(places)
-    return reshape(F.take_along_axis(_corner(x, places, dim % x.ndim), checked, dim), index.shape)
+def _places(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Those that ``gather`` reads, counted through all elements of x."""
+    shape, places = x.shape or (1,), index if index.ndim else _flat(index)
+    checked = cast(CheckIndex(0, shape[dim], "index")(places), INT64)
+    return reshape(flat_places(shape, checked, dim % len(shape)), index.shape)
 
 
 def _indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
@@ -49,14 +46,14 @@ def _indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 def _written(x: Tensor, places: Tensor, values: Any, how: str = "set", with_old: bool = True) -> Tensor:
     """``places`` count through all elements of x."""
     new = _flat(broadcast(in_dtype(values, x.dtype), places.shape))
-    return reshape(scatter_rows(_flat(x), _flat(places), new, how, with_old), x.shape)
+    return reshape(scatter_rows(_flat(x), _flat(places), new, REDUCTIONS.get(how, how), with_old), x.shape)
 
 
 def _written_along(x: Tensor, axis: int, rows: Tensor, values: Tensor, how: str, with_old: bool = True) -> Tensor:
     """Whole slices of x, at the ``rows`` of one axis, which are in range."""
     new = broadcast(cast(values, x.dtype), resized(x.shape, axis, rows.size))
-    y = scatter_rows(move_axis(x, axis, 0), cast(_flat(rows), INT64), move_axis(new, axis, 0), how, with_old)
-    return move_axis(y, 0, axis)
+    table, new = move_axis(x, axis, 0), move_axis(new, axis, 0)
+    return move_axis(scatter_rows(table, cast(_flat(rows), INT64), new, REDUCTIONS.get(how, how), with_old), 0, axis)
 
 
 def _rows_of(index: Tensor, layout: Layout, x: Tensor, axis: int) -> Tensor | None:
@@ -76,7 +73,7 @@ def _rows_of(index: Tensor, layout: Layout, x: Tensor, axis: int) -> Tensor | No
 @converts("gather")
 def _gather(call: Call, x: Tensor, dim: int, index: Tensor, sparse: bool) -> Tensor:
     rows = _rows_of(index, call.layouts[2], x, dim % x.ndim) if x.ndim and x.size != 0 else None
-    return _gathered(x, dim, index) if rows is None else take(x, rows, dim % x.ndim)
+    return Take()(_flat(x), _places(x, dim, index)) if rows is None else take(x, rows, dim % x.ndim)
 
 
 @converts("scatter.src scatter.value scatter_reduce.two scatter.reduce scatter.value_reduce")
@@ -84,10 +81,11 @@ def _scatter(
     call: Call, x: Tensor, dim: int, index: Tensor, values: Any, how: str = "set", with_old: bool = True
 ) -> Tensor:
     if isinstance(values, Tensor) and values.ndim:
-        values = _corner(values, index) if values.ndim == index.ndim else reshape(_flat(values)[:1], index.shape)
+        corner = Slice((0,) * index.ndim, (1,) * index.ndim, index.shape)
+        values = corner(values) if values.ndim == index.ndim else reshape(_flat(values)[:1], index.shape)
     if x.ndim and x.size != 0 and (rows := _rows_of(index, call.layouts[2], x, dim % x.ndim)) is not None:
         return _written_along(x, dim % x.ndim, rows, in_dtype(values, x.dtype), how, with_old)
-    return _written(x, _gathered(_positions(x), dim, index), values, how, with_old)
+    return _written(x, _places(x, dim, index), values, how, with_old)
 
 
 @converts("index_reduce")

@@ -136,7 +136,7 @@ def _cross_entropy(
     return _reduced(call, losses, reduction, None if is_soft else _weights_of(t, x, by_class, ignored))
 
 
-@converts("nll_loss_nd nll_loss")
+@converts("nll_loss_nd")
 def _negative_log_likelihood(call: Call, x: Tensor, t: Tensor, by_class: Any, reduction: int, ignored: int) -> Tensor:
     x, t = (widen(x), t) if x.ndim > 1 else (widen(x)[None], reshape(t, (1,)))
     counted, weights = F.not_equal(t, ignored), _weights_of(t, x, by_class, ignored)

@@ -7,22 +7,21 @@ from collections.abc import Callable
 from typing import Any
 
 import staticgraph.functions as F
+from staticgraph.forms.arithmetic import root
+from staticgraph.forms.integers import multilinear
 from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, working
-from staticgraph.ir.dtypes import BOOL, FLOAT64, is_float
+from staticgraph.ir.dtypes import BOOL
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.reductions import extent
 from staticgraph.ops.shaping import reshape
+from staticgraph.ops.slicing import narrow
 
 
 def _axes(x: Tensor, dims: Any) -> tuple[int, ...]:
     """No axes at all mean every one, and a scalar takes axis 0."""
     given = [dims] if isinstance(dims, int) else dims or range(x.ndim)
     return tuple(sorted({dim % x.ndim for dim in given})) if x.ndim else ()
-
-
-def _floats(x: Tensor) -> Tensor:
-    return widen(x) if is_float(x.dtype) else cast(x, FLOAT64)
 
 
 def _reducing(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -51,7 +50,8 @@ def _picked(x: Tensor, index: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 
 def _ranked(x: Tensor, axis: int, start: Any, count: Any, descending: bool = False) -> tuple[Tensor, Tensor]:
-    return _picked(x, F.slice_at(F.argsort(x, axis, descending), start, count, axis), axis)
+    values, index = F.top_k(x, start + count, axis, descending)
+    return narrow(values, axis, start, count), narrow(index, axis, start, count)
 
 
 def _running_sum(call: Call, x: Tensor, axis: int, dtype: Any) -> Tensor:
@@ -69,8 +69,7 @@ def _moments(call: Call, x: Tensor, dims: Any, correction: float | None, keepdim
 @converts("std.correction std_mean.correction")
 def _deviation(call: Call, *args: Any) -> list[Tensor]:
     spread, mean = _moments(call, *args)
-    is_flat = F.equal(spread, 0)
-    return [F.where(is_flat, 0, F.sqrt(F.where(is_flat, 1, spread))), mean]
+    return [root(spread, 2), mean]
 
 
 @converts("linalg_vector_norm")
@@ -90,14 +89,14 @@ def _distances(call: Call, a: Tensor, b: Tensor, order: float, mode: Any) -> Ten
 
 @converts("mm bmm matmul mv dot")
 def _product(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return F.matmul(_floats(a), _floats(b))
+    return multilinear(F.matmul, a, b)
 
 
 @converts("addmm")
 def _add_product(call: Call, c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     y = _product(call, a, b)
-    y = y if alpha == 1 else y * alpha
-    return y if beta == 0 else y + (_floats(c) if beta == 1 else _floats(c) * beta)
+    y = y if alpha == 1 else y * in_dtype(alpha, y.dtype)
+    return y if beta == 0 else y + (cast(c, y.dtype) if beta == 1 else cast(c, y.dtype) * in_dtype(beta, y.dtype))
 
 
 def _bilinear(call: Call, a: Tensor, b: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -121,7 +120,7 @@ add_rows(
     {
         "sum sum.dim_IntList": F.sum,
         "mean mean.dim": F.mean,
-        "prod prod.dim_int": lambda x, axes: F.prod(_floats(x), axes),
+        "prod prod.dim_int": F.prod,
         "amax max": F.max,
         "amin min": F.min,
         "logsumexp": F.logsumexp,
@@ -135,7 +134,7 @@ add_rows(
         "argmax": lambda call, x, axis, keep: F.argmax(x, axis),
         "argmin": lambda call, x, axis, keep: F.argmin(x, axis),
         "cumsum": _running_sum,
-        "cumprod": lambda call, x, axis, dtype: F.cumprod(_floats(call.promoted(x)), axis),
+        "cumprod": lambda call, x, axis, dtype: F.cumprod(call.promoted(x), axis),
         "sort": lambda call, x, axis, descending: _picked(x, F.argsort(x, axis, descending), axis),
         "_softmax": lambda call, x, axis, widens: F.softmax(x, axis),
         "_log_softmax": lambda call, x, axis, widens: F.log_softmax(x, axis),

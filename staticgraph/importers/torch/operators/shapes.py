@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import staticgraph.functions as F
+from staticgraph.forms.padding import crop, pad_with_elements, pad_with_value
 from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, require
 from staticgraph.ir.dtypes import FLOAT64, INT64, is_float
-from staticgraph.ir.sizes import Dim
+from staticgraph.ir.sizes import Dim, Shape
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast
 from staticgraph.ops.cast import Identity, cast
@@ -42,11 +44,19 @@ def _concatenate(call: Call, xs: Sequence[Tensor], dim: int) -> Tensor:
     return F.concat([cast(x, call.dtype) for x in xs if x.shape != (0,) or len(call.shape) == 1], dim)
 
 
+def _widths(x: Tensor, pads: Sequence[Dim]) -> tuple[Shape, Shape]:
+    """Before and after each axis. PyTorch lists pairs, from the last axis on."""
+    untouched = (0,) * (x.ndim - len(pads) // 2)
+    return (*untouched, *pads[-2::-2]), (*untouched, *pads[::-2])
+
+
 @converts("constant_pad_nd")
-def _pad(call: Call, x: Tensor, pads: Sequence[int], value: Any = 0, mode: str = "constant") -> Tensor:
-    pairs = [(0, 0)] * (x.ndim - len(pads) // 2) + list(zip(pads[-2::-2], pads[::-2], strict=True))
-    y = F.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], mode, value) if pads else x
-    return y[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)]
+def _pad(call: Call, x: Tensor, pads: Sequence[Dim], value: Any) -> Tensor:
+    return pad_with_value(x, *_widths(x, pads), in_dtype(value, x.dtype))
+
+
+def _pad_with_elements(mode: str, call: Call, x: Tensor, pads: Sequence[Dim]) -> Tensor:
+    return crop(pad_with_elements(x, *_widths(x, pads), mode), *_widths(x, pads))
 
 
 @converts("as_strided")
@@ -82,8 +92,8 @@ add_rows(
         "diagonal": lambda call, x, offset, first, second: F.diagonal(x, offset, first, second),
         "tril": lambda call, x, k: F.tril(x, k),
         "triu": lambda call, x, k: F.triu(x, k),
-        "reflection_pad1d reflection_pad2d reflection_pad3d": lambda call, x, pads: _pad(call, x, pads, 0, "reflect"),
-        "replication_pad1d replication_pad2d replication_pad3d": lambda call, x, pads: _pad(call, x, pads, 0, "edge"),
+        "reflection_pad1d reflection_pad2d reflection_pad3d": functools.partial(_pad_with_elements, "reflect"),
+        "replication_pad1d replication_pad2d replication_pad3d": functools.partial(_pad_with_elements, "edge"),
         "full full_like fill.Scalar fill.Tensor": lambda call, like, value, *rest: _filled(call, value),
         "scalar_tensor": lambda call, value, *rest: _filled(call, value),
         "empty.memory_format empty_strided empty_permuted empty_like": lambda call, *rest: _filled(call, 0),
