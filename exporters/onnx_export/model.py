@@ -81,7 +81,7 @@ def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, d
     roles = {
         named[node]: "parameter" if variable.trainable else "state"
         for variable, node in state.items()
-        if node in needed
+        if node in needed and variable.doubt is None
     }
     model.metadata_props.add(key="staticgraph.roles", value=json.dumps(roles))  # ONNX itself has no word for them.
     # The notes of guards hold only for these very nodes, which another tool may rewrite.

@@ -11,7 +11,7 @@ import numpy as np
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import ArgumentError, ShapeError, Tensor, nn, optim
-from staticgraph.cli.imported import are_probabilities, bound_sizes, import_model, naming
+from staticgraph.cli.imported import are_probabilities, bound_sizes, import_model, keep_tables, naming
 from staticgraph.cli.limits import WITH_ONE_THREAD
 from staticgraph.files.text import printable
 
@@ -31,6 +31,7 @@ def _training_step(model: Any, scores: Tensor, sizes: Mapping[str, int], args: a
     """Its layers act as in inference, so that a batch of one sample trains too."""
     if scores.dtype.kind != "f" or scores.ndim != 2 or not isinstance(scores.shape[1], int) or scores.shape[1] < 2:
         raise ShapeError(f"the model returns {scores.dtype}{scores.shape}, expected float scores of (batch, classes)")
+    keep_tables(model)
     inputs, trained, name = list(model.inputs), model.parameters(), "labels"
     if args.freeze:
         last = nn.find_last_layer(inputs[0], scores).variables

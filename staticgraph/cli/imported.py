@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,14 @@ def import_model(path: Path, parsed: onnx.ModelProto | None = None) -> Any:
         return sg.import_onnx(path if parsed is None else parsed)
     except Error as error:
         raise FormatError(f"{path}: {str(error).removeprefix(f'import_onnx({str(path)!r}): ')}") from None
+
+
+def keep_tables(model: nn.Module) -> None:
+    """Leave the undecided arrays out of training, and say so: the command has no option to choose."""
+    for name, variable in model.named_variables():
+        if variable.doubt is not None:
+            print(printable(f"not training {name}, since {variable.doubt}"), file=sys.stderr)
+            variable.trainable = False
 
 
 def bound_sizes(function: sg.Function, given: list[tuple[str, int]]) -> dict[str, int]:

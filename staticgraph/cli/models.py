@@ -14,7 +14,7 @@ import staticgraph.functions as F
 from staticgraph import ArgumentError, NumericsError, ShapeError, Tensor, Variable, nn
 from staticgraph.cli.arrays import Array, in_batches, on_host
 from staticgraph.cli.description import value_range
-from staticgraph.cli.imported import Imported, are_probabilities, naming
+from staticgraph.cli.imported import Imported, are_probabilities, keep_tables, naming
 from staticgraph.cli.last_layer import Features, WithNewLayer, probe_error
 from staticgraph.cli.record import NETWORKS, SCALINGS, Scaling, Settings
 from staticgraph.data import Dataset
@@ -174,6 +174,7 @@ def _has_other_classes(network: Imported, scores: Tensor, data: Dataset) -> bool
 def _fine_tuned(
     network: Imported, data: Dataset, settings: Settings, backend: str | None, new_layer: bool | None
 ) -> Classifier:
+    keep_tables(network)
     trial = _Trial(data, settings, backend)
     scores = network(trial.x)
     if _has_other_classes(network, scores, data) if new_layer is None else new_layer:

@@ -9,7 +9,7 @@ from pathlib import Path
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import ArgumentError, optim
-from staticgraph.cli.imported import bound_sizes, import_model, naming
+from staticgraph.cli.imported import bound_sizes, import_model, keep_tables, naming
 from staticgraph.cli.report import page
 from staticgraph.files.text import write_text
 
@@ -31,6 +31,7 @@ def run(args: argparse.Namespace) -> int:
     with naming(args.model):
         outputs = model(*model.inputs, train=args.train)
         if args.train:
+            keep_tables(model)
             # A model file holds no loss. Any loss costs little beside the backward pass that it starts.
             floats = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y.dtype.kind == "f"]
             if not floats or not model.parameters():

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -27,6 +28,7 @@ from staticgraph.cli.record import Record
 from staticgraph.data import Dataset, batches
 
 BEST = "best_epoch/"  # Before the names of its copies in the checkpoint.
+GROUP_RATE = "adam.lr."  # Before the number of a weight that has a rate of its own.
 SECONDS_BETWEEN_SAVES = 60
 POINTS_IN_AN_EPOCH = 10  # Of the training curves.
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -91,7 +93,22 @@ class Trainer:
         self.best = {name: sg.state(variable.value) for name, variable in self.changing.items()}
 
     def load(self, stored: sg.Checkpoint) -> None:
-        self.step.load_state(stored, same_order=True, extra=self.best)
+        self.step.load_state(self._for_present_weights(stored), same_order=True, extra=self.best)
+
+    def _for_present_weights(self, stored: sg.Checkpoint) -> sg.Checkpoint:
+        """An earlier release may have trained a fixed table of an ONNX model, or two of its weights as one."""
+        arrays = {name: x for name, x in stored.arrays.items() if name in self.best or not name.startswith(BEST)}
+        for name, weight in self.changing.items():
+            if (origin := getattr(weight, "origin_key", None)) is not None:
+                source = name.removesuffix(getattr(weight, "key", "")) + origin
+                arrays |= {name: arrays[source]} if source in arrays and name not in arrays else {}
+        rates = {name: rate.value for name, rate in self.step.state.items() if name.startswith(GROUP_RATE)}
+        if rates.keys() == {name for name in arrays if name.startswith(GROUP_RATE)}:
+            return replace(stored, arrays=arrays)
+        # Each step sets the rates anew, so the stored ones need no place.
+        arrays = {name: x for name, x in arrays.items() if not name.startswith(GROUP_RATE)}
+        serves = {name: service for name, service in stored.serves.items() if name in arrays}
+        return replace(stored, arrays=arrays | rates, serves=serves)
 
     def _arguments(self, rows: Array, stop: bool = False) -> tuple[Array, Array, Array]:
         own = rows[self.rows]

@@ -115,9 +115,11 @@ class Module:
         return self.named_variables()
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
-        return [
-            (path, variable) for path, variable in self._all_variables() if variable.trainable and not variable.frozen
-        ]
+        named = [(path, v) for path, v in self._all_variables() if v.trainable and not v.frozen]
+        if doubts := [f"  {path}: {variable.doubt}" for path, variable in named if variable.doubt is not None]:
+            advice = "name each in import_onnx(parameters=...) to train it, or in import_onnx(state=...) to keep it"
+            raise ArgumentError("\n".join([f"the file does not say whether these are weights; {advice}:", *doubts]))
+        return named
 
     def parameters(self) -> list[Variable]:
         return [variable for _, variable in self.named_parameters()]

@@ -68,6 +68,11 @@ class Variable(Stored):
         """Whether it is among a module's variables. A constant of an imported model is not."""
         return True
 
+    @property
+    def doubt(self) -> str | None:
+        """Why it may not be meant to be trained, if nobody has said. An imported model's file seldom tells."""
+        return None
+
     def reconcile(self, name: str, arrays: dict[str, Array], variables: Mapping[str, Variable]) -> None:
         """Amend the ``arrays`` about to be loaded into ``variables``, if they were saved when it had another role."""
 

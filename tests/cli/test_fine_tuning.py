@@ -194,3 +194,19 @@ def test_a_model_without_a_last_layer_is_refused(command, arrays):
         "pool.onnx: the model's last layer was not found"
         in command("train", "--data", "data.npz", "--model", "pool.onnx").refusal()
     )
+
+
+def test_a_fixed_filter_stays_fixed_also_in_a_run_that_had_trained_it(command, arrays, monkeypatch):
+    given = onnx.load(save_classifier())
+    (conv,) = (tensor for tensor in given.graph.initializer if tensor.name == "conv")
+    kernels = numpy_helper.to_array(conv)
+    conv.CopyFrom(numpy_helper.from_array(kernels + kernels[:, :, ::-1, ::-1], "conv"))
+    onnx.save(given, "given.onnx")
+    options = ("train", "--data", "data.npz", "--model", "given.onnx", *QUICK, "--validation", 0.2, "--epochs", 1)
+    assert "not training conv" in command(*options, "--out", "new").err
+    assert moved("new/model.onnx") == {"scale", "shift"}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("staticgraph.importers.onnx.formulas.are_designed_filters", lambda weight: False)
+        command(*options, "--out", "old")
+    assert "conv" in moved("old/model.onnx")
+    assert command("train", "--resume", "--epochs", 2, "--out", "old", "--backend", "numpy").status == 0

@@ -16,7 +16,7 @@ from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.leaves import constant
 from staticgraph.runtime.state import Variable
 
-Role = Literal["parameter", "state", "constant", "tied"]
+Role = Literal["parameter", "state", "constant", "tied", "undecided"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Member(Variable):
     __slots__ = ("copied", "decision", "imported", "key", "live", "origin_key", "twins")
 
     def __init__(self, array: Array, key: str, decision: Decision, origin_key: str | None = None) -> None:
-        super().__init__(array, trainable=decision.role == "parameter")
+        super().__init__(array, trainable=decision.role in ("parameter", "undecided"))
         self.key, self.decision = key, decision
         self.imported = array if decision.optional else None  # What earlier versions went on using.
         self.origin_key = origin_key  # The array that earlier versions kept in its place.
@@ -57,6 +57,10 @@ class Member(Variable):
     def saved(self) -> bool:
         self.live |= self.trainable
         return self.live
+
+    @property
+    def doubt(self) -> str | None:
+        return self.decision.reason if self.decision.role == "undecided" and self.trainable else None
 
     def operand(self) -> Tensor:
         self.copied |= not self.saved

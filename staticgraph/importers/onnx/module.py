@@ -67,7 +67,8 @@ class ImportedModel(Module):
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{x.name}: {x.dtype}{x.shape}" for x in self._declared)
-        return f"<ImportedModel({inputs}) -> {', '.join(self._body.outputs)}: {len(self.parameters())} parameters>"
+        count = sum(variable.trainable and not variable.frozen for _, variable in self.named_variables())
+        return f"<ImportedModel({inputs}) -> {', '.join(self._body.outputs)}: {count} parameters>"
 
 
 def _fitted(value: Any, declared: Tensor) -> Tensor:
@@ -95,7 +96,8 @@ def import_onnx(
     several outputs. With ``train=True`` dropout is active, and batch normalization uses the batch's statistics.
 
     ``module.explain()`` tells which arrays are trained, and why. Those that match the patterns in ``parameters`` are
-    trained in any case, and those in ``state`` are not. ``tie=False`` trains the copies of a table apart.
+    trained in any case, and those in ``state`` are not. Where an array may as well be a fixed table,
+    ``module.parameters()`` asks for one of the two. ``tie=False`` trains the copies of a table apart.
     """
     named = isinstance(path_or_proto, str | os.PathLike)
     with blaming(f"import_onnx({str(path_or_proto)!r})" if named else "import_onnx"):

@@ -1,15 +1,21 @@
-"""Whether a float array is a parameter, state or a constant. Few files say, so this also goes by name and use."""
+"""Whether a float array is a parameter, state or a constant. Few files say, so this also goes by name, use and values.
+
+An array that would be a parameter gets a second look. If it is certainly a fixed table it becomes state, and if it may
+be one it stays undecided: the model runs, but asks the user before it hands out its parameters.
+"""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
 from staticgraph.errors import FormatError
+from staticgraph.importers.onnx import formulas
 from staticgraph.importers.onnx.members import Decision, Role
 from staticgraph.importers.onnx.structure import Node
 from staticgraph.importers.onnx.usage import PRODUCTS, SPREADS, Usage, is_statistic
@@ -36,6 +42,7 @@ WEIGHT_NAMES = re.compile(
 )
 MODULE_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*\.[A-Za-z_]\w*")
 SETTING_NAMES = re.compile(r"(^|[._/])(eps|epsilon|momentum|mean|std|min|max)$")
+NORMALIZER_NAMES = re.compile(r"(^|[._/])(mean|std|stddev|variance)(:\d+)?$")
 OWN_ROLES = "staticgraph.roles"
 PYTORCH_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 PYTORCH_ROLES: dict[str, Role] = {"PARAMETER": "parameter", "BUFFER": "state", "CONSTANT_TENSOR": "state"}
@@ -66,6 +73,7 @@ class Judge:
     def __init__(self, model: onnx.ModelProto, usage: Usage) -> None:
         self._usage, self._producer = usage, model.producer_name
         self._settings, self._reached = usage.settings(), usage.reached()
+        self._after_layers = usage.after((*LAYERS, "Gather"))
         # PyTorch's older exporter names only parameters and buffers. The newer one also names what it folds.
         newer = any(FOLDED_CONSTANT.fullmatch(name) for name in usage.uses)
         self._names_only_weights = model.producer_name == "pytorch" and not newer
@@ -73,6 +81,52 @@ class Judge:
         self._declared = _pytorch_roles(model) if self._own is None else self._own
 
     def decide(self, name: str, array: Array) -> Decision:
+        first = self._first_look(name, array)
+        if first.role != "parameter" or array.size == 1 or name in (self._own or ()):
+            return first
+        found = self._as_table(name, array)
+        if found is None and name not in self._declared:
+            found = self._as_normalizer(name)
+        if found is None:
+            return first
+        role, reason = found
+        # PyTorch calls a frozen weight a parameter too, so its word leaves the question open.
+        return replace(first, role="undecided" if name in self._declared else role, reason=reason, revised=True)
+
+    def _as_table(self, name: str, array: Array) -> tuple[Role, str] | None:
+        if formulas.is_table_of_waves(array):
+            return "state", "its values are sines and cosines"
+        spread = {node.operator for node, _ in self._usage.readers(name, (*SPREADS, "Einsum", "Gemm", "MatMul", "Mul"))}
+        is_formula = formulas.follows_a_formula(array)
+        if spread >= {"Sin", "Cos"}:
+            return "state" if is_formula else "undecided", "it holds the frequencies of sines and cosines"
+        if is_formula:
+            return "undecided", "its values follow a formula"
+        if formulas.is_sparse_table(array):
+            return "undecided", "it is mostly zero and never negative, like a filter bank"
+        readers = self._usage.readers(name)
+        is_kernel = any(node.operator in ("Conv", "ConvTranspose") and place == 1 for node, place in readers)
+        if is_kernel and formulas.are_designed_filters(array):
+            return "undecided", "its kernels are symmetric, like those of a fixed filter"
+        return None
+
+    def _as_normalizer(self, name: str) -> tuple[Role, str] | None:
+        readers = self._usage.readers(name)
+        if not readers or WEIGHT_NAMES.search(name) or any(node.operator in LAYERS for node, _ in readers):
+            return None
+        on_input = all(self._after_layers.isdisjoint(node.inputs) for node, _ in readers)
+        undoes = all(node.operator in ("Div", "Sub") and place == 1 for node, place in readers)
+        if NORMALIZER_NAMES.search(name):
+            return "state", "it is named like a mean or a deviation"
+        if undoes and on_input:
+            return "state", "it standardizes an input"
+        if undoes:
+            return "undecided", "it is subtracted or divided by, like a statistic"
+        if on_input and GENERATED.search(name) and all(node.operator in ("Add", "Mul") for node, _ in readers):
+            return "undecided", "it has no name of its own, and shifts or scales an input"
+        return None
+
+    def _first_look(self, name: str, array: Array) -> Decision:
         readers, role = self._usage.readers(name), self._declared.get(name)
         if name in self._settings or array.size == 0:
             return SHAPES_THE_GRAPH

@@ -60,6 +60,14 @@ class Usage:
         inner = (name for node in self._nodes for body in node.bodies for name in body.outputs)
         return self._sources([*self._body.outputs, *inner], _trained_inputs)
 
+    def after(self, operators: Collection[str]) -> set[str]:
+        """The values that are computed by way of one of these operators."""
+        found: set[str] = set()
+        for node in self._nodes:
+            if node.operator in operators or node.bodies or not found.isdisjoint(_value_inputs(node)):
+                found.update(filter(None, node.outputs))
+        return found
+
     def settings(self) -> set[str]:
         """The values that shape the graph. One that follows the data, such as a Pad's fill, pins no weight."""
         nodes = self._nodes

@@ -11,6 +11,7 @@ import onnx
 from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.importers.onnx.arrays import find_ties, with_hidden_weights, with_inner_arrays, with_own_statistics
 from staticgraph.importers.onnx.members import Decision, Member, Role
+from staticgraph.importers.onnx.merged import with_own_weights
 from staticgraph.importers.onnx.roles import SHAPES_THE_GRAPH, STATISTIC, Judge
 from staticgraph.importers.onnx.structure import Body
 from staticgraph.importers.onnx.usage import Usage
@@ -34,8 +35,13 @@ class Weights:
         judge = Judge(model, usage)
         decisions = {name: judge.decide(name, array) for name, array in floats.items()}
         decisions |= {name: replace(decisions[name], optional=True, revised=True) for name in inner & floats.keys()}
-        trained = [name for name in floats if decisions[name].role == "parameter"]
+        trained = [name for name in floats if decisions[name].role in ("parameter", "undecided")]
         ties = find_ties(whole, usage, trained) if tie and model.producer_name != "staticgraph" else {}
+        whole, copies = with_own_weights(model, whole, set(trained) - ties.keys())
+        for name, source in copies.items():
+            floats[name], sources[name] = floats[source], source
+            reason = f"{decisions[source].reason}; the exporter had merged it with {source}"
+            decisions[name] = Decision(decisions[source].role, reason, revised=True)
         for role, patterns in chosen.items():
             for name, pattern in _chosen(role, patterns, decisions):
                 name = ties[name].source if name in ties else name
@@ -55,9 +61,8 @@ class Weights:
         decisions = {}
         for name, member in self._own.items():
             role: Role = "parameter" if member.trainable else "state" if member.saved else "constant"
-            decisions[name] = (
-                member.decision if role == member.decision.role else Decision(role, "it was changed since")
-            )
+            is_unchanged = role == member.decision.role or member.doubt is not None
+            decisions[name] = member.decision if is_unchanged else Decision(role, "it was changed since")
             for twin, tie in member.twins.items():
                 decisions[twin] = Decision("tied", f"it is {'the transpose' if tie.transposed else 'a copy'} of {name}")
         return decisions
