@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -158,6 +159,11 @@ def _divergence_formula(tx: Tracer, p: Value, q: Value) -> Value:
     return variables.VariableTracker.build(tx, formula)
 
 
+def _is_lazy(tx: Tracer, kind: Value, name: Value) -> Value:
+    attribute = inspect.getattr_static(kind.as_python_constant(), name.as_python_constant(), None)
+    return variables.VariableTracker.build(tx, isinstance(attribute, torch.distributions.utils.lazy_property))
+
+
 def _refuse(tx: Tracer, why: Value) -> Value:
     raise ArgumentError(why.as_python_constant())
 
@@ -169,6 +175,7 @@ PRIMITIVES: dict[Any, Callable[..., Value]] = {
     stand_ins.set_requires_grad: set_requires_grad,
     stand_ins.update: _update,
     stand_ins.divergence_formula: _divergence_formula,
+    stand_ins.is_lazy: _is_lazy,
     stand_ins.refuse: _refuse,
     stand_ins.begin: _begin,
 }

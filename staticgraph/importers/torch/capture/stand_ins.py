@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributions import constraints
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 
@@ -40,6 +41,10 @@ def plain_grad(*args: Any, **kwargs: Any) -> Any:
 
 def divergence_formula(p: type, q: type) -> Any:
     """The function that is registered for two kinds of distribution."""
+
+
+def is_lazy(kind: type, name: str) -> Any:
+    """Whether a kind of distribution computes this attribute at its first use."""
 
 
 def refuse(why: str) -> None:
@@ -165,10 +170,45 @@ def optimizer_step(optimizer: Any, closure: Callable[[], Any] | None = None) -> 
 def distribution_init(
     distribution: Any, batch_shape: Any = (), event_shape: Any = (), validate_args: Any = None
 ) -> None:
-    """Its checks branch on the values of its arguments."""
+    """Its checks branch on the values of its arguments. Here they are assertions, which refuse the call."""
     distribution._batch_shape = torch.Size(batch_shape)
     distribution._event_shape = torch.Size(event_shape)
-    distribution._validate_args = False
+    if validate_args is not None:
+        distribution._validate_args = validate_args
+    if not distribution._validate_args or not _defines(distribution, "arg_constraints"):
+        return
+    kind = type(distribution)
+    for name, constraint in distribution.arg_constraints.items():
+        is_given = name in distribution.__dict__ or not is_lazy(kind, name)
+        if is_given and not isinstance(constraint, constraints._Dependent):
+            _check_constraint(constraint, getattr(distribution, name), f"the constraint on {name} of {kind.__name__}")
+
+
+def geometric_init(distribution: Any, probs: Any = None, logits: Any = None, validate_args: Any = None) -> None:
+    """The one distribution with a check of its own."""
+    if (probs is None) == (logits is None):
+        raise ValueError("Geometric takes either probs or logits")
+    (value,) = torch.distributions.utils.broadcast_all(logits if probs is None else probs)
+    setattr(distribution, "logits" if probs is None else "probs", value)
+    distribution_init(distribution, value.shape, (), validate_args)
+    if distribution._validate_args and probs is not None:
+        _check_constraint(constraints.positive, value, "the constraint on probs of Geometric")
+
+
+def validate_sample(distribution: Any, value: torch.Tensor) -> None:
+    event_shape, kind = distribution._event_shape, type(distribution).__name__
+    if value.shape[value.dim() - len(event_shape) :] != event_shape:
+        raise ValueError(f"the last sizes of a value must be the event shape of {kind}")
+    if _defines(distribution, "support"):
+        _check_constraint(distribution.support, value, f"the test that a value is in the support of {kind}")
+
+
+def _defines(distribution: Any, name: str) -> bool:
+    return getattr(type(distribution), name) is not getattr(torch.distributions.Distribution, name)
+
+
+def _check_constraint(constraint: Any, value: torch.Tensor, what: str) -> None:
+    torch._assert_async(constraint.check(value).all(), what)
 
 
 def kl_divergence(p: Any, q: Any) -> Any:
