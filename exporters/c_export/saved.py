@@ -11,7 +11,7 @@ from staticgraph.checkpoint import storage
 from staticgraph.checkpoint.frozen import FROZEN_KEY, frozen_note, listed_sums
 from staticgraph.exporters.c_export.memory import Statics
 from staticgraph.exporters.c_export.text import string
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import INT64, Array
 from staticgraph.runtime.state import read_variables, services
 from staticgraph.runtime.step import Step
 
@@ -63,10 +63,14 @@ class SavedState:
         before_checksum = f',"{storage.CHECKSUM_KEY}":"'.encode()
         for name, text in ("sg_header", blank), ("sg_frozen", self.frozen_json):
             statics.read_only(name, np.frombuffer(text + b"\0", np.uint8))
+        roles = [self.variables[name].role for name in self.serves if name in self.variables]
+        counts = [name for name, variable in stored.items() if variable.entry_for_each and variable.dtype == INT64]
         return [
             *(f"#define SG_{name} {string(json.dumps(key).encode())}" for name, key in KEYS.items()),
             f"#define SG_CHECKSUM_AT {blank.index(before_checksum) + len(before_checksum)}",
             f"#define SG_HAS_OPTIMIZER {int(bool(self.serves))}",
+            f"#define SG_HAS_RIVALS {int(len(set(roles)) < len(roles))}",
+            f"#define SG_STEP_COUNTS {string(json.dumps(counts).encode())}",
             f"#define SG_CHUNK_BYTES {64 if statics.portable else 1 << 14}",
             "typedef struct { char *data; const void *first; size_t bytes, item_bytes, written; } sg_array;",
             "static const sg_array sg_state[] = {",

@@ -3,6 +3,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import staticgraph as sg
 import staticgraph.functions as F
@@ -118,6 +119,25 @@ def test_reads_each_version_and_writes_the_bytes_that_python_would(copier, file)
     step.load_state(file)
     step.save_state(copier / "expected")
     assert (copier / "copy").read_bytes() == (copier / "expected").read_bytes()
+
+
+@pytest.mark.parametrize("doubt", ["step counts", "optimizers"])
+def test_refuses_a_file_of_version_1_whose_order_matters(tmp_path, doubt):
+    a, b = (sg.parameter(np.float32([0]), name) for name in "ab")
+    if doubt == "step counts":
+        updates = optim.Adam([a, b]).minimize(a)
+    else:
+        updates = optim.SGD([a], 1).minimize(a) | optim.SGD([b], 2).minimize(b)
+    step = sg.compile([], [], updates=updates, backend="numpy")
+    step()
+    sg.export_c(step, tmp_path)
+    (tmp_path / "copier.c").write_text(COPIER)
+    build(tmp_path, "copier.c", "model.c")
+    arrays = {name: variable.value for name, variable in step.state.items()}
+    safetensors.numpy.save_file(arrays, tmp_path / "old", {"staticgraph.format_version": "1"})
+    step.load_state(tmp_path / "old", same_order=True)
+    step.save_state(tmp_path / "new")
+    assert run(tmp_path, "old", "new").stdout.split() == ["2", "0"]
 
 
 @pytest.mark.parametrize("file", [VERSION_1, VERSION_2], ids=["1", "2"])
