@@ -82,6 +82,12 @@ def test_means_of_large_images_do_not_drift(exported, side):
         assert_allclose(mean, 0.1, rtol=1e-6)
 
 
+def test_long_products_with_a_vector_do_not_drift(exported):
+    x, v = sg.input("x", (4, "n")), sg.input("v", ("n",))
+    for y in exported([x, v], [x @ v, v @ x.T, x[0] @ v])(np.full((4, 10**6), 0.1, "f4"), np.ones(10**6, "f4")):
+        assert_allclose(y, 1e5, rtol=1e-6)
+
+
 def test_the_gradient_of_a_row_that_is_often_read_does_not_drift(exported):
     table, ids = sg.input("table", (2, 1)), sg.input("ids", ("n",), "int32")
     run = exported([table, ids], [sg.grad(F.embed_id(ids, table) * 0.1, table)])
