@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from staticgraph.errors import MemoryLimitError
+from staticgraph.ir.extents import NeedsExactSizes, typical
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Program
 from staticgraph.ir.target import Target
 from staticgraph.ops.loop import Loop
 from staticgraph.passes.loops.blocks import run_chains_in_blocks, run_in_blocks
-from staticgraph.passes.loops.bodies import LanePlanner, plan_bodies
+from staticgraph.passes.loops.bodies import BodyPlanner, plan_bodies
 from staticgraph.passes.loops.motion import move_products
 from staticgraph.passes.loops.prune import prune
 from staticgraph.passes.loops.rare_updates import skip_rare_updates
@@ -22,7 +23,7 @@ from staticgraph.passes.loops.segments import segment_scans
 from staticgraph.passes.planning.bufferize import bufferize
 from staticgraph.passes.planning.fuse import fuse, unfused
 from staticgraph.passes.planning.groups import Group
-from staticgraph.passes.planning.hoist import hoist
+from staticgraph.passes.planning.hoist import hoist, with_hoisted
 from staticgraph.passes.planning.layout import Places, assign_layouts, in_state
 from staticgraph.passes.planning.limit import Limit, within
 from staticgraph.passes.planning.memory import plan_memory
@@ -38,7 +39,7 @@ from staticgraph.passes.rewrites.specialize import expand, specialize
 from staticgraph.passes.rewrites.widen_last import widen_last
 from staticgraph.passes.verify import verify
 
-__all__ = ["Limit", "Options", "Pipeline"]
+__all__ = ["Limit", "Options", "Pipeline", "collector_paused"]
 
 Rewrite = Callable[[StepGraph], StepGraph]
 
@@ -49,10 +50,11 @@ class Options:
     optimize: bool = True  # Without it each node is a kernel, and state changes last.
     reuse: bool = True  # Without it each value has its own memory.
     stepped: bool = False  # Python steps through every loop, to look at the values inside.
+    is_body: bool = False  # Of a loop. Its setup runs each time that the loop does.
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Planning makes many objects and next to no cycles, so looking for cycles meanwhile only costs time."""
     if not gc.isenabled():  # The user has turned it off, or another thread, which will turn it on again.
         yield
@@ -69,7 +71,9 @@ class Pipeline:
 
     def __init__(self, graph: StepGraph, options: Options) -> None:
         self._given, self._options = graph, options
-        self._lanes = LanePlanner(lambda body, target, lanes: _plan(body, replace(options, target=target), lanes))
+        self._bodies = BodyPlanner(
+            lambda body, target, bodies: _plan(body, replace(options, target=target, is_body=True), bodies)
+        )
         self._has_loops = any(isinstance(node.op, Loop) for node in graph.nodes)
 
     @functools.cached_property
@@ -87,36 +91,41 @@ class Pipeline:
             yield (as_written := specialize(self.as_written, sizes))
             yield segment_scans(as_written)
 
-    @_collector_paused()
+    @collector_paused()
     def program(self, sizes: Mapping[str, int], limit: Limit | None = None) -> Program:
+        """``sizes`` may be extents."""
         refusals = []
         for graph in self._forms(sizes):
             try:
-                return _plan(graph, self._options, self._lanes, limit)
+                return _plan(graph, self._options, self._bodies, limit)
             except MemoryLimitError as refusal:
                 refusals.append(refusal)
         raise min(refusals, key=lambda refusal: refusal.required_bytes)
 
 
-def _plan(graph: StepGraph, options: Options, lanes: LanePlanner, limit: Limit | None = None) -> Program:
-    for rewrite in _rewrites(options, lanes):
+def _plan(graph: StepGraph, options: Options, bodies: BodyPlanner, limit: Limit | None = None) -> Program:
+    for rewrite in _rewrites(options, bodies):
         graph = rewrite(graph)
     graph, places = assign_layouts(graph, options.target)
     groups = fuse(graph, places, options.target) if options.optimize else unfused(graph)
     setup, step = hoist(groups, graph, places) if options.optimize else ([], groups)
     step = schedule(step, graph, places) if options.optimize else step
     program = bufferize(setup, step, graph, places, options.target, in_place=options.optimize)
-    program = plan_memory(program, options.reuse)
-    if limit is not None and limit.peak(program) > limit.nbytes:
+    program = plan_memory(program if options.is_body else with_hoisted(program), options.reuse)
+    if limit is not None and not limit.allows(program):
+        if not limit.recomputes:
+            raise NeedsExactSizes
         program = _recompute(program, groups, graph, places, options, limit)
+        if not limit.allows(program):
+            raise NeedsExactSizes
     verify(program)
     return program
 
 
-def _rewrites(options: Options, lanes: LanePlanner) -> list[Rewrite]:
+def _rewrites(options: Options, bodies: BodyPlanner) -> list[Rewrite]:
     """From a graph with bound sizes to the target's primitives."""
     target = options.target
-    loops = functools.partial(plan_bodies, target=target, plan=lanes, stepped=options.stepped)
+    loops = functools.partial(plan_bodies, target=target, plan=bodies, stepped=options.stepped)
     if not options.optimize:
         return [
             expand,
@@ -167,7 +176,7 @@ def _recompute(
 
     order = schedule(groups, graph, places) if options.optimize else groups
     plain = buffered(order)
-    scratch = {g: k.workspace.nbytes if k.workspace else 0 for g, k in zip(order, plain.kernels, strict=False)}
+    scratch = {g: typical(k.workspace.nbytes) if k.workspace else 0 for g, k in zip(order, plain.kernels, strict=False)}
     kept = {places[result].base for result in graph.results}
     repeat = functools.partial(rematerialize, order, places, kept, in_state(graph), scratch)
     return within(limit, unlimited, plain, repeat, buffered, options.reuse)

@@ -2,15 +2,20 @@
 
 It takes nothing from the planner but the program. It replays the kernels over the bytes of the arena and of the state,
 and sees that each read finds the bytes that its producer wrote, laid out as the read expects them.
+
+For a range of sizes, the arena is replayed at the typical one. Every other comparison becomes a guard of the plan, as
+does the distance between neighbours in the arena, so the checks hold at each size that the plan is used for.
 """
 
 from __future__ import annotations
 
 import bisect
+import itertools
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from staticgraph.errors import PlanError
+from staticgraph.ir.extents import typical, typical_shape, varies
 from staticgraph.ir.program import ALIGNMENT, Access, Buffer, Kernel, Program
 from staticgraph.ir.sizes import row_major
 from staticgraph.ir.tensor import Kind, Tensor
@@ -23,6 +28,37 @@ def verify(program: Program) -> None:
     memory = _Memory(program)
     memory.first_call()
     memory.start_next_call()
+    if varies(*(buffer.nbytes for buffer in program.offsets)):
+        _check_neighbours(program)
+
+
+def _check_neighbours(program: Program) -> None:
+    """Of the buffers that are in use together, each ends before the next one starts."""
+    inputs = [access.buffer for access in program.inputs.values()]
+    outputs = [access.buffer for _, access in program.outputs]
+    moments = [list(inputs), *(list(kernel.buffers()) for kernel in program.kernels), outputs]
+    # The next call needs again what this one has read of the setup.
+    of_setup = {buffer for buffers in moments[1 : 1 + program.setup] for buffer in buffers}
+    moments[-1] += of_setup.intersection(buffer for buffers in moments[1 + program.setup :] for buffer in buffers)
+    moments[program.setup] += inputs  # The setup may run after they are fed.
+    last_use = {buffer: moment for moment, buffers in enumerate(moments) for buffer in buffers}
+
+    def place(buffer: Buffer) -> tuple[int, ...]:
+        return typical_shape((program.offsets[buffer], buffer.nbytes))
+
+    in_use: list[Buffer] = []  # By their place.
+    seen: set[Buffer] = set()
+    for moment, buffers in enumerate(moments):
+        in_use = [buffer for buffer in in_use if last_use[buffer] >= moment]
+        for buffer in buffers:
+            if buffer in seen or buffer.home is not None:
+                continue
+            seen.add(buffer)
+            index = bisect.bisect_right(in_use, place(buffer), key=place)
+            in_use.insert(index, buffer)
+            for below, above in itertools.pairwise(in_use[max(0, index - 1) : index + 2]):
+                if program.offsets[below] + below.nbytes > program.offsets[above]:
+                    raise PlanError("two buffers that are in use together overlap at some sizes")
 
 
 @dataclass(eq=False)
@@ -48,7 +84,7 @@ def _same(a: Access, b: Access) -> bool:
 def _is_dense(access: Access) -> bool:
     """Then no two of its elements share a place."""
     expected = 1
-    for stride, size in sorted(zip(access.strides, access.shape, strict=True)):
+    for stride, size in sorted(zip(access.strides, access.shape, strict=True), key=typical_shape):
         if size != 1 and stride != expected:
             return False
         expected *= size
@@ -146,9 +182,10 @@ class _Memory:
         start = self.program.offsets[buffer]
         if start < 0 or start % ALIGNMENT or start + buffer.nbytes > self.program.arena_bytes:
             raise PlanError(f"a buffer at offset {start} is misaligned, or outside the arena")
+        start = typical(start)
         low = bisect.bisect_left(self.arena, start, key=attrgetter("start"))
-        high = bisect.bisect_left(self.arena, start + buffer.nbytes, key=attrgetter("start"))
-        if low and self.arena[low - 1].start + self.arena[low - 1].buffer.nbytes > start:
+        high = bisect.bisect_left(self.arena, start + typical(buffer.nbytes), key=attrgetter("start"))
+        if low and self.arena[low - 1].start + typical(self.arena[low - 1].buffer.nbytes) > start:
             low -= 1
         lost, new = self.arena[low:high], _Contents(buffer, start, hoisted)
         for contents in lost:

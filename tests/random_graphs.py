@@ -11,9 +11,10 @@ from collections import Counter
 import numpy as np
 
 import staticgraph as sg
-from staticgraph.ir.tensor import Kind
+from staticgraph.ir.tensor import Kind, Several
 from staticgraph.ops.leaves import Input
-from staticgraph.passes.rewrites.specialize import expand
+from staticgraph.passes.rewrites.specialize import expand, specialize
+from staticgraph.runtime.arguments import bind_sizes
 from tests.passes.fusing_backend import compile_on
 from tests.passes.graph_builder import Case
 
@@ -34,7 +35,8 @@ def _to_host(array):
 
 def _noisy_results(oracle, state, arrays, dtype, run):
     """The oracle's results if sums rounded differently. Each odd run mirrors the one before it."""
-    graph, numbers = expand(oracle.step.graph), np.random.default_rng(run // 2)
+    graph = expand(specialize(oracle.step.graph, bind_sizes(oracle.inputs, arrays)))
+    numbers = np.random.default_rng(run // 2)
     values = dict(zip(oracle.inputs, arrays)) | state
     named = {x.name: values[x] for x in oracle.inputs}
     for node in graph.nodes:
@@ -42,7 +44,8 @@ def _noisy_results(oracle, state, arrays, dtype, run):
             values[node] = named[node.name]
         elif node not in values:
             with np.errstate(all="ignore"):
-                value = np.asarray(node.op.reference(*(values[x] for x in node.inputs)))
+                value = node.op.reference(*(values[x] for x in node.inputs))
+            value = value if isinstance(node.op, Several) else np.asarray(value)
             if node.dtype.kind == "f" and (node.op.kind in (Kind.HEAVY, Kind.SCAN) or node.op.name == "sum"):
                 scale = ROUNDING[dtype.name] * np.abs(value).max() * (-1) ** run
                 value = (value + scale * numbers.choice((-1, 1), value.shape)).astype(node.dtype)
@@ -98,10 +101,12 @@ def check_graph(seed, backend, threads=None, poison=fill_arena):
     """
     case, twin = Case(seed), Case(seed)
     function = _compile(case, backend, threads or 1 + seed % 3)
-    function._backend.compiler.sizes_vary = seed % 4 == 3  # As after a function's second size.
+    function._plans.sizes_vary = seed % 4 == 3  # As after a function's second size.
     oracle = sg.compile(twin.inputs, twin.outputs, updates=twin.updates, backend="numpy", optimize=False)
     updated = dict(zip(function.step.updates, oracle.step.updates, strict=True))
-    function._backend.executor.reserve(function.plan().program)
+    function.prepare()
+    function._latest = None  # So that the first call computes the hoisted values, which the poison may destroy.
+    function._plans.hoisted.forget()
     plain = True
     for call in range(CALLS):
         if call == 0 or not function.plan().program.setup:  # Hoisted values stay in the arena between calls.

@@ -14,8 +14,8 @@ from staticgraph.exporters.c_export.planning import plan_export
 from staticgraph.exporters.c_export.processors import PROCESSORS
 from staticgraph.exporters.c_export.step import step_source
 from staticgraph.files.writing import PathLike
-from staticgraph.runtime.arguments import check_sizes
 from staticgraph.runtime.function import Function
+from staticgraph.runtime.ranges import check_ranges
 
 __all__ = ["Exported", "export_c"]
 
@@ -32,7 +32,7 @@ def export_c(
     directory: PathLike,
     *,
     name: str = "model",
-    sizes: Mapping[str, int] | None = None,
+    sizes: Mapping[str, int | tuple[int, int]] | None = None,
     processor: str = "host",
     memory_limit: int | None = None,
     **named: Any,
@@ -46,7 +46,8 @@ def export_c(
         function: From ``sg.compile``, on any backend.
         directory: It is made if need be.
         name: Of the files, and the start of each name in C.
-        sizes: A value for each named size. They may also come as keywords, unless an argument has that name.
+        sizes: A value for each named size, or the pair of bounds within which the call takes it. They may also come as
+            keywords, unless an argument has that name.
         processor: ``"host"``, ``"x86-64-v3"``, ``"aarch64"``, ``"wasm32"`` or ``"portable"``.
         memory_limit: In place of the function's own. For portable C it bounds the RAM.
     """
@@ -60,12 +61,14 @@ def export_c(
         raise ArgumentError(f"export_c: got processor={processor!r}, expected one of {', '.join(PROCESSORS)}")
     limit = CompileOptions.checked("export_c", memory_limit=memory_limit).memory_limit
     limit = function.options.memory_limit if limit is None else limit
-    bound = check_sizes(function.step.size_names, {**named, **(sizes or {})})
-    if function.step.trains and 0 in bound.values():
-        raise ArgumentError(f"export_c: got {bound} for a training step, expected at least one sample")
+    names = function.step.size_names
+    bounds = check_ranges(names, {**named, **(sizes or {})}, "export_c")
+    lowest = {own: low for own, (low, _) in zip(names, bounds, strict=True)}
+    if function.step.trains and 0 in lowest.values():
+        raise ArgumentError(f"export_c: got {lowest} for a training step, expected at least one sample")
 
-    export = plan_export(function, PROCESSORS[processor], bound, limit)
-    interface = Interface(name, function.step, export, bound)
+    export = plan_export(function, PROCESSORS[processor], bounds, limit)
+    interface = Interface(name, function.step, export)
     texts = {f"{name}.h": interface.header(), f"{name}.c": step_source(interface, export), MAIN: interface.main()}
     files = write_export(directory, name, texts, None if export.processor.is_portable else export.saved.pieces)
     if (footprint := export.footprint) is None:

@@ -9,6 +9,7 @@ import numpy as np
 from staticgraph.backends.native.convolution.forward import PackFilters, packed_filters
 from staticgraph.backends.native.target import NativeTarget
 from staticgraph.ir.dtypes import Array
+from staticgraph.ir.extents import varies
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.tensor import Kind, Op, Several, Tensor
 from staticgraph.ops.leaves import Constant, constant
@@ -44,7 +45,8 @@ def _folded(graph: StepGraph) -> StepGraph:
 
     def fold(node: Tensor) -> Tensor:
         if not isinstance(node.op, Constant):
-            if not node.inputs or not all(x in values for x in node.inputs) or (value := compute(node)) is None:
+            is_known = node.inputs and all(x in values for x in node.inputs)
+            if not is_known or varies(*node.shape) or not node.op.is_fixed or (value := compute(node)) is None:
                 return node
             if node.op.kind is Kind.VIEW:
                 values[node], held[node] = value, min(node.nbytes, held[node.inputs[0]])

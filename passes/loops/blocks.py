@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeAlias, cast
 
 import networkx as nx
 
+from staticgraph.ir.extents import typical, typical_shape
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.target import Target
@@ -53,7 +54,7 @@ class _Stretch(NamedTuple):
     def block_shape(self, x: Tensor, sub_axis: SubAxis) -> Ints:
         return cast(Ints, resized(x.shape, sub_axis.axis, x.dims[sub_axis.axis] // sub_axis.extent * self.rows))
 
-    def cut(self, x: Tensor, sub_axis: SubAxis) -> Tensor:
+    def blocks_of(self, x: Tensor, sub_axis: SubAxis) -> Tensor:
         outer = sub_axis.outer(x)
         inner = x.count // (outer * sub_axis.extent)
         own = narrow(reshape(x, (outer, sub_axis.extent, inner)), 1, self.start, self.steps * self.rows)
@@ -67,8 +68,15 @@ class _Stretch(NamedTuple):
         return reshape(steps_inside, (outer, self.steps * self.rows, inner))
 
 
-def _cut(extent: int, most: int) -> list[_Stretch]:
-    rows = next((even for even in range(most, most * 3 // 4, -1) if extent % even == 0), most)
+def _bytes(nodes: Iterable[Tensor]) -> int:
+    return sum(typical(node.nbytes) for node in nodes)
+
+
+def _block_rows(extent: int, most: int) -> int:
+    return next((even for even in range(most, most * 3 // 4, -1) if extent % even == 0), most)
+
+
+def _in_blocks(extent: int, rows: int) -> list[_Stretch]:
     steps, rest = divmod(extent, rows)
     return [_Stretch(0, steps, rows), *([_Stretch(steps * rows, 1, rest)] if rest else [])]
 
@@ -77,12 +85,13 @@ def _stretches(region: Region) -> list[_Stretch]:
     """Empty if blocks would save little."""
     product = region.products[0]
     op, sub_axis = cast(Einsum, product.op), region.rows[product]
-    sizes = dict(zip(op.out, product.dims, strict=True))
+    sizes = dict(zip(op.out, typical_shape(product.dims), strict=True))
+    extent, nbytes = typical(sub_axis.extent), typical(product.nbytes)
     side = next((labels for labels in (op.roles.rows, op.roles.columns) if op.out[sub_axis.axis] in labels), None)
-    least = 1 if side is None else math.ceil(LEAST_ROWS * sub_axis.extent / math.prod(map(sizes.__getitem__, side)))
-    cut = _cut(sub_axis.extent, max(least, BLOCK_BYTES * sub_axis.extent // product.nbytes))
-    saves = cut[0].steps >= LEAST_BLOCKS and product.nbytes >= LEAST_GROWTH * sum(x.nbytes for x in product.inputs)
-    return cut if saves else []
+    least = 1 if side is None else math.ceil(LEAST_ROWS * extent / math.prod(map(sizes.__getitem__, side)))
+    rows = _block_rows(extent, max(least, BLOCK_BYTES * extent // nbytes))
+    saves = extent // rows >= LEAST_BLOCKS and nbytes >= LEAST_GROWTH * _bytes(product.inputs)
+    return _in_blocks(sub_axis.extent, rows) if saves else []
 
 
 class _Scans:
@@ -136,7 +145,7 @@ class _Scans:
             if sub_axis is None:
                 return x if isinstance(x.op, Constant) and x.count == 1 else draft.capture(outside[x])
             if (x, sub_axis) not in ports:
-                ports[x, sub_axis] = draft.slice(stretch.cut(outside[x], sub_axis))
+                ports[x, sub_axis] = draft.slice(stretch.blocks_of(outside[x], sub_axis))
             return ports[x, sub_axis]
 
         for node in nodes:
@@ -184,7 +193,7 @@ def _counting(node: Tensor, sub_axis: SubAxis, stretch: _Stretch, draft: Draft) 
     outer = sub_axis.outer(node)
     inner = node.count // (outer * sub_axis.extent)
     firsts = Iota((outer, sub_axis.extent, 1), node.dtype)() * inner
-    own = draft.slice(stretch.cut(firsts, SubAxis(1, 1, sub_axis.extent)))
+    own = draft.slice(stretch.blocks_of(firsts, SubAxis(1, 1, sub_axis.extent)))
     return reshape(own + Iota((inner,), node.dtype)(), stretch.block_shape(node, sub_axis))
 
 
@@ -278,11 +287,11 @@ def _in_rounds(graph: StepGraph, choose: Callable[[StepGraph], Sequence[_Scans]]
 
 def _softmaxes(graph: StepGraph) -> Iterator[_Scans]:
     for node in graph.nodes:
-        if isinstance(node.op, Max) and node.inputs[0].nbytes >= LEAST_BYTES:
+        if isinstance(node.op, Max) and typical(node.inputs[0].nbytes) >= LEAST_BYTES:
             regions = regions_around(graph, node.inputs[0], node.op.axes[-1])
             ways = [_Scans(region, cut) for region in regions if node in region.sinks and (cut := _stretches(region))]
             if ways:
-                yield max(ways, key=lambda way: way.stretches[0].steps)
+                yield max(ways, key=lambda way: typical(way.stretches[0].steps))
 
 
 def run_in_blocks(graph: StepGraph) -> StepGraph:
@@ -296,23 +305,25 @@ def run_in_blocks(graph: StepGraph) -> StepGraph:
 
 def _chain_scans(region: Region, target: Target) -> _Scans | None:
     """None unless its weights fit the cache, and few of its values are kept."""
-    written, first = sum(node.nbytes for node in region.products), region.products[0]
+    written, first = _bytes(region.products), region.products[0]
     weights = {x for x, sub_axis in region.uses if sub_axis is None and x not in region.wide}
-    kept = sum(sink.nbytes for sink in region.sinks if sink in region.rows)
-    is_narrow = 2 * sum(x.nbytes for x in weights) <= target.cache_bytes
+    kept = _bytes(sink for sink in region.sinks if sink in region.rows)
+    is_narrow = 2 * _bytes(weights) <= target.cache_bytes
     if not is_narrow or written < max(LEAST_CHAIN_CACHES * target.cache_bytes, 4 * kept) or not region.is_consistent:
         return None
-    extent, rows = region.rows[first].extent, first.count // first.dims[-1]
+    extent, rows = region.rows[first].extent, typical(first.count // first.dims[-1])
     wanted = min(max(rows // (4 * target.threads), CHAIN_ROWS[0]), CHAIN_ROWS[-1])
-    cut = _cut(extent, max(1, wanted * extent // rows))
-    return _Scans(region, cut, carries=False) if cut[0].steps >= LEAST_CHAIN_BLOCKS else None
+    block_rows = _block_rows(typical(extent), max(1, wanted * typical(extent) // rows))
+    if typical(extent) // block_rows < LEAST_CHAIN_BLOCKS:
+        return None
+    return _Scans(region, _in_blocks(extent, block_rows), carries=False)
 
 
 def _chains(graph: StepGraph, target: Target) -> Iterator[_Scans]:
     seen: set[Tensor] = set()
     for node in graph.nodes if target.cache_bytes else ():
-        is_tall = isinstance(node.op, Einsum) and node.ndim > 1 and node.dims[0] >= LEAST_CHAIN_BLOCKS
-        if is_tall and node not in seen and node.count // node.dims[-1] >= LEAST_CHAIN_BLOCKS * CHAIN_ROWS[-1]:
+        is_tall = isinstance(node.op, Einsum) and node.ndim > 1 and typical(node.dims[0]) >= LEAST_CHAIN_BLOCKS
+        if is_tall and node not in seen and typical(node.count // node.dims[-1]) >= LEAST_CHAIN_BLOCKS * CHAIN_ROWS[-1]:
             region = chain_around(graph, node, SubAxis(0, 1, node.dims[0]))
             seen.update(region.products)
             if (scans := _chain_scans(region, target)) is not None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from staticgraph.ir.dtypes import is_float
+from staticgraph.ir.extents import surely_divides, typical
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.broadcast import Sum
@@ -34,7 +35,7 @@ SubAxes = tuple[SubAxis | None, ...]
 def _reshaped(sub_axis: SubAxis, old: Tensor, new: Tensor) -> SubAxis | None:
     outer, earlier = sub_axis.outer(old), 1
     for axis, size in enumerate(new.dims):
-        if outer % earlier == 0 and earlier * size % (outer * sub_axis.extent) == 0:
+        if surely_divides(earlier, outer) and surely_divides(outer * sub_axis.extent, earlier * size):
             return SubAxis(axis, outer // earlier, sub_axis.extent)
         earlier *= size
     return None
@@ -132,7 +133,7 @@ class _Search:
             self.follow(user)
             return self.add(user, row, column) and user in region.wide
         operand_rows = summed(user, x, region.rows[x]) if row is None else behind(user, row)
-        if operand_rows is None or (user.count * 2 > x.count and not isinstance(user.op, Einsum)):
+        if operand_rows is None or (typical(user.count) * 2 > typical(x.count) and not isinstance(user.op, Einsum)):
             return False
         region.sinks[user] = None
         region.rows.update({} if row is None else {user: row})
@@ -159,7 +160,7 @@ def _product_behind(x: Tensor, column: SubAxis) -> tuple[Tensor, SubAxis] | None
         if isinstance(node.op, Einsum):
             return node, column
         for operand, sub_axis in zip(node.inputs, behind(node, column) or (), strict=False):
-            if sub_axis is not None and operand.count >= x.count and operand not in seen:
+            if sub_axis is not None and typical(operand.count) >= typical(x.count) and operand not in seen:
                 seen.add(operand)
                 pending.append((operand, sub_axis))
     return None
@@ -172,5 +173,5 @@ def regions_around(graph: Graph, scores: Tensor, axis: int) -> Iterator[Region]:
         return
     for start, own in ((scores, column), product):  # A reshape between them may merge axes, or split one.
         for row, size in enumerate(start.dims):
-            if row != own.axis and size > 1 and (region := _Search(graph).run(start, SubAxis(row, 1, size), own)):
+            if row != own.axis and size != 1 and (region := _Search(graph).run(start, SubAxis(row, 1, size), own)):
                 yield region

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import AnyGraph, moved
 from staticgraph.ir.tensor import Result, Tensor
 from staticgraph.ops.loop import Draft, Loop, Role, role_of, with_bodies
@@ -30,7 +31,7 @@ class _Stretch(NamedTuple):
 
 def _stretches(length: int) -> list[_Stretch]:
     """With the square root of the length, the kept carries and one segment's values take about the same memory."""
-    steps = math.isqrt(length)
+    steps = math.isqrt(typical(length))
     segments, rest = divmod(length, steps)
     return [_Stretch(0, segments, steps), *([_Stretch(segments * steps, 1, rest)] if rest else [])]
 
@@ -38,7 +39,7 @@ def _stretches(length: int) -> list[_Stretch]:
 def _forward_of(node: Tensor) -> Tensor | None:
     """The scan whose stacked values this gradient reads."""
     op = node.op
-    if not isinstance(op, Loop) or op.limited or not node.origin.backward or int(op.length) < LEAST_STEPS:
+    if not isinstance(op, Loop) or op.limited or not node.origin.backward or typical(op.steps) < LEAST_STEPS:
         return None
     sources = [x.inputs[0] for x in op.body.of_role(Role.SLICE, node.inputs).values() if _is_stack(x)]
     others = [x for x in sources if isinstance(x.op, Loop) and not x.op.limited and x.op.reverse != op.reverse]
@@ -59,7 +60,7 @@ class _Segmented:
     ) -> None:
         self.op, self.operands = op, operands
         self.kept: dict[_Stretch, list[Tensor]] = {}  # The carries at the start of each segment.
-        count, stretches = len(op.body.carries), _stretches(int(op.length))
+        count, stretches = len(op.body.carries), _stretches(op.steps)
         carries, stacks = list(operands[:count]), {}
         for stretch in reversed(stretches) if op.reverse else stretches:
             draft = Draft(stretch.segments, op.reverse)

@@ -1,10 +1,15 @@
-"""From groups in order to kernels on buffers, writing in place wherever the old value is dead."""
+"""From groups in order to kernels on buffers, writing in place wherever the old value is dead.
+
+Each value first gets a buffer of its own. A write is then merged into a buffer that its kernel reads for the last time,
+element for element. A next value that cannot go straight over its state is copied there by a last kernel.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from staticgraph.ir.extents import maximum, varies
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.program import Access, Buffer, Kernel, Program
@@ -12,7 +17,7 @@ from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.cast import Copy
 from staticgraph.ops.leaves import Input
-from staticgraph.ops.planned_loop import lane_memories, loop_of
+from staticgraph.ops.planned_loop import loop_of, partition_memories
 from staticgraph.passes.planning.groups import Group
 from staticgraph.passes.planning.layout import Places, in_state
 
@@ -135,6 +140,7 @@ def bufferize(
         kernel.reads = {x: choices.final(read) for x, read in kernel.reads.items()}
         kernel.writes = {x: choices.final(write) for x, write in kernel.writes.items()}
         loop = loop_of(kernel)
-        if nbytes := target.workspace_bytes(kernel) if loop is None else lane_memories(kernel, loop)[-1].end:
-            kernel.workspace = Buffer(nbytes)
+        nbytes = target.workspace_bytes(kernel) if loop is None else partition_memories(kernel, loop)[-1].end
+        if varies(nbytes) or nbytes:
+            kernel.workspace = Buffer(maximum(nbytes, 1))  # It keeps its place at sizes that need none.
     return Program(kernels, inputs, [(node, choices.final(access)) for node, access in outputs], updates, len(setup))

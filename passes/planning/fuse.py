@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.program import sources
 from staticgraph.ir.target import Target
@@ -88,7 +89,7 @@ def _recomputable(graph: Graph, places: Places, target: Target) -> set[Tensor]:
         links = [chains.get(x, (x, 0)) for x in wide]
         roots = [root for root, _ in links if root is not None]
         length = 1 + sum(count for _, count in links)
-        keeps_more = narrows(node) and any(root.nbytes > node.nbytes for root in roots)
+        keeps_more = narrows(node) and any(typical(root.nbytes) > typical(node.nbytes) for root in roots)
         if widens(node) or not (unshared or keeps_more or len(set(roots)) > 1 or length > MOST_REPEATED):
             chains[node] = (roots[0] if roots else None, length)
     return set(chains)
@@ -182,7 +183,7 @@ class _Consumers:
             if x.op.kind is Kind.MAP and (x is node or x in self.cheap or own.issuperset(users(x))):
                 own.add(x)
                 pending.update(x.inputs if self.source[x] == source else ())  # Not down a long sum of other results.
-            elif x.op.kind is Kind.MAP and x.nbytes >= node.nbytes:
+            elif x.op.kind is Kind.MAP and typical(x.nbytes) >= typical(node.nbytes):
                 freed += all(self.source[user] == source for user in users(x))
         return freed > 1
 
@@ -273,8 +274,10 @@ class _Producers:
     def shared_data(self, group: Group) -> list[Tensor | Group]:
         """What makes another group its sibling."""
         count, operands = math.prod(group.shape), [x for x, _ in group.operands()]
-        shared: list[Tensor | Group] = [x for x in operands if is_wide(x, self.places) and (x.count > 1 or count == 1)]
-        if count <= SMALL_COUNT:  # As a normalization's many steps on its statistics.
+        shared: list[Tensor | Group] = [
+            x for x in operands if is_wide(x, self.places) and (typical(x.count) > 1 or count == 1)
+        ]
+        if typical(count) <= SMALL_COUNT:  # As a normalization's many steps on its statistics.
             values = (value for x in operands for value in sources(x))
             shared += [self.home[value] for value in values if value in self.home and value.count == count]
         return shared
@@ -293,7 +296,7 @@ class _Producers:
             return None
         (axis,), read = sweep, (x for x, pointwise in group.operands() if pointwise and is_wide(x, self.places))
         is_along_memory = all(self.places[x].strides[axis] == 1 for x in read)
-        return axis if group.shape[axis] in ROW_LENGTHS and is_along_memory else None
+        return axis if typical(group.shape[axis]) in ROW_LENGTHS and is_along_memory else None
 
     def join_rows(self, group: Group, into: Group) -> bool:
         axis = self.row_axis(into)

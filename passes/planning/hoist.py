@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import networkx as nx
 
-from staticgraph.ir.graph import StepGraph
-from staticgraph.ir.program import sources
+from staticgraph.ir.extents import typical, varies
+from staticgraph.ir.graph import StepGraph, nodes_behind
+from staticgraph.ir.program import Buffer, Hoisted, Program, sources
+from staticgraph.ir.tensor import Op, Tensor
+from staticgraph.ops.leaves import State
 from staticgraph.passes.planning.groups import Group, dependencies
 from staticgraph.passes.planning.layout import Places
 
@@ -26,8 +31,52 @@ def hoist(groups: Sequence[Group], graph: StepGraph, places: Places) -> tuple[li
             return True
         if any(places[value].base is not value or value in returned for value in group.outputs):
             return True  # Its memory is not its own to keep.
-        allowance = SMALL_BYTES + MOST_GROWTH * sum(value.nbytes for value in group.needs)
-        return sum(value.nbytes for value in group.outputs) > allowance
+        allowance = SMALL_BYTES + MOST_GROWTH * sum(typical(value.nbytes) for value in group.needs)
+        return sum(typical(value.nbytes) for value in group.outputs) > allowance
 
     in_step = set().union(*nx.bfs_layers(dependencies(groups), list(filter(must_run_in_each_call, groups))))
     return [group for group in groups if group not in in_step], [group for group in groups if group in in_step]
+
+
+@dataclass(eq=False)
+class Recipe:
+    """How an invariant value is computed. Equal recipes are one object, in all programs."""
+
+    source: Op | Tensor  # The last operator, or a variable.
+    operands: tuple[Recipe, ...]
+    state: tuple[Tensor, ...]  # All that it reads.
+    follows_sizes: bool
+
+    def interned(self) -> Recipe:
+        return _recipes.setdefault((self.source, self.operands), self)
+
+
+_recipes: weakref.WeakValueDictionary[Hashable, Recipe] = weakref.WeakValueDictionary()
+
+
+def _recipe(node: Tensor, operands: tuple[Recipe, ...]) -> Recipe:
+    if isinstance(node.op, State):
+        return Recipe(node, (), (node,), follows_sizes=False).interned()
+    state = tuple(dict.fromkeys(variable for operand in operands for variable in operand.state))
+    follows_sizes = varies(*node.shape) or not node.op.is_fixed or any(operand.follows_sizes for operand in operands)
+    return Recipe(node.op, operands, state, follows_sizes).interned()
+
+
+def with_hoisted(program: Program) -> Program:
+    """Notes what the step reads of the setup, so that a function can keep each such value for all its programs."""
+    setup = program.kernels[: program.setup]
+    recipes: dict[Tensor, Recipe] = {}
+    for node in nodes_behind(*(value for kernel in setup for value in kernel.writes)):
+        recipes[node] = _recipe(node, tuple(recipes[x] for x in node.inputs))
+    read_by_step = {access.buffer for kernel in program.kernels[program.setup :] for access in kernel.reads.values()}
+    needed: dict[Buffer, set[int]] = {}
+    hoisted = {}
+    for index, kernel in enumerate(setup):
+        kernels = {index}.union(*(needed.get(read.buffer, ()) for read in kernel.reads.values()))
+        for value, write in kernel.writes.items():
+            needed[write.buffer] = kernels
+            if write.buffer in read_by_step:
+                recipe = recipes[value]
+                key = (recipe, write.strides)
+                hoisted[write.buffer] = Hoisted(key, tuple(sorted(kernels)), recipe.state, recipe.follows_sizes)
+    return replace(program, hoisted=hoisted)

@@ -1,4 +1,10 @@
-"""Where each value would lie in memory. Views cost nothing, and a copy is added only where one cannot serve."""
+"""Where each value would lie in memory. Views cost nothing, and a copy is added only where one cannot serve.
+
+One walk gives each node a ``Place``. A computed node is dense, in the order of axes that its operator or its operands
+prefer. A view has its operand's memory, with other strides. The parts of a concatenation are computed straight into it,
+unless a part already has a place that a reader depends on. A first walk backwards finds the strides that would spare a
+later reshape its copy.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+from staticgraph.ir.extents import typical, typical_shape
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.target import Target
@@ -90,7 +97,9 @@ def _strides_behind(view: Tensor, strides: Ints) -> Ints | None:
 
 def _order_of_repeats(strides: Ints) -> list[int]:
     """The axes as they lie in memory. One that repeats the elements stays behind the axis before it."""
-    keys = list(itertools.accumulate(map(abs, strides), lambda before, own: own or before, initial=sys.maxsize))
+    keys = list(
+        itertools.accumulate(map(abs, typical_shape(strides)), lambda before, own: own or before, initial=sys.maxsize)
+    )
     return sorted(range(len(strides)), key=lambda axis: -keys[axis + 1])
 
 
@@ -152,7 +161,7 @@ class _Layout:
             if x.ndim == node.ndim and is_wide(x, self.places):
                 strides = self.places[x].strides
                 long_axes = [axis for axis in range(x.ndim) if x.shape[axis] != 1]
-                order = sorted(long_axes, key=lambda axis: -abs(strides[axis]))
+                order = sorted(long_axes, key=lambda axis: -abs(typical(strides[axis])))
                 if order != long_axes:
                     return [axis for axis in range(x.ndim) if axis not in long_axes] + order
         return None

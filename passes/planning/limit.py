@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from staticgraph.errors import MemoryLimitError
+from staticgraph.ir.extents import assumed_at_most, typical
 from staticgraph.ir.program import Program
 from staticgraph.passes.planning.groups import Group
 from staticgraph.passes.planning.memory import live_bytes, plan_memory
@@ -20,13 +21,17 @@ class Limit:
 
     nbytes: int
     outside: Callable[[Program], int]
+    recomputes: bool = True  # Otherwise a program that exceeds it is refused at once.
+
+    def allows(self, placed: Program) -> bool:
+        return assumed_at_most(placed.arena_bytes + self.outside(placed), self.nbytes)
 
     def peak(self, placed: Program) -> int:
-        return placed.arena_bytes + self.outside(placed)
+        return typical(placed.arena_bytes + self.outside(placed))
 
     def least_peak(self, program: Program) -> int:
         """What no placement can get below."""
-        return live_bytes(program) + self.outside(program)
+        return live_bytes(program) + typical(self.outside(program))
 
 
 def within(

@@ -1,4 +1,9 @@
-"""Placing buffers at offsets of one arena."""
+"""Placing buffers at offsets of one arena.
+
+Each buffer is a block with a size and a lifetime, and blocks that are alive together may not overlap. A few greedy
+placements are tried, and the lowest is kept. For a range of sizes that is done for the typical one, and fixes only
+which block lies on which. Each offset is then a formula, so the arena is as small as that order allows at every size.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from staticgraph.ir.program import ALIGNMENT, Buffer, Program
+from staticgraph.ir.extents import largest, typical, varies
+from staticgraph.ir.program import Buffer, Program, aligned
 
 MOST_SEARCHED = 1200  # Best fit is quadratic, so more buffers than this get one sweep through time.
 GOOD_ENOUGH = 1.02
@@ -20,10 +26,6 @@ class Block(NamedTuple):
     size: int
     first: int
     last: int
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def live_profile(blocks: Sequence[Block]) -> list[int]:
@@ -137,7 +139,7 @@ def live_ranges(program: Program) -> dict[Buffer, tuple[int, int]]:
 
 
 def _blocks(ranges: Mapping[Buffer, tuple[int, int]]) -> list[Block]:
-    return [Block(aligned(buffer.nbytes), *span) for buffer, span in ranges.items()]
+    return [Block(aligned(typical(buffer.nbytes)), *span) for buffer, span in ranges.items()]
 
 
 def blocks_of(program: Program) -> list[Block]:
@@ -148,11 +150,30 @@ def live_bytes(program: Program) -> int:
     return max(live_profile(blocks_of(program)))
 
 
+def _stacked(ranges: Mapping[Buffer, tuple[int, int]], typical_offsets: Sequence[int]) -> dict[Buffer, int]:
+    """Each buffer on the highest of those that lie below it while it is alive."""
+    tops = [0] * (1 + max(last for _, last in ranges.values()))  # During each kernel.
+    offsets = {}
+    for _, buffer in sorted(zip(typical_offsets, ranges, strict=True), key=lambda pair: pair[0]):
+        first, last = ranges[buffer]
+        offsets[buffer] = largest(tops[first : last + 1])
+        tops[first : last + 1] = [offsets[buffer] + aligned(buffer.nbytes)] * (last + 1 - first)
+    return offsets
+
+
 def plan_memory(program: Program, reuse: bool) -> Program:
     """Buffers that are alive together never overlap. Without ``reuse``, none do."""
-    ranges = live_ranges(program)
+    ranges = {buffer: span for buffer, span in live_ranges(program).items() if buffer not in program.hoisted}
+    if not reuse:
+        ranges = dict.fromkeys(ranges, (0, 0))
     blocks = _blocks(ranges)
-    profile = live_profile(blocks)
-    offsets = _search(blocks, profile) if reuse else list(itertools.accumulate([0, *(b.size for b in blocks)]))[:-1]
-    placed = dict(zip(ranges, offsets, strict=True))
-    return replace(program, offsets=placed, arena_bytes=_height(blocks, offsets), live_bytes=max(profile))
+    typical_offsets = _search(blocks, live_profile(blocks))
+    if varies(*(buffer.nbytes for buffer in ranges)):
+        offsets = _stacked(ranges, typical_offsets)
+    else:
+        offsets = dict(zip(ranges, typical_offsets, strict=True))
+    top = largest(offsets[buffer] + aligned(buffer.nbytes) for buffer in offsets)
+    for buffer in program.hoisted:
+        offsets[buffer] = top
+        top += aligned(buffer.nbytes)
+    return replace(program, offsets=offsets, arena_bytes=top)

@@ -1,4 +1,9 @@
-"""Meeting a memory budget by giving values up and computing them again."""
+"""Meeting a memory budget by giving values up and computing them again.
+
+The schedule is simulated with a budget. When a group would exceed it, resident values are evicted, best first, by their
+bytes and the time until their next use over the work to rebuild them. A later group that misses a value runs its
+producers again. The groups that the simulation ran, repeats included, are the new schedule.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from staticgraph.ir.extents import typical
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.passes.planning.groups import Group
 from staticgraph.passes.planning.layout import Places
@@ -18,6 +24,10 @@ MOST_WORK = 6  # Kernels, as a multiple of the plain step's. Beyond it a budget 
 SMALL_SHARE = 100  # The smallest values, up to this share of all bytes, are kept for good: statistics, scales.
 MOST_TRACED = 100  # Values looked at to price one recomputation.
 NEARLY = 0.9  # A choice this close to the best is taken without pricing the others again.
+
+
+def _bytes(value: Tensor) -> int:
+    return typical(value.nbytes)
 
 
 class _Simulation:
@@ -39,11 +49,11 @@ class _Simulation:
         for time, group in enumerate(order):
             for value in group.needs:
                 self.uses[places[value].base].append(time)
-        small = _small_size([base.nbytes for base in {places[value].base for value in self.producer}])
+        small = _small_size([_bytes(base) for base in {places[value].base for value in self.producer}])
         self.pinned = set(kept) | {
             places[value].base
             for value, group in self.producer.items()
-            if places[value].base.nbytes <= small or group.may_refuse
+            if _bytes(places[value].base) <= small or group.may_refuse
         }
         self.parts = {value: group.computing([value]) for value, group in self.producer.items()}
         self.costs = {value: _cost(part) for value, part in self.parts.items()}
@@ -85,7 +95,7 @@ class _Simulation:
         when = self.next_use(base)
         if when is None:  # Rebuilt on the way to something else, and of no further use of its own.
             return math.inf
-        return base.nbytes * (1 + when - self.time) / self.cost_again(base, when)
+        return _bytes(base) * (1 + when - self.time) / self.cost_again(base, when)
 
     def offer(self, base: Tensor, worth: float = math.inf) -> None:
         if base in self.resident and base not in self.pinned and self.priced.get(base) != worth:
@@ -93,7 +103,7 @@ class _Simulation:
             heapq.heappush(self.candidates, (-worth, base.id, base))
 
     def drop(self, base: Tensor) -> None:
-        self.used -= base.nbytes
+        self.used -= _bytes(base)
         del self.resident[base]
         self.priced.pop(base, None)
 
@@ -118,7 +128,7 @@ class _Simulation:
         new = tuple(base for base in bases if base not in self.resident)
         for value in values:
             self.resident.setdefault(self.places[value].base, set()).add(value)
-        self.used += sum(base.nbytes for base in new)
+        self.used += sum(_bytes(base) for base in new)
         self.locks.update(bases)
         self.make_room(scratch)
         self.result.append(replace(group, renews=new))
@@ -165,8 +175,8 @@ def work(groups: Sequence[Group]) -> int:
 
 def _cost(group: Group) -> int:
     nodes = [*group.body, *([] if group.anchor is None else [group.anchor])]
-    moved = sum(value.nbytes for value in (*group.outputs, *group.needs) if value.op.kind is not Kind.LEAF)
-    return sum(node.op.flops(node) for node in nodes) + FLOPS_PER_BYTE * moved
+    moved = sum(_bytes(value) for value in (*group.outputs, *group.needs) if value.op.kind is not Kind.LEAF)
+    return sum(typical(node.op.flops(node)) for node in nodes) + FLOPS_PER_BYTE * moved
 
 
 def rematerialize(

@@ -1,4 +1,9 @@
-"""An order for the groups that keeps live memory low, and lets state be updated in place."""
+"""An order for the groups that keeps live memory low, and lets state be updated in place.
+
+It is list scheduling. Of the groups whose operands are ready, one that frees as much memory as it takes goes first, and
+otherwise the one that was written earliest. An update is parked until the old value's other readers and all checks have
+run, so that it can write over the state.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +13,7 @@ from collections.abc import Sequence
 
 import networkx as nx
 
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import sources
 from staticgraph.ir.tensor import Kind, Tensor
@@ -28,7 +34,7 @@ def _urgencies(groups: Sequence[Group], digraph: nx.DiGraph[Group]) -> dict[Grou
     for group in reversed(groups):
         first_use = min((urgency[user] for user in digraph.successors(group)), default=group.position)
         urgency[group] = first_use if group in fixed else min(first_use, group.position)
-        tiny = sum(value.nbytes for value in group.outputs) <= TINY_BYTES
+        tiny = sum(typical(value.nbytes) for value in group.outputs) <= TINY_BYTES
         if group not in after_heavy and (group.may_refuse or (group in fixed and tiny)):
             urgency[group] = FIRST  # Checks of the inputs, and factors such as Adam's bias correction.
     return urgency
@@ -61,8 +67,10 @@ class _Scheduler:
             return
         written = {self.places[value].base for value in group.outputs if value not in self.variable_of}
         last = [base for base in self.bases[group] if len(self.readers[base]) == 1 and base not in self.kept]
-        freed = sum(base.nbytes for base in last if base.op.kind is not Kind.LEAF or isinstance(base.op, Input))
-        grows = sum(base.nbytes for base in written - self.allocated) > freed and self.urgency[group] != FIRST
+        freed = sum(
+            typical(base.nbytes) for base in last if base.op.kind is not Kind.LEAF or isinstance(base.op, Input)
+        )
+        grows = sum(typical(base.nbytes) for base in written - self.allocated) > freed and self.urgency[group] != FIRST
         heapq.heappush(self.queue, (grows, self.urgency[group], group))
 
     def blocker(self, group: Group) -> Group | None:

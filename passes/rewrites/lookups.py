@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import AnyGraph, moved
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full
@@ -35,7 +36,7 @@ class Lookup(NamedTuple):
 
 
 def _pays(rows: int, width: int, index: Tensor) -> bool:
-    return 0 < rows * LEAST_REPEATS <= index.count and width >= LEAST_WIDTH
+    return 0 < typical(rows) * LEAST_REPEATS <= typical(index.count) and typical(width) >= LEAST_WIDTH
 
 
 def _others(axes: Ints, ndim: int) -> Ints:

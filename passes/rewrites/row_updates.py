@@ -10,6 +10,7 @@ import functools
 import itertools
 
 from staticgraph.ir.dtypes import INT64
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.broadcast import Broadcast, Reduction, Sum
@@ -29,8 +30,8 @@ Scatters = tuple[Tensor, ...]
 
 
 def _pays(scatters: Scatters) -> bool:
-    entries = sum(scatter.inputs[1].count for scatter in scatters)
-    return scatters[0].count >= LEAST_COUNT and entries * LEAST_ROWS_PER_ID <= scatters[0].dims[0]
+    entries = sum(typical(scatter.inputs[1].count) for scatter in scatters)
+    return typical(scatters[0].count) >= LEAST_COUNT and entries * LEAST_ROWS_PER_ID <= typical(scatters[0].dims[0])
 
 
 def _by_rows(node: Tensor) -> tuple[int | None, ...] | None:

@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from staticgraph.ir.extents import varies
 from staticgraph.ir.graph import AnyGraph
+from staticgraph.ir.sizes import product
 from staticgraph.ir.tensor import Kind, Op, Several, Tensor
 from staticgraph.ops.broadcast import Broadcast, Reduce, broadcast, common_shape
 from staticgraph.ops.cast import Cast, Copy
@@ -49,6 +51,8 @@ def _fold_constants(node: Tensor) -> Tensor:
         return node
     if type(node.op).reference is Op.reference:  # A backend's own operator, which is hoisted instead.
         return node
+    if not node.op.is_fixed or varies(*node.shape, *(size for x in node.inputs for size in x.shape)):
+        return node
     if max(node.count, node.op.flops(node), *(x.count for x in node.inputs)) > FOLD_LIMIT:
         return node
     arrays = (np.broadcast_to(x.op.reference(), used.dims) for x, used in zip(operands, node.inputs, strict=True))
@@ -88,7 +92,7 @@ def _before_broadcast(node: Tensor) -> Tensor:
         return node
     small = [x.inputs[0] for x in node.inputs]
     shape = common_shape(node.op.name, [x.shape for x in small])
-    if math.prod(map(int, shape)) == node.count:
+    if product(shape) == node.count:
         return node
     return broadcast(node.op(*(broadcast(x, shape) for x in small)), node.shape)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import cast
 
 from staticgraph.errors import BoundsError, ShapeError
+from staticgraph.ir.extents import known
 from staticgraph.ir.graph import AnyGraph, moved, nodes_behind
 from staticgraph.ir.origin import inherited
 from staticgraph.ir.sizes import Binding
@@ -38,7 +39,7 @@ def _bound(graph: AnyGraph, value_of: Binding) -> AnyGraph:
                 changed.add(node)
             return bound_node
         except (ShapeError, BoundsError) as error:
-            bound = ", ".join(f"{name}={size}" for name, size in value_of.sizes.items())
+            bound = ", ".join(f"{name}={known(size)}" for name, size in value_of.sizes.items())
             raise type(error)(f"{error} (with {bound}; built at {node.origin})") from None
 
     return graph.rebuild(bind)

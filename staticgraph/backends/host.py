@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from staticgraph.backends.protocol import Executable, Executor
-from staticgraph.backends.storage import Stored, aligned_empty, refused_memory
+from staticgraph.backends.protocol import Executable, Executor, Room
+from staticgraph.backends.storage import HUGE_PAGE, Stored, aligned_empty, refused_memory
 from staticgraph.errors import MemoryLimitError
 from staticgraph.ir.dtypes import UINT8, Array
-from staticgraph.ir.program import Access, Buffer, Program
+from staticgraph.ir.extents import Values
+from staticgraph.ir.program import Access, Buffer, Program, aligned
 from staticgraph.ir.tensor import Tensor
+
+SLACK_BYTES = 1 << 20  # Small hoisted values of other programs are not worth packing all weights again.
 
 
 def physical_memory() -> int | None:
@@ -24,24 +27,68 @@ def physical_memory() -> int | None:
 
 
 class HostExecutor(Executor):
+    """Hoisted values have memory of their own, so that programs for other sizes find them.
+
+    It holds no more than the largest room that it was asked for. Where programs hoist different values, and all of them
+    would take more, it keeps only those of the latest.
+    """
+
+    keeps_hoisted = True
+
     def __init__(self) -> None:
         self.arena = np.empty(0, UINT8)
+        self.hoisted: dict[Hashable, Array] = {}
+        self.generation = 0  # It changes when any memory has moved.
+        self._hoisted_bytes = 0
+        self._allowed_bytes = 0
+        self._used_bytes = 0  # Of the arena. The pages beyond were never touched.
 
     def acquire(self, variables: Sequence[Stored]) -> None:
         for variable in variables:
             variable.host()
 
-    def has_room(self, program: Program) -> bool:
-        return program.arena_bytes <= self.arena.nbytes
+    def _missing(self, room: Room) -> dict[Hashable, int]:
+        held = self.hoisted
+        return {key: nbytes for key, nbytes in room.hoisted.items() if key not in held or len(held[key]) < nbytes}
 
-    def reserve(self, program: Program) -> None:
-        nbytes = program.arena_bytes
-        if (available := physical_memory()) is not None and nbytes > available:
-            message = f"the plan needs an arena of {nbytes} bytes, and this machine has {available}"
-            raise MemoryLimitError(f"{message}; use smaller sizes, or set memory_limit", nbytes)
-        if nbytes > self.arena.nbytes:
+    def has_room(self, room: Room) -> bool:
+        return room.working <= self._used_bytes and not self._missing(room)
+
+    def reserve(self, room: Room) -> Collection[Hashable]:
+        if (available := physical_memory()) is not None and room.arena > available:
+            message = f"the plan needs an arena of {room.arena} bytes, and this machine has {available}"
+            raise MemoryLimitError(f"{message}; use smaller sizes, or set memory_limit", room.arena)
+        self._allowed_bytes = max(self._allowed_bytes, room.arena)
+        lost = self._reserve_arena(room)
+        missing = self._missing(room)
+        block = aligned_empty((sum(map(aligned, missing.values())),), UINT8, "the hoisted values")
+        self._hoisted_bytes += block.nbytes
+        for key, nbytes in missing.items():
+            self.generation += 1
+            self.hoisted[key] = block[:nbytes]
+            block = block[aligned(nbytes) :]
+        return [*lost, *missing]
+
+    def _reserve_arena(self, room: Room) -> list[Hashable]:
+        """Returns the hoisted values that had to give way."""
+        allowed = self._allowed_bytes + SLACK_BYTES
+        had_arena = self.arena.nbytes > 0
+        lost = []
+        if max(self._used_bytes, room.working) + self._hoisted_bytes + sum(self._missing(room).values()) > allowed:
+            lost = list(self.hoisted)
+            self.generation += 1
+            self.hoisted = {}
+            self._hoisted_bytes = 0
+        is_too_large = self._used_bytes + room.arena - room.working > allowed
+        if is_too_large or room.working > self.arena.nbytes:
             self.arena = np.empty(0, UINT8)  # So that the old arena and the new one are never held together.
-            self.arena = aligned_empty((nbytes,), UINT8, "the arena")
+            self._used_bytes = 0
+            self.generation += 1
+            # Once sizes grow, it gets the addresses for the whole range. Pages cost nothing until they are used.
+            growth = room.growth if had_arena and room.working >= HUGE_PAGE else 0
+            self.arena = aligned_empty((room.working + growth,), UINT8, "the arena")
+        self._used_bytes = max(self._used_bytes, room.working)
+        return lost
 
 
 def home_bytes(home: Tensor) -> Array:
@@ -51,8 +98,9 @@ def home_bytes(home: Tensor) -> Array:
 
 
 class HostExecutable(Executable):
-    def __init__(self, program: Program, arena: Array) -> None:
-        self.program, self.arena = program, arena
+    def __init__(self, program: Program, executor: HostExecutor, values: Values) -> None:
+        self.program, self.values = program, values
+        self.arena, self.hoisted = executor.arena, executor.hoisted
         self.input_views = [self.inspect(access) for access in program.inputs.values()]
         self.output_views = [self.inspect(access) for _, access in program.outputs]
         self.result_types = [(view.shape, view.dtype) for view in self.output_views]
@@ -60,17 +108,20 @@ class HostExecutable(Executable):
 
     def memory(self, buffer: Buffer) -> Array:
         """The bytes of a buffer."""
-        if buffer.home is None:
-            start = self.program.offsets[buffer]
-            return self.arena[start : start + buffer.nbytes]
-        return home_bytes(buffer.home)
+        if buffer.home is not None:
+            return home_bytes(buffer.home)
+        if buffer in self.program.hoisted:
+            return self.hoisted[self.program.hoisted[buffer].key]
+        start = self.values(self.program.offsets[buffer])
+        return self.arena[start : start + self.values(buffer.nbytes)]
 
     def inspect(self, access: Access) -> Array:
-        if 0 in access.shape:
-            return np.empty(access.shape, access.dtype)
+        shape = tuple(map(self.values, access.shape))
+        if 0 in shape:
+            return np.empty(shape, access.dtype)
         size = access.dtype.itemsize
-        strides = [stride * size for stride in access.strides]
-        return np.ndarray(access.shape, access.dtype, self.memory(access.buffer).data, access.offset * size, strides)
+        strides = [self.values(stride) * size for stride in access.strides]
+        return np.ndarray(shape, access.dtype, self.memory(access.buffer), self.values(access.offset) * size, strides)
 
     def feed(self, inputs: Sequence[Any]) -> None:
         for view, array in zip(self.input_views, inputs, strict=True):

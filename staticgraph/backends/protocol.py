@@ -6,18 +6,18 @@ of the function's programs run in. Only the last two need a C compiler or a devi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.storage import Stored
 from staticgraph.errors import BackendError
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.program import Access, Program
+from staticgraph.ir.extents import Values
+from staticgraph.ir.program import Access, Program, aligned
 from staticgraph.ir.target import Target
 
-Code = TypeVar("Code")
 SavedCode: TypeAlias = Sequence[dict[str, Any]]  # Libraries and their keys, as plain values and bytes.
 
 
@@ -30,10 +30,10 @@ class Executable:
 
     program: Program
 
-    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
-        """The whole call."""
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """The whole call, but for the setup."""
         self.feed(inputs)
-        return self.finish(0 if setup else self.program.setup)
+        return self.finish(self.program.setup)
 
     def feed(self, inputs: Sequence[Any]) -> None:
         raise NotImplementedError
@@ -58,8 +58,28 @@ class Executable:
         raise NotImplementedError
 
 
+class Room(NamedTuple):
+    """The memory that some programs need, in bytes."""
+
+    arena: int  # With the hoisted values.
+    scratch: int
+    hoisted: Mapping[Hashable, int]  # By key.
+    growth: int = 0  # What the arena of the same plan needs more at its largest sizes.
+
+    @property
+    def working(self) -> int:
+        """The arena without the hoisted values."""
+        return self.arena - sum(map(aligned, self.hoisted.values()))
+
+    def with_room_for(self, other: Room) -> Room:
+        hoisted = {**self.hoisted, **{key: max(own, self.hoisted.get(key, 0)) for key, own in other.hoisted.items()}}
+        arena = max(self.working, other.working) + sum(map(aligned, hoisted.values()))
+        return Room(arena, max(self.scratch, other.scratch), hoisted)
+
+
 class Executor:
     runs_alone = False  # Its calls overlap with no other.
+    keeps_hoisted = False  # Otherwise they lie in the arena, and are lost when another program runs.
 
     def device_array(self, value: Any) -> Any | None:
         """``value`` as an array of this backend's device, if it lives there."""
@@ -69,58 +89,61 @@ class Executor:
         """Bring this backend's view of the state up to date. Called whenever another party may have written."""
         raise NotImplementedError
 
-    def has_room(self, program: Program) -> bool:
+    def has_room(self, room: Room) -> bool:
         raise NotImplementedError
 
-    def reserve(self, program: Program) -> None:
-        """Make room for a program. The memory may move, which voids what was loaded."""
+    def reserve(self, room: Room) -> Collection[Hashable]:
+        """The memory may move, which voids what was loaded. Returns the keys of the hoisted values that are lost."""
         raise NotImplementedError
 
 
-Loader: TypeAlias = Callable[[Any], Executable]  # It takes the executor of the backend that made it.
+# It takes the executor of the backend that made it, and the values of the program's extents.
+Loader: TypeAlias = Callable[[Any, Values], Executable]
+
+
+class Code(NamedTuple):
+    load: Loader
+    is_literal: bool = True  # Otherwise it serves all sizes of its program.
+    record: Any = None  # What ``Compiler.restore`` takes.
 
 
 class Compiler:
+    # All that its plans and code depend on beside the graph and the options. With None no plan goes to the cache.
+    identity: str | None = None
+
     def __init__(self, saved_code: SavedCode = ()) -> None:
         self._saved_code = saved_code  # From the file that the function was loaded from.
-        self._has_code = False
         self.compilations = 0  # How often it has needed a C compiler.
-        self.sizes_vary = False  # Its code now takes extents and strides as arguments.
 
-    def compile(self, program: Program, settled: bool = False) -> Loader:
+    def compile(self, program: Program, literal: bool) -> Code:
         """The slow part, which touches neither arena nor state. It returns the quick part, which loads the program.
 
-        ``settled`` sizes are worth code of their own, even if the function has had others.
+        ``literal`` asks for extents and strides as a part of the code. Otherwise they are its arguments.
         """
         raise NotImplementedError
+
+    def restore(self, outline: Program, record: Any) -> Loader | None:
+        """The code of an earlier process, unless that needs a C compiler again."""
+        return None
 
     @property
     def can_compile_ahead(self) -> bool:
         return False
 
     def units(self, program: Program, literal: bool) -> Sequence[Hashable]:
-        """The pieces of its code that a saved function holds: for just its own sizes, or for any."""
+        """The pieces of its code: for just its own sizes, or for any."""
         return ()
 
     def compile_ahead(self, units: Sequence[Any]) -> None:
-        """Add them to ``saved_code``."""
+        """Add them to the cache, and to ``saved_code``."""
 
     def saved_code(self) -> SavedCode:
         """What a saved function needs to run without a C compiler."""
         return self._saved_code
 
-    def choose_code(self, printed: Callable[[bool], Code], is_compiled: Callable[[Code], bool], settled: bool) -> Code:
-        """The first sizes get literal code. Once others would need the compiler, all new ones share general code."""
-        code = printed(settled or not self.sizes_vary)
-        is_first = not self._has_code
-        self._has_code = True
-        if is_compiled(code):
-            return code
-        if not (is_first or settled or self.sizes_vary):
-            self.sizes_vary = True
-            return self.choose_code(printed, is_compiled, settled)
-        self.compilations += 1
-        return code
+    def for_older_processors(self) -> tuple[Target, Compiler] | None:
+        """A second kind of code that a saved function holds."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from typing import Any
 
 from staticgraph.backends.protocol import Compiler, Executable
 from staticgraph.ir.dtypes import UINT8, Array
+from staticgraph.ir.extents import Values
 from staticgraph.ir.program import Access, Buffer, Kernel, Program
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.loop import Loop, Role, role_of
-from staticgraph.ops.planned_loop import SteppedLoop, Window, lane_memories, loop_of
+from staticgraph.ops.planned_loop import SteppedLoop, Window, loop_of, partition_memories
 
 
 @dataclass
@@ -68,10 +69,10 @@ class _Flat:
         return script
 
     def _add_loop(self, kernel: Kernel, op: SteppedLoop) -> _Loop:
-        (lane,), (memory,) = op.lanes, lane_memories(kernel, op)
+        (partition,), (memory,) = op.partitions, partition_memories(kernel, op)
         start = 0 if kernel.workspace is None else self.offsets[kernel.workspace]
-        buffers = {buffer: replace(buffer) for buffer in lane.program.offsets}
-        self.offsets |= {buffers[buffer]: start + offset for buffer, offset in lane.program.offsets.items()}
+        buffers = {buffer: replace(buffer) for buffer in partition.program.offsets}
+        self.offsets |= {buffers[buffer]: start + offset for buffer, offset in partition.program.offsets.items()}
         ports = {port: window.access for port, window in memory.operands.items()}
         ports |= {port: _bytes_at(Window(access, 0, 0), 0, port.nbytes) for port, access in memory.in_results.items()}
         for port, offset in memory.slots.items():
@@ -83,9 +84,13 @@ class _Flat:
                 role: [(ports[p], w) for p, w in windows.items() if role_of(p) is role and p.nbytes] for role in Role
             }
 
-        limit = Access(ports[lane.ports[0]].buffer, lane.ports[0].dtype, (), ()) if op.loop.limited else None
+        limit = Access(ports[partition.ports[0]].buffer, partition.ports[0].dtype, (), ()) if op.loop.limited else None
         return _Loop(
-            op.loop, self._add(lane.program, ports, buffers), by_role(memory.operands), by_role(memory.results), limit
+            op.loop,
+            self._add(partition.program, ports, buffers),
+            by_role(memory.operands),
+            by_role(memory.results),
+            limit,
         )
 
 
@@ -153,10 +158,10 @@ class Stepper(Executable):
         copy_out(Role.CARRY, 0)
 
 
-def compile_stepper(compiler: Compiler, program: Program, settled: bool = False) -> Callable[[Any], Stepper]:
+def compile_stepper(compiler: Compiler, program: Program, literal: bool) -> Callable[[Any, Values], Stepper]:
     flat = _Flat(program)
-    load = compiler.compile(flat.program, settled)
-    return lambda executor: Stepper(program, flat, load(executor))
+    load = compiler.compile(flat.program, literal).load
+    return lambda executor, values: Stepper(program, flat, load(executor, values))
 
 
 def has_stepped_loops(program: Program) -> bool:

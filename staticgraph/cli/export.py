@@ -19,15 +19,15 @@ USUAL_RATE = 0.01
 MAIN = "main.c"
 
 
-def _gives_probabilities(inputs: list[Tensor], scores: Tensor, sizes: Mapping[str, int]) -> bool:
+def _gives_probabilities(inputs: list[Tensor], scores: Tensor, sizes: Mapping[str, Any]) -> bool:
     """An ONNX file does not say whether it ends in a softmax, so try it on noise."""
     rng = np.random.default_rng(0)
-    shapes = [[size if isinstance(size, int) else sizes[str(size)] for size in x.shape] for x in inputs]
+    shapes = [[size if isinstance(size, int) else np.max(sizes[str(size)]) for size in x.shape] for x in inputs]
     noise = [rng.random(shape).astype(x.dtype) for x, shape in zip(inputs, shapes, strict=True)]
     return are_probabilities(sg.compile(inputs, scores, backend="numpy")(*noise))
 
 
-def _training_step(model: Any, scores: Tensor, sizes: Mapping[str, int], args: argparse.Namespace) -> sg.Function:
+def _training_step(model: Any, scores: Tensor, sizes: Mapping[str, Any], args: argparse.Namespace) -> sg.Function:
     """Its layers act as in inference, so that a batch of one sample trains too."""
     if scores.dtype.kind != "f" or scores.ndim != 2 or not isinstance(scores.shape[1], int) or scores.shape[1] < 2:
         raise ShapeError(f"the model returns {scores.dtype}{scores.shape}, expected float scores of (batch, classes)")

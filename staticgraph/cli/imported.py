@@ -50,7 +50,7 @@ def keep_tables(model: nn.Module) -> None:
             variable.trainable = False
 
 
-def bound_sizes(function: sg.Function, given: list[tuple[str, int]]) -> dict[str, int]:
+def bound_sizes(function: sg.Function, given: list[tuple[str, Any]]) -> dict[str, Any]:
     """Those of ``--size``, and 1 for the others."""
     names = dict.fromkeys(str(size) for x in function.inputs for size in x.shape if not isinstance(size, int))
     sizes = dict(given)

@@ -71,6 +71,14 @@ def _size(text: str) -> tuple[str, int]:
     return name, _count(value)
 
 
+def _bounds(text: str) -> tuple[str, int | tuple[int, int]]:
+    lowest, colon, highest = text.rpartition(":")
+    if not colon or "=" in highest:
+        return _size(text)
+    name, low = _size(lowest)
+    return name, (low, _count(highest))
+
+
 def _text_path(text: str) -> str:
     if not text:  # An unset shell variable must not stand for the current folder.
         raise argparse.ArgumentTypeError("got an empty path")
@@ -143,7 +151,7 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     add("--processor", choices=PROCESSORS, default="host", help="what to plan for (default: %(default)s)")
     add("--out", type=_path, default="exported", metavar="DIR", help="where the files go (default: %(default)s)")
     add("--name", default="model", help="of the files, and the start of each name in C (default: %(default)s)")
-    add("--size", type=_size, action="append", default=[], metavar="NAME=N", help="binds a named size (default: 1)")
+    add("--size", type=_bounds, action="append", default=[], metavar="NAME=N", help="or NAME=LOW:HIGH (default: 1)")
     add("--memory-limit", type=_count, metavar="BYTES", help="for portable C, the most RAM")
     add("--threads", type=_count, metavar="N", help="default: this machine's for the host, else 1")
     add("--train", action="store_true", help="export a classifier's training step, with SGD")

@@ -19,6 +19,7 @@ from staticgraph.codegen.scalar import (
     stored_type,
     value_type,
 )
+from staticgraph.ir.extents import varies
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind, Tensor
@@ -27,7 +28,7 @@ from staticgraph.ops.elementwise import Elementwise
 from staticgraph.ops.formulas import Polynomial
 from staticgraph.ops.indexing import CheckIndex
 from staticgraph.ops.leaves import Iota
-from staticgraph.ops.shaping import Ints
+from staticgraph.ops.shaping import Ints, ints
 
 
 def operand_strides(
@@ -141,7 +142,15 @@ class Body:
 def _check_index(body: Body, node: Tensor, op: CheckIndex, index: str) -> str:
     """A failure reports the check's number in its kernel, from 1."""
     body.checks.append(op)
-    return f"SG_CHECK_INDEX({index}, {body.number(int(op.low))}, {body.number(int(op.high))}, {len(body.checks)})"
+    low, high = map(body.number, ints((op.low, op.high)))
+    return f"SG_CHECK_INDEX({index}, {low}, {high}, {len(body.checks)})"
+
+
+def _iota(body: Body, node: Tensor, op: Iota) -> str:
+    position = body.place(counting_strides(node))
+    if varies(op.start) or op.start:
+        position = f"{body.number(op.start)} + {position}"
+    return f"({value_type(node.dtype)})({position})"
 
 
 # Each takes the body, the node, its operator and the texts of its operands.
@@ -152,7 +161,7 @@ ELEMENTS = Table[Callable[..., str]](
         Cast: lambda body, node, op, x: converted(x, node.inputs[0].dtype, node.dtype),
         Polynomial: lambda body, node, op, x: horner(op.coefficients, node.dtype, x),
         Copy: lambda body, node, op, x: x,
-        Iota: lambda body, node, op: f"({value_type(node.dtype)})({body.place(counting_strides(node))})",
+        Iota: _iota,
         CheckIndex: _check_index,
     },
 )

@@ -13,13 +13,14 @@ from typing import NamedTuple, Protocol, cast
 from staticgraph.codegen.nest import Numbers, braces, offset
 from staticgraph.codegen.scalar import apply, loaded, value_type
 from staticgraph.ir.dtypes import FLOAT32, DType
+from staticgraph.ir.extents import known, surely_at_most
 from staticgraph.ir.program import Access
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.patches import Fold
 from staticgraph.ops.pooling import MaxPooling, PoolChoice, Pooling, PoolPick, Unpool
-from staticgraph.ops.shaping import Ints
+from staticgraph.ops.shaping import Ints, ints
 from staticgraph.ops.slicing import Pad
 from staticgraph.ops.window import Axis
 
@@ -97,7 +98,7 @@ class _Pad(Gather):
     def code(self, site: Site) -> tuple[list[str], str]:
         op, x, tests, places = cast(Pad, self.node.op), self.operands[0], [], []
         for axis in self.footprint.pinned:
-            gap, step = f"({site.index(axis)} - {site.number(int(op.starts[axis]))})", op.steps[axis]
+            gap, step = f"({site.index(axis)} - {site.number(ints(op.starts)[axis])})", op.steps[axis]
             place = gap if step == 1 else f"{gap} / {step}"
             tests += [f"{place} >= 0", f"{place} < {site.number(x.shape[axis])}"]
             tests += [] if step == 1 else [f"{gap} % {step} == 0"]
@@ -119,7 +120,7 @@ class _Windows(Gather):
     def footprint(self) -> Footprint:
         """A last axis on which no window meets padding is not pinned, so that vectors can run along it."""
         last, (x, *others) = self.axes[-1], (operand.strides for operand in self.operands)
-        if isinstance(self, _Unpool) or last.pad or last.reach > last.size or abs(x[-1]) != 1:
+        if isinstance(self, _Unpool) or last.pad or not surely_at_most(last.reach, last.size) or x[-1] not in (1, -1):
             return _pinning(range(2, self.node.ndim), x, *others)
         return _pinning(range(2, self.node.ndim - 1), (*x[:-1], x[-1] * last.stride), *others)
 
@@ -145,7 +146,7 @@ class _Windows(Gather):
             is_pinned = k < len(self.footprint.pinned)
             index = site.index(self.footprint.pinned[k]) if is_pinned else "0"
             head = [f"const sg_int at{k} = {index} * {axis.stride} + j{k} * {axis.dilate} - {axis.pad};"]
-            if is_pinned and (axis.pad or axis.reach > axis.size or not site.number.literal):
+            if is_pinned and (axis.pad or not site.number.literal or known(axis.reach) > known(axis.size)):
                 head.append(f"if (at{k} < 0 || at{k} >= {site.number(axis.size)}) continue;")
             lines = braces(f"for (sg_int j{k} = 0; j{k} < {axis.kernel}; j{k}++)", head + lines)
         return lines

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from staticgraph.ir.extents import known, typical, varies
 from staticgraph.ir.program import Access
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.shaping import Ints
@@ -52,7 +53,7 @@ def memory_order(shape: Ints, operands: Iterable[Ints]) -> list[int]:
     """The axes, outermost first, as they lie in the first operand that is not repeated along any."""
     for strides in operands:
         if all(stride or size == 1 for size, stride in zip(shape, strides, strict=True)):
-            return sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+            return sorted(range(len(shape)), key=lambda axis: -abs(typical(strides[axis])))
     return list(range(len(shape)))
 
 
@@ -71,7 +72,7 @@ class Numbers:
     def __call__(self, value: int) -> str:
         """Equal values get a name each, since the text must not depend on which of them happen to be equal."""
         if self.literal:
-            return str(value)
+            return str(known(value))
         self.arguments[name := f"n{len(self.arguments)}"] = value
         return name
 
@@ -88,7 +89,9 @@ def split_index(flat: str, extents: Sequence[int], number: Numbers) -> list[str]
 
 def offset(terms: Iterable[tuple[str, int]], number: Numbers) -> str:
     """A sum of indices times strides."""
-    products = (index if stride == 1 else f"{index} * {number(stride)}" for index, stride in terms if stride)
+    products = (
+        index if stride == 1 else f"{index} * {number(stride)}" for index, stride in terms if varies(stride) or stride
+    )
     return " + ".join(products) or "0"
 
 

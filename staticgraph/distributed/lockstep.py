@@ -5,21 +5,19 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from staticgraph.backends.protocol import Backend, Executable, Loader
+from staticgraph.backends.protocol import Backend, Executable
 from staticgraph.distributed.disagreement import Intent, difference
 from staticgraph.distributed.job import digest
 from staticgraph.distributed.messages import AllReduceStart
 from staticgraph.distributed.startup import joined
 from staticgraph.errors import ArgumentError, ShapeError
 from staticgraph.ir.graph import Graph, StepGraph
-from staticgraph.ir.program import Program
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.cast import Identity
-from staticgraph.reports.plan import Plan
 from staticgraph.runtime.admission import Claim
 from staticgraph.runtime.function import Collective, Function
 from staticgraph.runtime.plans import Entry
@@ -65,15 +63,13 @@ class RankFunction(Function):
     def has_plain_mean(self, step: Step) -> bool:
         raise NotImplementedError
 
-    def _check_batch(self, plan: Plan) -> None:
+    def _check_batch(self, sizes: Mapping[str, int]) -> None:
         """Whether an empty batch is refused depends on the other ranks, so each call asks them."""
 
-    def _loader(self, entry: Entry, as_planned: bool, settled: bool) -> Loader:
-        load = super()._loader(entry, as_planned, settled)
+    def _loader(self, entry: Entry, as_planned: bool) -> Callable[[], Executable]:
+        load = super()._loader(entry, as_planned)
         Claim(alone=True).run(self._lockstep.introduce)
-        return lambda executor: _InLockstep(
-            self._lockstep, load(executor), entry.plan.program, self._is_empty(entry.plan)
-        )
+        return lambda: _InLockstep(self._lockstep, load(), entry, self._is_empty(entry.sizes))
 
 
 class Lockstep:
@@ -123,19 +119,24 @@ class Lockstep:
 
 
 class _InLockstep(Executable):
-    def __init__(self, lockstep: Lockstep, inner: Executable, program: Program, empty: bool) -> None:
+    def __init__(self, lockstep: Lockstep, inner: Executable, entry: Entry, empty: bool) -> None:
         self.lockstep, self.inner, self.empty, self.job = lockstep, inner, empty, joined()
-        starts = [k.anchor for k in program.kernels if k.anchor is not None and isinstance(k.anchor.op, AllReduceStart)]
-        facts = lockstep.facts + [f"message {index}: {node.dtype}{node.shape}" for index, node in enumerate(starts)]
+        starts = [
+            k.anchor
+            for k in entry.plan.program.kernels
+            if k.anchor is not None and isinstance(k.anchor.op, AllReduceStart)
+        ]
+        messages = [f"{node.dtype}{tuple(map(entry.values, node.shape))}" for node in starts]
+        facts = lockstep.facts + [f"message {index}: {message}" for index, message in enumerate(messages)]
         self.stepping, self.profiling = ((i, digest(i)) for i in (Intent("a step", facts), Intent("a profile", facts)))
 
     def _begin(self, intent: Intent, key: int) -> None:
         self.lockstep.refuse_empty(*self.job.agree(intent, key, self.empty))
 
-    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
         self._begin(*self.stepping)
         with self.job.exchanging():
-            return self.inner.run(inputs, setup)
+            return self.inner.run(inputs)
 
     def feed(self, inputs: Sequence[Any]) -> None:
         self._begin(*self.profiling)

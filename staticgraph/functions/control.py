@@ -141,7 +141,7 @@ def _predicate(name: str, what: str, value: Any) -> Tensor:
     return reshape(expect(x, (1,) * x.ndim, f"{name}: {what}"), ())
 
 
-def _only_if_run(steady: Sequence[Tensor], steps: Dim) -> dict[Tensor, Tensor]:
+def _only_if_run(invariant: Sequence[Tensor], steps: Dim) -> dict[Tensor, Tensor]:
     """The work that a scan leaves outside, with no gradient unless there is a step: its slope may be infinite."""
     has_steps = as_tensor(steps, "scan", INT64) > 0
     copies: dict[Tensor, Tensor] = {}
@@ -151,7 +151,7 @@ def _only_if_run(steady: Sequence[Tensor], steps: Dim) -> dict[Tensor, Tensor]:
             return copies.get(x, x)
         return where(has_steps, x, StopGradient()(x))
 
-    for node in steady:
+    for node in invariant:
         if node.inputs and (node.op.kind is not Kind.VIEW or node.inputs[0] in copies):
             with inheriting(node.origin):
                 copies[node] = moved(node, tuple(map(operand, node.inputs)))
@@ -199,8 +199,8 @@ class _Trace:
             if not varying.isdisjoint(node.inputs) or (draft.limited and node.op.kind is not Kind.LEAF):
                 varying.add(node)
 
-        steady = [node for node in nodes_behind(*outputs, known=self.older) if node not in varying]
-        moved_out = {} if isinstance(draft.length, int) and draft.length else _only_if_run(steady, draft.length)
+        invariant = [node for node in nodes_behind(*outputs, known=self.older) if node not in varying]
+        moved_out = {} if isinstance(draft.length, int) and draft.length else _only_if_run(invariant, draft.length)
 
         def outside(node: Tensor) -> Tensor | None:
             if node in varying or isinstance(node.op, Broadcast) or (isinstance(node.op, Constant) and node.count == 1):

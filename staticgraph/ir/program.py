@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from staticgraph.ir.dtypes import DType
@@ -87,11 +87,24 @@ class Kernel:
             yield self.workspace
 
 
+@dataclass(frozen=True, eq=False)
+class Hoisted:
+    """A value that the setup computes and the step reads."""
+
+    key: Hashable  # Equal in all programs that compute the same bytes.
+    kernels: tuple[int, ...]  # Those of the setup that it needs.
+    state: tuple[Tensor, ...]  # The variables that it follows from.
+    follows_sizes: bool
+
+
 @dataclass(eq=False)
 class Program:
     """The first ``setup`` kernels read only state that the program does not update, and constants.
 
-    They need to run again only when that state has changed, or the arena has served another program.
+    They need to run again only when that state has changed. What they leave for the step is ``hoisted``. It lies at the
+    top of the arena, and an executor may keep it elsewhere, to share it among programs.
+
+    In a program for a range of sizes, any size, stride or offset may be an ``Extent``.
     """
 
     kernels: list[Kernel]
@@ -99,14 +112,18 @@ class Program:
     outputs: list[tuple[Tensor, Access]]  # Dense and row-major.
     updates: dict[Tensor, Tensor]  # The node that each updated variable holds at the end.
     setup: int = 0
+    hoisted: dict[Buffer, Hoisted] = field(default_factory=dict)
     offsets: dict[Buffer, int] = field(default_factory=dict)
     arena_bytes: int = 0
-    live_bytes: int = 0
 
     @property
     def first_update(self) -> int:
         """The kernels before this one leave the state alone."""
         return next((index for index, kernel in enumerate(self.kernels) if kernel.writes_state), len(self.kernels))
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def sources(node: Tensor) -> list[Tensor]:

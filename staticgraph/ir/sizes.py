@@ -9,9 +9,10 @@ import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 from staticgraph.errors import DTypeError, ShapeError
+from staticgraph.ir.extents import maximum, minimum, varies
 
 
 def _quotient(a: int, b: int) -> int:
@@ -23,8 +24,8 @@ def _quotient(a: int, b: int) -> int:
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "floordiv": _quotient,
-    "max": max,
-    "min": min,
+    "max": maximum,
+    "min": minimum,
     "mul": operator.mul,
 }
 
@@ -202,7 +203,7 @@ def _multiplied_out(a: Dim, b: Dim) -> Dim:
 
 
 def _opaque(name: str, a: Dim, b: Dim) -> Dim:
-    if isinstance(a, int) and isinstance(b, int):
+    if not isinstance(a, Size) and not isinstance(b, Size):
         return _FUNCTIONS[name](a, b)
     return _from_terms({(Atom(name, (a, b)),): 1})
 
@@ -277,14 +278,18 @@ def at_most(a: Dim, b: Dim) -> bool:
             return True
         return any(proved(a, part, depth - 1) for part in _operands_of("max", b))
 
-    return a <= b if isinstance(a, int) and isinstance(b, int) else proved(a, b, PROOF_DEPTH)
+    return proved(a, b, PROOF_DEPTH) if isinstance(a, Size) or isinstance(b, Size) else a <= b
 
 
 def larger(a: Dim, b: Dim) -> Dim:
+    if not isinstance(a, Size) and not isinstance(b, Size):
+        return maximum(a, b)
     return a if at_most(b, a) else b if at_most(a, b) else _opaque("max", a, b)
 
 
 def smaller(a: Dim, b: Dim) -> Dim:
+    if not isinstance(a, Size) and not isinstance(b, Size):
+        return minimum(a, b)
     return b if at_most(b, a) else a if at_most(a, b) else _opaque("min", a, b)
 
 
@@ -335,7 +340,10 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
 
 def plain_name(dim: Dim) -> str | None:
     """The name, if ``dim`` is just one."""
-    return str(dim) if isinstance(dim, Size) and dim.terms == {(Atom(str(dim)),): 1} else None
+    if not isinstance(dim, Size) or len(dim.terms) != 1:
+        return None
+    ((atoms, factor),) = dim.terms.items()
+    return atoms[0].name if factor == 1 and len(atoms) == 1 and not atoms[0].operands else None
 
 
 _margins: ContextVar[list[Dim] | None] = ContextVar("margins", default=None)
@@ -357,7 +365,7 @@ def differ(a: Dim, b: Dim) -> bool:
     gap = a - b
     if isinstance(gap, Size) and (margins := _margins.get()) is not None:
         margins += [gap, -gap]
-    return isinstance(gap, int) and gap != 0
+    return not isinstance(gap, Size) and gap != 0
 
 
 def shapes_differ(a: Shape, b: Shape) -> bool:
@@ -369,7 +377,7 @@ def below(dim: Dim, limit: Dim) -> bool:
     gap = dim - limit
     if isinstance(gap, Size) and (margins := _margins.get()) is not None:
         margins.append(gap)
-    return isinstance(gap, int) and gap < 0
+    return not isinstance(gap, Size) and gap < 0
 
 
 def is_static(dims: Iterable[Dim]) -> bool:
@@ -387,6 +395,8 @@ def row_major(shape: Shape) -> Shape:
 def as_dim(value: Any, where: str) -> Dim:
     if isinstance(value, str):
         return value if isinstance(value, Size) else named(str(value))
+    if varies(value):
+        return cast(int, value)
     try:
         return operator.index(value)
     except TypeError:

@@ -18,6 +18,7 @@ class Target:
     recomputes = False  # Cheap values are computed again in each kernel that needs them, not kept.
     scatters_fast = False  # Adding rows up by index costs much less than multiplying each by a matrix.
     fuses_rows = False  # A kernel can go on from the reductions of a row to the work that waits for them.
+    takes_extents = False  # It builds one code for a range of sizes. Others get the program with numbers for each size.
     runs_loops = False  # It steps through a loop without Python.
 
     def __init__(self, threads: int) -> None:
@@ -28,12 +29,12 @@ class Target:
         """Of one core, if it pays to cut work into blocks that stay there."""
         return 0
 
-    def lanes(self, rows: int, shared_bytes: int, flops: int) -> int:
+    def partitions(self, rows: int, shared_bytes: int, flops: int) -> int:
         """Into how many parts to cut the independent rows of a loop. Each reads all ``shared_bytes`` in each step."""
         return 1
 
     def on_one_thread(self) -> Self:
-        """What the lanes of a loop are planned for."""
+        """What the partitions of a loop are planned for."""
         single = copy.copy(self)
         single.threads = 1
         return single

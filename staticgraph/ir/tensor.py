@@ -17,6 +17,7 @@ import numpy as np
 
 from staticgraph.errors import DTypeError, ShapeError
 from staticgraph.ir.dtypes import BOOL, Array, DType, is_float
+from staticgraph.ir.extents import Extent
 from staticgraph.ir.origin import Origin, current_origin, inherited
 from staticgraph.ir.sizes import Dim, Shape, Size, product
 
@@ -139,23 +140,26 @@ class Op:
 
     @functools.cached_property
     def is_fixed(self) -> bool:
-        """Whether it holds no named size."""
+        """Whether it holds no named size and no extent."""
         return self.bind(lambda size: 0) is self
 
-    def bind(self, value_of: Callable[[Size], int]) -> Self:
+    def bind(self, value_of: Callable[[Any], int]) -> Self:
         """The same operator, with a number for each named size."""
-        return cast(Self, _bind(self, value_of))
+        return cast(Self, bound_to(self, value_of))
 
 
-def _bind(value: Any, value_of: Callable[[Size], int]) -> Any:
-    if isinstance(value, Size):
+def bound_to(value: Any, value_of: Callable[[Any], int]) -> Any:
+    """``value``, with a number for each named size or extent in its tuples and fields."""
+    if isinstance(value, Size | Extent):
         return value_of(value)
-    if type(value) is tuple:
-        bound = tuple([item if type(item) is int else _bind(item, value_of) for item in value])
-        return value if all(map(operator.is_, bound, value)) else bound
+    if isinstance(value, tuple):
+        bound = tuple([item if type(item) is int else bound_to(item, value_of) for item in value])
+        if all(map(operator.is_, bound, value)):
+            return value
+        return bound if type(value) is tuple else cast(Any, value)._make(bound)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.compare}
-        changed = {name: new for name, old in fields.items() if (new := _bind(old, value_of)) is not old}
+        changed = {name: new for name, old in fields.items() if (new := bound_to(old, value_of)) is not old}
         return dataclasses.replace(value, **changed) if changed else value
     return value
 
@@ -253,10 +257,12 @@ class Tensor:
     __slots__ = ("__weakref__", "_dtype", "_shape", "id", "inputs", "op", "origin")
     __array_ufunc__ = None  # An array on the left defers to the reflected operators.
 
-    def __init__(self, op: Op, inputs: tuple[Tensor, ...], shape: Shape, dtype: DType) -> None:
+    def __init__(
+        self, op: Op, inputs: tuple[Tensor, ...], shape: Shape, dtype: DType, origin: Origin | None = None
+    ) -> None:
         self.id = next_id()  # Operands are older, so ids are a topological order.
         self.op, self.inputs, self._shape, self._dtype = op, inputs, shape, dtype
-        self.origin: Origin = inherited.get() or current_origin()
+        self.origin: Origin = origin or inherited.get() or current_origin()
 
     @property
     def shape(self) -> Shape:

@@ -12,6 +12,7 @@ import numpy as np
 
 from staticgraph.errors import DTypeError, ShapeError
 from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, Array, DType, is_float, kind_of
+from staticgraph.ir.extents import Extent
 from staticgraph.ir.sizes import Size, shapes_differ
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import broadcast, common_shape
@@ -83,7 +84,7 @@ _NORMAL_RANGES = {dtype: (float(np.finfo(dtype).tiny), float(np.finfo(dtype).max
 
 def _holds(dtype: DType, value: Any) -> bool:
     """Whether a plain number keeps its magnitude in a float dtype. A named size may be any number."""
-    if isinstance(value, Size):
+    if isinstance(value, Size | Extent):
         return dtype != FLOAT16
     limits = _NORMAL_RANGES[dtype]
     if isinstance(value, list | tuple):

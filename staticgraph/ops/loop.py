@@ -22,7 +22,7 @@ from staticgraph.ir.tensor import Kind, Op, PullBack, Result, Several, Spec, Ten
 from staticgraph.ops.broadcast import Broadcast, full
 from staticgraph.ops.cast import cast, widen
 from staticgraph.ops.elementwise import where
-from staticgraph.ops.shaping import Reshape, Transpose
+from staticgraph.ops.shaping import Reshape, Transpose, ints
 
 Item = TypeVar("Item")
 
@@ -106,6 +106,11 @@ class Loop(Several):
     def name(self) -> str:
         return "scan" if not self.limited else "cond" if self.length == 1 else "while_loop"
 
+    @property
+    def steps(self) -> int:
+        """The length, for code that runs after sizes are bound."""
+        return ints((self.length,))[0]
+
     @functools.cached_property
     def is_fixed(self) -> bool:
         return False  # Its body may hold some.
@@ -132,7 +137,7 @@ class Loop(Several):
     def reference(self, *operands: Array) -> list[Array]:  # type: ignore[override]
         body, step = self.body, 0
         carries = list(operands[: len(body.carries)])
-        stacks = [np.zeros((int(self.length), *value.dims), value.dtype) for value in body.collected]
+        stacks = [np.zeros((self.steps, *value.dims), value.dtype) for value in body.collected]
         slices, captured = body.of_role(Role.SLICE, operands), body.of_role(Role.CAPTURE, operands)
         while step < (steps := int(carries[0] if self.limited else self.length)):
             row = steps - 1 - step if self.reverse else step

@@ -8,6 +8,7 @@ import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import INT64, Array
+from staticgraph.ir.extents import highest
 from staticgraph.ir.sizes import Dim, below
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 
@@ -38,4 +39,4 @@ class Argsort(Op):
         return node
 
     def flops(self, node: Tensor) -> int:
-        return node.inputs[0].count * node.dims[-1].bit_length()
+        return node.inputs[0].count * highest(node.dims[-1]).bit_length()

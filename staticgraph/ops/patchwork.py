@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from staticgraph.ir.sizes import Shape, is_static
+from staticgraph.ir.sizes import Shape, Size, is_static
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.leaves import Constant, constant
@@ -74,7 +74,7 @@ def _forwards(x: Tensor, place: Pad) -> _Piece:
     flips = tuple(-1 if step < 0 else 1 for step in place.steps)
     lasts = tuple(size - 1 if flip < 0 else 0 for size, flip in zip(x.dims, flips, strict=True))
     starts = (start + step * last for start, step, last in zip(place.starts, place.steps, lasts, strict=True))
-    lowest = tuple(start if isinstance(start, int) else 0 for start in starts)
+    lowest = tuple(0 if isinstance(start, Size) else start for start in starts)
     return _Piece(Slice(lasts, flips, x.shape)(x) if -1 in flips else x, lowest)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from staticgraph.ir.program import ALIGNMENT, Access, Kernel, Program
+from staticgraph.ir.extents import typical
+from staticgraph.ir.program import Access, Kernel, Program, aligned
 from staticgraph.ir.tensor import Kind, Several, Spec, Tensor
 from staticgraph.ops.loop import Loop, Port, Role, role_of
 
@@ -17,11 +18,11 @@ LONG_WORK = 5 * 10**10  # About a second of one core.
 
 
 def _work(node: Tensor) -> int:
-    return node.op.flops(node) * (1 if node.op.kind is Kind.HEAVY else ELEMENT_WORK)
+    return typical(node.op.flops(node)) * (1 if node.op.kind is Kind.HEAVY else ELEMENT_WORK)
 
 
 @dataclass(frozen=True, eq=False)
-class Lane:
+class Partition:
     """All the steps on some rows of the batch, or without carries some steps. Ports are the state of its program."""
 
     program: Program
@@ -32,12 +33,12 @@ class Lane:
 
 @dataclass(frozen=True)
 class PlannedLoop(Several):
-    """One thread runs each lane, and a single lane may use them all."""
+    """One thread runs each partition, and a single partition may use them all."""
 
     kind = Kind.HEAVY
     reads_dense = True
     loop: Loop
-    lanes: tuple[Lane, ...]
+    partitions: tuple[Partition, ...]
 
     @property
     def name(self) -> str:
@@ -45,24 +46,24 @@ class PlannedLoop(Several):
 
     @property
     def may_refuse(self) -> bool:
-        inside = (node for kernel in self.lanes[0].program.kernels for node in kernel.nodes)
+        inside = (node for kernel in self.partitions[0].program.kernels for node in kernel.nodes)
         return self.kind is Kind.HOST or any(node.op.may_refuse for node in inside)
 
     @property
     def work(self) -> int:
-        """Of one lane, with every step taken."""
+        """Of one partition, with every step taken."""
         step = KERNEL_WORK
-        for kernel in self.lanes[0].program.kernels:
+        for kernel in self.partitions[0].program.kernels:
             if (inner := loop_of(kernel)) is not None:
                 step += inner.work
             else:
                 step += KERNEL_WORK + sum(map(_work, kernel.nodes))
-        return int(self.loop.length) * step
+        return typical(self.loop.steps) * step
 
     @property
     def is_long(self) -> bool:
         """Ctrl-C ends a long loop between its steps. Any other is waited for, so updates need not wait for it."""
-        has_steps = self.loop.name != "cond" or any(map(loop_of, self.lanes[0].program.kernels))
+        has_steps = self.loop.name != "cond" or any(map(loop_of, self.partitions[0].program.kernels))
         return has_steps and self.work > LONG_WORK
 
     @property
@@ -75,14 +76,14 @@ class PlannedLoop(Several):
 
     @property
     def programs(self) -> list[Program]:
-        return [lane.program for lane in self.lanes]
+        return [partition.program for partition in self.partitions]
 
     def result(self, index: int, node: Tensor) -> Spec:
         return self.loop.result(index, node)
 
     def starts_from(self, result: int) -> int | None:
-        """One lane could end before another has read a carry that they share."""
-        return result if result < len(self.loop.body.carries) and len(self.lanes) == 1 else None
+        """One partition could end before another has read a carry that they share."""
+        return result if result < len(self.loop.body.carries) and len(self.partitions) == 1 else None
 
     def without_empty_operands(self, node: Tensor) -> Tensor:
         return node
@@ -91,12 +92,12 @@ class PlannedLoop(Several):
         """With every step taken."""
         programs = self.programs[:1] if self.shares_steps else self.programs
         kernels = (kernel for program in programs for kernel in program.kernels[program.setup :])
-        return int(self.loop.length) * sum(node.op.flops(node) for kernel in kernels for node in kernel.nodes)
+        return self.loop.steps * sum(node.op.flops(node) for kernel in kernels for node in kernel.nodes)
 
 
 @dataclass(frozen=True)
 class SteppedLoop(PlannedLoop):
-    """One that Python steps through, on one lane."""
+    """One that Python steps through, on one partition."""
 
     kind = Kind.HOST
 
@@ -115,56 +116,51 @@ def _is_fixed(access: Access) -> bool:
     return home is None or not isinstance(home.op, Port)
 
 
-class LaneMemory:
-    """Where a lane's arena and ports lie. The carries, and ports that need a place, have slots in the workspace.
+class PartitionMemory:
+    """Where a partition's arena and ports lie. The carries, and ports that need a place, have slots in the workspace.
 
-    A lone lane works on its carries where their last values belong, if that is a fixed place.
+    A lone partition works on its carries where their last values belong, if that is a fixed place.
     """
 
-    def __init__(self, kernel: Kernel, op: PlannedLoop, lane: Lane, start: int, slots_for_rows: bool) -> None:
+    def __init__(self, kernel: Kernel, op: PlannedLoop, partition: Partition, start: int, slots_for_rows: bool) -> None:
         assert kernel.anchor is not None
         body, results = op.loop.body, kernel.results
-        self.start, self.end = start, start + _aligned(lane.program.arena_bytes)
+        self.start, self.end = start, start + aligned(partition.program.arena_bytes)
         self.operands: dict[Tensor, Window] = {}
         self.results: dict[Tensor, Window] = {}
         self.slots: dict[Tensor, int] = {}
         self.in_results: dict[Tensor, Access] = {}
 
         def window(port: Tensor, whole: Tensor, access: Access) -> Window:
-            offset = lane.first_row * port.nbytes // port.dims[0] if port.shape != whole.shape else 0
+            offset = partition.first_row * port.nbytes // port.dims[0] if port.shape != whole.shape else 0
             return Window(access, offset, whole.nbytes if role_of(port) in (Role.SLICE, Role.COLLECT) else 0)
 
-        for port, whole, x in zip(lane.ports, body.ports, kernel.anchor.inputs, strict=True):
+        for port, whole, x in zip(partition.ports, body.ports, kernel.anchor.inputs, strict=True):
             self.operands[port] = window(port, whole, kernel.reads[x])
-        carries = lane.ports[: len(body.carries)]
-        for index, (port, whole) in enumerate(
-            zip(carries + lane.collected, body.carries + body.collected, strict=True)
-        ):
-            if index in results and (
-                port.shape != whole.shape or not lane.first_row
-            ):  # One lane writes what all share.
+        carries = partition.ports[: len(body.carries)]
+        produced = zip(carries + partition.collected, body.carries + body.collected, strict=True)
+        for index, (port, whole) in enumerate(produced):
+            # The first partition writes what all share.
+            if index in results and (port.shape != whole.shape or not partition.first_row):
                 self.results[port] = window(port, whole, results[index])
-        for port in carries if len(op.lanes) == 1 else ():
+        for port in carries if len(op.partitions) == 1 else ():
             if port in self.results and _is_fixed(self.results[port].access) and port.nbytes:
                 self.in_results[port] = self.results.pop(port).access
-        for port in lane.ports + lane.collected:
+        for port in partition.ports + partition.collected:
             if port in self.in_results:
                 continue
             bound = port in self.operands or port in self.results
             if role_of(port) is Role.CARRY or not bound or (slots_for_rows and role_of(port) is not Role.CAPTURE):
                 self.slots[port] = self.end
-                self.end += _aligned(port.nbytes)
+                self.end += aligned(port.nbytes)
 
 
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def lane_memories(kernel: Kernel, op: PlannedLoop) -> list[LaneMemory]:
+def partition_memories(kernel: Kernel, op: PlannedLoop) -> list[PartitionMemory]:
     """Python copies each row through a slot. Compiled code points the port at the row itself."""
-    memories: list[LaneMemory] = []
-    for lane in op.lanes:
-        memories.append(LaneMemory(kernel, op, lane, memories[-1].end if memories else 0, isinstance(op, SteppedLoop)))
+    memories: list[PartitionMemory] = []
+    for partition in op.partitions:
+        start = memories[-1].end if memories else 0
+        memories.append(PartitionMemory(kernel, op, partition, start, isinstance(op, SteppedLoop)))
     return memories
 
 

@@ -8,14 +8,16 @@ from typing import TypeAlias
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.sizes import Dim, Shape, below, differ, product
+from staticgraph.ir.extents import surely_divides
+from staticgraph.ir.sizes import Dim, Shape, Size, below, differ, product
 from staticgraph.ir.tensor import Cells, Kind, Op, Spec, Tensor
 
 Ints: TypeAlias = tuple[int, ...]
 
 
 def ints(shape: Shape) -> Ints:
-    return tuple(map(int, shape))
+    """For code that runs after sizes are bound."""
+    return tuple(int(size) if isinstance(size, Size) else size for size in shape)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Reshape(View):
         result: list[int] = []
         left, step = 1, 0  # What remains of the innermost evenly spaced run, and its spacing.
         for size in reversed(ints(self.shape)):
-            while left % size:
+            while not surely_divides(size, left):
                 extent, stride = runs.pop()
                 if left == 1:
                     step = stride

@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.errors import BoundsError, DTypeError, ShapeError
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.sizes import Dim, Shape, below, shapes_differ
+from staticgraph.ir.sizes import Dim, Shape, Size, below, shapes_differ
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import broadcast
 from staticgraph.ops.leaves import constant
@@ -19,7 +19,7 @@ from staticgraph.ops.shaping import Ints, View, ints, resized
 
 def _check_range(starts: Shape, steps: Ints, counts: Shape, shape: Shape) -> None:
     for axis, (start, step, count, size) in enumerate(zip(starts, steps, counts, shape, strict=True)):
-        if isinstance(count, int) and count:  # A count that is a named size is that of a range cut to fit.
+        if not isinstance(count, Size) and count:  # A count that is a named size is that of a range cut to fit.
             for index in (start, start + step * (count - 1)):
                 if below(index, 0) or below(size - 1, index):
                     shown = index - size if below(index, 0) else index

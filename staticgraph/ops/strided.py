@@ -69,7 +69,7 @@ class ReadCells(View):
         # No check limits a stride that is never taken, so it must not reach any address arithmetic.
         sizes, spacing = ints(self.cells.shape), 0 if 0 in self.cells.shape else strides[0]
         steps = (0 if size == 1 else step for size, step in zip(sizes, ints(self.cells.strides), strict=True))
-        return tuple(step * spacing for step in steps), int(self.cells.offset) * spacing
+        return tuple(step * spacing for step in steps), ints((self.cells.offset,))[0] * spacing
 
 
 def _between_zeros(x: Tensor, axis: int, before: int, size: int) -> Tensor:

@@ -66,7 +66,7 @@ class Window:
     def check(self, where: str) -> None:
         for axis, (size, out) in enumerate(zip(self.size, self.out, strict=True)):
             options = (self.kernel[axis], self.stride[axis], self.pad[axis] + self.pad_end[axis], self.dilate[axis])
-            allowed = sorted({output_size(size, *options, cover_all) for cover_all in (False, True)}, key=str)
+            allowed = list(dict.fromkeys(output_size(size, *options, cover_all) for cover_all in (False, True)))
             if below(options[0], 1) or below(options[1], 1):
                 problem = "has no window, expected a ksize and stride of at least 1"
             elif below(out, 1) or below(size, 0):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from staticgraph.ir.program import Program
+from staticgraph.passes.planning.memory import live_bytes
 from staticgraph.reports.kernels import KernelInfo, describe
 
 
@@ -16,7 +17,10 @@ class PlanFacts:
         self.peak_bytes = sum(self.memory.values())
         self.state_bytes = outside["state"]
         self.arena_bytes = program.arena_bytes
-        self.live_bytes = program.live_bytes
+
+    @cached_property
+    def live_bytes(self) -> int:
+        return live_bytes(self.program)
 
     @cached_property
     def kernels(self) -> list[KernelInfo]:

@@ -76,7 +76,7 @@ def describe(program: Program) -> list[KernelInfo]:
     for index, kernel in enumerate(program.kernels):
         main = _main(kernel)
         loop, nodes = loop_of(kernel), [node for node in kernel.nodes if node.op.kind is not Kind.RESULT]
-        inside = [node for inner in all_kernels(loop.lanes[0].program) for node in inner.nodes] if loop else []
+        inside = [node for inner in all_kernels(loop.partitions[0].program) for node in inner.nodes] if loop else []
         origins = [node.origin for node in (main, *nodes, *inside)]
         described.append(
             KernelInfo(
@@ -84,7 +84,7 @@ def describe(program: Program) -> list[KernelInfo]:
                 ops=tuple(node.op.name for node in nodes),
                 flops=sum(node.op.flops(node) for node in kernel.nodes),
                 shape=_shape(kernel),
-                body=() if loop is None else tuple(describe(loop.lanes[0].program)),
+                body=() if loop is None else tuple(describe(loop.partitions[0].program)),
                 layers=tuple(dict.fromkeys(origin.layer.path for origin in origins if origin.layer.path)),
                 sources=tuple(dict.fromkeys(origin.source for origin in origins)),
                 phase="setup" if index < program.setup else _phase(kernel, main, written),

@@ -10,7 +10,7 @@ import numpy as np
 from staticgraph.backends.protocol import Executor
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.ir.dtypes import kind_of, refuse_masked
-from staticgraph.ir.sizes import evaluate, plain_name
+from staticgraph.ir.sizes import Size, evaluate, plain_name
 from staticgraph.ir.tensor import Tensor
 
 
@@ -66,20 +66,22 @@ def bind_sizes(inputs: Sequence[Tensor], arrays: Sequence[Any]) -> dict[str, int
         if array.ndim != x.ndim:
             raise ShapeError(f"input {x.name!r}: got shape {array.shape}, expected {x.shape}")
         for size, length in zip(x.shape, array.shape, strict=True):
-            if (name := plain_name(size)) is not None:
-                sizes.setdefault(name, length)
+            if isinstance(size, Size) and size not in sizes and plain_name(size) is not None:
+                sizes[str(size)] = length
     for x, array in zip(inputs, arrays, strict=True):
-        expected = tuple(evaluate(size, sizes) for size in x.shape)
+        expected = tuple(
+            [sizes.get(size) or evaluate(size, sizes) if isinstance(size, Size) else size for size in x.shape]
+        )
         if array.shape != expected:
             bound = "" if expected == x.shape else f", which is {expected} in this call"
             raise ShapeError(f"input {x.name!r}: got shape {array.shape}, expected {x.shape}{bound}")
     return sizes
 
 
-def check_sizes(names: Sequence[str], sizes: Mapping[str, Any]) -> dict[str, int]:
+def check_sizes(names: Sequence[str], sizes: Mapping[str, Any]) -> tuple[int, ...]:
     if set(sizes) != set(names):
         raise ShapeError(f"got the sizes {sorted(sizes)}, expected a value for each of {list(names)}")
     for name, size in sizes.items():
         if not isinstance(size, int | np.integer) or size < 0:
             raise ShapeError(f"got {name}={size!r}, expected an int of at least 0")
-    return {name: int(sizes[name]) for name in names}
+    return tuple(int(sizes[name]) for name in names)

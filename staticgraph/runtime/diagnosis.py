@@ -47,7 +47,7 @@ class CheckedExecutable(Executable):
         for node, access in kernel.writes.items():
             self._check(node, access, kernel.reads)
 
-    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
         self.inner.feed(inputs)
         # A bad input is reported by the first operator that it spoils. If there is none, it is still reported.
         bad_inputs = [(x, fault) for x, access in self.program.inputs.items() if (fault := self._fault(access))]

@@ -12,31 +12,32 @@ from staticgraph import checkpoint
 from staticgraph.backends import backend_module, choose_backend
 from staticgraph.backends.numpy.interpreter import Interpreter
 from staticgraph.backends.options import CompileOptions
-from staticgraph.backends.protocol import Backend, Executable, Loader, MissingCodeError
-from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
+from staticgraph.backends.protocol import Backend, Executable, MissingCodeError, Room
+from staticgraph.backends.stepper import compile_stepper
 from staticgraph.backends.storage import Clock
 from staticgraph.checkpoint.frozen import FROZEN_KEY, with_frozen
 from staticgraph.errors import ArgumentError, BackendError, DTypeError, ShapeError
 from staticgraph.files.writing import PathLike
+from staticgraph.ir.extents import OutsideRange, Values
 from staticgraph.ir.origin import warn_user
-from staticgraph.ir.program import Program
-from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Op, Tensor
 from staticgraph.passes.rewrites.specialize import expand, specialize
 from staticgraph.reports.plan import Plan
 from staticgraph.reports.profile import Profile
 from staticgraph.runtime.admission import Claim
+from staticgraph.runtime.ahead import CodeToSave, cover, highest_peak
 from staticgraph.runtime.arguments import bind_sizes, check_sizes, convert, in_order
+from staticgraph.runtime.coverage import covering
 from staticgraph.runtime.diagnosis import CheckedExecutable, time_kernels
+from staticgraph.runtime.planner import Planner, Sizes
 from staticgraph.runtime.plans import Entry, Plans
-from staticgraph.runtime.saved.coverage import Coverage
+from staticgraph.runtime.ranges import check_ranges, is_one_size
 from staticgraph.runtime.saved.encoding import encode_step
 from staticgraph.runtime.shared_slots import arrays_for
 from staticgraph.runtime.state import Variable, last_write, load_variables, overwrite, read_variables, save_variables
 from staticgraph.runtime.step import Step, make_step
 
 COMPILATIONS_BEFORE_WARNING = 24
-SETTLED_CALLS = 100
 
 
 class Function:
@@ -53,12 +54,11 @@ class Function:
         for variable in step.updates:
             variable.clocks.append(self._clock)
         self._updates_state = bool(step.updates)
-        self._hoisted: Executable | None = None  # Whose hoisted values the arena holds,
-        self._hoisted_from: list[int] = []  # and the versions of the state that they came from.
+        self._latest: Executable | None = None  # Its hoisted values were up to date at the write that was last seen.
+        self._watched: list[Variable] = []  # What the setup kernels of any program read.
         self._seen_write: object = None
         self._compilations = 0
-        self._streak: tuple[Entry | None, int] = (None, 0)  # The latest plan, and its calls in a row.
-        self._coverage = Coverage(self._plans)
+        self._code_to_save = CodeToSave(step, backend)
         # If another library owns the state, this runs before each call, with the state that setup kernels read.
         self.lender: Callable[[Sequence[Variable]], None] | None = None
 
@@ -92,136 +92,155 @@ class Function:
         )
         arrays: Sequence[Any] = args
         if entry is None or kwargs:
-            entry, arrays = self._prepare(args, kwargs)
-        if self._backend.compiler.sizes_vary:
-            self._watch_sizes(entry)
+            entry, arrays = self._entry_for(args, kwargs)
         if self.lender is not None:
-            self.lender(entry.watched)
+            self.lender(self._watched)
         if entry.used is not None:
             arrays = [arrays[place] for place in entry.used]
         return self.step.arrange(self._claim.run(self._run, entry, arrays))
 
-    def _watch_sizes(self, entry: Entry) -> None:
-        """Sizes that have stopped changing get code of their own."""
-        self._streak = (entry, self._streak[1] + 1 if self._streak[0] is entry else 1)
-        if entry.general and self._streak[1] == SETTLED_CALLS:
-            self._compile(entry, settled=True)
-
     def _run(self, entry: Entry, arrays: Sequence[Any]) -> list[Any]:
         executable = entry.executable or self._load(entry)
-        setup = (executable is not self._hoisted or last_write.mark is not self._seen_write) and self._catch_up(
-            entry, executable
-        )
-        self._hoisted, mark = None, object()
+        if executable is not self._latest or last_write.mark is not self._seen_write:
+            self._catch_up(entry, executable)
+        mark = object()
         try:
-            results = executable.run(arrays, setup)
+            return executable.run(arrays)
         finally:  # Nothing is called here, so Ctrl-C cannot come between the updates and their record.
             if self._updates_state:
                 self._clock.ticks += 1
                 self._seen_write = mark if last_write.mark is self._seen_write else None
                 last_write.mark = mark
-        self._hoisted = executable
-        return results
 
-    def _catch_up(self, entry: Entry, executable: Executable) -> bool:
-        """See what others wrote. True if the hoisted values are out of date."""
-        held, self._hoisted, mark = self._hoisted, None, last_write.mark
-        self._latest_backend = entry.backend
-        entry.backend.executor.acquire(self._variables)
-        versions = [variable.version for variable in entry.watched]
-        stale = executable is not held or versions != self._hoisted_from
-        self._hoisted_from, self._seen_write = versions, mark
-        return stale
+    def _catch_up(self, entry: Entry, executable: Executable) -> None:
+        """See what others wrote, and compute the hoisted values that are missing or out of date."""
+        executor, mark = entry.backend.executor, last_write.mark
+        if executable is not self._latest and not executor.keeps_hoisted:
+            entry.hoisted.forget()
+        self._latest = None
+        if mark is not self._seen_write or entry.backend is not self._latest_backend:
+            self._latest_backend = entry.backend
+            self._seen_write = None
+            executor.acquire(self._variables)
+            entry.hoisted.suspect()
+        entry.hoisted.refresh(entry.plan.program, entry.key, executable)
+        self._latest = executable
+        self._seen_write = mark
 
     def _load(self, entry: Entry) -> Executable:
         assert entry.load is not None
-        self._make_room(entry)  # The arena is gone if a larger one was refused.
-        entry.executable = executable = entry.load(entry.backend.executor)
+        self._make_room(entry, entry.room)
+        entry.executable = executable = entry.load()
         return executable
 
-    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Entry, list[Any]]:
+    def _make_room(self, entry: Entry, room: Room) -> None:
+        if not entry.backend.executor.has_room(room):
+            self._latest = None
+            self._plans.unload()  # First, so that the old arena is free before the new one is taken.
+            entry.hoisted.reserve(entry.backend.executor, room)
+
+    def _entry_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Entry, list[Any]]:
         """Check the arguments, and plan and compile for their sizes. Other calls go on meanwhile."""
-        inputs = self.step.inputs
-        arrays = [
-            convert(x, value, self._backend.executor)
-            for x, value in zip(inputs, in_order(inputs, args, kwargs), strict=True)
-        ]
-        key = tuple((array.shape, array.dtype) for array in arrays)
+        inputs, executor = self.step.inputs, self._backend.executor
+        arrays = [convert(x, value, executor) for x, value in zip(inputs, in_order(inputs, args, kwargs), strict=True)]
+        key = tuple([(array.shape, array.dtype) for array in arrays])
         entry = self._plans.by_arguments.get(key)
         if entry is None:
             sizes = bind_sizes(inputs, arrays)
-            try:
-                entry = self._compiled(self._plans.entry(sizes))
-            except MissingCodeError as error:
-                if self._backend.warn_of_fallback is None:
-                    raise BackendError(str(error)) from None
-                self._backend.warn_of_fallback(str(error))
-                entry = self._compiled(self._plans.on_numpy.entry(sizes))
+            self._check_batch(sizes)
+            entry = self._plans.entry(tuple(map(sizes.__getitem__, self.step.size_names)))
+            if entry.plan.code is None:  # What cannot fit is refused before any time goes into its code.
+                self._claim.run(self._make_room, entry, entry.room)
+            entry = self._compiled(entry.key)
+            entry.arguments = key
             self._plans.by_arguments[key] = entry
         return entry, arrays
 
-    def _compiled(self, entry: Entry) -> Entry:
-        if entry.load is None:
-            self._compile(entry)
+    def _compiled(self, sizes: Sizes, plans: Plans | None = None) -> Entry:
+        plans = plans or self._plans
+        entry = plans.entry(sizes)
+        try:
+            if entry.load is None:
+                self._compile(entry)
+        except OutsideRange:  # The code that was printed for other sizes of its range has narrowed the plan.
+            plans.drop(entry)
+            return self._compiled(sizes, plans)
+        except MissingCodeError as error:
+            if self._backend.warn_of_fallback is None:
+                raise BackendError(str(error)) from None
+            self._backend.warn_of_fallback(str(error))
+            return self._compiled(sizes, self._plans.on_numpy)
         return entry
 
-    def _compile(self, entry: Entry, settled: bool = False) -> None:
-        plan, program, backend = entry.plan, entry.plan.program, entry.backend
-        self._check_batch(plan)
-        if not backend.executor.has_room(program):
-            Claim(writes=[self._backend], alone=self._claim.alone).run(self._make_room, entry)
-        if not self._interprets(backend):
-            places = {x.name: place for place, x in enumerate(self.step.inputs)}
-            used = [places[x.name] for x in program.inputs]
-            entry.used = None if used == list(places.values()) else used
-        homes = (buffer.home for kernel in program.kernels[: program.setup] for buffer in kernel.buffers())
-        entry.watched = [home for home in homes if isinstance(home, Variable)]
-        before = backend.compiler.compilations
-        entry.load = self._loader(entry, as_planned=False, settled=settled)
-        entry.general, entry.executable = backend.compiler.sizes_vary and not settled, None
-        self._compilations += backend.compiler.compilations > before
-        if backend.compiler.compilations > before and self._compilations == COMPILATIONS_BEFORE_WARNING:
+    def _compile(self, entry: Entry) -> None:
+        compiler = entry.backend.compiler
+        if not self._interprets(entry.backend):
+            entry.used = entry.plan.used_inputs
+        if new := entry.plan.hoisted_from.difference(self._watched):
+            self._watched = [*self._watched, *(variable for variable in self._variables if variable in new)]
+        before = compiler.compilations
+        entry.is_literal = not self._plans.sizes_vary
+        entry.load = self._loader(entry, as_planned=False)
+        self._plans.sizes_vary = True
+        self._compilations += compiler.compilations > before
+        if compiler.compilations > before and self._compilations == COMPILATIONS_BEFORE_WARNING:
             warn_user(
                 f"this function has compiled {COMPILATIONS_BEFORE_WARNING} times for new sizes "
-                f"(the latest: {plan.sizes}); pad the inputs to a few fixed sizes to save that time"
+                f"(the latest: {entry.sizes}); call its prepare method with their ranges to do that work ahead"
             )
 
-    def _make_room(self, entry: Entry) -> None:
-        if not entry.backend.executor.has_room(entry.plan.program):
-            self._hoisted = None
-            self._plans.unload()  # First, so that the old arena is free before the new one is taken.
-            entry.backend.executor.reserve(entry.plan.program)
-
-    def _loader(self, entry: Entry, as_planned: bool, settled: bool) -> Loader:
+    def _loader(self, entry: Entry, as_planned: bool) -> Callable[[], Executable]:
         """Compile a plan. ``as_planned`` asks for its plain kernels, whatever the options of the function."""
-        plan, backend = entry.plan, entry.backend
-        if self._interprets(backend) and not as_planned:
-            graph = expand(specialize(self._plans.pipeline.as_written, plan.sizes))
-            return lambda executor: Interpreter(graph, [str(x.name) for x in self.step.inputs])
+        if self._interprets(entry.backend) and not as_planned:
+            graph = expand(specialize(self._plans.planner.pipeline.as_written, entry.sizes))
+            return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
         if self.options.check_numerics and not as_planned:
-            load = compile_stepper(backend.compiler, plan.program, settled)
-            return lambda executor: CheckedExecutable(load(executor))
-        if has_stepped_loops(plan.program):
-            return compile_stepper(backend.compiler, plan.program, settled)
-        return backend.compiler.compile(plan.program, settled)
+            load = compile_stepper(entry.backend.compiler, entry.bound, entry.is_literal)
+            executor = entry.backend.executor
+            return lambda: CheckedExecutable(load(executor, Values()))
+        return entry.compiled()
 
-    def _check_batch(self, plan: Plan) -> None:
-        if self.step.trains and self._is_empty(plan):
-            raise ShapeError(f"a training step got an empty batch ({plan.sizes}), expected at least one sample")
+    def _check_batch(self, sizes: Mapping[str, int]) -> None:
+        if self.step.trains and self._is_empty(sizes):
+            raise ShapeError(f"a training step got an empty batch ({sizes}), expected at least one sample")
 
-    def _is_empty(self, plan: Plan) -> bool:
-        return 0 in plan.sizes.values() or any(x.shape[:1] == (0,) for x in self.step.inputs)
+    def _is_empty(self, sizes: Mapping[str, int]) -> bool:
+        return 0 in sizes.values() or any(x.shape[:1] == (0,) for x in self.step.inputs)
 
     def _interprets(self, backend: Backend) -> bool:
         return backend.name == "numpy" and not self.options.optimize and not self.options.check_numerics
 
-    def program_for(self, target: Target, sizes: Mapping[str, Any]) -> Program:
-        """This function's program for any target, such as the one that exported C is planned for."""
-        return self._plans.program(check_sizes(self.step.size_names, sizes), target)
-
     def plan(self, /, **sizes: int) -> Plan:
         """The kernels and the memory of a call with these named sizes. Nothing is allocated or compiled."""
-        return self._plans.entry(sizes).plan
+        return self._plans.entry(check_sizes(self.step.size_names, sizes)).report
+
+    def prepare(self, /, **ranges: int | tuple[int, int]) -> Plan:
+        """Plan, compile and reserve the memory for all sizes in these ranges, so that no later call waits for that.
+
+        For example ``prepare(batch=(1, 8), time=(1, 512))``. The ends are included. Returns the plan with the highest
+        peak, which also counts the packed weights that only other sizes use.
+        """
+        wanted = check_ranges(self.step.size_names, ranges, "prepare")
+        plans = self._plans
+        plans.sizes_vary |= not is_one_size(wanted)
+        try:
+            covered = cover(plans.planner, self._backend.compiler, wanted, not plans.sizes_vary, "prepare")
+        except MissingCodeError:  # Each plan that lacks code says so below.
+            covered = covering(plans.planner, wanted, "prepare")
+        entries = [self._compiled(sizes) for _, sizes in covered]
+        for entry in entries:
+            entry.plan.formulas.compiled()
+        plan, room, loaded = highest_peak([entry for entry in entries if entry.backend is self._backend] or entries)
+
+        def set_up() -> None:
+            self._make_room(loaded[0], room)
+            for entry in loaded:
+                self._catch_up(entry, entry.executable or self._load(entry))
+
+        if self.lender is not None:
+            self.lender(self._watched)
+        self._claim.run(set_up)
+        return plan
 
     def source(self, backend: str = "native", /, **sizes: int) -> str:
         """The generated C (``"native"``) or CUDA (``"cupy"``) as one text that compiles. It needs no device."""
@@ -229,38 +248,42 @@ class Function:
             backend = str(sizes.pop("backend"))
         module = backend_module(backend)
         target = module.make_target(self.options)
-        return module.source(self.program_for(target, sizes), target)
+        planner = Planner(self.step, target, self.options)
+        return module.source(planner.exact(check_sizes(self.step.size_names, sizes)).program, target)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel on these arguments. The state is left as it was."""
-        entry, arrays = self._prepare(args, kwargs)
+        entry, arrays = self._entry_for(args, kwargs)
         by_name = {x.name: array for x, array in zip(self.step.inputs, arrays, strict=True)}
-        program, load = entry.plan.program, self._loader(entry, as_planned=True, settled=not entry.general)
+        program, load = entry.plan.program, self._loader(entry, as_planned=True)
 
         def measure() -> list[float]:
             before = {variable: variable.host().copy() for variable in self.step.updates}
-            self._make_room(entry)
+            self._make_room(entry, entry.room)
             entry.backend.executor.acquire(self._variables)
-            self._hoisted = None
+            entry.hoisted.forget()
+            self._latest = None
             try:
-                return time_kernels(
-                    load(entry.backend.executor), program, [by_name[x.name] for x in program.inputs], repeats=5
-                )
+                return time_kernels(load(), program, [by_name[x.name] for x in program.inputs], repeats=5)
             finally:
                 self._clock.ticks += 1
                 overwrite(before)
 
-        return Profile(entry.plan, self._claim.run(measure))
+        return Profile(entry.report, self._claim.run(measure))
 
-    def save(self, path: PathLike, *, sizes: Iterable[Mapping[str, int]] | None = None) -> None:
+    def save(self, path: PathLike, *, sizes: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None) -> None:
         """Write the graph, the state, the options and the native code to one file, replaced atomically.
 
         ``sg.load`` reads it. The first save also compiles code that serves other sizes than those run so far.
-        ``sizes``, such as ``[{"batch": 1}]``, compiles for exactly those instead.
+        ``sizes``, such as ``[{"batch": 1}]`` or ``{"batch": (1, 8)}``, compiles for exactly those instead.
         """
         step = encode_step(self.step)
-        self._coverage.extend(sizes)
-        values, code = list(read_variables(self.step.state).values()), list(self._backend.compiler.saved_code())
+        if sizes is None:
+            entries = self._plans.by_sizes.copy().values()
+            self._code_to_save.compile_for_likely([entry for entry in entries if entry.load is not None])
+        else:
+            self._code_to_save.compile_for(sizes)
+        values, code = list(read_variables(self.step.state).values()), self._code_to_save.rows()
         checkpoint.write_function(path, {"step": step, "values": values, "options": asdict(self.options), "code": code})
 
     def save_state(

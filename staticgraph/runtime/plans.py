@@ -1,116 +1,145 @@
-"""A function's plans: one for each set of sizes, kept for as long as their memory allows."""
+"""What a function keeps for the latest sets of sizes that it was called with."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Hashable
 
 from staticgraph.backends import backend_module
-from staticgraph.backends.options import CompileOptions
-from staticgraph.backends.protocol import Backend, Executable, Loader
+from staticgraph.backends.protocol import Backend, Code, Executable, Loader, Room
+from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
+from staticgraph.ir.extents import Values, typical
 from staticgraph.ir.program import Program
-from staticgraph.ir.sizes import Binding, product
-from staticgraph.ir.target import Target
-from staticgraph.ops.leaves import Constant
+from staticgraph.ops.binding import Binder
 from staticgraph.ops.planned_loop import all_kernels, loop_of
-from staticgraph.passes.pipeline import Limit, Options, Pipeline
+from staticgraph.passes.pipeline import collector_paused
 from staticgraph.reports.plan import Plan
-from staticgraph.runtime.arguments import check_sizes
-from staticgraph.runtime.state import Variable
+from staticgraph.runtime import planner
+from staticgraph.runtime.attempts import RangePlan
+from staticgraph.runtime.hoisted import HoistedValues
+from staticgraph.runtime.plan_cache import PlanCache
+from staticgraph.runtime.planner import Planner, Sizes
 from staticgraph.runtime.step import Step
 
-KEPT_BYTES = 256 << 20  # For the plans of one function. They share one arena, which is not counted here.
-NODE_BYTES = 2000  # About what a node takes in a plan, with its accesses and its part of the loaded code.
+MOST_ENTRIES = 512
 
 
-def memory_outside(step: Step, sizes: Mapping[str, int], target: Target, program: Program) -> dict[str, int]:
-    """The parts of the peak that are not in the arena."""
-    kernels = [kernel for kernel in all_kernels(program) if loop_of(kernel) is None]
-    homes = {buffer.home for kernel in all_kernels(program) for buffer in kernel.buffers() if buffer.home is not None}
-    value_of = Binding(sizes)
-    return {
-        "state": sum(variable.nbytes for variable in step.state.values()),
-        "constants": sum(home.nbytes for home in homes if isinstance(home.op, Constant)),
-        "inputs": sum(value_of(product(x.shape)) * x.dtype.itemsize for x in step.inputs),
-        "outputs": sum(node.nbytes for node, _ in program.outputs),
-        "scratch": target.scratch_bytes(program),
-        "temporaries": max(map(target.transient_bytes, kernels), default=0),
-    }
-
-
-def pass_options(target: Target, given: CompileOptions, stepped: bool = False) -> Options:
-    """Fusion would hide the value that ``check_numerics`` has to name."""
-    return Options(target, optimize=given.optimize and not given.check_numerics, reuse=given.optimize, stepped=stepped)
-
-
-@dataclass(eq=False)
 class Entry:
-    """A plan, and what a call needs once it has been compiled."""
+    """A plan at one set of sizes, and what a call needs once it has been compiled."""
 
-    plan: Plan
-    backend: Backend
-    load: Loader | None = None
-    executable: Executable | None = None  # It is loaded again when the arena has moved.
-    general: bool = False  # Its code serves other sizes too, and is a little slower for it.
-    used: list[int] | None = None  # The arguments that the program takes, unless that is all of them in order.
-    watched: list[Variable] = field(default_factory=list)  # What its setup kernels read.
+    def __init__(self, plans: Plans, key: Sizes, plan: RangePlan, values: Values) -> None:
+        self.backend, self.hoisted, self._planner = plans.backend, plans.hoisted, plans.planner
+        self.key, self.plan, self.values = key, plan, values
+        self.load: Callable[[], Executable] | None = None
+        self.executable: Executable | None = None  # It is loaded again when the arena has moved.
+        self.is_literal = False  # It has asked for code that serves no other size.
+        self.used: list[int] | None = None  # The arguments that the program takes, unless that is all of them in order.
+        self.arguments: Hashable = None  # Its key in ``by_arguments``.
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.plan.formulas.names, self.key, strict=True))
 
     @functools.cached_property
-    def nbytes(self) -> int:
-        nodes = sum(len(kernel.nodes) + len(kernel.reads) for kernel in all_kernels(self.plan.program))
-        return NODE_BYTES * (1 + nodes) + self.plan.memory["constants"]
+    def bound(self) -> Program:
+        """The whole program, with numbers."""
+        plan, values = self.plan, self.values
+        if plan.range is None:
+            plan, values = self._planner.find(self.key, whole=True)
+        return plan.program if plan.is_exact else Binder(values).program(plan.program)
+
+    @functools.cached_property
+    def outside(self) -> dict[str, int]:
+        if self.plan.outside:
+            return {part: self.values(nbytes) for part, nbytes in self.plan.outside.items()}
+        return self._planner.outside(self.sizes, self.bound)
+
+    @functools.cached_property
+    def report(self) -> Plan:
+        return Plan(self.bound, self.sizes, self.backend.name, self.outside)
+
+    @functools.cached_property
+    def room(self) -> Room:
+        program, values = self.plan.program, self.values
+        hoisted = {value.key: values(buffer.nbytes) for buffer, value in program.hoisted.items()}
+        arena = values(program.arena_bytes)
+        scratch = values(self.plan.outside["scratch"]) if self.plan.outside else self.outside["scratch"]
+        return Room(arena, scratch, hoisted, growth=max(0, typical(program.arena_bytes) - arena))
+
+    def compiled(self) -> Callable[[], Executable]:
+        """The sizes of a range share general code, if the backend takes extents."""
+        plan, executor = self.plan, self.backend.executor
+        if not self.backend.target.takes_extents:
+            return functools.partial(self._code(self.bound).load, executor, Values())
+        load = plan.code
+        # Printing adds formulas, which the values lack if it came after them.
+        if load is not None and len(self.values.by_slot) == plan.formulas.slots:
+            return functools.partial(load, executor, self.values)
+        assert plan.range is not None
+        with plan.range.anchored(self.key):
+            load = plan.code or self._shared(self._code(plan.program))
+            return functools.partial(load, executor, Values(plan.range.values.copy()))
+
+    @collector_paused()
+    def _code(self, program: Program) -> Code:
+        if has_stepped_loops(program):
+            return Code(compile_stepper(self.backend.compiler, program, self.is_literal))
+        return self.backend.compiler.compile(program, self.is_literal)
+
+    def _shared(self, code: Code) -> Loader:
+        if not code.is_literal:
+            self.plan.code = code.load
+        if self._planner.cache is not None:
+            self._planner.cache.write_plan(self.plan, code, self.key)
+        return code.load
+
+    def fits(self) -> bool:
+        """Whether what a target works out only from the numbers stays within what was planned for the range."""
+        target, limit = self.backend.target, self.backend.options.memory_limit
+        if target.takes_extents or self.plan.is_exact:
+            return True
+        for kernel in all_kernels(self.bound):
+            planned = 0 if kernel.workspace is None else kernel.workspace.nbytes
+            if loop_of(kernel) is None and target.workspace_bytes(kernel) > planned:
+                return False
+        return limit is None or self.report.peak_bytes <= limit
 
 
 class Plans:
-    """It takes no lock, so planning blocks nobody. Two threads that ask for one new size may both plan it."""
-
     def __init__(self, step: Step, backend: Backend) -> None:
         self.step, self.backend = step, backend
-        self.pipeline = Pipeline(
-            step.graph, pass_options(backend.target, backend.options, backend.options.check_numerics)
-        )
-        self.by_sizes: dict[tuple[int, ...], Entry] = {}  # The one asked for longest ago comes first.
+        self.planner = Planner(step, backend.target, backend.options, PlanCache(step, backend))
+        self.sizes_vary = False  # The first sizes get literal code, and all later ones share general code.
+        self.hoisted = HoistedValues()
+        self.by_sizes: dict[Sizes, Entry] = {}  # The one asked for longest ago comes first.
         self.by_arguments: dict[Hashable, Entry] = {}  # The compiled ones, by the shapes and dtypes of a call.
 
     @functools.cached_property
     def on_numpy(self) -> Plans:
-        """For the sizes that have no code, when there is no compiler."""
-        return Plans(self.step, backend_module("numpy").open_backend(self.backend.options))
+        """For the sizes that have no code, when there is no compiler. A call finds them as it finds the others."""
+        plans = Plans(self.step, backend_module("numpy").open_backend(self.backend.options))
+        plans.by_arguments = self.by_arguments
+        return plans
 
-    def program(self, sizes: Mapping[str, int], target: Target | None = None) -> Program:
-        """For the function's own backend, or for another ``target``."""
-        options = self.backend.options
-        pipeline = self.pipeline if target is None else Pipeline(self.step.graph, pass_options(target, options))
-        outside = functools.partial(memory_outside, self.step, sizes, target or self.backend.target)
-        if options.memory_limit is None:
-            return pipeline.program(sizes)
-        return pipeline.program(sizes, Limit(options.memory_limit, lambda program: sum(outside(program).values())))
+    def entry(self, sizes: Sizes) -> Entry:
+        if (entry := self.by_sizes.pop(sizes, None)) is None:
+            entry = Entry(self, sizes, *self.planner.find(sizes))
+            if not entry.fits():
+                entry = Entry(self, sizes, self.planner.exact(sizes), Values())
+            self._drop_oldest(keep=min(MOST_ENTRIES, planner.KEPT_BYTES // entry.plan.nbytes) - 1)
+        return self.by_sizes.setdefault(sizes, entry)
 
-    def entry(self, given: Mapping[str, Any]) -> Entry:
-        sizes = check_sizes(self.step.size_names, given)
-        key = tuple(sizes.values())
-        if (entry := self.by_sizes.pop(key, None)) is not None:
-            return self.by_sizes.setdefault(key, entry)
-        program = self.program(sizes)
-        plan = Plan(program, sizes, self.backend.name, memory_outside(self.step, sizes, self.backend.target, program))
-        entry = Entry(plan, self.backend)
-        self._make_room(entry.nbytes)
-        return self.by_sizes.setdefault(key, entry)
+    def _drop_oldest(self, keep: int) -> None:
+        if len(self.by_sizes) > keep:
+            for entry in list(self.by_sizes.copy().values())[: len(self.by_sizes) - max(0, keep) * 7 // 8]:
+                self.drop(entry)
 
-    def _make_room(self, nbytes: int) -> None:
-        room = KEPT_BYTES - nbytes
-        for key, entry in reversed(self.by_sizes.copy().items()):
-            room -= entry.nbytes
-            if room < 0:
-                self.by_sizes.pop(key, None)
-        if room < 0:
-            kept = set(self.by_sizes.values())
-            self.by_arguments = {key: entry for key, entry in self.by_arguments.copy().items() if entry in kept}
+    def drop(self, entry: Entry) -> None:
+        self.by_sizes.pop(entry.key, None)
+        self.by_arguments.pop(entry.arguments, None)
 
     def unload(self) -> None:
-        for entry in [*self.by_sizes.values(), *self.by_arguments.values()]:
+        for entry in [*self.by_sizes.copy().values(), *self.by_arguments.copy().values()]:
             entry.executable = None
         if "on_numpy" in vars(self):
             self.on_numpy.unload()

@@ -31,15 +31,15 @@ __attribute__((noinline)) static void visit_stack(int paint) {
 int main(void) {
     FILE *inputs = fopen("inputs", "rb"), *outputs = fopen("outputs", "wb"), *checkpoint = fopen("checkpoint", "wb");
     void *arrays[ARGUMENTS + 1];
-    for (int i = 0; i < ARGUMENTS; i++) arrays[i] = malloc(sizes[i] + 1);
+    for (int i = 0; i < ARGUMENTS; i++) arrays[i] = malloc(most_bytes[i] + 1);
 #ifndef MODEL_RAM_BYTES
     CHECKED(model_load("model.safetensors"));
 #endif
     for (int step = 0; step < STEPS; step++) {
         for (int i = 0; i < INPUTS; i++)
-            if (fread(arrays[i], 1, sizes[i], inputs) != sizes[i]) return 1;
+            if (fread(arrays[i], 1, bytes[step][i], inputs) != bytes[step][i]) return 1;
         CHECKED(STEP(arrays));
-        for (int i = INPUTS; i < ARGUMENTS; i++) fwrite(arrays[i], 1, sizes[i], outputs);
+        for (int i = INPUTS; i < ARGUMENTS; i++) fwrite(arrays[i], 1, bytes[step][i], outputs);
         CHECKED(model_save_buffer(saved + 1, MODEL_SAVED_BYTES));
         if (step != 1) continue;
 #ifdef MODEL_RAM_BYTES

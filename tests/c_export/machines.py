@@ -87,26 +87,44 @@ def defined(folder, macro):
 
 
 def arguments(folder):
-    found = re.findall(r"#define MODEL_(IN|OUT)\w+ \d+ /\* (\w+) \((.*)\) \*/", (folder / "model.h").read_text())
-    return [(role, np.zeros([*map(int, re.findall(r"\d+", shape))], dtype)) for role, dtype, shape in found]
+    """The role of each, and an array as large as it can be. It is flat if the call takes sizes."""
+    header = (folder / "model.h").read_text()
+    found = re.findall(r"#define MODEL_(IN|OUT)\w+ (\d+) /\* (\w+) \((.*)\) \*/", header)
+    return [
+        (role, np.zeros(int(count) if "MODEL_SIZE" in header else [*map(int, re.findall(r"\d+", shape))], dtype))
+        for role, count, dtype, shape in found
+    ]
 
 
-def trace(machine, folder, batches):
-    """Runs the step that has been exported to ``folder`` on each batch."""
+def braced(rows):
+    return "{" + ", ".join(braced(row) if isinstance(row, list) else str(row) for row in rows or [0]) + "}"
+
+
+def trace(machine, folder, batches, sizes=None, shapes=None):
+    """Runs the step that has been exported to ``folder`` on each batch.
+
+    If it takes sizes, give them and the ``shapes`` of the outputs for each batch.
+    """
     every = [(role, x.astype(x.dtype.newbyteorder(machine.byte_order))) for role, x in arguments(folder)]
     inputs, outputs = ([array for role, array in every if role == wanted] for wanted in ("IN", "OUT"))
+    sizes, shapes = sizes or [[]] * len(batches), shapes or [[y.shape for y in outputs]] * len(batches)
+    fed = [[np.asarray(value, x.dtype) for value, x in zip(batch, inputs, strict=True)] for batch in batches]
+    results = [[np.zeros(shape, y.dtype) for shape, y in zip(own, outputs, strict=True)] for own in shapes]
+    used = [[array.nbytes for array in xs + ys] for xs, ys in zip(fed, results, strict=True)]
+    passed = [*(f"sizes[step][{i}]" for i in range(len(sizes[0]))), *(f"a[{i}]" for i in range(len(every)))]
     (folder / "arguments.h").write_text(
         f"enum {{ STEPS = {len(batches)}, INPUTS = {len(inputs)}, ARGUMENTS = {len(every)} }};\n"
-        f"static const size_t sizes[] = {{{', '.join(str(array.nbytes) for _, array in every)}, 0}};\n"
-        f"#define STEP(a) model_step({', '.join(f'a[{place}]' for place in range(len(every)))})\n"
+        f"const size_t most_bytes[] = {braced([array.nbytes for _, array in every])};\n"
+        f"const size_t bytes[][ARGUMENTS + 1] = {braced(used)};\n"
+        f"const long sizes[][{len(sizes[0]) + 1}] = {braced(sizes)};\n"
+        f"#define STEP(a) model_step({', '.join(passed)})\n"
     )
     shutil.copy(HERE / "driver.c", folder)
-    fed = (np.asarray(value, x.dtype).tobytes() for batch in batches for value, x in zip(batch, inputs, strict=True))
-    (folder / "inputs").write_bytes(b"".join(fed))
+    (folder / "inputs").write_bytes(b"".join(x.tobytes() for batch in fed for x in batch))
     machine.compile(folder)
     stack_bytes = int(machine.run(folder, "driver.c"))
     with (folder / "outputs").open("rb") as file:
-        steps = [[np.frombuffer(file.read(y.nbytes), y.dtype).reshape(y.shape) for y in outputs] for _ in batches]
+        steps = [[np.frombuffer(file.read(y.nbytes), y.dtype).reshape(y.shape) for y in own] for own in results]
     return Trace(steps, folder / "checkpoint", stack_bytes)
 
 

@@ -51,3 +51,10 @@ def test_refuses_in_one_line_and_writes_nothing(command, arguments, words):
     save_linear("m.onnx", ["batch", 5], np.zeros((1, 5)))
     assert words in command("export", *arguments.split()).refusal()
     assert not Path("exported").exists()
+
+
+def test_a_size_with_two_bounds_is_an_argument_of_the_call(command):
+    save_linear("m.onnx", ["batch", 2, 3], RNG.normal(size=(4, 6)), softmax=True)
+    assert command(*"export m.onnx --train --size batch=2:8 --out c".split()).status == 0
+    header = Path("c/model.h").read_text()
+    assert "MODEL_SIZE0_BATCH_MAX 8" in header and "model_step(long size0_batch," in header

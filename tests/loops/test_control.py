@@ -165,8 +165,8 @@ def test_independent_rows_are_shared_among_threads_and_give_the_same_bits():
         np.random.default_rng(0).normal(size=(15, 4)),
         [rollout(200, 15, backend="native", threads=n) for n in (1, 3)],
     )
-    lanes = [[len(loop.lanes) for k in f.plan().program.kernels if (loop := loop_of(k))] for f in functions]
-    assert lanes == [[1, 1], [3, 3]]
+    partitions = [[len(loop.partitions) for k in f.plan().program.kernels if (loop := loop_of(k))] for f in functions]
+    assert partitions == [[1, 1], [3, 3]]
     assert functions[0](x) == functions[1](x)
 
 

@@ -15,7 +15,7 @@ faulthandler.dump_traceback_later(100, exit=True)
 def halved(x):
     return sg.while_loop(lambda v: F.max(v) > 1e-3, lambda v: v / 2, x, max_steps=10**18)
 
-def in_lanes(x):
+def in_partitions(x):
     rows = F.broadcast_to(x, (64, 64))
     return sg.cond(x > 9, lambda: F.sum(sg.scan(lambda h, _: (F.sin(h), None), rows, length=10**15)[0]), lambda: x)
 
@@ -46,7 +46,7 @@ print(count.value)
 """
 
 
-@pytest.mark.parametrize("loop", ["halved", "in_lanes", "on_a_worker"])
+@pytest.mark.parametrize("loop", ["halved", "in_partitions", "on_a_worker"])
 def test_a_handler_runs_during_the_loop_and_ends_it_by_raising(loop):
     done = run_python(PROGRAM.format(loop=loop))
     assert done.stdout.splitlines() == ["from the handler True [1. 1. 1.]", "[2. 2. 2.]"], done.stderr

@@ -28,7 +28,7 @@ def test_on_numpy(seed):
 
 @pytest.mark.parametrize("seed", range(100, 100 + SEEDS))
 def test_on_native(seed, monkeypatch):
-    monkeypatch.setattr(cpu, "PARALLEL_CYCLES", 1)  # So that small batches get lanes too.
+    monkeypatch.setattr(cpu, "PARALLEL_CYCLES", 1)  # So that small batches get partitions too.
     check(seed, backend="native", threads=1 + seed % 3)
 
 

@@ -37,7 +37,7 @@ def compare(build, shapes, seed, threads):
             arrays.append(rng.standard_normal(y.shape).astype("f4"))
         energy = F.sum(y * y, tuple(axis for axis in range(y.ndim) if axis != 1))
         function = sg.compile([*inputs, gy], [y, energy, *sg.grad(y, inputs, gy)], **options)
-        function._backend.compiler.sizes_vary = seed % 2  # As after a function's second size.
+        function._plans.sizes_vary = seed % 2  # As after a function's second size.
         results.append(function(*arrays))
     for want, got in zip(*results):
         np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCE * max(0.125, np.abs(want).max()))

@@ -28,7 +28,7 @@ SIDES = [1, 2, 7, 16, 33, 70, 131, 300, 530]
 
 def run(feeds, outputs, general=False, threads=2):
     function = sg.compile(list(feeds), outputs, backend="native", threads=threads)
-    function._backend.compiler.sizes_vary = general  # As after a function's second size.
+    function._plans.sizes_vary = general  # As after a function's second size.
     return function(*feeds.values()), function.plan()
 
 

@@ -16,6 +16,7 @@ from staticgraph.backends.native.target import NativeTarget
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.native.unit import SERIAL_RUNTIME, Unit
 from staticgraph.backends.options import CompileOptions
+from staticgraph.runtime.planner import Planner
 from tests import small_workloads
 
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
@@ -48,7 +49,9 @@ def test_compiles_for_the_other_architecture(tmp_path: Path):
         small_workloads.build("resnet20").step(),
         NativeTarget(CompileOptions(threads=2), PROCESSORS["neon"]),
     )
-    (tmp_path / "step.c").write_text(native.source(step.program_for(printer, {"batch": 16}), printer))
+    (tmp_path / "step.c").write_text(
+        native.source(Planner(step.step, printer, step.options).exact((16,)).program, printer)
+    )
     target = "aarch64-linux-gnu" if platform.machine() == "x86_64" else "x86_64-linux-gnu"
     command = [*ZIG, "-target", target, "-O1", "-Wall", "-Werror", "-c", "step.c"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

@@ -4,7 +4,8 @@ import numpy as np
 
 import staticgraph as sg
 from staticgraph.backends.host import HostExecutable, HostExecutor
-from staticgraph.backends.protocol import Backend, Compiler
+from staticgraph.backends.protocol import Backend, Code, Compiler
+from staticgraph.ir.extents import minimum
 from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution, FilterGradient
@@ -23,12 +24,12 @@ class FusingTarget(Target):
         return isinstance(anchor.op, ConvolutionPass) and (operand == 0 or isinstance(anchor.op, FilterGradient))
 
     def workspace_bytes(self, kernel):
-        return 0 if kernel.anchor is None else min(kernel.anchor.nbytes, 1 << 18)
+        return 0 if kernel.anchor is None else minimum(kernel.anchor.nbytes, 1 << 18)
 
 
 class FusingCompiler(Compiler):
-    def compile(self, program, settled):
-        return lambda executor: FusingExecutable(program, executor.arena)
+    def compile(self, program, literal):
+        return Code(lambda executor, values: FusingExecutable(program, executor, values), literal)
 
 
 class FusingExecutable(HostExecutable):

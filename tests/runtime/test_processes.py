@@ -13,7 +13,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import cores
 from staticgraph.backends.numpy.backend import NumpyCompiler
-from staticgraph.runtime import plans
+from staticgraph.runtime import planner
 from tests.runtime.models import run_python
 
 
@@ -99,7 +99,7 @@ def test_memory_is_flat_over_steps_and_bounded_over_sizes(backend):
         for _ in range(3000):
             step(*data)
         print(*np.subtract(held(), start))
-        sg.runtime.plans.KEPT_BYTES = 100_000
+        sg.runtime.planner.KEPT_BYTES = 100_000
         x = sg.input("x", ("batch", 16384))
         double = sg.compile([x], x + x, backend=sys.argv[1], threads=1)
         for size in range(101, 161):
@@ -120,7 +120,7 @@ def test_plans_are_kept_by_their_memory(monkeypatch):
     function = sg.compile([x], x + 1, backend="numpy")
     first = [function.plan(n=size) for size in range(100)]
     assert all(function.plan(n=size) is plan for size, plan in enumerate(first))
-    monkeypatch.setattr(plans, "KEPT_BYTES", 100_000)
+    monkeypatch.setattr(planner, "KEPT_BYTES", 100_000)
     function.plan(n=100)
     assert function.plan(n=99) is first[99] and function.plan(n=1) is not first[1]
 

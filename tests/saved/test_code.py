@@ -10,6 +10,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import checkpoint
 from staticgraph.backends.native import host
+from staticgraph.backends.native.toolchain import find_avx2_toolchain
 from tests import small_workloads
 from tests.runtime.models import batch, bits, run_python, training
 
@@ -185,8 +186,27 @@ def test_options_are_kept(options, tmp_path, lose_the_compiler):
     assert sg.load(tmp_path / "step.sg", threads=1).threads == 1
 
 
-@pytest.mark.parametrize("sizes", [{"batch": 1}, [1], [{"rows": 1}], [{"batch": -1}], 4])
+@pytest.mark.parametrize("sizes", [{"batch": (3, 1)}, [1], [{"rows": 1}], [{"batch": -1}], 4])
 def test_bad_sizes_are_refused(sizes, tmp_path):
     with pytest.raises(sg.Error, match="batch"):
         training("numpy")[0].save(tmp_path / "step.sg", sizes=sizes)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_saved_range_needs_no_compiler_at_any_of_its_sizes(tmp_path, lose_the_compiler):
+    step, _, _ = training("native")
+    step.save(tmp_path / "step.sg", sizes={"batch": (1, 20)})
+    expected = [step(*batch(size, size=size)) for size in range(1, 21)]
+    lose_the_compiler()
+    loaded = sg.load(tmp_path / "step.sg", backend="native")
+    assert [loaded(*batch(size, size=size)) for size in range(1, 21)] == expected
+
+
+@pytest.mark.skipif(find_avx2_toolchain() is None, reason="the compiler does not build for AVX-512")
+def test_a_processor_without_avx512_runs_the_saved_code(saved, lose_the_compiler, monkeypatch):
+    path, expected = saved
+    lose_the_compiler()
+    monkeypatch.setattr(host, "lacking", lambda needs: [need for need in needs if "avx512" in need.lower()])
+    loaded = sg.load(path, backend="native")
+    assert loaded._backend.target.cpu.vector_bytes == 32
+    np.testing.assert_allclose(losses(loaded), expected, rtol=1e-5)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,15 @@ from staticgraph.backends.cupy.script import Script
 from staticgraph.backends.cupy.state import device_copy
 from staticgraph.backends.cupy.views import span
 from staticgraph.backends.options import CompileOptions
-from staticgraph.backends.protocol import Backend, Compiler, Executable, Executor, Loader, SavedCode
+from staticgraph.backends.protocol import Backend, Code, Compiler, Executable, Executor, Room, SavedCode
 from staticgraph.backends.stepper import flattened
 from staticgraph.backends.storage import Stored
+from staticgraph.ir.extents import Values, typical, varies
 from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.table import Table
 from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind
+from staticgraph.ops.binding import Binder
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import CheckIndex, FirstEqual, Put, ScatterAdd
@@ -73,6 +75,8 @@ class CupyTarget(Target):
     def workspace_bytes(self, kernel: Kernel) -> int:
         if kernel.anchor is None and all(node.op.kind is not Kind.REDUCE for node in kernel.body):
             return 0
+        if varies(*(size for node in (*kernel.nodes, *kernel.reads) for size in node.shape)):
+            kernel = Binder(typical).kernel(kernel)  # The runtime checks that this is enough for each size.
         return _script(kernel).workspace_bytes
 
     def transient_bytes(self, kernel: Kernel) -> int:
@@ -107,16 +111,17 @@ class CupyExecutor(Executor):
                 copy.refresh()
             self.device.synchronize()
 
-    def has_room(self, program: Program) -> bool:
-        return bool(program.arena_bytes <= self.arena.nbytes)
+    def has_room(self, room: Room) -> bool:
+        return bool(room.arena <= self.arena.nbytes)
 
-    def reserve(self, program: Program) -> None:
-        if not self.has_room(program):
+    def reserve(self, room: Room) -> Collection[Hashable]:
+        if not self.has_room(room):
             with self.device.active():
                 outgrown, self.arena = self.arena.nbytes, self.device.empty((0,))
                 if outgrown:  # So that the old arena and the new one are never held together.
                     self.device.release_unused()
-                self.arena = self.device.empty((program.arena_bytes,))
+                self.arena = self.device.empty((room.arena,))
+        return room.hoisted.keys()
 
 
 class CupyCompiler(Compiler):
@@ -124,21 +129,17 @@ class CupyCompiler(Compiler):
         super().__init__(saved_code)
         self.device, self.options = device, options
 
-    def compile(self, program: Program, settled: bool = False) -> Loader:
-        scripts = list(map(_script, program.kernels))
-
-        def printed(literal: bool) -> tuple[list[list[Command]], list[CheckIndex]]:
-            checks: list[CheckIndex] = []
-            return [script.commands(checks, literal) for script in scripts], checks
-
-        commands, checks = self.choose_code(printed, lambda code: self.device.has_all(_launches(code[0])), settled)
+    def compile(self, program: Program, literal: bool) -> Code:
+        checks: list[CheckIndex] = []
+        commands = [_script(kernel).commands(checks, literal) for kernel in program.kernels]
+        self.compilations += not self.device.has_all(_launches(commands))
         self.device.compile(_launches(commands), self.options.threads)
 
-        def load(executor: CupyExecutor) -> Executable:
+        def load(executor: CupyExecutor, values: Values) -> Executable:
             with self.device.active():
                 return CupyExecutable(program, commands, checks, self.device, executor.arena, self.options.tf32)
 
-        return load
+        return Code(load)
 
 
 def make_target(options: CompileOptions) -> CupyTarget:

@@ -197,10 +197,10 @@ class CupyExecutable(Executable):
             device.copy(result.data.ptr, address, result.nbytes)
         return results
 
-    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
         with self._working():  # Once, since each time waits for the GPU.
             self._feed(inputs)
-            return self._finish(0 if setup else self.program.setup)
+            return self._finish(self.program.setup)
 
     def finish(self, first: int) -> list[Any]:
         with self._working():
@@ -212,6 +212,7 @@ class CupyExecutable(Executable):
 
     def run_kernels(self, first: int, end: int) -> None:
         with self._working():
+            self.device.follow_caller()
             self._launch_all(first, end)
 
     def inspect(self, access: Access) -> Array:

@@ -22,6 +22,7 @@ from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, 
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
+from staticgraph.ir.extents import known, maximum, minimum, typical, typical_shape
 from staticgraph.ir.graph import nodes_behind
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.sizes import Shape, product
@@ -29,7 +30,7 @@ from staticgraph.ir.tensor import Kind, Op, Order, Result, Several, Spec, Tensor
 from staticgraph.ops.attention import Attention, AttentionGradient, Terms, score_shape
 from staticgraph.ops.broadcast import Broadcast, broadcast
 from staticgraph.ops.leaves import Iota, constant
-from staticgraph.ops.shaping import Ints, Reshape, reshape
+from staticgraph.ops.shaping import Ints, Reshape, ints, reshape
 
 MOST_WIDTH = 1024  # The products of a tile are not blocked along it.
 MOST_BIAS_BYTES = 16 << 20  # The gradient of larger scores is left to the formula, which runs in blocks.
@@ -81,8 +82,8 @@ class BlockedAttentionGradient(BlockedAttention):
 
 def _products(node: Tensor) -> int:
     """Twice the scores that a causal mask leaves."""
-    *heads, queries, keys = map(int, score_shape(*node.inputs[1:3]))
-    side = min(queries, keys)
+    *heads, queries, keys = ints(score_shape(*node.inputs[1:3]))
+    side = minimum(queries, keys)
     causal = cast(BlockedAttention, node.op).attention.causal
     return math.prod(heads) * (side * (side + 1) + 2 * (queries - side) * keys if causal else 2 * queries * keys)
 
@@ -90,9 +91,11 @@ def _products(node: Tensor) -> int:
 def keeps(node: Tensor) -> bool:
     op = node.op
     q, k, v = node.inputs[1:4] if isinstance(op, AttentionGradient) else node.inputs[:3]
-    if isinstance(op, AttentionGradient) and (op.of == "factor" or (op.of == "bias" and node.nbytes > MOST_BIAS_BYTES)):
+    if isinstance(op, AttentionGradient) and (
+        op.of == "factor" or (op.of == "bias" and typical(node.nbytes) > MOST_BIAS_BYTES)
+    ):
         return False
-    return min(q.count, k.count, v.count) > 0 and max(q.dims[-1], v.dims[-1]) <= MOST_WIDTH
+    return all(x.count for x in (q, k, v)) and maximum(q.dims[-1], v.dims[-1]) <= MOST_WIDTH
 
 
 def _forward(op: Attention, q: Tensor, k: Tensor, v: Tensor, *terms: Tensor) -> Tensor:
@@ -170,7 +173,7 @@ class AttentionKernel:
         *self.batch, queries, width = node.inputs[1].dims
         keys, value_width = node.inputs[3].dims[-2:]
         self.extents = Extents(math.prod(self.batch), queries, keys, width, value_width)
-        self.design = choose(self.extents, self.backward, machine)
+        self.design = choose(Extents(*typical_shape(self.extents)), self.backward, machine)
 
     @property
     def _sums_pitch(self) -> int:
@@ -188,7 +191,7 @@ class AttentionKernel:
             if x in self.kernel.loads:
                 count += block * self.machine.padded(x.dims[-1])
         if self.backward:
-            count += block * (max(width, value_width) + self._sums_pitch)
+            count += block * (maximum(width, value_width) + self._sums_pitch)
         if self.backward and self.design.splits == 1:
             count += keys * self._sums_pitch
         return Scratch(count * self.machine.itemsize).nbytes
@@ -216,7 +219,7 @@ class AttentionKernel:
         if _lies_along_keys(largest_read(self.kernel, x)):
             tile = Tile((*heads, width), (keys,), ())
         else:
-            tile = Tile((*heads, keys), (width,), x.dims[-1:] if literal else ())
+            tile = Tile((*heads, keys), (width,), (known(x.dims[-1]),) if literal else ())
         return load_part(self.kernel, x, tile, value_type(x.dtype), literal)
 
     def launch(self, literal: bool) -> Launch:
@@ -248,7 +251,7 @@ class AttentionKernel:
             guard=int(op.guard),
             blocks=blocks,
             splits=self.design.splits,
-            tasks=min(items, 4 * TASKS_PER_THREAD * self.design.threads),
+            tasks=minimum(items, 4 * TASKS_PER_THREAD * self.design.threads),
             **members,
         )
         stem = "attention_gradient" if self.backward else "attention"

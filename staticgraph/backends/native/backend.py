@@ -14,6 +14,7 @@ from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.protocol import Backend, SavedCode
 from staticgraph.backends.stepper import flattened
 from staticgraph.errors import BackendError
+from staticgraph.ir.extents import known
 from staticgraph.ir.program import Program
 
 
@@ -35,11 +36,10 @@ def source(program: Program, target: NativeTarget) -> str:
     for index, units in enumerate(image.units_by_kernel(len(program.kernels))):
         # No name from the user gets here: that of a CustomOp could end the comment.
         symbols = ", ".join(unit.symbol for unit in units)
-        lines.append(f" * {index} {program.kernels[index].shape}: {symbols or 'runs in Python'}")
+        lines.append(f" * {index} {tuple(map(known, program.kernels[index].shape))}: {symbols or 'runs in Python'}")
     return "\n".join([*lines, " */", compose([RUNTIME, *image.units], target.cpu, pragmas=True)])
 
 
 def open_backend(options: CompileOptions, saved_code: SavedCode = (), workers: int | None = None) -> Backend:
-    loader = CodeLoader(saved_code, find_toolchain)
-    target = NativeTarget(options, loader.cpu)
-    return Backend("native", options, target, NativeCompiler(target, loader, workers), NativeExecutor(target))
+    compiler = NativeCompiler(options, CodeLoader(saved_code, find_toolchain), workers)
+    return Backend("native", options, compiler.target, compiler, NativeExecutor())

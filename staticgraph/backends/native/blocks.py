@@ -19,6 +19,7 @@ from staticgraph.codegen.body import Body, operand_strides
 from staticgraph.codegen.nest import Numbers, braces, merge_axes, offset, split_index
 from staticgraph.codegen.scalar import Accumulator, value_type
 from staticgraph.ir.dtypes import FLOAT16
+from staticgraph.ir.extents import known, typical
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.shaping import Ints
@@ -42,6 +43,8 @@ class Tile:
 
 
 def block_widths(total: int, block: int, scale: int = 1) -> Ints:
+    """For literal code, or of a total that does not vary."""
+    total, block = known(total), known(block)
     return tuple(width * scale for width in dict.fromkeys((min(block, total), total % block)) if width)
 
 
@@ -64,7 +67,7 @@ def _placer(shape: Ints, tile: Tile, strides: Sequence[Ints], number: Numbers) -
 def _loops_if_large(access: Access, tile: Tile) -> tuple[list[tuple[int, int]], list[int]]:
     """The extents and strides of the loops over rows, and the strides of those over columns. There are none for an
     array that stays in the cache."""
-    if len(access.shape) != len(tile.row_axes + tile.column_axes) or access.buffer.nbytes <= STREAMED_BYTES:
+    if len(access.shape) != len(tile.row_axes + tile.column_axes) or typical(access.buffer.nbytes) <= STREAMED_BYTES:
         return [], []
     strides = access.strides
     rows, columns = (merge_axes(access.shape, axes, [strides]) for axes in (tile.row_axes, tile.column_axes))
@@ -86,7 +89,9 @@ def _streams(args: Sequence[Access], tile: Tile) -> list[int]:
 def _lies_by_columns(access: Access, tile: Tile) -> bool:
     """As a large image that has its channels first."""
     rows, columns = _loops_if_large(access, tile)
-    return bool(rows and columns) and rows[-1][1] == 1 and columns[-1] * access.dtype.itemsize >= 4 * LINE_BYTES
+    return (
+        bool(rows and columns) and rows[-1][1] == 1 and typical(columns[-1]) * access.dtype.itemsize >= 4 * LINE_BYTES
+    )
 
 
 def _in_strips(width: int, nest: Callable[[int], list[str]]) -> list[str]:
@@ -144,7 +149,7 @@ def _loaded_nodes(kernel: Kernel, operand: Tensor) -> tuple[list[Tensor], list[T
 
 
 def _distinct_count(access: Access) -> int:
-    return math.prod(size for size, stride in zip(access.shape, access.strides, strict=True) if stride)
+    return math.prod(typical(size) for size, stride in zip(access.shape, access.strides, strict=True) if stride)
 
 
 def largest_read(kernel: Kernel, operand: Tensor) -> Access:

@@ -85,7 +85,10 @@ def _compile(units: Sequence[Unit], toolchain: Toolchain) -> dict[Unit, Library]
 class CodeLoader:
     """Making one raises ``BackendError`` if there is no code that this machine can run, and no compiler."""
 
-    def __init__(self, saved: Sequence[Mapping[str, Any]], find_compiler: Callable[[], Toolchain]) -> None:
+    def __init__(
+        self, saved: Sequence[Mapping[str, Any]], find_compiler: Callable[[], Toolchain], is_usual: bool = True
+    ) -> None:
+        self._is_usual = is_usual  # A later process without a compiler should look for this one's code.
         self._find_compiler, self._why_no_compiler, self._why_not_saved = find_compiler, "", ""
         self._held: dict[Binary, set[str]] = {}  # With the source keys of the functions in each.
         self._saved: dict[str, Binary] = {}  # By source key, those that may run here.
@@ -132,7 +135,8 @@ class CodeLoader:
             self._why_no_compiler = str(error)
             listed = _listed(DiskCache())
             return [one for one in listed if not host.lacking(one.needs) and library.find([RUNTIME], one)]
-        _remember(compiler, (cache_folder(), _list_key()))
+        if self._is_usual:
+            _remember(compiler, (cache_folder(), _list_key()))
         return [compiler]
 
     def _local_cpu(self) -> Cpu:

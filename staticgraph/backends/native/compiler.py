@@ -3,68 +3,92 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from staticgraph.backends.native.code_loader import CodeLoader, runner
-from staticgraph.backends.native.executable import NativeExecutable
-from staticgraph.backends.native.image import Image, make_image
+from staticgraph.backends.native.code_loader import CodeLoader
+from staticgraph.backends.native.executable import NativeCode
+from staticgraph.backends.native.image import Image, Launch, step_writer
 from staticgraph.backends.native.lending import lendable, with_inputs_apart
 from staticgraph.backends.native.lowerings import builder_of
 from staticgraph.backends.native.target import NativeTarget
+from staticgraph.backends.native.toolchain import find_avx2_toolchain
 from staticgraph.backends.native.unit import RUNTIME, Unit
-from staticgraph.backends.protocol import Compiler, Loader, SavedCode
+from staticgraph.backends.options import CompileOptions
+from staticgraph.backends.protocol import Code, Compiler, Loader, SavedCode
 from staticgraph.ir.program import Program
 
 
-def image_of(
-    program: Program, target: NativeTarget, literal: bool = True, lends: bool = False, workers: int | None = None
-) -> Image:
-    pitch = target.scratch_pitch(program)
-    if lends:
-        program = with_inputs_apart(program)
-    launches = [None if k.on_host else builder_of(k, target.machine).launch(literal) for k in program.kernels]
-    return make_image(program, launches, pitch, lendable(program) if lends else {}, workers or target.threads)
+def launches_of(program: Program, target: NativeTarget, literal: bool) -> list[Launch | None]:
+    return [None if k.on_host else builder_of(k, target.machine).launch(literal) for k in program.kernels]
+
+
+def image_of(program: Program, target: NativeTarget, literal: bool = True, workers: int | None = None) -> Image:
+    """Hoisted values lie outside the arena, and the caller's large arrays are used where they lie."""
+    image = Image(target.scratch_pitch(program), workers or target.threads)
+    program = with_inputs_apart(program)
+    image.lent = lendable(program)
+    image.apart = {*image.lent, *program.hoisted}
+    step_writer(image, program).kernels(launches_of(program, target, literal))
+    return image
 
 
 class NativeCompiler(Compiler):
-    def __init__(self, target: NativeTarget, loader: CodeLoader, workers: int | None) -> None:
+    def __init__(self, options: CompileOptions, loader: CodeLoader, workers: int | None) -> None:
         super().__init__()
-        self._target, self._loader, self._workers = target, loader, workers
+        self.target = NativeTarget(options, loader.cpu)
+        self.identity = repr((loader.cpu, min(workers or options.threads, options.threads)))
+        self._options, self._loader, self._workers = options, loader, workers
+        self._printed_ahead: weakref.WeakKeyDictionary[Program, Image] = weakref.WeakKeyDictionary()
 
     def _image(self, program: Program, literal: bool) -> Image:
-        return image_of(program, self._target, literal, lends=True, workers=self._workers)
+        if not literal and (image := self._printed_ahead.pop(program, None)) is not None:
+            return image
+        return image_of(program, self.target, literal, self._workers)
 
-    def compile(self, program: Program, settled: bool = False) -> Loader:
+    def compile(self, program: Program, literal: bool) -> Code:
         printed = functools.cache(functools.partial(self._image, program))
-        image = self._at_hand(printed, settled)
-        if image is None:
-            image = self.choose_code(printed, lambda image: self._loader.has(image.units), settled)
-        libraries = self._loader.load(image.units)
-        run = runner(libraries[RUNTIME])
-        return lambda executor: NativeExecutable(program, image, libraries, executor.arena, executor.scratch, run)
+        literal = self._form_at_hand(printed, literal)
+        image = printed(literal)
+        self.compilations += not self._loader.has(image.units)
+        load = NativeCode(program, image, self._loader.load(image.units)).load
+        return Code(load, literal, replace(image, starts=[], apart=()))
 
-    def _at_hand(self, printed: Callable[[bool], Image], settled: bool) -> Image | None:
-        """Either form of the code, if it was saved or nothing can be compiled. They give the same bits."""
+    def _form_at_hand(self, printed: Callable[[bool], Image], wanted: bool) -> bool:
+        """Either form of the code will do if it was saved, or if nothing can be compiled. They give the same bits."""
+        forms = (wanted, not wanted)
+        for literal in forms if self._loader.has_saved_code else ():
+            if self._loader.has(printed(literal).units, saved_only=True):
+                return literal
+        for literal in () if self._loader.can_compile else forms:
+            if self._loader.has(printed(literal).units):
+                return literal
+        return wanted
 
-        def either(saved_only: bool) -> Image | None:
-            for literal in (True, False):
-                if self._loader.has(printed(literal).units, saved_only):
-                    self.sizes_vary |= not literal
-                    return printed(literal)
+    def restore(self, outline: Program, record: Image) -> Loader | None:
+        if not self._loader.has([RUNTIME, *record.units]):
             return None
-
-        saved = either(saved_only=True) if self._loader.has_saved_code and not settled else None
-        return saved or (None if self._loader.can_compile else either(saved_only=False))
+        return NativeCode(outline, record, self._loader.load(record.units)).load
 
     @property
     def can_compile_ahead(self) -> bool:
         return self._loader.can_compile
 
     def units(self, program: Program, literal: bool) -> list[Unit]:
-        return self._image(program, literal).units
+        image = self._image(program, literal)
+        if not literal:
+            self._printed_ahead[program] = image
+        return image.units
 
     def compile_ahead(self, units: Sequence[Unit]) -> None:
         self._loader.load(units)
 
     def saved_code(self) -> SavedCode:
         return self._loader.rows()
+
+    def for_older_processors(self) -> tuple[NativeTarget, NativeCompiler] | None:
+        if not self._loader.can_compile or (toolchain := find_avx2_toolchain()) is None:
+            return None
+        compiler = NativeCompiler(self._options, CodeLoader((), lambda: toolchain, is_usual=False), self._workers)
+        return compiler.target, compiler

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
 from staticgraph.backends.native.cpu import LINE_BYTES, PORTABLE_LIMITS, USUAL_LIMITS
-from staticgraph.backends.native.record import MOST_AXES, Longs, PerAxis, Record
+from staticgraph.backends.native.record import MOST_AXES, Grid, Longs, PerAxis, Record
 from staticgraph.backends.native.unit import Unit
 from staticgraph.cores import MOST_THREADS
 from staticgraph.ir.dtypes import Array
@@ -135,7 +135,7 @@ class Window(Record):
     bytes: int
 
 
-class Lane(Record):
+class Partition(Record):
     kernels: Annotated[Address, "const sg_kernel *{}"]
     setup: int  # That many run only before the first step.
     count: int
@@ -149,9 +149,10 @@ class Loop(Record):
     length: int
     reverse: bool
     is_long: bool  # A signal may end it.
-    lane_count: int
+    partition_count: int
     step_tasks: int  # If the threads divide the steps, into how many runs.
-    lanes: Annotated[Sequence[Callable[..., Lane]], "const sg_lane *const *{}"]  # Each adds its kernels to the image.
+    # Each adds its kernels to the image.
+    partitions: Annotated[Sequence[Callable[..., Partition]], "const sg_partition *const *{}"]
 
 
 class AxisGroup(Record):
@@ -309,7 +310,7 @@ class FilterLayout(Record):
 class Rows(Record):
     """Where the rows of a matrix start. The microkernel is faster without a table."""
 
-    table: Annotated[Array | None, "const sg_int *{}"]
+    table: Annotated[Sequence[int] | Array | Grid | None, "const sg_int *{}"]
     pitch: int
 
 

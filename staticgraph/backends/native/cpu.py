@@ -11,6 +11,7 @@ from typing import NamedTuple
 from staticgraph.backends.native.extensions import enabled_by
 from staticgraph.backends.native.microkernels import F32, Element, Microkernel, find_microkernel
 from staticgraph.errors import BackendError
+from staticgraph.ir.extents import maximum, minimum, typical, varies
 
 LINE_BYTES = 64
 PANEL_BYTES = 20 << 10  # Of b, that the microkernel reuses from the first-level cache.
@@ -98,7 +99,15 @@ def round_up(a: int, b: int) -> int:
 
 def even_block(total: int, most: int, unit: int = 1) -> int:
     """The size, in whole ``unit``s and about ``most`` at most, that divides ``total`` into the most equal blocks."""
-    return round_up(ceil_div(total, ceil_div(total, max(unit, most // unit * unit))), unit)
+    return round_up(ceil_div(total, ceil_div(total, maximum(unit, most // unit * unit))), unit)
+
+
+def fitted_block(total: int, block: int, unit: int) -> int:
+    """For a total that varies: as many equal blocks as ``block`` gives for the typical one, and none larger."""
+    if not varies(total):
+        return block
+    count = ceil_div(typical(total), block)
+    return minimum(round_up(block, unit), round_up(ceil_div(total, count), unit))
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,7 @@ class Machine:
     operand: Element
     threads: int
     winograd: bool = False  # Whether it may be used.
+    serves: bool = False  # The step trains nothing, and is no body of a loop.
 
     @functools.cached_property
     def microkernel(self) -> Microkernel:
@@ -140,11 +150,11 @@ class Machine:
     def odd_lines(self, count: int) -> int:
         """Rows this far apart use every set of the cache."""
         line = LINE_BYTES // self.itemsize
-        return count if self.cpu.portable else (ceil_div(count, line) | 1) * line
+        return count if self.cpu.portable else (ceil_div(count, line) // 2 * 2 + 1) * line
 
     def pitch(self, count: int) -> int:
         """For rows of whole vectors that the microkernel walks down."""
-        return self.padded(count) if count * self.itemsize <= LINE_BYTES else self.odd_lines(count)
+        return self.padded(count) if typical(count) * self.itemsize <= LINE_BYTES else self.odd_lines(count)
 
     def most_depth(self, columns: int) -> int:
         """The steps of a k block, whose panel of b stays in the nearest cache."""

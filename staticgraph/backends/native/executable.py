@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from itertools import starmap
 from typing import Any, NoReturn
 
@@ -12,82 +13,114 @@ import numpy as np
 
 from staticgraph.backends.host import HostExecutable, HostExecutor, home_bytes
 from staticgraph.backends.native import interrupts, library
+from staticgraph.backends.native.code_loader import runner
 from staticgraph.backends.native.contract import INTERRUPTED, Memory
 from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES, Image, Symbol
-from staticgraph.backends.native.unit import Unit
+from staticgraph.backends.native.record import grid_offsets
+from staticgraph.backends.native.unit import RUNTIME, Unit
+from staticgraph.backends.protocol import Room
 from staticgraph.backends.storage import aligned_empty, on_a_line
 from staticgraph.ir.dtypes import UINT8, Array
-from staticgraph.ir.program import Program
-from staticgraph.ir.target import Target
+from staticgraph.ir.extents import Extent, Values
+from staticgraph.ir.program import Buffer, Kernel, Program
 from staticgraph.ir.tensor import Tensor
 
 KERNEL_BYTES = KERNEL_WORDS * WORD_BYTES
 
 
 class NativeExecutor(HostExecutor):
-    def __init__(self, target: Target) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._target = target
         self.scratch = np.empty(0, UINT8)
 
-    def has_room(self, program: Program) -> bool:
-        return super().has_room(program) and self._target.scratch_bytes(program) <= self.scratch.nbytes
+    def has_room(self, room: Room) -> bool:
+        return room.scratch <= self.scratch.nbytes and super().has_room(room)
 
-    def reserve(self, program: Program) -> None:
-        super().reserve(program)
-        if (nbytes := self._target.scratch_bytes(program)) > self.scratch.nbytes:
-            self.scratch = aligned_empty((nbytes,), UINT8, "scratch")
+    def reserve(self, room: Room) -> Collection[Hashable]:
+        if room.scratch > self.scratch.nbytes:
+            self.generation += 1
+            self.scratch = aligned_empty((room.scratch,), UINT8, "scratch")
+        return super().reserve(room)
+
+
+class NativeCode:
+    """An image with its libraries. What all sizes share is worked out here, so that a new size costs little."""
+
+    def __init__(self, program: Program, image: Image, libraries: Mapping[Unit, library.Library]) -> None:
+        self.program, self.checks, self._libraries = program, image.checks, libraries
+        self.run = runner(libraries[RUNTIME])
+        self.host_kernels = [index for index, kernel in enumerate(program.kernels) if kernel.on_host]
+        places = {symbol: np.array(own, np.intp) for symbol, own in image.relocations.items()}
+        nowhere = np.empty(0, np.intp)
+        self.lent = {place: places.pop(buffer, nowhere) for buffer, place in image.lent.items()}  # By input or result.
+        self.in_image = places.pop(Memory.IMAGE, nowhere)
+        self.at_fault = places.pop(Memory.FAULT, nowhere)
+        self._places, self._grids = places, image.grids
+        self._words = np.array([0 if type(word) is Extent else word for word in image.words], np.int64)
+        self._words[self.in_image] *= WORD_BYTES
+        slots = {place: word.slot for place, word in enumerate(image.words) if isinstance(word, Extent)}
+        distinct, self._slot_of_place = np.unique(list(slots.values()), return_inverse=True)
+        self._pick = operator.itemgetter(*distinct.astype(np.intp).tolist(), 0, 0)  # Always a tuple.
+        self._formula_places = np.array(list(slots), np.intp)
+        self._relocated = -1, self._words  # With the executor's generation.
+
+    def _address(self, symbol: Symbol, executor: NativeExecutor) -> int:
+        if isinstance(symbol, Unit):
+            return self._libraries[symbol].address(symbol.symbol)
+        if isinstance(symbol, Tensor):
+            memory = home_bytes(symbol)
+        elif isinstance(symbol, Buffer):
+            memory = executor.hoisted[self.program.hoisted[symbol].key]
+        else:
+            memory = executor.arena if symbol is Memory.ARENA else executor.scratch
+        return int(memory.ctypes.data)
+
+    def load(self, executor: NativeExecutor, values: Values) -> NativeExecutable:
+        if self._relocated[0] != executor.generation:
+            words = self._words.copy()
+            for symbol, places in self._places.items():
+                words[places] += self._address(symbol, executor)
+            self._relocated = executor.generation, words
+        words = self._relocated[1].copy()
+        if len(self._formula_places):
+            numbers = np.array(self._pick(values.by_slot), np.int64)
+            words[self._formula_places] += numbers[self._slot_of_place]
+        for grid, start in self._grids.items():
+            offsets = grid_offsets(tuple(map(values, grid.counts)), tuple(map(values, grid.strides)))
+            words[start : start + len(offsets)] = offsets
+        return NativeExecutable(self, words, executor, values)
 
 
 class NativeExecutable(HostExecutable):
-    def __init__(
-        self,
-        program: Program,
-        image: Image,
-        libraries: Mapping[Unit, library.Library],
-        arena: Array,
-        scratch: Array,
-        run: Callable[..., int],
-    ) -> None:
-        super().__init__(program, arena)
-        self._run, self._checks, self._libraries = run, image.checks, libraries
-        self._words, self._python = np.array(image.words, np.int64), interrupts.python_record()
+    def __init__(self, code: NativeCode, words: Array, executor: NativeExecutor, values: Values) -> None:
+        super().__init__(code.program, executor, values)
+        self._code, self._words, self._scratch = code, words, executor.scratch
+        self._run, self._lent = code.run, code.lent
+        self._python = interrupts.python_record()
         self._fault = np.array([0, 0, self._python.ctypes.data], np.int64)
-        self._memory: dict[Symbol, Array] = {
-            Memory.IMAGE: self._words,
-            Memory.ARENA: arena,
-            Memory.SCRATCH: scratch,
-            Memory.FAULT: self._fault,
-        }
-        views = [*self.input_views, *self.output_views]
-        self._lent = {
-            place: np.array(image.relocations.get(buffer, []), np.intp) for buffer, place in image.lent.items()
-        }
-        self._memory |= {buffer: views[place] for buffer, place in image.lent.items()}
-        self._words[image.relocations.get(Memory.IMAGE, [])] *= WORD_BYTES
-        for symbol, places in image.relocations.items():
-            self._words[places] += self._address(symbol)
-        self._planned_words = self._words.copy() if self._lent else self._words
-        self._start = self._address(Memory.IMAGE)
-        self._step = [ctypes.c_void_p(self._start + index * KERNEL_BYTES) for index in (program.setup, self.end)]
-        self._on_host: dict[int, Callable[[], None]] = {}
-        for index, kernel in enumerate(program.kernels):
-            if kernel.on_host and (node := kernel.anchor) is not None:
-                operands = [self.inspect(kernel.reads[x]) for x in node.inputs]
-                results = {number: self.inspect(write) for number, write in kernel.results.items()}
-                self._on_host[index] = functools.partial(node.op.execute, operands, results)
+        self._start = words.ctypes.data
+        words[code.in_image] += self._start
+        words[code.at_fault] += self._fault.ctypes.data
+        self._lent_offsets = {place: words[own] for place, own in self._lent.items()}
+        self._step = [ctypes.c_void_p(self._start + index * KERNEL_BYTES) for index in (self.program.setup, self.end)]
+        self._on_host = {index: self._python_call(self.program.kernels[index]) for index in code.host_kernels}
 
-    def _address(self, symbol: Symbol) -> int:
-        if isinstance(symbol, Unit):
-            return self._libraries[symbol].address(symbol.symbol)
-        return int((home_bytes(symbol) if isinstance(symbol, Tensor) else self._memory[symbol]).ctypes.data)
+    def _python_call(self, kernel: Kernel) -> Callable[[], None]:
+        assert kernel.anchor is not None
+        operands = [self.inspect(kernel.reads[x]) for x in kernel.anchor.inputs]
+        results = {number: self.inspect(write) for number, write in kernel.results.items()}
+        return functools.partial(kernel.anchor.op.bind(self.values).execute, operands, results)
 
-    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
+    def _point(self, place: int, array: Array) -> None:
+        """Have the kernels find an input or a result there."""
+        self._words[self._lent[place]] = self._lent_offsets[place] + array.ctypes.data
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The usual call is spelled out here, since in a small step each Python call would show."""
         if self._lent:
-            return self._run_in_place(inputs, setup)
-        if setup or self._on_host:
-            return super().run(inputs, setup)
+            return self._run_in_place(inputs)
+        if self._on_host:
+            return super().run(inputs)
         try:
             results = list(starmap(np.empty, self.result_types))
         except MemoryError:
@@ -100,7 +133,7 @@ class NativeExecutable(HostExecutable):
             results[place][...] = view
         return results
 
-    def _run_in_place(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
+    def _run_in_place(self, inputs: Sequence[Any]) -> list[Any]:
         try:
             results = [
                 (on_a_line if place in self._lent else np.empty)(*kind)
@@ -114,13 +147,12 @@ class NativeExecutable(HostExecutable):
         ):
             is_lent = place in self._lent and array.flags.c_contiguous and array.flags.aligned
             if place in self._lent:
-                words = self._lent[place]
-                self._words[words] = self._planned_words[words] + is_lent * (array.ctypes.data - view.ctypes.data)
+                self._point(place, array if is_lent else view)
             if not is_lent and place < len(inputs):
                 view[...] = array
             elif not is_lent:
                 copied.append((array, view))
-        self._run_in_c(0 if setup else self.program.setup, self.end)
+        self._run_in_c(self.program.setup, self.end)
         for result, view in copied:
             result[...] = view
         return results
@@ -128,12 +160,13 @@ class NativeExecutable(HostExecutable):
     def _fail(self, check: int) -> NoReturn:
         if check == INTERRUPTED:
             interrupts.raise_fetched(self._python)
-        raise self._checks[check - 1].refusal(int(self._fault[1]))
+        raise self._code.checks[check - 1].bind(self.values).refusal(int(self._fault[1]))
 
     def run_kernels(self, first: int, end: int) -> None:
         """The updates come after the last kernel in Python, so one call into C applies them all."""
-        for words in self._lent.values():
-            self._words[words] = self._planned_words[words]
+        views = self.input_views + self.output_views
+        for place in self._lent if end > self.program.setup else ():  # The setup reads none of them.
+            self._point(place, views[place])
         for index, call in self._on_host.items():
             if first <= index < end:
                 self._run_in_c(first, index)

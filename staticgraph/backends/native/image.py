@@ -1,12 +1,13 @@
 """A program as C runs it: one block of words, with a list of those that hold addresses.
 
 The executor adds the real addresses to them. The C export prints them as an initializer, and leaves that to the linker.
+For a range of sizes some words are extents, which get their values when a call brings its sizes.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -14,9 +15,10 @@ import numpy as np
 
 from staticgraph.backends.native import contract
 from staticgraph.backends.native.contract import Address, Memory, Parts
-from staticgraph.backends.native.record import Record
+from staticgraph.backends.native.record import Grid, Record
 from staticgraph.backends.native.unit import Unit
 from staticgraph.backends.storage import Stored
+from staticgraph.ir.extents import Extent
 from staticgraph.ir.program import Access, Buffer, Kernel, Program
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.indexing import CheckIndex
@@ -56,11 +58,13 @@ class Image:
     scratch_pitch: int
     workers: int  # The most threads that a kernel gets, whatever it was planned for.
     threads: int = 1
-    words: list[int] = field(default_factory=list)
+    words: list[Any] = field(default_factory=list)  # Ints and extents.
     relocations: dict[Symbol, list[int]] = field(default_factory=lambda: defaultdict(list))  # Those words hold offsets.
     checks: list[CheckIndex] = field(default_factory=list)  # By the number that a fault reports, less one.
-    lent: Mapping[Buffer, int] = field(default_factory=dict)  # Each is a symbol of its own, since its address varies.
+    lent: Mapping[Buffer, int] = field(default_factory=dict)  # Each with its place among the inputs and results.
+    apart: Collection[Buffer] = ()  # Each is a symbol of its own, since it need not lie in the arena.
     starts: list[int] = field(default_factory=list)  # Of each table and record.
+    grids: dict[Grid, int] = field(default_factory=dict)  # Where each starts. Their words wait for the sizes.
     rewritten: list[int] = field(default_factory=list)  # The words that loops change as they run.
 
     @property
@@ -94,7 +98,7 @@ class Writer:
         if isinstance(target, Access):
             return self.address(target.buffer).plus(target.offset * target.dtype.itemsize)
         if isinstance(target, Buffer):
-            if target in self.image.lent:
+            if target in self.image.apart:
                 return Address(target)
             home = target.home
             return (
@@ -104,6 +108,10 @@ class Writer:
             return target
         if isinstance(target, Memory | Unit):
             return Address(target)
+        if isinstance(target, Grid):
+            if target not in self.image.grids:
+                self.image.grids[target] = self.append([0] * target.capacity)
+            return Address(Memory.IMAGE, self.image.grids[target])
         if isinstance(target, np.ndarray):
             target = target.ravel().tolist()
         elif callable(target):
@@ -115,7 +123,7 @@ class Writer:
         self.image.starts.append(start)
         words += values
         for place, value in enumerate(values, start):
-            if type(value) is int:
+            if type(value) is int or type(value) is Extent:
                 continue
             if isinstance(value, bool | np.integer):
                 words[place] = int(value)
@@ -147,11 +155,5 @@ class Writer:
         return self.address(words)
 
 
-def make_image(
-    program: Program, launches: Sequence[Launch | None], scratch_pitch: int, lent: Mapping[Buffer, int], workers: int
-) -> Image:
-    image = Image(scratch_pitch, workers, lent=lent)
-    Writer(image, program, Address(Memory.ARENA), {}, Address(Memory.SCRATCH), _flushes_denormals(program)).kernels(
-        launches
-    )
-    return image
+def step_writer(image: Image, program: Program) -> Writer:
+    return Writer(image, program, Address(Memory.ARENA), {}, Address(Memory.SCRATCH), _flushes_denormals(program))

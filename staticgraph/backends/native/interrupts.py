@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 from dataclasses import replace
 
@@ -26,9 +27,14 @@ _PYTHON = contract.Python(
 _restore_error = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(_address("PyErr_Restore"))
 
 
+@functools.lru_cache(1)
+def _words(main_thread: int) -> Array:
+    return np.array(replace(_PYTHON, main_thread=main_thread).words(), np.uintp)
+
+
 def python_record() -> Array:
     """The words of an ``sg_python``. The identifier of a thread is the system's own."""
-    return np.array(replace(_PYTHON, main_thread=threading.main_thread().ident or 0).words(), np.uintp)
+    return _words(threading.main_thread().ident or 0).copy()
 
 
 def raise_fetched(record: Array) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from staticgraph.ir.extents import typical
 from staticgraph.ir.program import Buffer, Program
 
 LEAST_BYTES = 128 << 10  # Below it, a copy costs less than changing the addresses.
@@ -41,7 +42,8 @@ def lendable(program: Program) -> dict[Buffer, int]:
     large = {
         access.buffer: place
         for place, access in reversed(list(enumerate(accesses)))
-        if LEAST_BYTES <= access.buffer.nbytes == math.prod(access.shape) * access.dtype.itemsize
+        if typical(access.buffer.nbytes) >= LEAST_BYTES
+        and access.buffer.nbytes == math.prod(access.shape) * access.dtype.itemsize
     }
     if not large or any(kernel.on_host for kernel in program.kernels):
         return {}

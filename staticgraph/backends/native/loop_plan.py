@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from staticgraph.backends.native.cpu import STRIP, TASKS_PER_THREAD, Machine, ceil_div, even_block
 from staticgraph.codegen.nest import Loop
 from staticgraph.codegen.sweep import Sweep
+from staticgraph.ir.extents import maximum, minimum, typical, varies
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.elementwise import Elementwise
@@ -26,7 +27,7 @@ NO_LOOP = Loop((), 1)  # The innermost loop of a scalar kernel.
 def estimated_cycles(nodes: Sequence[Tensor], machine: Machine) -> float:
     """A rough cost of all the elements, which only decides how many threads are worth waking."""
     costly = sum(isinstance(node.op, Elementwise) and not node.op.cheap for node in nodes)
-    elements = max((node.op.flops(node) for node in nodes), default=0)
+    elements = max((typical(node.op.flops(node)) for node in nodes), default=0)
     return elements * (2 + 0.5 * len(nodes) + 8 * costly) / machine.lanes
 
 
@@ -34,7 +35,9 @@ class LoopPlan(Sweep):
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel)
         self.kernel, self.most_chunk = kernel, machine.cpu.limits.most_chunk
-        self.threads = machine.threads_for(max(estimated_cycles(kernel.body, machine), math.prod(kernel.shape) / 4))
+        self.threads = machine.threads_for(
+            max(estimated_cycles(kernel.body, machine), typical(math.prod(kernel.shape)) / 4)
+        )
         self.inner = self._innermost()
         if self.inner is NO_LOOP:
             self.loops.append(NO_LOOP)
@@ -48,38 +51,38 @@ class LoopPlan(Sweep):
         self.units, self.steps = math.prod(self.extents(self.kept)), math.prod(self.extents(self.swept))
         self.tasks = self.threads * TASKS_PER_THREAD if self.threads > 1 else 1
         # With too few units for the threads, the steps of a reduction are shared too.
-        self.splits = max(1, min(self.steps, self.tasks // self.units)) if self.reductions else 1
+        self.splits = maximum(1, minimum(self.steps, self.tasks // self.units)) if self.reductions else 1
         self.width = 1 if self.reduces_inner else self.chunk  # Of the totals of one unit.
 
     def _innermost(self) -> Loop:
         free = [loop for loop in self.loops if loop.axes[0] not in self.pinned]
         is_light = not any(isinstance(node.op, Elementwise) and not node.op.cheap for node in self.kernel.body)
-        scans_far = self.scan is not None and is_light and bool(self.loops) and self.loops[-1].extent >= LONG
+        scans_far = self.scan is not None and is_light and bool(self.loops) and typical(self.loops[-1].extent) >= LONG
         if not free or ((self.gathers or scans_far) and self.loops[-1] not in free):
             return NO_LOOP  # Memory runs along a pinned axis.
-        long = [loop for loop in free if loop.extent >= LONG]
+        long = [loop for loop in free if typical(loop.extent) >= LONG]
         short = LONG if self.reductions and free[-1] in self.swept else SHORT  # Folding a few lanes is slow too.
-        return long[-1] if long and free[-1].extent < short else free[-1]
+        return long[-1] if long and typical(free[-1].extent) < short else free[-1]
 
     def _chunk(self) -> int:
         extent = self.inner.extent
         if self.reduces_inner:
-            return SUMMED_LANES if self.free_length else min(SUMMED_LANES, extent)
+            return SUMMED_LANES if self.free_length or varies(extent) else min(SUMMED_LANES, extent)
         if self.free_length:
             return self.most_chunk if self.gathers else PLAIN_CHUNK
         most = self.most_chunk
         others = math.prod(loop.extent for loop in self.kept if loop is not self.inner)
-        if self.scan is not None and others < self.threads:  # Only the chunks can keep the threads busy.
-            most = min(most, extent // self.threads)
-        return min(extent, even_block(extent, most, 16))
+        if self.scan is not None and typical(others) < self.threads:  # Only the chunks can keep the threads busy.
+            most = minimum(most, extent // self.threads)
+        return minimum(extent, even_block(extent, most, 16))
 
     def _walk_in_strips(self, itemsize: int) -> None:
         """A transposed operand gives a chunk one element of each of its lines. The next units take the others."""
         for strides in (read.strides for read in self.kernel.reads.values()):
             along = [loop for loop in self.kept if loop.stride(strides) == 1]
-            if along and (step := abs(self.inner.stride(strides))) > 1:
+            if along and (step := abs(typical(self.inner.stride(strides)))) > 1:
                 self.kept.sort(key=lambda loop: (loop is along[0], loop is self.inner))
-                self.chunk = min(self.chunk, STRIP if step * itemsize % CROWDED_BYTES == 0 else WIDE_STRIP)
+                self.chunk = minimum(self.chunk, STRIP if step * itemsize % CROWDED_BYTES == 0 else WIDE_STRIP)
                 return
 
     def extents(self, loops: Sequence[Loop]) -> list[int]:
@@ -89,4 +92,5 @@ class LoopPlan(Sweep):
     @property
     def workspace_bytes(self) -> int:
         """For the totals of the splits."""
-        return 8 * len(self.reductions) * self.units * self.splits * self.width if self.splits > 1 else 0
+        splits = self.splits * minimum(1, self.splits - 1)  # A single one needs none.
+        return 8 * len(self.reductions) * self.units * splits * self.width

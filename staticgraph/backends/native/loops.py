@@ -12,6 +12,7 @@ from staticgraph.codegen.body import Body
 from staticgraph.codegen.nest import Loop, Numbers, braces, offset, split_index
 from staticgraph.codegen.scalar import Accumulator, value_type
 from staticgraph.ir.dtypes import DType
+from staticgraph.ir.extents import known, minimum
 from staticgraph.ir.program import Access
 from staticgraph.ops.shaping import Ints
 
@@ -67,18 +68,18 @@ class _Printer:
         self.body = Body(self.kernel.reads, self.place, number)
         self.temporaries = 0
         counts = {"units": plan.units, "steps": plan.steps, "splits": plan.splits, "length": plan.inner.extent}
-        number.arguments |= counts | {"tasks": min(plan.units, plan.tasks)}
+        number.arguments |= counts | {"tasks": minimum(plan.units, plan.tasks)}
         self.fixed_length = plan.inner is NO_LOOP or (number.literal and not plan.free_length)
         # The elements of a full chunk, and of an array that holds any chunk.
         self.chunk: object
         if self.fixed_length or plan.free_length:
-            self.chunk = self.capacity = plan.chunk
+            self.chunk = self.capacity = known(plan.chunk)
         elif plan.reduces_inner:
             self.chunk = self.capacity = SUMMED_LANES
         else:
             self.chunk, self.capacity = number(plan.chunk), plan.most_chunk
         self.width = 1 if plan.reduces_inner else self.chunk
-        self.may_split = bool(plan.reductions) and (plan.splits > 1 or not number.literal)
+        self.may_split = bool(plan.reductions) and (not number.literal or known(plan.splits) > 1)
 
     def place(self, strides: Ints) -> str:
         indices = {loop: f"({name} + i)" if loop is self.plan.inner else name for loop, name in self.names.items()}
@@ -120,10 +121,11 @@ class _Printer:
             return [f"const sg_int n = {length};", *lines]
 
         if self.fixed_length:
-            whole_chunks, tail = divmod(plan.inner.extent, plan.chunk)
+            chunk = known(plan.chunk)
+            whole_chunks, tail = divmod(known(plan.inner.extent), chunk)
             if not tail:
-                return braces("", of_length(plan.chunk))
-            is_full, rest = f"{start} < {whole_chunks * plan.chunk}", str(tail)
+                return braces("", of_length(chunk))
+            is_full, rest = f"{start} < {whole_chunks * chunk}", str(tail)
         elif plan.reduces_inner:
             is_full, rest = f"{start} + {self.chunk} <= length", f"length - {start}"
         else:

@@ -54,7 +54,7 @@ def machine_for(node: Tensor, machine: Machine) -> Machine:
     dtype = node.op.result(0, node).dtype if isinstance(node.op, Several) else node.dtype
     # Whoever asks for float64 wants its accuracy.
     winograd = machine.winograd and dtype == FLOAT32 and not machine.cpu.portable
-    return _machine(machine.cpu, F64 if dtype.itemsize == 8 else F32, machine.threads, winograd)
+    return _machine(machine.cpu, F64 if dtype.itemsize == 8 else F32, machine.threads, winograd, machine.serves)
 
 
 _machine = functools.cache(Machine)

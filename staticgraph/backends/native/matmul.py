@@ -25,6 +25,7 @@ from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.nest import Loop, merge_axes
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import Array
+from staticgraph.ir.extents import minimum, typical, varies
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Kind, Spec, Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast
@@ -45,8 +46,8 @@ def _is_better_transposed(node: Tensor, rows: int, side: int, columns: int) -> b
     """As the gradient of a layer with few inputs: its long side fills the vectors, and lies along them."""
     op = cast(Einsum, node.op)
     depth = math.prod(node.inputs[0].dims[op.a.index(label)] for label in op.roles.depth)
-    is_narrow = node.dims[columns] <= min(MOST_TRANSPOSED_COLUMNS, node.dims[rows] // 4)
-    return is_narrow and depth >= LEAST_TRANSPOSED_DEPTH and (op.b if side else op.a)[-1] == op.out[rows]
+    is_narrow = typical(node.dims[columns]) <= min(MOST_TRANSPOSED_COLUMNS, typical(node.dims[rows]) // 4)
+    return is_narrow and typical(depth) >= LEAST_TRANSPOSED_DEPTH and (op.b if side else op.a)[-1] == op.out[rows]
 
 
 def _vector_side(node: Tensor) -> tuple[int, Ints]:
@@ -81,15 +82,19 @@ class PackedEinsum(Einsum):
         raise NotImplementedError(self.name)
 
 
-def _is_worth_packing(node: Tensor, op: Einsum) -> bool:
+def _is_worth_packing(node: Tensor, op: Einsum, serves: bool) -> bool:
     """Weights that serve so few rows that packing them at each call would show."""
+    if varies(*node.inputs[1].shape):
+        return False
     side, axes = _vector_side(node)
     columns = math.prod(node.dims[axis] for axis in axes)
     plain = side == 1 and columns == math.prod(node.dims[op.out.index(label)] for label in op.roles.columns)
     is_dear = node.inputs[1].nbytes > LARGE_WEIGHT_BYTES or is_widened(node.inputs[1])
     most_rows = MOST_PACKED_ROWS // 4 if is_dear else MOST_PACKED_ROWS
-    is_wide = columns >= LEAST_PACKED_COLUMNS or node.inputs[1].nbytes <= SMALL_WEIGHT_BYTES
-    return plain and is_wide and node.count // columns <= most_rows
+    is_wide = typical(columns) >= LEAST_PACKED_COLUMNS or node.inputs[1].nbytes <= SMALL_WEIGHT_BYTES
+    rows = node.count // columns
+    # A function that serves many sizes would otherwise pack again each time that a small one follows a large one.
+    return plain and is_wide and (typical(rows) <= most_rows or (serves and varies(rows) and not is_dear))
 
 
 def _in_panels(matrix: Tensor, panel: int) -> Tensor:
@@ -116,7 +121,12 @@ def _scale_in_panels(x: Tensor, panel: int) -> Tensor:
 
 def pack_invariant_weights(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     op, (a, b) = cast(Einsum, node.op), node.inputs
-    if machine.cpu.portable or set(invariant) != {1} or op.roles.batch or not _is_worth_packing(node, op):
+    if (
+        machine.cpu.portable
+        or set(invariant) != {1}
+        or op.roles.batch
+        or not _is_worth_packing(node, op, machine.serves)
+    ):
         return node
     depth = math.prod(b.dims[op.b.index(label)] for label in op.roles.depth)
     matrix = reshape(
@@ -148,7 +158,7 @@ def _roles(kernel: Kernel, node: Tensor) -> Roles:
     a, b, depth = node.inputs[1 - side], node.inputs[side], op.roles.depth
     if not isinstance(op, PackedEinsum):
         strides = largest_read(kernel, a).strides
-        depth = tuple(sorted(depth, key=lambda label: -abs(strides[a_labels.index(label)])))
+        depth = tuple(sorted(depth, key=lambda label: -abs(typical(strides[a_labels.index(label)]))))
     return Roles(a, b, a_labels, b_labels, batch, rows, depth, columns)
 
 
@@ -181,8 +191,8 @@ def _problem(kernel: Kernel, node: Tensor, roles: Roles) -> Problem:
 
     def group(labels: Iterable[int]) -> AxisGroup:
         loops = merge_axes(sizes, labels, (a_strides, b_strides)) or [Loop((), 1)]
-        extents = [loop.extent for loop in loops]
-        a, b = ([loop.stride(strides) for loop in loops] for strides in (a_strides, b_strides))
+        extents = tuple(loop.extent for loop in loops)
+        a, b = (tuple(loop.stride(strides) for loop in loops) for strides in (a_strides, b_strides))
         return AxisGroup(axes=len(loops), count=math.prod(extents), extent=extents, a_stride=a, b_stride=b)
 
     depth = group(roles.depth)
@@ -200,7 +210,7 @@ def _problem(kernel: Kernel, node: Tensor, roles: Roles) -> Problem:
         loads_b=roles.b in kernel.loads,
         b_is_prepacked=is_prepacked,
         epilogue_nodes=len(kernel.body),
-        streams=sum(access.buffer.nbytes > STREAMED_BYTES for access in epilogue_arrays),
+        streams=sum(typical(access.buffer.nbytes) > STREAMED_BYTES for access in epilogue_arrays),
     )
 
 
@@ -234,7 +244,7 @@ def parameters(
     k_blocks = ceil_div(problem.depth.count, block.depth)
     column_blocks = ceil_div(problem.columns.count, block.columns)
     most_slots = 2 * TASKS_PER_THREAD * design.threads if design.threads > 1 else 1
-    slots = min(problem.batch.count * row_blocks, most_slots)
+    slots = minimum(problem.batch.count * row_blocks, most_slots)
 
     a_lines, a_pitch = _packed_a(design, machine)
     a_bytes = a_lines * a_pitch * item
@@ -242,9 +252,9 @@ def parameters(
     panel_size = machine.odd_lines(block.depth * machine.panel)
     packed_k_blocks = k_blocks if block.holds_b else 1
     staged_pitch = machine.odd_lines(block.depth) if design.b_form is BForm.LOADED_TRANSPOSED else 0
-    tile_pitch = machine.pitch(min(block.columns, problem.columns.count))
+    tile_pitch = machine.pitch(minimum(block.columns, problem.columns.count))
     tile_bytes = block.rows * tile_pitch * item
-    partial_tiles = block.splits * slots * column_blocks if block.splits > 1 else 0
+    partial_tiles = block.splits * slots * column_blocks if block.splits != 1 else 0
     workspace.take(slots * slot_bytes)
     return contract.Matmul(
         batch=problem.batch,
@@ -267,7 +277,7 @@ def parameters(
         a_step=problem.a_step or 0,
         a_pitch=a_pitch,
         tile_pitch=tile_pitch,
-        panel_pitch=panel_size if panels > 1 else 0,
+        panel_pitch=panel_size * minimum(1, panels - 1) if panels else 0,
         k_block_pitch=panels * panel_size if block.holds_b else 0,
         staged_pitch=staged_pitch,
         panels_at=scratch.take(packed_k_blocks * panels * panel_size * item),
@@ -275,7 +285,7 @@ def parameters(
         a_at=scratch.take(2 * a_bytes if design.packs_a_ahead else a_bytes),
         second_a=a_bytes if design.packs_a_ahead else 0,
         result_at=scratch.take(tile_bytes),
-        earlier_at=scratch.take(tile_bytes if k_blocks > K_BLOCKS_PER_SUM else 0),
+        earlier_at=scratch.take(tile_bytes * minimum(1, (k_blocks - 1) // K_BLOCKS_PER_SUM)),
         partials_at=workspace.take(partial_tiles * tile_bytes),
         slots=slots,
         slot_bytes=slot_bytes,

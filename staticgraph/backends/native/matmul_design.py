@@ -19,8 +19,11 @@ from staticgraph.backends.native.cpu import (
     Machine,
     ceil_div,
     even_block,
+    fitted_block,
     round_up,
 )
+from staticgraph.ir.extents import minimum, surely_at_most, surely_divides, typical, varies
+from staticgraph.ir.tensor import bound_to
 
 MOST_ROWS_IN_PLACE, MOST_PANELS_IN_PLACE = 12, 4  # With no more of either, packing b does not pay.
 MOST_SPREAD_ROWS = 112  # The same, where a panel takes a line for each step, and those use every set of the cache.
@@ -94,12 +97,29 @@ class Product(NamedTuple):
 
 
 def choose(problem: Problem, machine: Machine) -> Design:
+    """For a range of sizes, the design of the typical one, with its blocks as formulas."""
+    batch, rows, depth, columns = (group.count for group in problem[:4])
+    # At least 2, so that no stride or extent which varies is taken for 1.
+    usual = bound_to(problem, lambda extent: 2 if typical(extent) == 1 else typical(extent))
+    design = _choose(usual, machine, has_whole_vectors=surely_divides(machine.lanes, columns))
+    if not varies(batch, rows, depth, columns):
+        return design
+    block = design.block
+    height = minimum(rows, fitted_block(rows, block.rows, machine.tile_rows))
+    width = fitted_block(columns, block.columns, machine.lanes if block.columns % machine.panel else machine.panel)
+    steps = fitted_block(depth, block.depth, 4) if block.splits > 1 else even_block(depth, block.depth, 4)
+    items = batch * ceil_div(rows, height)
+    splits = minimum(block.splits, ceil_div(depth, steps)) if surely_at_most(items, design.threads) else 1
+    return design._replace(block=Block(height, steps, width, block.holds_b, splits))
+
+
+def _choose(problem: Problem, machine: Machine, has_whole_vectors: bool) -> Design:
     batch, rows, depth, columns = (group.count for group in problem[:4])
     epilogue = rows * columns * (1 + problem.epilogue_nodes) / 8
     cycles = machine.product_cycles(rows, columns, depth) + PACK_CYCLES * depth * columns + epilogue
     threads = machine.threads_for(batch * cycles)
     a_form = _a_form(problem, machine)
-    b_form = _b_form(problem, machine)
+    b_form = _b_form(problem, machine, has_whole_vectors)
     packs_a = a_form is not AForm.IN_PLACE
     product = Product(
         machine, threads, batch, rows, depth, columns, packs_a, _a_is_transposed(problem), b_form, problem.streams
@@ -153,7 +173,7 @@ def _a_form(problem: Problem, machine: Machine) -> AForm:
     return AForm.TILES if _a_is_transposed(problem) else AForm.GATHERED
 
 
-def _b_form(problem: Problem, machine: Machine) -> BForm:
+def _b_form(problem: Problem, machine: Machine, has_whole_vectors: bool) -> BForm:
     if problem.b_is_prepacked:
         return BForm.LOADED_PREPACKED if problem.loads_b else BForm.PREPACKED
     if problem.loads_b:
@@ -162,7 +182,7 @@ def _b_form(problem: Problem, machine: Machine) -> BForm:
     if machine.cpu.portable or not problem.columns.axes == problem.columns.b_stride[0] == 1:
         return BForm.GATHERED
     pitch, panel, item = problem.depth.b_stride[0], machine.panel, machine.itemsize
-    is_whole = problem.depth.axes == 1 and pitch > 0 and problem.columns.count % machine.lanes == 0
+    is_whole = problem.depth.axes == 1 and pitch > 0 and has_whole_vectors
     is_narrow = pitch <= panel or (pitch <= MOST_PANELS_IN_PLACE * panel and pitch % panel == 0)
     is_spread = panel * item <= LINE_BYTES and pitch * item % (2 * LINE_BYTES) > 0
     most_rows = MOST_SPREAD_ROWS if is_spread else MOST_ROWS_IN_PLACE

@@ -11,6 +11,7 @@ from staticgraph.backends.native.cpu import Machine
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.record import Record
 from staticgraph.backends.native.unit import Unit
+from staticgraph.ir.extents import highest
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.indexing import Put
@@ -43,6 +44,6 @@ class PutKernel(_Kernel):
 class FirstEqualKernel(_Kernel):
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
         super().__init__(kernel, node)
-        bits = node.count.bit_length() + 1
+        bits = highest(node.count).bit_length() + 1
         self.params = contract.FirstEqual(entries=node.count, bits=bits)
         self.workspace_bytes = 8 << bits

@@ -9,14 +9,37 @@ import typing
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias, dataclass_transform
 
+import numpy as np
+
 from staticgraph.errors import BackendError
 from staticgraph.ir.dtypes import Array
 
 MOST_AXES = 16
 
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """A table of the offsets ``sum(index * strides)`` of all indices below ``counts``, in row-major order.
+
+    It stands for a table whose length or layout depends on the sizes, and is filled in when a call brings them.
+    """
+
+    counts: tuple[int, ...]
+    strides: tuple[int, ...]
+    capacity: int  # The most entries that it has at any size.
+
+
+@functools.lru_cache(maxsize=256)
+def grid_offsets(counts: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    offsets = np.zeros(1, np.int64)
+    for count, stride in zip(counts, strides, strict=True):
+        offsets = np.add.outer(offsets, np.arange(count) * stride).ravel()
+    return offsets
+
+
 # A member is an int, a record, a record or None, or annotated with its declaration in C.
 PerAxis: TypeAlias = Annotated[Sequence[int], "sg_int {}[SG_AXES]"]
-Longs: TypeAlias = Annotated[Sequence[int] | Array, "const sg_int *{}"]
+Longs: TypeAlias = Annotated[Sequence[int] | Array | Grid, "const sg_int *{}"]
 
 
 class _Member(NamedTuple):

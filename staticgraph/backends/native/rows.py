@@ -19,6 +19,7 @@ from staticgraph.codegen.body import Body, operand_strides
 from staticgraph.codegen.gathers import Site, gather
 from staticgraph.codegen.nest import Numbers, braces, memory_order, merge_axes, offset, split_index
 from staticgraph.codegen.scalar import Accumulator, value_type
+from staticgraph.ir.extents import maximum, minimum
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.broadcast import Reduce
@@ -45,8 +46,8 @@ class RowKernel:
                 self.ends[self.rounds[node] - 1].append(node)
         self.ends.append([node for node in kernel.writes if node.shape[self.axis] != 1])
         self.loops, self.kept = self._loops()
-        most = max(self.threads, self.rows // LEAST_ROWS_PER_TOTAL) if self.of_columns else self.rows
-        self.tasks = min(self.rows, most, self.threads * TASKS_PER_THREAD if self.threads > 1 else 1)
+        most = maximum(self.threads, self.rows // LEAST_ROWS_PER_TOTAL) if self.of_columns else self.rows
+        self.tasks = minimum(minimum(self.rows, most), self.threads * TASKS_PER_THREAD if self.threads > 1 else 1)
         self.kept_bytes = round_up(8 * self.length, LINE_BYTES)
         self.scratch_bytes = len(self.kept) * self.kept_bytes
         self.workspace_bytes = 8 * len(self.of_columns) * self.length * self.tasks
@@ -145,14 +146,14 @@ class _Printer:
         plan, body = self.plan, self.body
         indices = split_index("(sg_uint)row", [loop.extent for loop in self.outer], self.number)
         start = [f"const sg_int i{place} SG_UNUSED = {index};" for place, index in enumerate(indices)]
-        for turn, nodes in enumerate(plan.loops):
+        for round_, nodes in enumerate(plan.loops):
             for node in self.kernel.body:
-                if plan.rounds[node] == turn and node.shape[plan.axis] == 1 and not isinstance(node.op, Reduce):
+                if plan.rounds[node] == round_ and node.shape[plan.axis] == 1 and not isinstance(node.op, Reduce):
                     self._compute(node)
             for x in (x for node in nodes if node.op.kind is not Kind.GATHER for x in node.inputs):
                 if x not in plan.rounds and not self.kernel.reads[x].strides[plan.axis]:
                     body.value(x)  # What is the same along the row is loaded before the loop.
-            code = self._loop(nodes, turn == len(plan.loops) - 1) if nodes else []
+            code = self._loop(nodes, round_ == len(plan.loops) - 1) if nodes else []
             body.lines += code
         for node, access in self.kernel.writes.items():
             if node.shape[plan.axis] == 1:

@@ -11,6 +11,7 @@ from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
+from staticgraph.ir.extents import minimum, typical
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Tensor
 
@@ -23,8 +24,8 @@ class ScatterKernel:
         self.most_columns = machine.cpu.limits.scatter_columns
         rows, columns = node.dims[0], math.prod(node.dims[1:])
         entries = node.inputs[1].count
-        self.threads = machine.threads_for((rows + entries) * (20 + columns / 2))
-        slots = min(rows, self.threads * TASKS_PER_THREAD)
+        self.threads = machine.threads_for(typical(rows + entries) * (20 + typical(columns) / 2))
+        slots = minimum(rows, self.threads * TASKS_PER_THREAD)
         slot_bytes = totals_bytes(kernel)
         shared = Scratch(slots * slot_bytes)
         lists_at = shared.take(8 * (rows + 2 * entries))

@@ -10,6 +10,7 @@ from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
+from staticgraph.ir.extents import minimum, typical
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.ordering import Argsort
@@ -25,14 +26,14 @@ class SortKernel:
         count = node.dims[-1]
         rows = node.count // count
         length = keys.dims[-1]
-        self.threads = min(rows, machine.threads_for(4 * node.op.flops(node)))
+        self.threads = min(typical(rows), machine.threads_for(4 * typical(node.op.flops(node))))
         self.params = contract.Sort(
             rows=rows,
             length=length,
             count=count,
-            capacity=min(length, 2 * count + 8),
+            capacity=minimum(length, 2 * count + 8),
             descending=cast(Argsort, node.op).descending,
-            tasks=min(rows, self.threads * TASKS_PER_THREAD),
+            tasks=minimum(rows, self.threads * TASKS_PER_THREAD),
         )
         self.scratch_bytes = Scratch(2 * self.params.capacity * ITEM_BYTES).nbytes
         function = driver("sort.h", "sg_run_sort", value_type(keys.dtype))

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection
+from dataclasses import replace
 
 from staticgraph.backends.native.cpu import Cpu, Machine
 from staticgraph.backends.native.lowerings import HEAVY, Lowering, builder_of, machine_for
 from staticgraph.backends.native.microkernels import F32
 from staticgraph.backends.options import CompileOptions
+from staticgraph.backends.storage import Stored
+from staticgraph.ir.extents import largest
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.program import Kernel, Program
 from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.planned_loop import SteppedLoop, loop_of
 
-LEAST_LANE_ROWS, AMPLE_LANE_ROWS = 2, 32
+LEAST_PARTITION_ROWS, AMPLE_PARTITION_ROWS = 2, 32
 
 
 def _lowering(anchor: Tensor) -> Lowering:
@@ -27,6 +30,7 @@ class NativeTarget(Target):
     recomputes = True
     scatters_fast = True
     runs_loops = True
+    takes_extents = True
     fuses_rows = True
 
     def __init__(self, options: CompileOptions, cpu: Cpu) -> None:
@@ -43,9 +47,9 @@ class NativeTarget(Target):
     def cache_bytes(self) -> int:
         return self.cpu.cache_bytes
 
-    def lanes(self, rows: int, shared_bytes: int, flops: int) -> int:
-        """Weights that do not fit a core's cache are better shared out by columns, unless each lane has many rows."""
-        least_rows = LEAST_LANE_ROWS if shared_bytes <= self.cpu.cache_bytes * 3 // 4 else AMPLE_LANE_ROWS
+    def partitions(self, rows: int, shared_bytes: int, flops: int) -> int:
+        """Weights that do not fit a core's cache are better divided by columns, unless partitions have many rows."""
+        least_rows = LEAST_PARTITION_ROWS if shared_bytes <= self.cpu.cache_bytes * 3 // 4 else AMPLE_PARTITION_ROWS
         return max(1, min(rows // least_rows, self.machine.threads_for(flops / self.machine.lanes)))
 
     def keeps(self, composite: Tensor) -> bool:
@@ -53,16 +57,15 @@ class NativeTarget(Target):
 
     def lower(self, graph: StepGraph, invariant: Collection[Tensor]) -> StepGraph:
         changed = False
+        serves = all(isinstance(state, Stored) and not state.trainable for state in graph.updates)
+        machine = replace(self.machine, serves=serves)
 
         def rewritten(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
             nonlocal changed
             result = node = moved(old, inputs)
             if node.op.kind in (Kind.HEAVY, Kind.COMPOSITE) and (rewrite := HEAVY[node.op].rewrite) is not None:
-                result = rewrite(
-                    node,
-                    [place for place, x in enumerate(old.inputs) if x in invariant],
-                    machine_for(node, self.machine),
-                )
+                places = [place for place, x in enumerate(old.inputs) if x in invariant]
+                result = rewrite(node, places, machine_for(node, machine))
                 changed |= result is not node
             return result
 
@@ -83,13 +86,13 @@ class NativeTarget(Target):
 
     def scratch_pitch(self, program: Program) -> int:
         if program not in self._pitches:
-            pitches = [0]
+            pitches: list[int] = []
             for kernel in program.kernels:
                 if isinstance(loop := loop_of(kernel), SteppedLoop):
                     pitches += map(self.scratch_pitch, loop.programs)
                 elif not kernel.is_plain and not kernel.on_host:
                     pitches.append(builder_of(kernel, self.machine).scratch_bytes)
-            self._pitches[program] = max(pitches)
+            self._pitches[program] = largest(pitches)
         return self._pitches[program]
 
     def scratch_bytes(self, program: Program) -> int:

@@ -125,10 +125,18 @@ def _find(named: str, extra: str, path: str) -> Toolchain | str:
     return reason
 
 
-def find_toolchain() -> Toolchain:
+def find_toolchain(more_flags: str = "") -> Toolchain:
     """``CC``, else the system's compiler, else the ziglang package. ``STATICGRAPH_CFLAGS`` adds flags."""
-    settings = (os.environ.get(name, "").strip() for name in ("CC", "STATICGRAPH_CFLAGS", "PATH"))
-    found = _find(*settings)
+    named, extra, path = (os.environ.get(name, "").strip() for name in ("CC", "STATICGRAPH_CFLAGS", "PATH"))
+    found = _find(named, f"{extra} {more_flags}".strip(), path)
     if isinstance(found, str):
         raise BackendError(found)
     return found
+
+
+def find_avx2_toolchain() -> Toolchain | None:
+    """The same compiler, if it builds for a newer x86-64 processor without having been told to."""
+    usual = find_toolchain()
+    if "avx512f" not in usual.cpu.features or any(flag.startswith(("-march", "-mcpu=n")) for flag in usual.flags):
+        return None
+    return find_toolchain("-mno-avx512f -mtune=generic")

@@ -13,11 +13,12 @@ from staticgraph.backends.host import HostExecutable, HostExecutor
 from staticgraph.backends.numpy.loops import Loop, temporary_bytes
 from staticgraph.backends.numpy.weighted_sum import CheckedWeightedSum, checked
 from staticgraph.backends.options import CompileOptions
-from staticgraph.backends.protocol import Backend, Compiler, Loader, SavedCode
+from staticgraph.backends.protocol import Backend, Code, Compiler, SavedCode
 from staticgraph.backends.signals import interrupts_held_back
 from staticgraph.backends.storage import refused_memory
 from staticgraph.errors import BackendError
 from staticgraph.ir.dtypes import Array
+from staticgraph.ir.extents import Values
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.table import Table
@@ -133,15 +134,15 @@ def _transient_bytes(kernel: Kernel) -> int:
 
 
 class NumpyCompiler(Compiler):
-    def compile(self, program: Program, settled: bool = False) -> Loader:
+    def compile(self, program: Program, literal: bool) -> Code:
         updating = max(map(_transient_bytes, program.kernels[program.first_update :]), default=0)
-        return lambda executor: NumpyExecutable(program, executor.arena, updating)
+        return Code(lambda executor, values: NumpyExecutable(program, executor, updating))
 
 
 class NumpyExecutable(HostExecutable):
-    def __init__(self, program: Program, arena: Array, updating_bytes: int) -> None:
+    def __init__(self, program: Program, executor: HostExecutor, updating_bytes: int) -> None:
         """``updating_bytes`` is the most that a kernel allocates once the state has begun to change."""
-        super().__init__(program, arena)
+        super().__init__(program, executor, Values())
         self.steps = list(map(self._step, program.kernels))
         self.first_update, self.updating_bytes = program.first_update, updating_bytes
 

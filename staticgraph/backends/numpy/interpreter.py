@@ -17,7 +17,7 @@ class Interpreter(Executable):
     def __init__(self, graph: StepGraph, input_names: Sequence[str]) -> None:
         self.graph, self.input_names = graph, input_names
 
-    def run(self, inputs: Sequence[Any], setup: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
         graph, by_name = self.graph, dict(zip(self.input_names, inputs, strict=True))
         known = {node: by_name[node.op.label] for node in graph.nodes if isinstance(node.op, Input)}
         values = evaluate(graph, known | {node: node.host() for node in graph.nodes if isinstance(node, Stored)})

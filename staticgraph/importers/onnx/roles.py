@@ -67,7 +67,7 @@ def _pytorch_roles(model: onnx.ModelProto) -> dict[str, Role]:
     return {name: PYTORCH_ROLES[entry.value] for name, entry in entries if entry.value in PYTORCH_ROLES}
 
 
-class Judge:
+class RoleClassifier:
     """The first rule that fits an array decides."""
 
     def __init__(self, model: onnx.ModelProto, usage: Usage) -> None:

@@ -12,7 +12,7 @@ from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.importers.onnx.arrays import find_ties, with_hidden_weights, with_inner_arrays, with_own_statistics
 from staticgraph.importers.onnx.members import Decision, Member, Role
 from staticgraph.importers.onnx.merged import with_own_weights
-from staticgraph.importers.onnx.roles import SHAPES_THE_GRAPH, STATISTIC, Judge
+from staticgraph.importers.onnx.roles import SHAPES_THE_GRAPH, STATISTIC, RoleClassifier
 from staticgraph.importers.onnx.structure import Body
 from staticgraph.importers.onnx.usage import Usage
 from staticgraph.ir.dtypes import Array, is_float
@@ -32,8 +32,8 @@ class Weights:
         inner = {*hoisted.arrays, *(name for node in hoisted.nodes for name in node.outputs)}
         inner -= {*graph.arrays, *(name for node in graph.nodes for name in node.outputs)}
         floats, usage = {name: x for name, x in whole.arrays.items() if is_float(x.dtype)}, Usage(whole)
-        judge = Judge(model, usage)
-        decisions = {name: judge.decide(name, array) for name, array in floats.items()}
+        classifier = RoleClassifier(model, usage)
+        decisions = {name: classifier.decide(name, array) for name, array in floats.items()}
         decisions |= {name: replace(decisions[name], optional=True, revised=True) for name in inner & floats.keys()}
         trained = [name for name in floats if decisions[name].role in ("parameter", "undecided")]
         ties = find_ties(whole, usage, trained) if tie and model.producer_name != "staticgraph" else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import json
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -22,6 +22,8 @@ from staticgraph.ops.loop import Body, all_nodes
 from staticgraph.runtime.saved.vocabulary import VARIABLE_FIELDS, classes
 from staticgraph.runtime.state import Variable
 from staticgraph.runtime.step import Step
+
+_basename = functools.lru_cache(os.path.basename)
 
 
 def _refuse_foreign(nodes: Iterable[Tensor]) -> None:
@@ -59,7 +61,7 @@ class _Table:
 
     def place(self, row: Any, key: Any = None) -> int:
         """Without a ``key``, rows are compared by their text, which tells 1 from 1.0 and 0.0 from -0.0."""
-        place = self._places.setdefault(json.dumps(row) if key is None else key, len(self.rows))
+        place = self._places.setdefault(repr(row) if key is None else key, len(self.rows))
         self.rows += [row] * (place == len(self.rows))
         return place
 
@@ -72,6 +74,7 @@ class _Encoder:
         self.atom_rows: list[Any] = []
         self.data, self.bodies, self.ops, self.types, self.origins = (_Table() for _ in range(5))
         self._op_places: dict[int, int] = {}
+        self._type_place = functools.cache(lambda shape, dtype: self.types.place([self.value(shape), dtype.name]))
 
     def nodes(self, nodes: Iterable[Tensor]) -> list[int]:
         return [self.places[node] for node in nodes]
@@ -115,13 +118,13 @@ class _Encoder:
 
     def origin(self, origin: Origin) -> int:
         """A file that travels has no use for the folders of the machine that wrote it."""
-        row = (origin.layer.path, os.path.basename(origin.file), origin.line, origin.backward, origin.composite)
+        row = (origin.layer.path, _basename(origin.file), origin.line, origin.backward, origin.composite)
         return self.origins.place(row, row)
 
     def node(self, node: Tensor) -> list[Any]:
         if id(node.op) not in self._op_places:
             self._op_places[id(node.op)] = self.ops.place(self.value(node.op))
-        kind = self.types.place([self.value(node.shape), node.dtype.name])
+        kind = self._type_place(node.shape, node.dtype)
         return [self._op_places[id(node.op)], kind, self.origin(node.origin), *self.nodes(node.inputs)]
 
     def variable(self, name: str, variable: Variable) -> dict[str, Any]:

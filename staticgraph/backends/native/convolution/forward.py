@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -28,21 +28,24 @@ from staticgraph.backends.native.convolution.design import (
     sizes,
 )
 from staticgraph.backends.native.convolution.geometry import (
-    Box,
     Problem,
     Sweep,
     backward_sweep,
     dense_strides,
     forward_sweep,
     grid,
-    rows_at,
+    offset_table,
+    rows_of_grid,
     spans,
+    tap_offsets,
 )
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.image import WORD_BYTES, Launch
+from staticgraph.backends.native.record import Grid
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import Array
+from staticgraph.ir.extents import maximum, minimum
 from staticgraph.ir.program import Access, Buffer, Kernel
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution
@@ -87,14 +90,21 @@ class PlannedConvolution(Convolution, Planned):
         return self.direct_flops
 
 
-def lower(node: Tensor, steady: Collection[int], machine: Machine) -> Tensor:
+def _packing(problem: Problem, design: Design, backward: bool) -> PackFilters:
+    """Without what the layout does not depend on, so that the plans for other sizes share the packed filters."""
+    sweeps = tuple(Sweep(1, 1, phases=sweep.phases) for sweep in problem.sweeps)
+    layout = Design((), design.tile, design.column_block if design.winograd else 0, lanewise=design.lanewise)
+    return PackFilters(replace(problem, sweeps=sweeps), layout, backward)
+
+
+def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     op = cast(ConvolutionPass, node.op)
     x, w = node.inputs
     backward = isinstance(op, Deconvolution)
     sweeps = (Sweep(x.dims[0], x.dims[0]), *map(backward_sweep if backward else forward_sweep, op.window.axes))
-    problem = Problem(sweeps, op.groups, x.dims[1] // op.groups, node.dims[1] // op.groups, machine)
-    design = choose(problem, 1 in steady)
-    packed = [] if design.filter_block else [PackFilters(problem, design, backward)(w)]
+    problem = Problem(sweeps, op.groups, int(x.dims[1]) // op.groups, int(node.dims[1]) // op.groups, machine)
+    design = choose(problem.usual, 1 in invariant)
+    packed = [] if design.filter_block else [_packing(problem, design, backward)(w)]
     weights = [*packed, w] if design.winograd else packed
     return PlannedConvolution(problem, design, backward, op.window, op.groups, direct_flops=op.flops(node))(x, *weights)
 
@@ -148,7 +158,7 @@ def packed_filters(op: PackFilters, w: Array) -> Array:
     """What filters.h makes of the weights, with one lane and without Winograd. Portable C keeps that in flash."""
     assert op.problem.machine.lanes == 1 and not op.design.winograd
     f = _filter_layout(op, Access(Buffer(w.nbytes), w.dtype, w.shape, dense_strides(w.shape, 1)))
-    taps = np.asarray(f.tap_offsets)[np.argsort(f.tap_places)].tolist()
+    taps = np.asarray(f.tap_offsets)[np.argsort(np.asarray(f.tap_places))].tolist()
     panels = (range(first, min(first + f.panel, f.columns)) for first in range(0, f.columns, f.panel))
     plane = np.concatenate([grid([taps, range(f.depth), c], (1, f.depth_stride, f.column_stride)) for c in panels])
     return w.reshape(-1)[grid([range(f.planes), plane.tolist()], (f.plane_stride, 1))]
@@ -174,9 +184,9 @@ class ConvolutionKernel:
         op = cast(PlannedConvolution, node.op)
         self.kernel, self.node, self.op = kernel, node, op
         problem, design = op.problem, op.design
-        self.box = Box(problem.sweeps, design.positions, design.tile)
+        self.box = problem.box(design.positions, design.tile)
         self.held = sizes(problem, design, self.box)
-        self.slots = min(self.box.count, 2 * problem.threads * TASKS_PER_THREAD if problem.threads > 1 else 1)
+        self.slots = minimum(self.box.count, 2 * problem.threads * TASKS_PER_THREAD if problem.threads > 1 else 1)
         self.workspace_bytes = self.slots * totals_bytes(kernel)
         self._lay_out_scratch()
 
@@ -184,7 +194,7 @@ class ConvolutionKernel:
         problem, design, held = self.op.problem, self.op.design, self.held
         item = problem.machine.itemsize
         pixels = problem.machine.padded(self.box.pixels_in) if design.winograd else 0  # The guard reads whole vectors.
-        own = Scratch(max(held.image, pixels * held.in_pitch) * item)
+        own = Scratch(maximum(held.image, pixels * held.in_pitch) * item)
         self.magnitudes_at = own.take(pixels * item)
         per_channel = problem.taps * min(problem.machine.panel, design.column_block)
         self.guard_depth = min(problem.in_channels, GUARD_WEIGHTS // per_channel) if design.winograd else 0
@@ -203,22 +213,24 @@ class ConvolutionKernel:
         ins = dense_strides(box.extent_in, self.held.in_pitch)
         outs = dense_strides(box.extent_out, self.held.out_pitch)
         phases = list(itertools.product(*(sweep.phases for sweep in sweeps)))
-        taps = [grid([[pixel for _, pixel in axis] for axis in phase], ins) for phase in phases]
+        taps = [tap_offsets([[pixel for _, pixel in axis] for axis in phase], ins) for phase in phases]
         depth = problem.in_channels
         last = sweeps[-1]
         # Taps along a row are one run of memory, which matters most where there are few channels.
         if len(phases) == 1 and last.reach == last.taps and self.held.in_pitch == depth * self.op.design.group_block:
             taps = [taps[0][:: last.taps]]
             depth *= last.taps
-        counts = np.array([len(phase) for phase in taps])
-        places = grid([range(len(sweep.phases)) for sweep in sweeps], outs)
-        positions = list(map(range, box.positions))
+        counts = [len(phase) for phase in taps]
+        starts = itertools.accumulate([0, *counts])
+        places = tap_offsets([range(len(sweep.phases)) for sweep in sweeps], outs)
         return contract.DirectConvolution(
-            a_rows=rows_at(grid(positions, [step * sweep.stride for step, sweep in zip(ins, sweeps, strict=True)])),
-            c_rows=rows_at(grid(positions, [step * len(axis.phases) for step, axis in zip(outs, sweeps, strict=True)])),
-            a_taps=np.concatenate(taps),
+            a_rows=rows_of_grid(box.positions, [step * sweep.stride for step, sweep in zip(ins, sweeps, strict=True)]),
+            c_rows=rows_of_grid(
+                box.positions, [step * len(axis.phases) for step, axis in zip(outs, sweeps, strict=True)]
+            ),
+            a_taps=[offset for phase in taps for offset in phase],
             phases=len(phases),
-            phase_table=np.stack([np.cumsum(counts) - counts, counts, places], axis=1),
+            phase_table=[word for phase in zip(starts, counts, places, strict=False) for word in phase],
             depth=depth,
             most_depth=problem.machine.most_depth(1 if self.op.design.lanewise else problem.out_channels),
         )
@@ -226,8 +238,8 @@ class ConvolutionKernel:
     def _guard(self) -> contract.WinogradGuard:
         box, problem, tile = self.box, self.op.problem, self.op.design.tile
 
-        def places(counts: Ints, extent: Ints = box.extent_in, pitch: int = 1) -> Array:
-            return grid(list(map(range, counts)), box.tile_strides(extent, pitch))
+        def places(counts: Ints, extent: Ints = box.extent_in, pitch: int = 1) -> Array | Grid:
+            return offset_table(counts, box.tile_strides(extent, pitch))
 
         return contract.WinogradGuard(
             pixels=box.pixels_in,

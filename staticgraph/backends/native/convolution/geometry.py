@@ -9,15 +9,22 @@ reads and writes.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from staticgraph.backends.native.contract import Region, Rows, Tiling
-from staticgraph.backends.native.cpu import Machine, ceil_div, even_block
+from staticgraph.backends.native.cpu import Machine, ceil_div, even_block, fitted_block
+from staticgraph.backends.native.record import Grid, grid_offsets
+from staticgraph.codegen.nest import merge_axes
 from staticgraph.ir.dtypes import Array
+from staticgraph.ir.extents import highest, lowest, typical, varies
+from staticgraph.ir.tensor import bound_to
 from staticgraph.ops.shaping import Ints
 from staticgraph.ops.window import Axis
 
@@ -63,9 +70,10 @@ class Sweep:
     @property
     def fewest_pixels(self) -> int:
         """That a window of a plain sweep holds. Only those near the ends meet the padding."""
-        edge = min(self.positions, self.reach)
-        windows = (*range(edge), *range(self.positions - edge, self.positions))
-        return min(sum(0 <= q + t + self.start < self.size_in for _, t in self.phases[0]) for q in windows)
+        positions, size = lowest(self.positions), lowest(self.size_in)  # The smallest image has the fewest.
+        edge = min(positions, self.reach)
+        windows = (*range(edge), *range(positions - edge, positions))
+        return min(sum(0 <= q + t + self.start < size for _, t in self.phases[0]) for q in windows)
 
     def period(self, tile: int) -> int:
         """The fewest positions that whole tiles cover."""
@@ -111,8 +119,18 @@ class Problem:
         return math.prod(self.kernel)
 
     @property
+    def usual(self) -> Problem:
+        """With the typical sizes of a range. A design is chosen for those."""
+        return cast(Problem, bound_to(self, typical))
+
+    def box(self, positions: Ints, tile: Ints) -> Box:
+        """That of a design. On an axis whose size varies, it shrinks with the size."""
+        each = zip(self.sweeps, positions, tile, strict=True)
+        return Box(self.sweeps, tuple(fitted_block(s.positions, q, s.period(m)) for s, q, m in each), tile)
+
+    @property
     def threads(self) -> int:
-        work = math.prod(sweep.positions for sweep in self.sweeps) * self.groups
+        work = math.prod(typical(sweep.positions) for sweep in self.sweeps) * self.groups
         per_position = (self.taps * self.out_channels / 2 + 2) * self.in_channels + 2 * self.out_channels
         return self.machine.threads_for(work * per_position / self.machine.lanes)
 
@@ -156,12 +174,17 @@ class Box:
             sample=[1] * axes,
         )
 
-    def tile_starts(self, extent: Ints, pixel_pitch: int) -> Array:
-        firsts = [
-            [at for at in range(q) if at % sweep.period(m) < sweep.dilation]
-            for sweep, q, m in zip(self.sweeps, self.positions, self.tile, strict=True)
-        ]
-        return grid(firsts, dense_strides(extent, pixel_pitch))
+    def tile_starts(self, extent: Ints, pixel_pitch: int) -> Array | Grid:
+        """On each axis, a period holds as many interleaved tiles as the dilation says."""
+        counts: list[int] = []
+        strides: list[int] = []
+        for sweep, q, m, step in zip(
+            self.sweeps, self.positions, self.tile, dense_strides(extent, pixel_pitch), strict=True
+        ):
+            period = sweep.period(m)
+            counts += [q // period, period // m]
+            strides += [period * step, step]
+        return offset_table(counts, strides)
 
     def tile_strides(self, extent: Ints, pixel_pitch: int) -> list[int]:
         """Between the pixels of a tile, on each spatial axis."""
@@ -221,9 +244,31 @@ def grid(indices: Sequence[Sequence[int]], strides: Sequence[int]) -> Array:
     return offsets
 
 
-def rows_at(offsets: Array) -> Rows:
-    pitch = int(offsets[1]) if len(offsets) > 1 else 0
-    return Rows(table=None if np.array_equal(offsets, np.arange(len(offsets)) * pitch) else offsets, pitch=pitch)
+def tap_offsets(indices: Sequence[Sequence[int]], strides: Sequence[int]) -> list[int]:
+    """As ``grid``, for a few indices and strides that may vary."""
+    return [sum(map(operator.mul, index, strides)) for index in itertools.product(*indices)]
+
+
+def offset_table(counts: Sequence[int], strides: Sequence[int]) -> Array | Grid:
+    """The offset of each index below ``counts``, in row-major order."""
+    loops = merge_axes(tuple(counts), range(len(counts)), [tuple(strides)])
+    counts = tuple(loop.extent for loop in loops)
+    strides = tuple(loop.stride(tuple(strides)) for loop in loops)
+    if varies(*counts[1:], *strides):
+        return Grid(counts, strides, capacity=math.prod(map(highest, counts)))
+    return grid_offsets(tuple(map(highest, counts)), strides)  # With fewer on the first axis, it ends earlier.
+
+
+def rows_at(offsets: Sequence[int]) -> Rows:
+    pitch = offsets[1] if len(offsets) > 1 else 0
+    is_even = all(offset == place * pitch for place, offset in enumerate(offsets))
+    return Rows(table=None if is_even else offsets, pitch=pitch)
+
+
+def rows_of_grid(counts: Sequence[int], strides: Sequence[int]) -> Rows:
+    loops = merge_axes(tuple(counts), range(len(counts)), [tuple(strides)])
+    pitch = loops[-1].stride(tuple(strides)) if loops else 0
+    return Rows(table=offset_table(counts, strides) if len(loops) > 1 else None, pitch=pitch)
 
 
 def spill_cycles(nbytes: float, working_set: float, machine: Machine) -> float:

@@ -5,28 +5,27 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import cast
 
-import numpy as np
-
 from staticgraph.backends.native import contract
 from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, load_part, totals_bytes
 from staticgraph.backends.native.contract import Part, Parts
 from staticgraph.backends.native.convolution import winograd
 from staticgraph.backends.native.convolution.forward import pixel_tile
 from staticgraph.backends.native.convolution.geometry import (
-    Box,
     Problem,
     Sweep,
     dense_strides,
     forward_sweep,
-    grid,
     rows_at,
+    rows_of_grid,
     spans,
+    tap_offsets,
 )
 from staticgraph.backends.native.convolution.gradient_design import BLOCK_POSITIONS, choose, count_items, sizes
 from staticgraph.backends.native.cpu import LINE_BYTES, Machine, Scratch, ceil_div, round_up
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
+from staticgraph.ir.extents import maximum, minimum, surely_at_most
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.convolution import FilterGradient
@@ -38,9 +37,10 @@ class GradientKernel:
         self.kernel, self.node = kernel, node
         batch = node.inputs[0].dims[0]
         sweeps = (Sweep(batch, batch), *map(forward_sweep, op.window.axes))
-        self.problem = Problem(sweeps, op.groups, node.dims[1], node.dims[0] // op.groups, machine)
-        self.design = choose(self.problem)
-        self.box = Box(sweeps, self.design.positions, self.design.tile)
+        self.problem = Problem(sweeps, op.groups, int(node.dims[1]), int(node.dims[0]) // op.groups, machine)
+        self.design = choose(self.problem.usual)
+        self.box = self.problem.box(self.design.positions, self.design.tile)
+        self.splits = minimum(self.design.splits, self.box.count)
         self.held = sizes(self.problem, self.design, self.box)
         self._lay_out_memory()
 
@@ -49,9 +49,9 @@ class GradientKernel:
         item = problem.machine.itemsize
         self.sums_bytes = round_up(held.sums * item, LINE_BYTES)
         # The finished sums pass through the image's place, a strip at a time.
-        own = Scratch(max(held.image, contract.GRADIENT_STRIP * held.sums // held.sums_pitch) * item)
+        own = Scratch(maximum(held.image, contract.GRADIENT_STRIP * held.sums // held.sums_pitch) * item)
         self.gradient_at = own.take(held.gradient * item)
-        self.sums_at = own.take(self.sums_bytes if design.splits == 1 else 0)
+        self.sums_at = own.take(0 if surely_at_most(2, self.splits) else self.sums_bytes)
         self.in_points_at = own.take(held.points * held.in_point_pitch * item)
         self.out_points_at = own.take(held.points * held.out_point_pitch * item)
         self.point_sums_at = own.take(held.points * held.sums_point_pitch * item)
@@ -60,23 +60,23 @@ class GradientKernel:
         items = count_items(problem, design)
         slots = items // ceil_div(problem.in_channels, design.in_block)
         shared = Scratch(slots * totals_bytes(self.kernel))
-        self.partials_at = shared.take(items * design.splits * self.sums_bytes if design.splits > 1 else 0)
+        self.partials_at = shared.take(items * self.splits * self.sums_bytes if design.splits > 1 else 0)
         self.workspace_bytes = shared.nbytes
 
     def _direct(self) -> contract.DirectGradient:
         problem, design, held = self.problem, self.design, self.held
         sweeps = problem.sweeps
         ins = dense_strides(self.box.extent_in, held.in_pitch)
-        taps = grid([[pixel for _, pixel in sweep.phases[0]] for sweep in sweeps], ins)
+        taps = tap_offsets([[pixel for _, pixel in sweep.phases[0]] for sweep in sweeps], ins)
         # The rows of a register tile are neighbouring channels of one tap, which share a cache line.
         counts = block_widths(problem.in_channels, design.in_block)
-        a_rows = [np.add.outer(taps, np.arange(count) * design.group_block).ravel() for count in counts]
-        c_rows = [grid([range(problem.taps), range(count)], (1, problem.taps)) * held.sums_pitch for count in counts]
+        a_rows = [[tap + i * design.group_block for tap in taps for i in range(count)] for count in counts]
+        c_rows = [rows_of_grid((problem.taps, n), (held.sums_pitch, problem.taps * held.sums_pitch)) for n in counts]
         return contract.DirectGradient(
             a_rows=rows_at(a_rows[0]),
-            c_rows=rows_at(c_rows[0]),
+            c_rows=c_rows[0],
             short_a_rows=rows_at(a_rows[-1]),
-            short_c_rows=rows_at(c_rows[-1]),
+            short_c_rows=c_rows[-1],
             in_steps=[stride * sweep.stride for stride, sweep in zip(ins, sweeps, strict=True)],
             out_steps=dense_strides(self.box.extent_out, held.out_pitch),
             most_depth=BLOCK_POSITIONS,
@@ -132,7 +132,7 @@ class GradientKernel:
             output=self.box.region_out(self.held.out_pitch),
             boxes=self.box.count,
             positions=self.box.tiles,
-            splits=design.splits,
+            splits=self.splits,
             groups=problem.groups,
             group_block=design.group_block,
             group_blocks=ceil_div(problem.groups, design.group_block),
