@@ -11,7 +11,7 @@ import numpy as np
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.backends.native import compiler
+from staticgraph.backends.native import executable
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.native.unit import Unit
@@ -141,7 +141,7 @@ def dealt_seconds(runtime, work, threads):
     """Of a step that is planned for so many threads: on one core, on all, and while only one works."""
     seconds = np.ctypeslib.as_array((ctypes.c_double * 3 * MOST_KERNELS).in_dll(runtime, "seconds"))
     step, batch, turns = StaticGraph().function(work, threads=threads), work.batch(), []
-    with mock.patch.object(compiler, "runner", return_value=runtime.timed_run):
+    with mock.patch.object(executable, "runner", return_value=runtime.timed_run):
         for _ in range(6):
             seconds[:] = 0
             step(*batch)

@@ -99,10 +99,14 @@ def noise(size, sample):
     return {"x": np.random.default_rng(size).normal(size=(size, *sample)).astype("f4")}
 
 
-def beside_onnxruntime(name, function, path, feeds, rounds):
+def session_for(path, threads):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = function.threads
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def beside_onnxruntime(name, function, path, feeds, rounds):
+    session = session_for(path, function.threads)
     for feed in feeds:
         expected = session.run(None, feed)[0]
         error = np.abs(function(**feed) - expected).max()
