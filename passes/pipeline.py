@@ -27,6 +27,7 @@ from staticgraph.passes.planning.hoist import hoist, with_hoisted
 from staticgraph.passes.planning.layout import Places, assign_layouts, in_state
 from staticgraph.passes.planning.limit import Limit, within
 from staticgraph.passes.planning.memory import plan_memory
+from staticgraph.passes.planning.pause import with_pause
 from staticgraph.passes.planning.rematerialize import rematerialize
 from staticgraph.passes.planning.schedule import schedule
 from staticgraph.passes.rewrites.attention import find_attention
@@ -119,7 +120,7 @@ def _plan(graph: StepGraph, options: Options, bodies: BodyPlanner, limit: Limit 
         if not limit.allows(program):
             raise NeedsExactSizes
     verify(program)
-    return program
+    return with_pause(program)
 
 
 def _rewrites(options: Options, bodies: BodyPlanner) -> list[Rewrite]:

@@ -137,6 +137,9 @@ class HostExecutable(Executable):
             result[...] = view
         return results
 
+    def write(self, access: Access, values: Array) -> None:
+        self.inspect(access)[...] = values
+
     def copy(self, target: Access, source: Access) -> None:
         self.inspect(target)[...] = self.inspect(source)
 

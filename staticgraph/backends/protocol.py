@@ -46,8 +46,21 @@ class Executable:
         """The rest of a call, which applies all its updates or none. The results share no memory with anything."""
         raise NotImplementedError
 
+    def start(self, inputs: Sequence[Any], pause: int) -> None:
+        """A call up to that kernel."""
+        self.feed(inputs)
+        self.run_kernels(self.program.setup, pause)
+
+    def resume(self, inputs: Sequence[Any], pause: int) -> list[Any]:
+        """The rest of it. The arena holds again what the call had left there, and the inputs are those of its start."""
+        return self.finish(pause + 1)
+
     def inspect(self, access: Access) -> Array:
         """The values on the host, valid until the next kernel runs."""
+        raise NotImplementedError
+
+    def write(self, access: Access, values: Array) -> None:
+        """To a dense, row-major part of the arena."""
         raise NotImplementedError
 
     # For the rows that a stepped loop moves. Each access is a dense run of bytes.
@@ -80,6 +93,7 @@ class Room(NamedTuple):
 class Executor:
     runs_alone = False  # Its calls overlap with no other.
     keeps_hoisted = False  # Otherwise they lie in the arena, and are lost when another program runs.
+    openmp = 0  # The address of ``GOMP_parallel``, if kernels should run on the threads of that library.
 
     def device_array(self, value: Any) -> Any | None:
         """``value`` as an array of this backend's device, if it lives there."""

@@ -109,6 +109,9 @@ class Stepper(Executable):
     def inspect(self, access: Access) -> Array:
         return self.inner.inspect(access)
 
+    def write(self, access: Access, values: Array) -> None:
+        self.inner.write(access, values)
+
     def run_kernels(self, first: int, end: int) -> None:
         self._run(self._flat.script.steps[first:end])
 

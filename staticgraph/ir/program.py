@@ -98,6 +98,17 @@ class Hoisted:
 
 
 @dataclass(eq=False)
+class PausePoint:
+    """What a caller needs to stop a program before its ``Pause``, and to go on after it."""
+
+    kernel: int
+    outputs: list[Access]
+    answers: dict[int, Access]  # Those that are used.
+    kept: list[Access]  # The bytes of the arena that must outlast the pause.
+    read_later: list[Tensor]  # The inputs and the variables.
+
+
+@dataclass(eq=False)
 class Program:
     """The first ``setup`` kernels read only state that the program does not update, and constants.
 
@@ -115,6 +126,7 @@ class Program:
     hoisted: dict[Buffer, Hoisted] = field(default_factory=dict)
     offsets: dict[Buffer, int] = field(default_factory=dict)
     arena_bytes: int = 0
+    pause: PausePoint | None = None
 
     @property
     def first_update(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from staticgraph.ir.graph import nodes_behind
-from staticgraph.ir.program import Access, Buffer, Kernel, Program
+from staticgraph.ir.program import Access, Buffer, Kernel, PausePoint, Program
 from staticgraph.ir.tensor import Kind, Op, Tensor
 from staticgraph.ops.loop import Body, Loop
 from staticgraph.ops.planned_loop import Partition, PlannedLoop
@@ -77,6 +77,11 @@ class Binder:
             row_axis=kernel.row_axis,
         )
 
+    def _pause(self, pause: PausePoint) -> PausePoint:
+        outputs, kept = ([*map(self._access, accesses)] for accesses in (pause.outputs, pause.kept))
+        answers = {number: self._access(access) for number, access in pause.answers.items()}
+        return replace(pause, outputs=outputs, answers=answers, kept=kept)
+
     def _program(self, program: Program) -> Program:
         return Program(
             kernels=list(map(self.kernel, program.kernels)),
@@ -87,4 +92,5 @@ class Binder:
             hoisted={self.buffer(buffer): value for buffer, value in program.hoisted.items()},
             offsets={self.buffer(buffer): self._value_of(offset) for buffer, offset in program.offsets.items()},
             arena_bytes=self._value_of(program.arena_bytes),
+            pause=program.pause and self._pause(program.pause),
         )

@@ -13,7 +13,7 @@ import numpy as np
 from staticgraph.backends.protocol import Executable
 from staticgraph.backends.stepper import Stepper
 from staticgraph.errors import NumericsError
-from staticgraph.ir.dtypes import is_float
+from staticgraph.ir.dtypes import Array, is_float
 from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.tensor import Tensor
 
@@ -47,14 +47,27 @@ class CheckedExecutable(Executable):
         for node, access in kernel.writes.items():
             self._check(node, access, kernel.reads)
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def inspect(self, access: Access) -> Array:
+        return self.inner.inspect(access)
+
+    def write(self, access: Access, values: Array) -> None:
+        self.inner.write(access, values)
+
+    def start(self, inputs: Sequence[Any], pause: int) -> None:
         self.inner.feed(inputs)
         # A bad input is reported by the first operator that it spoils. If there is none, it is still reported.
         bad_inputs = [(x, fault) for x, access in self.program.inputs.items() if (fault := self._fault(access))]
-        self.inner.run_kernels(0, self.first_update)
+        self.inner.run_kernels(0, pause)
         for x, fault in bad_inputs:
             raise NumericsError(f"input {x.name!r} holds {fault} ({x.origin})")
+
+    def finish(self, first: int) -> list[Any]:
+        self.inner.run_kernels(first, self.first_update)
         return self.inner.finish(self.first_update)
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        self.start(inputs, self.first_update)
+        return self.finish(self.first_update)
 
 
 def time_kernels(executable: Executable, program: Program, inputs: Sequence[Any], repeats: int) -> list[float]:

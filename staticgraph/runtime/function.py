@@ -85,24 +85,32 @@ class Function:
         """The part of ``state`` that a call writes."""
         return {name: variable for name, variable in self.step.state.items() if variable in self.step.updates}
 
+    def borrow_threads(self, openmp: int) -> None:
+        """Before the first call: run on the threads of an OpenMP library, given the address of its GOMP_parallel."""
+        self._backend.executor.openmp = openmp
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.step.arrange(self._claim.run(self._run, *self._prepared(args, kwargs)))
+
+    def _prepared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Entry, Sequence[Any]]:
         # Arrays like those of an earlier call need no checks.
         entry = self._plans.by_arguments.get(
             tuple([(a.shape, a.dtype) if type(a) is np.ndarray else None for a in args])
         )
-        arrays: Sequence[Any] = args
         if entry is None or kwargs:
-            entry, arrays = self._entry_for(args, kwargs)
+            entry, args = self._entry_for(args, kwargs)
         if self.lender is not None:
             self.lender(self._watched)
-        if entry.used is not None:
-            arrays = [arrays[place] for place in entry.used]
-        return self.step.arrange(self._claim.run(self._run, entry, arrays))
+        return entry, args if entry.used is None else [args[place] for place in entry.used]
 
-    def _run(self, entry: Entry, arrays: Sequence[Any]) -> list[Any]:
+    def _ready(self, entry: Entry) -> Executable:
         executable = entry.executable or self._load(entry)
         if executable is not self._latest or last_write.mark is not self._seen_write:
             self._catch_up(entry, executable)
+        return executable
+
+    def _run(self, entry: Entry, arrays: Sequence[Any]) -> list[Any]:
+        executable = self._ready(entry)
         mark = object()
         try:
             return executable.run(arrays)

@@ -46,6 +46,8 @@ def _release() -> str:
 def _outline(program: Program) -> Program:
     """Blank kernels, and only the buffers that the caller sees."""
     accesses = [*program.inputs.values(), *(access for _, access in program.outputs)]
+    if (pause := program.pause) is not None:
+        accesses += [*pause.outputs, *pause.answers.values(), *pause.kept]
     return replace(
         program,
         kernels=[Kernel((), (), {}, {})] * len(program.kernels),

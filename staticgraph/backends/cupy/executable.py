@@ -219,6 +219,11 @@ class CupyExecutable(Executable):
         with self.device.active():
             return self._fetch(access)[0]
 
+    def write(self, access: Access, values: Array) -> None:
+        dense = np.ascontiguousarray(values)
+        with self._working():
+            self.device.upload(self._address(access), dense)
+
     def copy(self, target: Access, source: Access) -> None:
         with self.device.active():
             self.device.copy(self._address(target), self._address(source), target.shape[0])

@@ -113,13 +113,15 @@ class Kernel(Record):
 
 
 class Python(Record):
-    """What a long loop needs to run Python's signal handlers, and what it leaves of an exception that they raise."""
+    """What the process offers a call: Python's signal handlers, and OpenMP's threads. Last, what a handler raised."""
 
     main_thread: int
     take_gil: Annotated[int, "int (*{})(void)"]
     release_gil: Annotated[int, "void (*{})(int)"]
     run_handlers: Annotated[int, "int (*{})(void)"]
     fetch_error: Annotated[int, "void (*{})(void **, void **, void **)"]
+    openmp: Annotated[int, "void (*{})(void (*)(void *), void *, unsigned, unsigned)"] = 0  # GOMP_parallel.
+    threads: int = 1  # To take from it.
     error_type: Annotated[int, "void *{}"] = 0
     error_value: Annotated[int, "void *{}"] = 0
     error_traceback: Annotated[int, "void *{}"] = 0

@@ -48,6 +48,7 @@ class NativeCode:
 
     def __init__(self, program: Program, image: Image, libraries: Mapping[Unit, library.Library]) -> None:
         self.program, self.checks, self._libraries = program, image.checks, libraries
+        self.threads = image.workers if image.threads > 1 else 1
         self.run = runner(libraries[RUNTIME])
         self.host_kernels = [index for index, kernel in enumerate(program.kernels) if kernel.on_host]
         places = {symbol: np.array(own, np.intp) for symbol, own in image.relocations.items()}
@@ -96,14 +97,17 @@ class NativeExecutable(HostExecutable):
         super().__init__(code.program, executor, values)
         self._code, self._words, self._scratch = code, words, executor.scratch
         self._run, self._lent = code.run, code.lent
-        self._python = interrupts.python_record()
+        self._python = interrupts.python_record(executor.openmp, code.threads)
         self._fault = np.array([0, 0, self._python.ctypes.data], np.int64)
         self._start = words.ctypes.data
         words[code.in_image] += self._start
         words[code.at_fault] += self._fault.ctypes.data
         self._lent_offsets = {place: words[own] for place, own in self._lent.items()}
         self._step = [ctypes.c_void_p(self._start + index * KERNEL_BYTES) for index in (self.program.setup, self.end)]
-        self._on_host = {index: self._python_call(self.program.kernels[index]) for index in code.host_kernels}
+
+    @functools.cached_property
+    def _on_host(self) -> dict[int, Callable[[], None]]:
+        return {index: self._python_call(self.program.kernels[index]) for index in self._code.host_kernels}
 
     def _python_call(self, kernel: Kernel) -> Callable[[], None]:
         assert kernel.anchor is not None
@@ -117,10 +121,11 @@ class NativeExecutable(HostExecutable):
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The usual call is spelled out here, since in a small step each Python call would show."""
-        if self._lent:
-            return self._run_in_place(inputs)
-        if self._on_host:
+        if self._code.host_kernels:
             return super().run(inputs)
+        if self._lent:
+            self._lend_inputs(inputs)
+            return self._finish_in_place(self.program.setup)
         try:
             results = list(starmap(np.empty, self.result_types))
         except MemoryError:
@@ -133,29 +138,43 @@ class NativeExecutable(HostExecutable):
             results[place][...] = view
         return results
 
-    def _run_in_place(self, inputs: Sequence[Any]) -> list[Any]:
+    def _lend(self, place: int, array: Array, view: Array) -> bool:
+        """Whether the kernels now use the array itself, and not the view of the arena."""
+        if place not in self._lent:
+            return False
+        is_usable = array.flags.c_contiguous and array.flags.aligned
+        self._point(place, array if is_usable else view)
+        return is_usable
+
+    def _lend_inputs(self, inputs: Sequence[Any]) -> None:
+        for place, (array, view) in enumerate(zip(inputs, self.input_views, strict=True)):
+            if not self._lend(place, array, view):
+                view[...] = array
+
+    def _finish_in_place(self, first: int) -> list[Any]:
+        places = range(len(self.input_views), len(self.input_views) + len(self.output_views))
         try:
             results = [
                 (on_a_line if place in self._lent else np.empty)(*kind)
-                for place, kind in enumerate(self.result_types, len(inputs))
+                for place, kind in zip(places, self.result_types, strict=True)
             ]
         except MemoryError:
             raise self.no_room_for_results() from None
-        copied = []
-        for place, (array, view) in enumerate(
-            zip([*inputs, *results], self.input_views + self.output_views, strict=True)
-        ):
-            is_lent = place in self._lent and array.flags.c_contiguous and array.flags.aligned
-            if place in self._lent:
-                self._point(place, array if is_lent else view)
-            if not is_lent and place < len(inputs):
-                view[...] = array
-            elif not is_lent:
-                copied.append((array, view))
-        self._run_in_c(self.program.setup, self.end)
+        triples = zip(places, results, self.output_views, strict=True)
+        copied = [(result, view) for place, result, view in triples if not self._lend(place, result, view)]
+        self._run_in_c(first, self.end)
         for result, view in copied:
             result[...] = view
         return results
+
+    def start(self, inputs: Sequence[Any], pause: int) -> None:
+        self._lend_inputs(inputs)
+        self._run_in_c(self.program.setup, pause)
+
+    def resume(self, inputs: Sequence[Any], pause: int) -> list[Any]:
+        for place, (array, view) in enumerate(zip(inputs, self.input_views, strict=True)):
+            self._lend(place, array, view)
+        return self._finish_in_place(pause + 1)
 
     def _fail(self, check: int) -> NoReturn:
         if check == INTERRUPTED:

@@ -27,14 +27,14 @@ _PYTHON = contract.Python(
 _restore_error = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(_address("PyErr_Restore"))
 
 
-@functools.lru_cache(1)
-def _words(main_thread: int) -> Array:
-    return np.array(replace(_PYTHON, main_thread=main_thread).words(), np.uintp)
+@functools.lru_cache(8)
+def _words(main_thread: int, openmp: int, threads: int) -> Array:
+    return np.array(replace(_PYTHON, main_thread=main_thread, openmp=openmp, threads=threads).words(), np.uintp)
 
 
-def python_record() -> Array:
+def python_record(openmp: int, threads: int) -> Array:
     """The words of an ``sg_python``. The identifier of a thread is the system's own."""
-    return _words(threading.main_thread().ident or 0).copy()
+    return _words(threading.main_thread().ident or 0, openmp, threads).copy()
 
 
 def raise_fetched(record: Array) -> None:

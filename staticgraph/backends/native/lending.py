@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from staticgraph.ir.extents import typical
 from staticgraph.ir.program import Buffer, Program
+from staticgraph.ops.pause import Pause
 
 LEAST_BYTES = 128 << 10  # Below it, a copy costs less than changing the addresses.
 
@@ -36,6 +37,18 @@ def with_inputs_apart(program: Program) -> Program:
     return replace(program, kernels=kernels, outputs=outputs, offsets=offsets) if later else program
 
 
+def _held_by_pause(program: Program) -> set[Buffer]:
+    """What is handed over, the results that exist by then, and the inputs that may change before they are read."""
+    if program.pause is None:
+        return set()
+    *earlier, pause = program.kernels[: program.pause.kernel + 1]
+    assert pause.anchor is not None and isinstance(pause.anchor.op, Pause)
+    unchanging, later = pause.anchor.op.unchanging, program.pause.read_later
+    changing = [access for x, access in program.inputs.items() if x.name not in unchanging and x in later]
+    written = [write for kernel in earlier for write in kernel.writes.values()]
+    return {*pause.buffers(), *(access.buffer for access in (*changing, *written))}
+
+
 def lendable(program: Program) -> dict[Buffer, int]:
     """The buffers that the caller's arrays can stand in for, each with its place among the inputs and then outputs."""
     accesses = [*program.inputs.values(), *(access for _, access in program.outputs)]
@@ -45,16 +58,17 @@ def lendable(program: Program) -> dict[Buffer, int]:
         if typical(access.buffer.nbytes) >= LEAST_BYTES
         and access.buffer.nbytes == math.prod(access.shape) * access.dtype.itemsize
     }
-    if not large or any(kernel.on_host for kernel in program.kernels):
+    if not large or sum(kernel.on_host for kernel in program.kernels) > (program.pause is not None):
         return {}
     written = {write.buffer for kernel in program.kernels for write in kernel.writes.values()}
-    hoisted = {buffer for kernel in program.kernels[: program.setup] for buffer in kernel.buffers()}
+    in_arena = {buffer for kernel in program.kernels[: program.setup] for buffer in kernel.buffers()}
+    in_arena |= _held_by_pause(program)
     returned = [access.buffer for _, access in program.outputs]
     return {
         buffer: place
         for buffer, place in large.items()
         if buffer.home is None
-        and buffer not in hoisted
+        and buffer not in in_arena
         and (
             buffer not in written and buffer not in returned
             if place < len(program.inputs)

@@ -4,6 +4,7 @@
 static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count);
 static void sg_parallel_polling(const sg_kernel *kernel, sg_task *task, sg_int count);
 static void sg_poll(const sg_kernel *kernel);
+static sg_int sg_run_with_threads(const sg_kernel *kernel, const sg_kernel *end);
 
 static sg_int sg_run_kernels(const sg_kernel *kernel, const sg_kernel *end) {
     static const sg_runner runner = {sg_parallel, sg_run_kernels, sg_parallel_polling, sg_poll};
@@ -22,6 +23,7 @@ static sg_int sg_run_kernels(const sg_kernel *kernel, const sg_kernel *end) {
 }
 
 SG_EXPORT sg_int sg_run(const sg_kernel *kernel, const sg_kernel *end) {
-    if (kernel < end) kernel->fault[0] = 0;
-    return sg_run_kernels(kernel, end);
+    if (kernel >= end) return 0;
+    kernel->fault[0] = 0;
+    return sg_run_with_threads(kernel, end);
 }

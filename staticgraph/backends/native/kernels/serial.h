@@ -7,3 +7,4 @@ static void sg_parallel(const sg_kernel *kernel, sg_task *task, sg_int count) {
 
 static void sg_parallel_polling(const sg_kernel *kernel, sg_task *task, sg_int count) { sg_parallel(kernel, task, count); }
 static void sg_poll(const sg_kernel *kernel SG_UNUSED) {}
+static sg_int sg_run_with_threads(const sg_kernel *kernel, const sg_kernel *end) { return sg_run_kernels(kernel, end); }

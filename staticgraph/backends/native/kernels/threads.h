@@ -55,7 +55,7 @@ static sg_u32 sg_thread_main(void *thread) {
     return 0;
 }
 
-static int sg_call_after_fork(void (*forget_threads)(void)) { return forget_threads != 0; } /* There is no fork. */
+static void sg_call_after_fork(void (*forget_threads)(void) SG_UNUSED) {} /* There is no fork. */
 
 static int sg_start_thread(sg_thread *thread) {
     void *const handle = CreateThread(0, SG_STACK_BYTES, sg_thread_main, thread, SG_STACK_IS_ONLY_RESERVED, 0);
@@ -94,8 +94,9 @@ static void sg_reset_lock(void) {
 }
 
 /* Only the forking thread lives on in a child. */
-static int sg_call_after_fork(void (*forget_threads)(void)) {
-    return !pthread_atfork(0, 0, sg_reset_lock) && !pthread_atfork(0, 0, forget_threads);
+static void sg_call_after_fork(void (*forget_threads)(void)) {
+    pthread_atfork(0, 0, sg_reset_lock);
+    pthread_atfork(0, 0, forget_threads);
 }
 
 static int sg_start_thread(sg_thread *thread) {
