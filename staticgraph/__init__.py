@@ -24,7 +24,7 @@ from staticgraph.errors import (
 )
 from staticgraph.functions import random
 from staticgraph.functions.control import cond, scan, while_loop
-from staticgraph.importers.torch import compile_torch, from_torch
+from staticgraph.importers.torch import compile_torch, from_torch, watch_torch
 from staticgraph.ir.tensor import Tensor
 from staticgraph.nn import initializers
 from staticgraph.ops.custom import CustomOp
@@ -110,5 +110,6 @@ __all__ = [
     "seed",
     "state",
     "vmap",
+    "watch_torch",
     "while_loop",
 ]

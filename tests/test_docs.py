@@ -20,7 +20,7 @@ FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 MODULES = {"sg": sg, "F": F, "nn": nn, "optim": optim, "schedules": schedules, "data": data, "distributed": distributed}
 NOT_OURS = {  # PyTorch's names, and a stand-in for any name.
     "migrating.md": {"nn.Parameter", "nn.Conv2d", "nn.MultiheadAttention", "nn.Embedding"},
-    "pytorch.md": {"nn.TransformerEncoderLayer"},
+    "pytorch.md": {"nn.TransformerEncoderLayer", "nn.Sequential"},
     "operators.md": {"F.name"},
     "reference.md": {"F.name"},
 }

@@ -33,7 +33,7 @@ BENCHMARKS = {
     "torch-call": ("torch_steps", "The cost of one call of compile_torch"),
     "torch-models": ("torch_models", "Five published models under compile_torch"),
     "torch-first-step": ("torch_models", "Their first step from empty caches, beside torch.compile"),
-    "torch-architectures": ("torch_models", "Fifteen architectures of timm and transformers, checked against PyTorch"),
+    "torch-architectures": ("torch_architectures", "Forty published architectures, checked against PyTorch"),
 }
 
 

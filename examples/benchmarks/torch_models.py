@@ -20,14 +20,11 @@ if version("torch").endswith("+cpu") and not version("torchvision").endswith("+c
 import timm
 import transformers
 
-WIDTHS = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
-BART = {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128}
-
 
 # Each of these gives a model, its loss, and three batches, of which the last is smaller.
 def vision(name, side=64, sizes=(8, 8, 6), **options):
     batches = [(torch.randn(n, 3, side, side), torch.randint(10, (n,))) for n in sizes]
-    return timm.create_model(name, num_classes=10, drop_path_rate=0.0, **options), classify, batches
+    return timm.create_model(name, num_classes=10, **options), classify, batches
 
 
 def own_loss(model, ids, mask, labels):
@@ -84,32 +81,21 @@ PUBLISHED = {
     "distilgpt2": distilgpt2,
     "tagger": tagger,
 }
-ARCHITECTURES = {
-    "mobilenetv3": lambda: vision("mobilenetv3_small_050"),
-    "convnext": lambda: vision("convnext_atto"),
-    "regnet": lambda: vision("regnety_002"),
-    "vit": lambda: vision("vit_tiny_patch16_224", img_size=64, depth=2),
-    "swin": lambda: vision("swin_tiny_patch4_window7_224", img_size=64, depths=(2, 2), num_heads=(3, 6), window_size=4),
-    "mixer": lambda: vision("mixer_s16_224", img_size=64),
-    "poolformer": lambda: vision("poolformer_s12"),
-    "llama": lambda: language("CausalLM", "llama", num_key_value_heads=2, **WIDTHS),
-    "gpt_neox": lambda: language("CausalLM", "gpt_neox", **WIDTHS),
-    "bloom": lambda: language("CausalLM", "bloom", hidden_size=64, n_layer=2, n_head=4),
-    "mamba": lambda: language("CausalLM", "mamba", hidden_size=32, num_hidden_layers=1),
-    "deberta": lambda: language("MaskedLM", "deberta-v2", **WIDTHS),
-    "roberta": lambda: language("MaskedLM", "roberta", **WIDTHS),
-    "t5": lambda: language("Seq2SeqLM", "t5", d_model=64, d_ff=128, num_layers=2, decoder_start_token_id=0),
-    "bart": lambda: language("Seq2SeqLM", "bart", **BART),
-}
 
 
-def trained_alike(name, make, make_optimizer):
+def through_the_backend(model, optimizer, loss_fn):
+    torch.compiler.reset()
+    model.compile(backend="staticgraph")
+    return eager(model, optimizer, loss_fn)
+
+
+def trained_alike(name, make, make_optimizer, ours=sg.compile_torch):
     """Our step and PyTorch's on the first batch, and how far they differ after three steps without dropout."""
     torch.manual_seed(0)
     (model, loss_fn, batches), jobs = make(), []
     for part in model.modules():
         part.training = isinstance(part, nn.BatchNorm2d)
-    for engine in (sg.compile_torch, eager):
+    for engine in (ours, eager):
         own = copy.deepcopy(model)
         optimizer = make_optimizer(own.parameters())
         jobs.append(Job(engine(own, optimizer, loss_fn), None, [nn.ParameterList(own.parameters()), optimizer]))
@@ -117,11 +103,14 @@ def trained_alike(name, make, make_optimizer):
     return [partial(job.step, *batches[0]) for job in jobs], differences
 
 
-def torch_models(*names, rounds=5):
-    """Times a step with AdamW against eager PyTorch with its fused optimizer. It fails unless they agree."""
-    ratios = []
+def torch_models(*names, rounds=5, backend=False):
+    """Times a step with AdamW against eager PyTorch with its fused optimizer. It fails unless they agree.
+
+    With --backend it goes through torch.compile, and PyTorch runs the optimizer.
+    """
+    ratios, engine = [], through_the_backend if backend else sg.compile_torch
     for name, make in chosen(PUBLISHED, names).items():
-        steps, _ = trained_alike(name, make, partial(torch.optim.AdamW, lr=2e-5, eps=1e-4, fused=True))
+        steps, _ = trained_alike(name, make, partial(torch.optim.AdamW, lr=2e-5, eps=1e-4, fused=True), engine)
         ours, theirs = alternate(*steps, rounds=rounds)
         ratios.append(theirs / ours)
         yield {
@@ -131,13 +120,6 @@ def torch_models(*names, rounds=5):
             "times as fast": f"{ratios[-1]:.2f}",
         }
     yield mean_and_least(ratios)
-
-
-def torch_architectures(*names):
-    """Trains each from random weights for three steps. It fails unless losses, weights and slots are PyTorch's."""
-    for name, make in chosen(ARCHITECTURES, names).items():
-        _, (losses, moves) = trained_alike(name, make, partial(torch.optim.SGD, lr=1e-4, momentum=0.9))
-        yield {"architecture": name, "losses differ by": f"{losses:.0e}", "state differs by": f"{moves:.0e}"}
 
 
 def first_step(name, is_ours):

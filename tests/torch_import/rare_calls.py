@@ -1,6 +1,7 @@
 """Calls that reach the rows of the importer's table that PyTorch's own samples miss."""
 
 import torch
+import torch._inductor.inductor_prims
 
 T, aten = torch.nn.functional, torch.ops.aten
 IDS = torch.tensor([[2, 0, 2], [1, 3, 0]])
@@ -47,6 +48,7 @@ def decomposed(x):
 
 # Each is a function of float64 of (2, 4, 5, 6).
 EXACT = {
+    "a fused multiply-add": lambda x: [torch._inductor.inductor_prims.fma(x, x.sin(), x)],
     "special": lambda x: [
         torch.special.erfcx(x),
         torch.special.log_ndtr(x),

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import importlib.util
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from staticgraph.errors import BackendError, DTypeError
 
 if TYPE_CHECKING:
+    from staticgraph.importers.torch.backend.report import TorchReport
     from staticgraph.importers.torch.module import TorchModel
 
-__all__ = ["compile_torch", "from_torch"]
+__all__ = ["compile_torch", "from_torch", "watch_torch"]
 
 
 def _require_torch(where: str) -> None:
@@ -49,6 +51,17 @@ def compile_torch(
     if not callable(model):
         raise DTypeError(f"compile_torch: got {type(model).__name__}, expected a function")
     return TorchStep(model, options)
+
+
+def watch_torch() -> AbstractContextManager[TorchReport]:
+    """A report of what ``torch.compile(backend="staticgraph")`` runs inside the ``with`` block.
+
+    It lists the compiled ``parts``, each with a ``profile()``, what is ``left`` to PyTorch, and Dynamo's ``breaks``.
+    """
+    _require_torch("watch_torch")
+    from staticgraph.importers.torch.backend.report import watch
+
+    return watch()
 
 
 def from_torch(module: Any, example_inputs: Any, *, dynamic_shapes: Any = None) -> TorchModel:

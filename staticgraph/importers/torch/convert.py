@@ -60,17 +60,20 @@ class Converter:
         nodes = nodes_behind(values, self._scalars, self._values)
         self._targets.update(x for node in nodes if node.op is Own.GRAD for x in node.args[1])
         for node in nodes:
-            path = ".".join(filter(None, (self._outer.path, node.origin.layer.path)))
-            with inheriting(node.origin._replace(layer=Layer(path, self._outer.root))):
-                try:
-                    self._values[node] = self._convert(node)
-                except NeedsNumbers:
-                    raise
-                except Error as error:
-                    why = str(error) if isinstance(node.op, Own) else f"{name_of(node.op)}: {error}"
-                    error.args = refusal(node.origin, why).args
-                    raise
+            self._values[node] = self._convert_or_refuse(node)
         return mapped(self._value, values)
+
+    def _convert_or_refuse(self, node: Node) -> Any:
+        path = ".".join(filter(None, (self._outer.path, node.origin.layer.path)))
+        with inheriting(node.origin._replace(layer=Layer(path, self._outer.root))):
+            try:
+                return self._convert(node)
+            except NeedsNumbers:
+                raise
+            except Error as error:
+                why = str(error) if isinstance(node.op, Own) else f"{name_of(node.op)}: {error}"
+                error.args = refusal(node.origin, why).args
+                raise
 
     def shape(self, layout: Layout) -> Shape:
         return tuple(value_of(size, self._sizes) for size in layout.shape)

@@ -22,17 +22,20 @@ _SOURCE = re.compile(r"\b[LG](?:\[(?:'[^']*'|\d+)\]|\.\w+)+")
 _CELL = re.compile(r"(.*)\.__closure__\[(\d+)\]\.cell_contents")
 _ROOT = re.compile(r"L\['(?:args'\]\[(\d+)\]|kwargs'\]\['([^']*)'\]|function'\](\.__self__)?)")
 _GLOBAL = re.compile(r"G\['[^']*'\](?:\.(\w+)|\['([^']*)'\])")
+_LOCAL = re.compile(r"^[LG]\.")
 
 
 def refusal(where: object, why: str) -> ArgumentError:
-    advice = "Do that outside the compiled function, or use a backend of torch.compile, which may split the graph."
+    advice = "Do that outside the compiled function, or use torch.compile(backend='staticgraph'), which splits graphs."
     return ArgumentError(f"cannot compile {where}: {why.rstrip('.')}. {advice}")
 
 
 def innermost(frames: Iterable[tuple[str, int]]) -> Origin:
-    """The last of the frames that is the user's."""
+    """The last of the frames that is the user's. Else the line that has called us, unless that is PyTorch's too."""
+    caller = current_origin()[1:3]
+    frames = [caller, *frames]
     own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES) and "contextlib" not in frame[0]]
-    return Origin(Layer(), *(own[-1] if own else current_origin()[1:3]))
+    return Origin(Layer(), *(own[-1] if own else frames[-1]))
 
 
 def positional_names(function: Any) -> list[str]:
@@ -40,7 +43,7 @@ def positional_names(function: Any) -> list[str]:
         parameters = inspect.signature(
             function.forward if isinstance(function, torch.nn.Module) else function
         ).parameters
-    except ValueError:  # A function in C.
+    except (TypeError, ValueError):  # None, or a function in C.
         return []
     return [p.name for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
@@ -62,6 +65,8 @@ class Names:
 
     def _name(self, match: re.Match[str]) -> str:
         source = match[0]
+        if not self._scope:  # torch.compile starts at the user's own frame.
+            return _LOCAL.sub("", _dotted(source))
         if (cell := _CELL.match(source)) is not None:
             owner = eval(cell[1], self._scope)  # Dynamo's guards evaluate the same text.
             source = owner.__code__.co_freevars[int(cell[2])] + source[cell.end() :]

@@ -38,7 +38,7 @@ class Own(enum.Enum):
     CHECK = "a condition and a message"
 
 
-def _example(number: Any) -> int:
+def example_of(number: Any) -> int:
     """Its value in the traced call. Comparing the symbol itself would add a condition to the trace."""
     return int(optimization_hint(number, fallback=2))
 
@@ -58,17 +58,17 @@ class Layout(NamedTuple):
     def memory_order(self) -> list[int]:
         """The axes, from the outermost in memory to the innermost. Those of length 1 stay where they are."""
         order = list(range(len(self.shape)))
-        long = [axis for axis in order if _example(self.shape[axis]) != 1]
-        for place, axis in zip(long, sorted(long, key=lambda axis: -_example(self.strides[axis])), strict=True):
+        long = [axis for axis in order if example_of(self.shape[axis]) != 1]
+        for place, axis in zip(long, sorted(long, key=lambda axis: -example_of(self.strides[axis])), strict=True):
             order[place] = axis
         return order
 
     def is_dense(self) -> bool:
         step = 1
         for axis in reversed(self.memory_order()):
-            if _example(self.shape[axis]) > 1 and _example(self.strides[axis]) != step:
+            if example_of(self.shape[axis]) > 1 and example_of(self.strides[axis]) != step:
                 return False
-            step *= _example(self.shape[axis])
+            step *= example_of(self.shape[axis])
         return True
 
 
@@ -111,6 +111,15 @@ class Tape:
     structural: set[Any]  # The symbols that shapes depend on.
     last_read: dict[Node, int]  # For each input, by the numbers of nodes.
     first_write: dict[Node, int]
+
+    def free_axes(self) -> dict[Any, tuple[int, int]]:
+        """For each symbol that is the size of an input, the place of the first such input, and the axis."""
+        found: dict[Any, tuple[int, int]] = {}
+        for place, node in enumerate(self.inputs):
+            for axis, size in enumerate(node.layout.shape if isinstance(node.layout, Layout) else ()):
+                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                    found.setdefault(size.node.expr, (place, axis))
+        return found
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from staticgraph.errors import DTypeError
 from staticgraph.ir.dtypes import TRAITS, Array, DType
@@ -21,7 +22,7 @@ def checked_dtype(tensor: torch.Tensor, what: str) -> DType:
     """That of a tensor whose memory we can use."""
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_nested:
         raise DTypeError(f"got {what} as {tensor.layout} on {tensor.device}, expected a dense tensor on the CPU")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and type(tensor) is not FakeTensor:
         raise DTypeError(f"got {what} as a {type(tensor).__name__}, expected a plain tensor")
     return dtype_of(tensor.dtype, what)
 

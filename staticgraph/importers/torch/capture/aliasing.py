@@ -56,6 +56,11 @@ class Alias:
     def is_whole(self) -> bool:
         return self._view is None and (self._parent is None or self._parent.is_whole)
 
+    @property
+    def has_new_history(self) -> bool:
+        """For an input: whether autograd has recorded a write to it."""
+        return self._history is not (self._leaf or self.memory.first)
+
     def viewed(self, view: View) -> Alias:
         return Alias(self._emit, self.memory, self, view)
 

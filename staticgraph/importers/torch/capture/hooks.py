@@ -12,7 +12,7 @@ import inspect
 import random
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -38,6 +38,12 @@ from staticgraph.importers.torch.capture.primitives import (
 )
 from staticgraph.importers.torch.operators import recurrent
 
+# PyTorch's own would read a mask's values, or take a fused operator for a whole layer.
+_TRANSFORMERS: dict[Any, Callable[..., Any]] = {
+    torch.backends.mha.get_fastpath_enabled: stand_ins.nothing,
+    torch.nn.TransformerEncoder.forward: stand_ins.encoder_forward,
+    torch.nn.modules.transformer._detect_is_causal_mask: stand_ins.is_said_to_be_causal,
+}
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.autograd.grad: stand_ins.grad,
     torch.autograd.backward: stand_ins.backward,
@@ -48,9 +54,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.distributions.Distribution._validate_sample: stand_ins.validate_sample,
     torch.distributions.Geometric.__init__: stand_ins.geometric_init,
     torch.distributions.kl_divergence: stand_ins.kl_divergence,
-    torch.backends.mha.get_fastpath_enabled: stand_ins.nothing,
-    torch.nn.TransformerEncoder.forward: stand_ins.encoder_forward,
-    torch.nn.modules.transformer._detect_is_causal_mask: stand_ins.is_said_to_be_causal,
+    **_TRANSFORMERS,
 }
 # PyTorch's own would take a float that changes for a constant.
 _FOR_SYMBOLS: dict[Any, Callable[..., Any]] = {
@@ -91,23 +95,30 @@ def _library_call(callee: Value, tx: Tracer, args: Any, kwargs: Any) -> Value | 
         return NONE
     if function in _FUNCTIONS:
         return inline(tx, _FUNCTIONS[function], args, kwargs)
-    if function in recurrent.CELLS:
-        fakes = torch.fx.node.map_aggregate([x.as_proxy() for x in args], example)
-        cell = variables.ConstantVariable.create(recurrent.CELLS[function])
-        return inline(tx, recurrent.whole_layer, [cell, *args], kwargs) if recurrent.can_stay_whole(fakes) else None
     if function in _FOR_SYMBOLS and any(_is_changing_float(x) for x in (*args, *kwargs.values())):
         return inline(tx, _FOR_SYMBOLS[function], args, kwargs)
     if function in (torch.nn.functional.embedding, torch.nn.functional.embedding_bag):
         given = inspect.signature(function).bind(*args, **kwargs).arguments
         given.pop("sparse", None)  # A dense gradient gives the same step.
         return torch_call(callee, tx, [], given)
-    if function in _CONVOLUTIONS:
-        with tx.output.shape_env.suppress_guards():  # See Recorder._record.
-            return torch_call(callee, tx, args, kwargs)
     if "requires_grad" in kwargs and kwargs["requires_grad"].as_python_constant():
         made = callee.call_function(tx, args, {key: x for key, x in kwargs.items() if key != "requires_grad"})
         set_requires_grad(tx, made, kwargs["requires_grad"])
         return made
+    return _for_any_size(callee, tx, args, kwargs)
+
+
+def _for_any_size(callee: Value, tx: Tracer, args: Any, kwargs: Any) -> Value | None:
+    """PyTorch's fakes would unroll a recurrent layer, and would ask which library suits a convolution's batch."""
+    if not inspect.isbuiltin(function := callee.value):
+        return None
+    if function in recurrent.CELLS:
+        fakes = torch.fx.node.map_aggregate([x.as_proxy() for x in args], example)
+        cell = variables.ConstantVariable.create(recurrent.CELLS[function])
+        return inline(tx, recurrent.whole_layer, [cell, *args], kwargs) if recurrent.can_stay_whole(fakes) else None
+    if function in _CONVOLUTIONS:
+        with tx.output.shape_env.suppress_guards():
+            return torch_call(callee, tx, args, kwargs)
     return None
 
 
@@ -158,6 +169,31 @@ def _wrapped(original: Callable[..., Value], hook: Callable[..., Value | None], 
 
 
 @contextlib.contextmanager
+def _hooked(hooks: Sequence[tuple[Any, str, Callable[..., Any]]]) -> Iterator[None]:
+    with torch._dynamo.convert_frame.compile_lock, contextlib.ExitStack() as stack:
+        for owner, name, hook in hooks:
+            method = _wrapped(getattr(owner, name), hook, threading.get_ident())
+            stack.enter_context(mock.patch.object(owner, name, method))
+        yield
+
+
+def keeping_layers_whole() -> contextlib.AbstractContextManager[None]:
+    """All that the backend of ``torch.compile`` needs."""
+
+    def python_call(tx: Tracer, callee: Value, *args: Any, **options: Any) -> Value | None:
+        function = getattr(callee, "fn", None)
+        is_ours = inspect.isfunction(function) and function in _TRANSFORMERS
+        return _python_call(tx, callee, *args, **options) if is_ours else None
+
+    def library_call(callee: Value, *args: Any) -> Value | None:
+        is_ours = inspect.isfunction(callee.value) and callee.value in _TRANSFORMERS
+        return _library_call(callee, *args) if is_ours else _for_any_size(callee, *args)
+
+    ours: dict[Any, Callable[..., Any]] = {_python_call: python_call, _library_call: library_call}
+    return _hooked([(owner, name, ours[hook]) for owner, name, hook in _HOOKS if hook in ours])
+
+
+@contextlib.contextmanager
 def standing_in(at_the_end: Callable[[Any], None]) -> Iterator[None]:
     """``at_the_end`` gets Dynamo's records when the function has returned. Afterwards they are cleared."""
 
@@ -165,10 +201,6 @@ def standing_in(at_the_end: Callable[[Any], None]) -> Iterator[None]:
         at_the_end(tx.output)
         return finish(tx)
 
-    with torch._dynamo.convert_frame.compile_lock, contextlib.ExitStack() as stack:
+    with _hooked(_HOOKS), mock.patch.dict(PRIMITIVES, {stand_ins.finish: at_finish}):
         symbolic_convert._import_module.cache_clear()  # It would give the globals of a module that has been replaced.
-        stack.enter_context(mock.patch.dict(PRIMITIVES, {stand_ins.finish: at_finish}))
-        for owner, name, hook in _HOOKS:
-            method = _wrapped(getattr(owner, name), hook, threading.get_ident())
-            stack.enter_context(mock.patch.object(owner, name, method))
         yield

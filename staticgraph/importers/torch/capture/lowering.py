@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.autograd_function import autograd_function_apply
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from staticgraph.errors import ArgumentError, Error
 from staticgraph.importers.torch.capture import stand_ins
+from staticgraph.importers.torch.capture.aliasing import Memory
 from staticgraph.importers.torch.capture.recording import Recorder
 from staticgraph.importers.torch.places import DEPENDS_ON_DATA, Names, refusal
 from staticgraph.importers.torch.tape import SYMBOLIC, Backward, Layout, Node, Output, Own, Tape, leaves, symbols_in
@@ -25,22 +28,62 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-class _Lowering:
-    def __init__(self, recorder: Recorder, names: Names) -> None:
-        self.recorder, self._names = recorder, names
+class Lowering:
+    """It ``take``s the inputs, runs nodes while it is ``active``, and then gives the ``tape``."""
+
+    def __init__(self, fake_mode: Any, names: Names) -> None:
+        self.recorder, self._fake_mode, self._names = Recorder(fake_mode.shape_env), fake_mode, names
         self.inputs: dict[int, Node] = {}  # By the id of the fake.
+        self.fakes: dict[Node, Any] = {}  # Of all inputs, in order.
+        self._memories: dict[Node, Memory] = {}
+
+    def take(self, source: fx.Node, example: Any) -> Any:
+        recorder, place = self.recorder, len(self.fakes)
+        recorder.origin = self._names.origin(source)
+        if isinstance(example, torch.Tensor):
+            fake = self.fake_like(example)
+            node = self.inputs[id(fake)] = recorder.emit(Own.INPUT, (place,), Layout.of(fake))
+            recorder.define(fake, node)
+            recorder.structural.append(node.layout.shape)
+            self._memories[node] = recorder.alias(fake).memory
+            if example.requires_grad:
+                recorder.alias(fake).requiring_grad(True)
+        else:
+            fake = source.meta["example_value"]
+            node = recorder.emit(Own.INPUT, (place,), fake)
+            recorder.scalars.append((fake, node))
+        self.fakes[node] = fake
+        return fake
+
+    def fake_like(self, x: torch.Tensor) -> torch.Tensor:
+        if not isinstance(x, FakeTensor):
+            return self._fake_mode.from_tensor(x).detach()
+        with self._fake_mode:  # Dynamo's own belong to another mode.
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with (
+            torch._C._AutoDispatchBelowAutograd(),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            self._fake_mode.shape_env.ignore_fresh_unbacked_symbols(),
+            enable_python_dispatcher(),
+            self._fake_mode,
+        ):
+            yield
 
     def run(self, module: fx.GraphModule, args: Sequence[Any]) -> Any:
         values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), args, strict=True))
         for node in module.graph.nodes:
-            if node.op == "output":
-                return fx.node.map_arg(node.args[0], values.__getitem__)
-            if node.op == "get_attr":
-                values[node] = getattr(module, node.target)
-            elif node.op != "placeholder":
-                self.recorder.origin = self._names.origin(node)
-                values[node] = self._call(node, *fx.node.map_arg((node.args, node.kwargs), values.__getitem__))
-        raise AssertionError("a graph ends in its output")
+            if node.op not in ("placeholder", "output"):
+                values[node] = self.value(node, values)
+        return fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
+
+    def value(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        if node.op == "get_attr":
+            return getattr(node.graph.owning_module, node.target)
+        self.recorder.origin = self._names.origin(node)
+        return self._call(node, *fx.node.map_arg((node.args, node.kwargs), values.__getitem__))
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if node.target in _HANDLERS:
@@ -168,72 +211,55 @@ class _Lowering:
         view = None if alias.is_whole else Layout.of(x)._replace(offset=x.storage_offset() - memory.layout.offset)
         return Output(alias.read(), memory, view, known.requires_grad, known.grad_fn is None)
 
+    def tape(self, outputs: list[Any]) -> Tape:
+        recorder, memories = self.recorder, self._memories
+        tensors = {node: self.fakes[node] for node in memories}
+        moved = {
+            node: self.output(x, x)
+            for node, x in tensors.items()
+            if recorder.alias(x).memory is not memories[node] or not recorder.alias(x).is_whole
+        }
+        sizes = {size.node.expr for x in tensors.values() for size in leaves(x.shape) if isinstance(size, SYMBOLIC)}
+        scalars = {x.node.expr: node for x, node in reversed(recorder.scalars) if isinstance(x, SYMBOLIC)}
+        return Tape(
+            list(self.fakes),
+            outputs,
+            written={node: memory.value for node, memory in memories.items() if memory.value is not node},
+            moved=moved,
+            effects=recorder.effects,
+            scalars={symbol: node for symbol, node in scalars.items() if symbol.is_Symbol and symbol not in sizes},
+            structural=symbols_in(recorder.structural),
+            last_read={node: memory.last_read for node, memory in memories.items()},
+            first_write={node: memory.first_write for node, memory in memories.items()},
+        )
+
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
-    "item": _Lowering._item,
-    "detach_": _Lowering._detach_in_place,
-    stand_ins.set_requires_grad: _Lowering._set_requires_grad,
-    stand_ins.set_data: _Lowering._set_data,
-    stand_ins.update: _Lowering._update,
-    torch.autograd.grad: _Lowering._grad,
-    torch.ops.higher_order.tag_activation_checkpoint: _Lowering._checkpoint,
-    autograd_function_apply: _Lowering._custom,
+    "item": Lowering._item,
+    "detach_": Lowering._detach_in_place,
+    torch._C._autograd._get_data_attr: lambda lowering, node, x: lowering.recorder.detach(x),
+    stand_ins.set_requires_grad: Lowering._set_requires_grad,
+    stand_ins.set_data: Lowering._set_data,
+    stand_ins.update: Lowering._update,
+    torch.autograd.grad: Lowering._grad,
+    torch.ops.higher_order.tag_activation_checkpoint: Lowering._checkpoint,
+    autograd_function_apply: Lowering._custom,
 }
 
 
+def cause_of(error: Exception) -> str:
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return DEPENDS_ON_DATA
+    first_line = str(error).strip().partition("\n")[0]
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {first_line}"
+
+
 def lower(module: fx.GraphModule, examples: Sequence[Any], fake_mode: Any, names: Names) -> Tape:
-    recorder = Recorder(fake_mode.shape_env)
-    lowering, inputs, fakes = _Lowering(recorder, names), [], []
-    for place, (placeholder, example) in enumerate(
-        zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
-    ):
-        recorder.origin = names.origin(placeholder)
-        if isinstance(example, torch.Tensor):
-            fake = fake_mode.from_tensor(example).detach()
-            node = lowering.inputs[id(fake)] = recorder.emit(Own.INPUT, (place,), Layout.of(fake))
-            recorder.define(fake, node)
-            if example.requires_grad:
-                recorder.alias(fake).requiring_grad(True)
-        else:
-            fake = placeholder.meta["example_value"]
-            node = recorder.emit(Own.INPUT, (place,), fake)
-            recorder.scalars.append((fake, node))
-        inputs.append(node)
-        fakes.append(fake)
-    tensors = {node: x for node, x in zip(inputs, fakes, strict=True) if isinstance(x, torch.Tensor)}
-    memories = {node: recorder.alias(x).memory for node, x in tensors.items()}
+    lowering = Lowering(fake_mode, names)
+    fakes = list(map(lowering.take, module.graph.find_nodes(op="placeholder"), examples))
+    known = [getattr(x, "meta", {}).get("example_value") for x in module.graph.output_node().args[0]]
     try:
-        with (
-            torch._C._AutoDispatchBelowAutograd(),
-            torch.set_grad_enabled(torch.is_grad_enabled()),
-            fake_mode.shape_env.ignore_fresh_unbacked_symbols(),
-            enable_python_dispatcher(),
-            fake_mode,
-        ):
-            results = lowering.run(module, fakes)
-            known = [getattr(x, "meta", {}).get("example_value") for x in module.graph.output_node().args[0]]
-            outputs = list(map(lowering.output, results, known))
-            moved = {
-                node: lowering.output(x, x)
-                for node, x in tensors.items()
-                if recorder.alias(x).memory is not memories[node] or not recorder.alias(x).is_whole
-            }
-    except GuardOnDataDependentSymNode as error:
-        raise refusal(recorder.origin, DEPENDS_ON_DATA) from error
-    except Error as error:
-        raise refusal(recorder.origin, str(error)) from error
+        with lowering.active():
+            return lowering.tape(list(map(lowering.output, lowering.run(module, fakes), known)))
     except Exception as error:
-        raise refusal(recorder.origin, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}") from error
-    sizes = {size.node.expr for x in tensors.values() for size in leaves(x.shape) if isinstance(size, SYMBOLIC)}
-    scalars = {number.node.expr: node for number, node in reversed(recorder.scalars) if isinstance(number, SYMBOLIC)}
-    return Tape(
-        inputs,
-        outputs,
-        written={node: memory.value for node, memory in memories.items() if memory.value is not node},
-        moved=moved,
-        effects=recorder.effects,
-        scalars={symbol: node for symbol, node in scalars.items() if symbol.is_Symbol and symbol not in sizes},
-        structural=symbols_in(recorder.structural),
-        last_read={node: memory.last_read for node, memory in memories.items()},
-        first_write={node: memory.first_write for node, memory in memories.items()},
-    )
+        raise refusal(lowering.recorder.origin, cause_of(error)) from error

@@ -64,12 +64,13 @@ class Recorder(TorchDispatchMode):
         self.scalars: list[tuple[Any, Node]] = []  # Symbolic numbers, and the nodes that they were read from.
         self.structural: list[Any] = []
         self._aliases: dict[int, tuple[Alias, torch.Tensor]] = {}  # The tensor is kept, so that its id stays its own.
+        self.computed = 0  # How many operators it has met that are no views.
         self._nonzero: dict[Node, Node] = {}
-        self._latest = -1
+        self.latest = -1  # The number of the last node.
 
     def emit(self, op: Any, args: tuple[Any, ...], layout: Any) -> Node:
         node = Node(op, args, layout, self.origin)
-        self._latest = node.number
+        self.latest = node.number
         return node
 
     def alias(self, x: torch.Tensor) -> Alias:
@@ -89,7 +90,7 @@ class Recorder(TorchDispatchMode):
         def node_of(x: Any) -> Any:
             if not isinstance(x, torch.Tensor):
                 return x
-            self.alias(x).memory.last_read = self._latest
+            self.alias(x).memory.last_read = self.latest
             return self.alias(x).read()
 
         return mapped(node_of, value)
@@ -142,6 +143,7 @@ class Recorder(TorchDispatchMode):
             for index, part in enumerate(result) if is_several else [(None, result)]:
                 self.bind(part, base.viewed(View(op, tuple(operands[1:]), layout, index)))
             return result
+        self.computed += 1
         node = self.emit(op, tuple(self.read(operands)), layout)
         inputs = list(leaves(operands))
         result = mapped(lambda y: aten.clone.default(y) if any(y is x for x in inputs if y is not None) else y, result)
@@ -172,7 +174,7 @@ class Recorder(TorchDispatchMode):
         in_its_layout = self.emit(aten.alias.default, (self.read(new),), Layout.of(target))
         self.alias(target).write(in_its_layout, torch.is_grad_enabled())
 
-    def _detach(self, x: torch.Tensor) -> torch.Tensor:
+    def detach(self, x: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor = aten.detach.default(x)
         self.bind(y, self.alias(x).detached())
         return y
@@ -211,7 +213,7 @@ class Recorder(TorchDispatchMode):
 
 
 _SPECIAL: dict[str, Callable[..., Any]] = {
-    "detach": Recorder._detach,
+    "detach": Recorder.detach,
     "lift_fresh": Recorder._constant,
     "_local_scalar_dense": Recorder.item,
     "nonzero": Recorder._places_of,

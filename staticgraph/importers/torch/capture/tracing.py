@@ -8,11 +8,10 @@ the guards and the bytecode ourselves, which is cheaper than ``torch.compile`` a
 from __future__ import annotations
 
 import builtins
-import contextlib
 import itertools
 import re
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,13 +22,14 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 
 from staticgraph.errors import ArgumentError, Error
+from staticgraph.importers.torch.capture.axes import freeing
 from staticgraph.importers.torch.capture.hooks import standing_in
 from staticgraph.importers.torch.capture.inspection import carried_values, member_names
 from staticgraph.importers.torch.capture.lowering import lower
 from staticgraph.importers.torch.capture.stand_ins import begin, finish
 from staticgraph.importers.torch.places import DEPENDS_ON_DATA, Names, innermost, refusal
 from staticgraph.importers.torch.sizes import conditions_of
-from staticgraph.importers.torch.tape import Layout, Tape
+from staticgraph.importers.torch.tape import Tape
 
 SETTINGS = {
     "trace_autograd_ops": True,
@@ -49,7 +49,6 @@ SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
 }
-FREE_AXES = "_dynamo_weak_dynamic_indices"
 _numbers = itertools.count()
 
 
@@ -63,19 +62,6 @@ def _entry(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def new_entry() -> types.CodeType:
     """Dynamo remembers what has changed between the traces of one piece of code, which it knows by its name."""
     return _entry.__code__.replace(co_name=f"entry_{next(_numbers)}")
-
-
-@contextlib.contextmanager
-def _freeing(axes: Sequence[tuple[torch.Tensor, set[int]]]) -> Iterator[None]:
-    """The mark is on the user's tensors only meanwhile, so that later arguments pass the guards without it."""
-    unmarked = [x for x, _ in axes if not hasattr(x, FREE_AXES)]
-    try:
-        for x, own in axes:
-            vars(x).setdefault(FREE_AXES, own)
-        yield
-    finally:
-        for x in unmarked:
-            vars(x).pop(FREE_AXES, None)
 
 
 def _refusal(error: Exception) -> Error:
@@ -150,7 +136,7 @@ class Trace:
                 with tracing(context):
                     self.tape = lower(module, examples, context.fake_mode, names)
                 self._describe_inputs(arguments, members, names)
-            self.free_axes = _free_axes(self.tape)
+            self.free_axes = self.tape.free_axes()
             self.conditions = conditions_of(output.shape_env, self.free_axes, allows_ones)
             if allows_ones:
                 _guard_against_ones(output.shape_env)
@@ -170,7 +156,7 @@ class Trace:
             return lambda *inputs: None
 
         try:
-            with torch_function_mode_stack_state_mgr, _freeing(free_axes):
+            with torch_function_mode_stack_state_mgr, freeing(free_axes):
                 frame = entry, self._globals, dict(call), vars(builtins), ()
                 return convert_frame.compile_frame(*frame, take, one_graph=True, restart_reasons=set()), graphs
         except Exception as error:
@@ -202,13 +188,3 @@ def _guard_against_ones(shape_env: Any) -> None:
     for symbol, example in list(shape_env.backed_var_to_val.items()):
         if symbol.is_integer and example > 1:
             shape_env.evaluate_expr(symbol >= 2)
-
-
-def _free_axes(tape: Tape) -> dict[Any, tuple[int, int]]:
-    """For each symbol that is the size of an input, the place of the first such input, and the axis."""
-    found: dict[Any, tuple[int, int]] = {}
-    for place, node in enumerate(tape.inputs):
-        for axis, size in enumerate(node.layout.shape if isinstance(node.layout, Layout) else ()):
-            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                found.setdefault(size.node.expr, (place, axis))
-    return found

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 import staticgraph.functions as F
 from staticgraph.importers.torch.operators.table import Call, converts
@@ -21,10 +22,15 @@ _LAYERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _shapes(
+def _in_pytorch(
     x: torch.Tensor, state: list[torch.Tensor], weights: Any, cell: str, directions: int, dropout: float
 ) -> list[torch.Tensor]:
-    """Only fakes come here. The results depend on every operand, so that autograd finds the same leaves."""
+    """Of fakes it gives only the shapes. They depend on every operand, so that autograd finds the same leaves."""
+    if not is_fake(x):
+        layer = next(function for function, name in CELLS.items() if name == cell)
+        count = len(state[0])
+        options = len(weights) > 2 * count, count // directions, dropout, True, directions == 2, True
+        return list(layer(x, state if cell == "lstm" else state[0], weights, *options))
     total = sum(operand.sum() for operand in (x, *state, *weights))
     time_first = x.new_empty((x.shape[1], x.shape[0], directions * state[0].shape[2])) + total  # As PyTorch has it.
     return [time_first.transpose(0, 1), *(part + total for part in state)]
@@ -34,7 +40,7 @@ _LIBRARY = torch.library.Library("staticgraph", "FRAGMENT")
 _LIBRARY.define(
     "recurrent(Tensor x, Tensor[] state, Tensor[] weights, str cell, int directions, float dropout) -> Tensor[]"
 )
-_LIBRARY.impl("recurrent", _shapes, "CompositeImplicitAutograd")
+_LIBRARY.impl("recurrent", _in_pytorch, "CompositeImplicitAutograd")
 
 
 def whole_layer(

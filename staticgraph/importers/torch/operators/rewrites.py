@@ -117,6 +117,10 @@ def _embedding_bag(
     return pooled[:count].clone(), *(ids.new_empty(0) for _ in range(3))
 
 
+def _multiply_add(a: Any, b: Any, c: Any) -> Any:
+    return a * b + c
+
+
 def _median(x: torch.Tensor) -> Any:
     """Tied elements share the gradient."""
     middle = x.detach().flatten().median(0).values
@@ -157,6 +161,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "embedding_bag": _embedding_bag,
     "embedding_bag.padding_idx": _embedding_bag,
     "median": _median,
+    "prims.fma": _multiply_add,
     "multi_margin_loss": _multi_margin,
     "multilabel_margin_loss": _multilabel_margin,
     "squeeze": _squeeze,

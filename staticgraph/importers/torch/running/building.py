@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +17,11 @@ from staticgraph.importers.torch.running.optimizers import Updates
 from staticgraph.importers.torch.running.overlap import Overlaps
 from staticgraph.importers.torch.running.results import Results
 from staticgraph.importers.torch.running.sharing import Shared, address_of
+from staticgraph.importers.torch.running.threads import on_pytorchs_threads
 from staticgraph.importers.torch.sizes import Sizes, truths_of, value_of
 from staticgraph.importers.torch.tape import Layout, Node, Tape
 from staticgraph.importers.torch.tensors import checked_dtype, dtype_of
-from staticgraph.ir.dtypes import INT32, INT64
+from staticgraph.ir.dtypes import INT32, INT64, Array
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import Identity, StopGradient, expect
@@ -41,22 +43,20 @@ class Roles:
     selections: list[Node]  # So are the places that these masks select.
 
 
-def _for_running(graph: StepGraph) -> tuple[StepGraph, Variable | None]:
+def for_running(graph: StepGraph, seed: Tensor) -> StepGraph:
     """Without what only steered gradients, which would hide patterns from the passes. Draws follow from one seed."""
-    seed, streams = Variable(np.zeros(2, INT32), "random"), []
+    streams = itertools.count(1)
 
     def rebuilt(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
         if type(node.op) in (Identity, StopGradient, WithGradient):
             return inputs[0]
-        if isinstance(node.op, RandomStream):
-            streams.append(node)
-            return apply("scramble", seed, len(streams))
-        return moved(node, inputs)
+        return apply("scramble", seed, next(streams)) if isinstance(node.op, RandomStream) else moved(node, inputs)
 
-    graph = graph.rebuild(rebuilt)
-    if not streams:
-        return graph, None
-    return StepGraph(graph.results, graph.updates | {seed: seed + np.array([0, 1], INT32)}), seed
+    return graph.rebuild(rebuilt)
+
+
+def draws(graph: StepGraph) -> bool:
+    return any(isinstance(node.op, RandomStream) for node in graph.nodes)
 
 
 def _placeholder(name: str, node: Node, sizes: Sizes) -> Tensor:
@@ -88,13 +88,10 @@ class Built:
         fed = {tape.inputs[place]: _placeholder(names[place], tape.inputs[place], sizes) for place in roles.fed}
         fed |= {node: _placeholder(f"selection_{number}", node, sizes) for number, node in enumerate(roles.selections)}
         truths = truths_of(conditions, sizes)
-        graph, count = self._graph(tape, inputs, names, sizes, {node: required(x, truths) for node, x in fed.items()})
-        graph, seed = _for_running(graph)
-        outputs = list(graph.results[:count]), list(graph.results[count:])
-        self.function = compile(list(fed.values()), outputs, updates=graph.updates, **options)
-        self.function.lender = Lender(self.function)
-        self._has_device = self.function.backend == "cupy"
-        self._seed = None if seed is None else torch.from_numpy(seed.host())
+        held = {tape.inputs[p]: self._shared.latest(self._shared.hold(inputs[p], names[p])) for p in roles.state}
+        self._values = held | {node: required(x, truths) for node, x in fed.items()}
+        graph, count = self._graph(tape, inputs, names, sizes, held)
+        self._compile(list(fed.values()), graph, count, options)
 
         variables, places = self._shared.variables, {inputs[place]: place for place in roles.state}
         self._slots = [tensor for tensor in variables if tensor not in places]
@@ -104,7 +101,7 @@ class Built:
         self._overlaps = Overlaps(tape, names, state, updated, fed_tensors)
 
     def _graph(
-        self, tape: Tape, inputs: Sequence[Any], names: Sequence[str], sizes: Sizes, fed: Mapping[Node, Tensor]
+        self, tape: Tape, inputs: Sequence[Any], names: Sequence[str], sizes: Sizes, held: Mapping[Node, Tensor]
     ) -> tuple[StepGraph, int]:
         """Also how many of its results the user's function has returned. The others only serve the call."""
         shared, optimizers = self._shared, self._optimizers
@@ -115,8 +112,7 @@ class Built:
                 optimizers[optimizer] = Updates(optimizer, label, inputs, names, shared)
             return optimizers[optimizer].step(*args)
 
-        held = {tape.inputs[p]: shared.latest(shared.hold(inputs[p], names[p])) for p in self._roles.state}
-        convert = Converter(tape, sizes, {**held, **fed}, step)
+        convert = Converter(tape, sizes, self._values, step)
         effects, _, written = convert([tape.effects, self._results.needs(), list(tape.written.values())])
         for node, value in zip(tape.written, written, strict=True):
             if node in held:
@@ -124,6 +120,16 @@ class Built:
         returned, others = self._results.tensors(convert)
         checks = [effect for effect in effects if isinstance(effect, Tensor)]
         return StepGraph([*returned, *others, *checks], shared.updates()), len(returned)
+
+    def _compile(self, fed: list[Tensor], graph: StepGraph, count: int, options: Mapping[str, Any]) -> None:
+        seed = Variable(np.zeros(2, INT32), "random")
+        self._seed = torch.from_numpy(seed.host()) if draws(graph) else None
+        graph = for_running(graph, seed)
+        updates = graph.updates | ({} if self._seed is None else {seed: seed + np.array([0, 1], INT32)})
+        outputs = list(graph.results[:count]), list(graph.results[count:])
+        self.function = on_pytorchs_threads(compile(fed, outputs, updates=updates, **options))
+        self.function.lender = Lender(self.function)
+        self._has_device = self.function.backend == "cupy"
 
     def _current_addresses(self, inputs: Sequence[Any]) -> list[int]:
         return [*[address_of(inputs[place]) for place in self._roles.state], *map(address_of, self._slots)]
@@ -149,11 +155,13 @@ class Built:
                 optimizer.uninstall()
             raise
 
-    def run(self, inputs: Sequence[Any], selections: Sequence[Any]) -> list[Any]:
+    def arrays(self, inputs: Sequence[Any]) -> list[Array]:
+        """The function's arguments."""
         apart = self._overlaps.apart(inputs) if self._overlaps.may_occur else inputs
-        arrays = [
-            x.numpy(force=True) if type(x := apart[place]) is not int else np.array(x) for place in self._roles.fed
-        ]
+        return [x.numpy(force=True) if type(x := apart[place]) is not int else np.array(x) for place in self._roles.fed]
+
+    def run(self, inputs: Sequence[Any], selections: Sequence[Any]) -> list[Any]:
+        arrays = self.arrays(inputs)
         if self._seed is not None:
             self._seed.random_()
         returned, others = self.function(*arrays, *selections)

@@ -17,6 +17,7 @@ import torch
 import staticgraph.functions as F
 from staticgraph.backends.storage import Clock
 from staticgraph.importers.torch.running.sharing import Borrowed, address_of, fed_state
+from staticgraph.importers.torch.running.threads import on_pytorchs_threads
 from staticgraph.ir.dtypes import INT32, UINT8
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast
@@ -83,5 +84,7 @@ class Lender:
         last_write.mark = object()
         if set(summed) != set(self._summed):
             self._summed, self._sums = summed, np.empty(0, INT32)
-            sums = F.stack([*map(_checksum, summed)]) if summed else None
-            self._checksums = None if sums is None else compile([], sums, backend="native", threads=self._threads)
+            self._checksums = None
+            if summed:
+                sums = F.stack([*map(_checksum, summed)])
+                self._checksums = on_pytorchs_threads(compile([], sums, backend="native", threads=self._threads))

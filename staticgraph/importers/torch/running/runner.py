@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from staticgraph.errors import Error
-from staticgraph.importers.torch.capture.tracing import Trace
 from staticgraph.importers.torch.early import Early
 from staticgraph.importers.torch.running.building import Built, Roles
 from staticgraph.importers.torch.running.overlap import Spans
 from staticgraph.importers.torch.running.results import Results
-from staticgraph.importers.torch.tape import Layout, Own, nodes_behind, symbols_in
+from staticgraph.importers.torch.tape import Layout, Own, Tape, nodes_behind, symbols_in
 from staticgraph.importers.torch.tensors import checked_dtype
 from staticgraph.ir.sizes import named
-from staticgraph.runtime.function import Function
 
 KEPT = 8  # Of the functions of one trace. Each has an arena.
 
@@ -31,11 +29,18 @@ class Runner:
     """
 
     def __init__(
-        self, trace: Trace, arguments: Sequence[Any], options: Mapping[str, Any], rebuilt: Callable[[str], None]
+        self,
+        tape: Tape,
+        inputs: Sequence[Any],
+        names: Sequence[str],
+        arguments: Sequence[Any],
+        temporaries: Collection[int],
+        build: Callable[..., Built],
+        rebuilt: Callable[[str], None],
     ) -> None:
-        self._tape = tape = trace.tape
-        self._options, self._rebuilt, self._names = options, rebuilt, trace.input_names
-        self._conditions, self._axes, inputs = trace.conditions, trace.free_axes, trace.examples
+        """``inputs`` are those of one call. The ``arguments`` among them come first, in that order."""
+        self._tape, self._names, self._axes = tape, names, tape.free_axes()
+        self._make, self._rebuilt = build, rebuilt
         self._numbers = {symbol: node for symbol, node in tape.scalars.items() if symbol in tape.structural}
         in_graph = {symbol: node for symbol, node in tape.scalars.items() if symbol not in self._numbers}
         needs = [tape.effects, list(tape.written.items()), Results(tape, ()).needs()]
@@ -52,7 +57,7 @@ class Runner:
             if not isinstance(layout := tape.inputs[place].layout, Layout)
             or symbols_in(layout.shape)
             or tape.inputs[place] in tape.moved
-            or place in trace.temporaries
+            or place in temporaries
             or (id(inputs[place]) in rank and not isinstance(inputs[place], torch.nn.Parameter))
         }
         self._moves: collections.Counter[int] = collections.Counter()
@@ -62,8 +67,8 @@ class Runner:
         self._latest: Built | None = None
 
     @property
-    def function(self) -> Function | None:
-        return None if self._latest is None else self._latest.function
+    def latest(self) -> Built | None:
+        return self._latest
 
     def __call__(self, *inputs: Any) -> list[Any]:
         built = self._latest
@@ -118,7 +123,7 @@ class Runner:
 
     def _build(self, inputs: Sequence[Any], numbers: Mapping[Any, int]) -> Built:
         def build(sizes: Mapping[Any, Any]) -> Built:
-            return Built(self._tape, inputs, self._names, self._roles(inputs), sizes, self._conditions, self._options)
+            return self._make(self._tape, inputs, self._names, self._roles(inputs), sizes)
 
         if self._names_sizes and (free := [symbol for symbol in numbers if symbol not in self._numbers]):
             labels: dict[Any, str] = {}

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from staticgraph.backends.options import CompileOptions
 from staticgraph.errors import ArgumentError
+from staticgraph.importers.torch.capture.axes import arguments_in, usual_axes
 from staticgraph.importers.torch.capture.tracing import Trace, new_entry
+from staticgraph.importers.torch.running.building import Built
 from staticgraph.importers.torch.running.runner import Runner
 from staticgraph.ir.origin import warn_user
 from staticgraph.runtime.function import Function
@@ -30,23 +31,6 @@ class _Traced(NamedTuple):
     trace: Trace
     runner: Runner
     run: Callable[..., Any]
-
-
-def _arguments_in(value: Any) -> Iterator[Any]:
-    """The tensors and numbers that a call was given, also inside a batch."""
-    if isinstance(value, torch.Tensor | int | float):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _arguments_in(item)
-    elif dataclasses.is_dataclass(value):
-        yield from _arguments_in(getattr(value, "__dict__", ()))
-
-
-def _usual_axes(x: torch.Tensor) -> set[int]:
-    """The batch and the length of a sequence. Others become free once they vary, since each makes a trace slower."""
-    usual = (0, 1) if x.ndim == 3 or not x.is_floating_point() else (0,)
-    return {axis for axis in usual if axis < x.ndim and x.shape[axis] > 1}
 
 
 class TorchStep:
@@ -72,9 +56,9 @@ class TorchStep:
     @property
     def function(self) -> Function:
         """That of the latest call, to plan, profile or export."""
-        if not self._traced or (function := self._traced[0].runner.function) is None:
+        if not self._traced or (built := self._traced[0].runner.latest) is None:
             raise ArgumentError("the step has no function yet; call it once")
-        return function
+        return built.function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_being_traced():  # One compiled function calls another.
@@ -98,10 +82,10 @@ class TorchStep:
     def _trace(self, call: Mapping[str, Any]) -> _Traced:
         if self._traced:
             self._count(self._traced[0].trace.change(call))
-        arguments = list(_arguments_in([call["args"], call["kwargs"]]))
-        batch = [x for x in arguments if isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter)]
-        trace = Trace(self._entry, call, [(x, _usual_axes(x)) for x in batch], allows_ones=not self._traced)
-        runner = Runner(trace, arguments, self._options, self._count)
+        arguments = list(arguments_in([call["args"], call["kwargs"]]))
+        trace = Trace(self._entry, call, usual_axes(arguments), allows_ones=not self._traced)
+        build = functools.partial(Built, conditions=trace.conditions, options=self._options)
+        runner = Runner(trace.tape, trace.examples, trace.input_names, arguments, trace.temporaries, build, self._count)
         return _Traced(trace, runner, trace.with_graph(runner.__call__))
 
     def _count(self, why: str) -> None:
