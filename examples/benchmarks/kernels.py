@@ -75,6 +75,7 @@ static void sg_parallel_polling(const sg_kernel *kernel, sg_task *task, sg_int c
 }
 
 static void sg_poll(const sg_kernel *kernel SG_UNUSED) {}
+static sg_int sg_run_with_threads(const sg_kernel *k, const sg_kernel *end) { return sg_run_kernels(k, end); }
 
 sg_int timed_run(const sg_kernel *kernel, const sg_kernel *end) {
     for (double *own = seconds[0]; kernel < end; kernel++, own += 3) {
