@@ -53,27 +53,36 @@ def main():
     parser.add_argument("--width", type=int, default=128, help="a multiple of 8")
     parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--context", type=int, default=128)
+    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     text = args.text.read_text("utf-8-sig") if args.text else "".join(topics.values())
-    if not 2 <= args.context < len(text):
+    if not 2 <= args.context < len(text) // 10:
         parser.error(
-            f"got a context of {args.context}, expected at least 2 and below the text's {len(text)} characters"
+            f"got a context of {args.context}, expected at least 2 and below a tenth of {len(text)} characters"
         )
     letters, ids = np.unique(list(text), return_inverse=True)
 
-    sg.seed(0)
+    sg.seed(args.seed)
     model, window = GPT(len(letters), args.width, args.layers), sg.input("window", (BATCH, args.context + 1), "int32")
     loss = F.softmax_cross_entropy(model(window[:, :-1]).reshape(-1, len(letters)), window[:, 1:].reshape(-1))
     opt = optim.AdamW(model.parameters())
     grads = optim.clip_by_global_norm(sg.grad(loss, model.parameters()), 1.0)
-    step = sg.compile([window], loss, updates=opt.apply(grads))
+    step = sg.compile([window], loss, updates=opt.apply(grads), precision=args.precision)
+    judge = sg.compile([window], loss)
 
-    rng, schedule = np.random.default_rng(0), schedules.cosine(0.004, args.steps, warmup=args.steps // 20)
+    rng, schedule = np.random.default_rng(args.seed), schedules.cosine(0.004, args.steps, warmup=args.steps // 20)
+    training, held_out = np.split(ids, [len(ids) - len(ids) // 10])
+
+    def windows(ids):
+        return ids[rng.integers(len(ids) - args.context, size=(BATCH, 1)) + np.arange(args.context + 1)]
+
     for i in range(args.steps):
         opt.lr = schedule(i)
-        nats = step(ids[rng.integers(len(ids) - args.context, size=(BATCH, 1)) + np.arange(args.context + 1)])
+        nats = step(windows(training))
         if i % 100 == 0 or i == args.steps - 1:
             print(f"step {i + 1}: loss {nats / np.log(2):.3f} bits a character", flush=True)
+    print(f"validation loss {np.mean([judge(windows(held_out)) for _ in range(40)]) / np.log(2):.3f}")
     print("".join(letters[write(model, ids[: args.context // 2], args.context, 500)]))
 
 

@@ -43,13 +43,15 @@ def augment(images, rng):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist", help="IDX folder or .npz file")
+    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=100)
     args = parser.parse_args()
     images = data.load(args.data)
     mean, deviation = float(images.x_train.mean()), float(images.x_train.std())
 
-    sg.seed(0)
+    sg.seed(args.seed)
     model = nn.Sequential(
         lambda h: (h - mean) / deviation,
         *(unit(32), pool, Residual(32)),
@@ -62,12 +64,12 @@ def main():
     scores = model(x, train=True)
     loss = 0.9 * F.softmax_cross_entropy(scores, t) - 0.1 * F.mean(F.log_softmax(scores))  # Smoothed labels.
     opt = optim.SGD(model.parameters(), lr=0, momentum=0.9, weight_decay=5e-4, nesterov=True)
-    step = sg.compile([x, t], loss, updates=opt.minimize(loss))
+    step = sg.compile([x, t], loss, updates=opt.minimize(loss), precision=args.precision)
     predict = sg.compile([x], F.argmax(model(x), axis=1))
 
     steps = len(images.x_train) // args.batch_size
     schedule = schedules.one_cycle(0.1, args.epochs * steps, rise=0.2)
-    rng, started = np.random.default_rng(0), time.perf_counter()
+    rng, started = np.random.default_rng(args.seed), time.perf_counter()
     for epoch in range(args.epochs):
         losses = []
         for xs, ts in data.batches(images.x_train, images.y_train, size=args.batch_size, seed=rng, drop_last=True):

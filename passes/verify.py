@@ -199,13 +199,13 @@ class _Memory:
             return []
         _check_bounds(node, access)
         buffer, lost = access.buffer, list[_Contents]()
-        contents = self.contents.get(buffer)
-        if contents is None or contents.filled + node.nbytes > buffer.nbytes:
+        contents, nbytes = self.contents.get(buffer), node.count * access.dtype.itemsize
+        if contents is None or contents.filled + nbytes > buffer.nbytes:
             contents, lost = self.claim(buffer, hoisted)
-        if node.nbytes == buffer.nbytes and not _is_dense(access):
+        if nbytes == buffer.nbytes and not _is_dense(access):
             raise PlanError(f"elements of {node!r} overlap each other")
         contents.values[node] = access
-        contents.filled += node.nbytes
+        contents.filled += nbytes
         return lost
 
     def read(self, node: Tensor, access: Access, reader: str) -> None:
@@ -236,7 +236,7 @@ def _locate(node: Tensor, values: dict[Tensor, Access]) -> Access | None:
         restrided = None if access is None else op.restride(access.shape, access.strides)
         if access is None or restrided is None:
             return None
-        access = Access(access.buffer, view.dtype, view.dims, restrided[0], access.offset + restrided[1])
+        access = Access(access.buffer, access.dtype, view.dims, restrided[0], access.offset + restrided[1])
     return access
 
 

@@ -16,6 +16,7 @@ BENCHMARKS = {
     "against": ("training", "Training steps of this checkout beside those of another"),
     "plans": ("ratios", "The planned memory of the training steps"),
     "ratios": ("ratios", "Threads, batch sizes, memory limits and other pairs of ways to run one step"),
+    "precision": ("ratios", "The time and the arena of each training step in bfloat16, beside float32"),
     "winograd": ("ratios", "The rounding error of convolutions, with Winograd's algorithm and without"),
     "products": ("kernels", "Matrix products, as a share of the processor's peak"),
     "cores": ("kernels", "An estimate for more cores than the machine has"),

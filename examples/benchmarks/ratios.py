@@ -1,6 +1,7 @@
 """staticgraph against itself: two ways to run one step, which take turns in one process."""
 
 import dataclasses
+import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,7 +11,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 
 from .engines.on_staticgraph import StaticGraph, Trained
-from .harness import alternate, chosen
+from .harness import alternate, chosen, take_turns, timed
 from .workloads import WORKLOADS, select
 
 
@@ -28,6 +29,22 @@ def plans(*names):
 
 def step_of(work, **options):
     return partial(StaticGraph().function(work, **options), *work.batch())
+
+
+def precision(*names, seconds=3.0):
+    """Each workload with precision="bfloat16" beside float32, in turns of single steps."""
+    for name, work in select(names).items():
+        steps = step_of(work, precision="bfloat16"), step_of(work)
+        np.testing.assert_allclose(*(step() for step in steps), rtol=0.02)
+        turns = take_turns([partial(timed, step) for step in steps], math.ceil(seconds / 2 / timed(steps[1])), 0)
+        narrow, wide = (step.func.plan() for step in steps)
+        yield {
+            "workload": name,
+            "time / float32's": f"{np.median(np.divide(*turns)):.3f}",
+            "arena, MB": f"{narrow.arena_bytes / 1e6:.1f}",
+            "arena / float32's": f"{narrow.arena_bytes / wide.arena_bytes:.2f}",
+            "products in bfloat16": sum(kernel.precision == "bfloat16" for kernel in narrow.kernels),
+        }
 
 
 def peak_of(step):

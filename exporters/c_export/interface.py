@@ -8,12 +8,18 @@ from typing import NamedTuple
 
 from staticgraph.exporters.c_export.planning import Export
 from staticgraph.exporters.c_export.text import fill
-from staticgraph.ir.dtypes import FLOAT16, DType, is_float
+from staticgraph.ir.dtypes import HALVES, DType, is_float
 from staticgraph.ir.sizes import evaluate
 from staticgraph.ir.tensor import Tensor
 from staticgraph.runtime.step import Step
 
-FLOAT_TYPES = {"float16": "uint16_t", "float32": "float", "float64": "double", "bool": "uint8_t"}
+FLOAT_TYPES = {
+    "float16": "uint16_t",
+    "bfloat16": "uint16_t",
+    "float32": "float",
+    "float64": "double",
+    "bool": "uint8_t",
+}
 
 
 class Argument(NamedTuple):
@@ -130,14 +136,14 @@ class Interface:
         for place, a in enumerate(self.inputs):
             read = f"fread({a.name}, sizeof *{a.name}, {self._count(a)}, files[{place}])"
             lines.append(f"if (argc > 1 && {read} != {self._count(a)}) break;")
-            if is_float(a.dtype) and a.dtype != FLOAT16:
+            if is_float(a.dtype) and a.dtype not in HALVES:
                 noise = f"{a.name}[i] = rand() / (RAND_MAX + 1.0);"
                 lines.append(f"for (long i = 0; argc <= 1 && i < {self._count(a)}; i++) {noise}")
         sizes = [str(size) for size, own in zip(self.export.largest, self.sizes, strict=True) if own.is_free]
         call = f"{self.name}_step({', '.join(sizes + [a.name for a in every])})"
         lines += [f'if ({call}) return fail("an index or a label is out of range", "");', 'printf("step %ld", step);']
         for a in self.outputs:
-            lines.append(f'printf("  {a.name}{" (bits)" * (a.dtype == FLOAT16)}");')
+            lines.append(f'printf("  {a.name}{" (bits)" * (a.dtype in HALVES)}");')
             lines.append(f'for (long i = 0; i < {min(a.elements, 10)}; i++) printf(" %.9g", (double){a.name}[i]);')
         body = "\n".join(f"        {line}" for line in lines)
         loads = not self.export.processor.is_portable

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from staticgraph.backends.native.attention import BlockedAttention
 from staticgraph.backends.native.backend import host_cpu
+from staticgraph.backends.native.microkernels import FAST_BFLOAT16
 from staticgraph.backends.native.target import NativeTarget
 from staticgraph.errors import ArgumentError, MemoryLimitError, ShapeError
 from staticgraph.exporters.c_export.footprint import Footprint, constants_of
@@ -62,7 +63,8 @@ class _Planner(Planner):
         step, portable = function.step, processor.is_portable
         threads = function.threads if processor.has_threads else 1
         options = replace(function.options, threads=threads, memory_limit=limit)
-        self.native = (FlashTarget if portable else NativeTarget)(options, processor.cpu or host_cpu())
+        cpu = processor.cpu or host_cpu().without(FAST_BFLOAT16)  # The program's check of its processor lacks that.
+        self.native = (FlashTarget if portable else NativeTarget)(options, cpu)
         frozen = step.frozen if portable else {}
         self.saved = SavedState(step, frozen)
         if frozen:

@@ -14,7 +14,7 @@ from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.idioms import IDIOMS
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
 from staticgraph.functions.special import erfc
-from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
+from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64
 from staticgraph.ir.sizes import Dim, Shape, larger
 from staticgraph.ir.tensor import Op, Tensor
 from staticgraph.ops.broadcast import Broadcast, full
@@ -135,7 +135,7 @@ def _elementwise(onnx: Translator, node: Tensor, op: Elementwise, *xs: Tensor) -
         return idiom
     if function not in FUNCTIONS:
         raise ArgumentError(f"export_onnx: standard ONNX has no form of {function!r} ({node.origin})")
-    if function == "sigmoid" and dtype != FLOAT16 and node not in onnx.before_products:
+    if function == "sigmoid" and dtype not in HALVES and node not in onnx.before_products:
         return _small_sigmoid(onnx, onnx.value(xs[0]))
     form = FUNCTIONS[function]
     if isinstance(form, InTensors):

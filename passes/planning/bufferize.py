@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from staticgraph.ir.dtypes import BFLOAT16, DType
 from staticgraph.ir.extents import maximum, varies
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.origin import inheriting
@@ -20,24 +21,28 @@ from staticgraph.ops.leaves import Input
 from staticgraph.ops.planned_loop import loop_of, partition_memories
 from staticgraph.passes.planning.groups import Group
 from staticgraph.passes.planning.layout import Places, in_state
+from staticgraph.passes.planning.narrow import narrow_values
 
 
 class _Buffers:
     """Gives each base its own buffer when it is first named."""
 
-    def __init__(self, places: Places) -> None:
-        self.places = places
+    def __init__(self, places: Places, narrow: Collection[Tensor]) -> None:
+        self.places, self.narrow = places, narrow
         self.of_base: dict[Tensor, Buffer] = {}
+
+    def dtype(self, base: Tensor) -> DType:
+        return BFLOAT16 if base in self.narrow else base.dtype
 
     def buffer(self, base: Tensor) -> Buffer:
         if base not in self.of_base:
             outside_arena = base.op.kind is Kind.LEAF and not isinstance(base.op, Input)
-            self.of_base[base] = Buffer(base.nbytes, base if outside_arena else None)
+            self.of_base[base] = Buffer(base.count * self.dtype(base).itemsize, base if outside_arena else None)
         return self.of_base[base]
 
     def access(self, node: Tensor) -> Access:
         base, strides, offset = self.places[node]
-        return Access(self.buffer(base), node.dtype, node.dims, strides, offset)
+        return Access(self.buffer(base), self.dtype(base), node.dims, strides, offset)
 
     def kernel(self, group: Group) -> Kernel:
         reads = {x: self.access(x) for x, _ in group.operands()}
@@ -112,7 +117,7 @@ def bufferize(
     setup: Sequence[Group], step: Sequence[Group], graph: StepGraph, places: Places, target: Target, in_place: bool
 ) -> Program:
     """Without ``in_place``, every value has its own buffer, and state changes only in the last kernels."""
-    buffers, groups = _Buffers(places), [*setup, *step]
+    buffers, groups = _Buffers(places, narrow_values(step, graph, places, target)), [*setup, *step]
     kernels = [buffers.kernel(group) for group in groups]
     outputs = [(node, buffers.access(node)) for node in graph.results]
     inputs = {base: buffers.access(base) for base in list(buffers.of_base) if isinstance(base.op, Input)}
@@ -139,6 +144,7 @@ def bufferize(
     for kernel in kernels:
         kernel.reads = {x: choices.final(read) for x, read in kernel.reads.items()}
         kernel.writes = {x: choices.final(write) for x, write in kernel.writes.items()}
+        kernel.precision = target.precision(kernel)
         loop = loop_of(kernel)
         nbytes = target.workspace_bytes(kernel) if loop is None else partition_memories(kernel, loop)[-1].end
         if varies(nbytes) or nbytes:

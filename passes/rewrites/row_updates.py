@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 
-from staticgraph.ir.dtypes import INT64
+from staticgraph.ir.dtypes import INT64, is_float
 from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.tensor import Kind, Tensor
@@ -106,7 +106,7 @@ def update_rows(graph: StepGraph) -> StepGraph:
         if is_function(value, "add", "subtract", "where"):
             old, change = value.inputs[::-2] if is_function(value, "where") else value.inputs
             old, change = (change, old) if is_function(value, "add") and old in sparse else (old, change)
-            widened = isinstance(old.op, Cast) and old.dtype.itemsize > state.dtype.itemsize and old.dtype.kind == "f"
+            widened = isinstance(old.op, Cast) and old.dtype.itemsize > state.dtype.itemsize and is_float(old.dtype)
             if (old.inputs[0] if widened else old) is state:
                 return sparse.get(change)
         return None

@@ -14,6 +14,8 @@ import numpy as np
 from staticgraph.cores import thread_count
 from staticgraph.errors import ArgumentError
 
+PRECISIONS = ("float32", "bfloat16")
+
 
 def _is_on(variable: str, usually: bool) -> bool:
     setting = os.environ.get(variable, "").strip().lower()
@@ -30,6 +32,7 @@ class CompileOptions:
     optimize: bool = True
     check_numerics: bool = False
     winograd: bool = field(default_factory=functools.partial(_is_on, "STATICGRAPH_WINOGRAD", usually=True))
+    precision: str = "float32"  # The lowest that products may use.
     tf32: bool = field(default_factory=functools.partial(_is_on, "STATICGRAPH_TF32", usually=False))
 
     @classmethod
@@ -44,6 +47,8 @@ class CompileOptions:
                 if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
                     raise ArgumentError(f"{where}: got {name}={value!r}, expected True, False or None")
                 chosen[name] = bool(value)
+        if chosen.get("precision", "float32") not in PRECISIONS:
+            raise ArgumentError(f"{where}: got precision={chosen['precision']!r}, expected one of {PRECISIONS}")
         if "threads" in chosen:
             chosen["threads"] = thread_count(chosen["threads"])
         if (limit := chosen.get("memory_limit")) is not None:

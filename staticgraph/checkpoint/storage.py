@@ -9,13 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
 from staticgraph.checkpoint.container import SIGNATURE
 from staticgraph.errors import DTypeError, FormatError
 from staticgraph.files.writing import PathLike, accessing
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import BFLOAT16, Array
 
 VERSION = 2
 OWN = "staticgraph."
@@ -25,6 +26,9 @@ OWN_KEYS = {None: set(), "1": {AUXILIARY_KEY}, "2": {AUXILIARY_KEY, CHECKSUM_KEY
 BLANK_CHECKSUM = "00000000"  # Stands in for the checksum while that is computed.
 LENGTH_BYTES = 8  # Before the header, which is padded to a multiple of as many.
 MOST_HEADER_BYTES = 100_000_000  # safetensors reads no longer one.
+# The library's own reader for NumPy lacks bfloat16.
+DTYPES: dict[str, Any] = {"BF16": BFLOAT16, "BOOL": "?", "C64": "<c8", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+DTYPES |= {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
 
 
 class Service(NamedTuple):
@@ -110,6 +114,10 @@ def _why_unreadable(header: Mapping[str, Any], values: memoryview) -> str | None
     return None
 
 
+def _array(dtype: str, shape: list[int], data: bytearray) -> Array:
+    return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
+
+
 def read(path: PathLike) -> Checkpoint:
     """The arrays and the metadata of a checkpoint, without a function or a module to load them into.
 
@@ -120,7 +128,8 @@ def read(path: PathLike) -> Checkpoint:
     if data.startswith(SIGNATURE):
         raise FormatError(f"{file} holds a whole function, not only state; read it with sg.load")
     try:
-        arrays = {_unescaped(name): array for name, array in safetensors.numpy.load(data).items()}
+        entries = safetensors.deserialize(data)  # type: ignore[no-untyped-call, unused-ignore]
+        arrays = {_unescaped(name): _array(**entry) for name, entry in entries}
         header, values = split(data)
         if (problem := _why_unreadable(header, values)) is None:
             stored = header.get("__metadata__") or {}

@@ -46,7 +46,9 @@ def _training_step(model: Any, scores: Tensor, sizes: Mapping[str, Any], args: a
     loss = F.softmax_cross_entropy(logits, labels)
     updates = optim.SGD(trained, args.lr or USUAL_RATE).minimize(loss)
     outputs = {"loss": loss, "scores": scores}
-    return sg.compile([*inputs, labels], outputs, updates=updates, backend="numpy", threads=args.threads)
+    return sg.compile(
+        [*inputs, labels], outputs, updates=updates, backend="numpy", threads=args.threads, precision=args.precision
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -59,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     model = import_model(args.model)
     with naming(args.model):
         outputs = model(*model.inputs)
-        function = sg.compile(model.inputs, outputs, backend="numpy", threads=args.threads)
+        function = sg.compile(model.inputs, outputs, backend="numpy", threads=args.threads, precision=args.precision)
         sizes = bound_sizes(function, args.size)
         if args.train:
             function = _training_step(model, outputs[0] if isinstance(outputs, tuple) else outputs, sizes, args)

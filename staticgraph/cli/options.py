@@ -10,7 +10,7 @@ from pathlib import Path
 
 import staticgraph as sg
 from staticgraph.cli import export, info, plan, predict, train
-from staticgraph.cli.limits import BACKENDS, LARGEST_SIDE, PROCESSORS, RESAMPLINGS
+from staticgraph.cli.limits import BACKENDS, LARGEST_SIDE, PRECISIONS, PROCESSORS, RESAMPLINGS
 from staticgraph.cli.models import BUILT_IN
 from staticgraph.cli.record import AUGMENTATIONS, CHANNELS, SCALINGS, USUAL
 
@@ -112,6 +112,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--channels", choices=CHANNELS, help="where the data's channel axis is (default: by its shape)")
     add("--scaling", choices=SCALINGS, help="of the raw values (default: standard, or what suits an ONNX model)")
     add("--backend", choices=BACKENDS, help="default: STATICGRAPH_BACKEND, else native")
+    add("--precision", choices=PRECISIONS, help="the lowest that products may use (default: float32)")
     add("--out", type=_path, default="runs/latest", metavar="DIR", help="where the files go (default: %(default)s)")
     add("--resume", action="store_true", help="continue the run in --out, with its settings")
     add("--json", action="store_true", help="end with the results as one line of JSON")
@@ -132,6 +133,7 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     add("--resampling", choices=RESAMPLINGS, help="how pictures are resized (default: bilinear)")
     add("--image-size", type=_image_size, metavar="N|HxW", help="for a model that takes any size")
     add("--backend", choices=BACKENDS, help="default: STATICGRAPH_BACKEND, else native")
+    add("--precision", choices=PRECISIONS, help="the lowest that products may use (default: float32)")
     parser.set_defaults(run=predict.run)
 
 
@@ -142,6 +144,7 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--size", type=_size, action="append", default=[], metavar="NAME=N", help="binds a named size (default: 1)")
     add("--html", type=_path, metavar="FILE", help="also write pictures of the memory and the graph")
     add("--backend", choices=BACKENDS, help="default: STATICGRAPH_BACKEND, else native")
+    add("--precision", choices=PRECISIONS, help="the lowest that products may use (default: float32)")
     parser.set_defaults(run=plan.run)
 
 
@@ -154,6 +157,7 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     add("--size", type=_bounds, action="append", default=[], metavar="NAME=N", help="or NAME=LOW:HIGH (default: 1)")
     add("--memory-limit", type=_count, metavar="BYTES", help="for portable C, the most RAM")
     add("--threads", type=_count, metavar="N", help="default: this machine's for the host, else 1")
+    add("--precision", choices=PRECISIONS, help="the lowest that products may use (default: float32)")
     add("--train", action="store_true", help="export a classifier's training step, with SGD")
     add("--freeze", action="store_true", help="train only the last layer")
     add("--lr", type=_rate, metavar="RATE", help=f"the learning rate (default: {export.USUAL_RATE})")

@@ -38,9 +38,9 @@ def run(args: argparse.Namespace) -> int:
                 raise ArgumentError("there is nothing to train; expected float weights and a float output")
             loss = functools.reduce(F.add, (F.cast(F.mean(y * y), "float32") for y in floats))
             updates = optim.Adam(model.parameters()).minimize(loss)
-            function = sg.compile(model.inputs, loss, updates=updates, backend=args.backend)
+            function = sg.compile(model.inputs, loss, updates=updates, backend=args.backend, precision=args.precision)
         else:
-            function = sg.compile(model.inputs, outputs, backend=args.backend)
+            function = sg.compile(model.inputs, outputs, backend=args.backend, precision=args.precision)
         plan = function.plan(**bound_sizes(function, args.size))
     if args.html is not None:
         write_text(args.html, page(f"Plan of {args.model.name}", plan.to_html()), "plan")

@@ -8,6 +8,7 @@ import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -55,15 +56,13 @@ def _probabilities(scores: Array, already: bool) -> Array:
 class _Predictor:
     """Every batch has one size, so the model is compiled once."""
 
-    def __init__(
-        self, model: Imported, shape: Shape, size: int, ends: tuple[Array, Array], backend: str | None
-    ) -> None:
+    def __init__(self, model: Imported, shape: Shape, size: int, ends: tuple[Array, Array], **options: Any) -> None:
         x = sg.input("x", (size, *shape))
         scores = model(x)
         self.classes = scores.dims[1]
         if self.classes < 2:
             raise FormatError("the model returns one score, expected one for each class")
-        self.function, self.description = sg.compile([x], scores, backend=backend), model.description
+        self.function, self.description = sg.compile([x], scores, **options), model.description
         self.batch = np.zeros((size, *shape), np.float32)
         self.black, self.white = ends
 
@@ -93,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     # Another program's model was not trained on JPEG files that were decoded at a fraction of their size.
     resampling = args.resampling or ("bilinear" if model.description is None else None)
     with naming(args.model):
-        predict = _Predictor(model, shape, size, ends, args.backend)
+        predict = _Predictor(model, shape, size, ends, backend=args.backend, precision=args.precision)
     names = _class_names(args, model, predict.classes)
     results = data.read_pictures(files, shape, resampling=resampling, crop=args.crop, return_errors=True)
     with contextlib.closing(results):

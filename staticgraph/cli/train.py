@@ -154,7 +154,7 @@ def _prepare(args: argparse.Namespace, earlier: Record | None, settings: Setting
     )
     record.settings = settings = dataclasses.replace(record.settings, scaling=classifier.scaling)
     record.new_last_layer = isinstance(classifier.network, WithNewLayer)
-    trainer = Trainer(classifier, data, record, args.backend)
+    trainer = Trainer(classifier, data, record, backend=args.backend, precision=args.precision)
     scored = record.testing if data.x_val is None else record.validating
     if not len(scored) == record.epochs_done == record.step // trainer.steps_in_epoch:
         raise damaged(checkpoint, f"{record.step} steps in batches of {settings.batch_size} do not match its epochs")

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from tqdm import tqdm
@@ -62,7 +62,7 @@ def _assign(targets: dict[str, Variable], sources: dict[str, Variable]) -> None:
 class Trainer:
     """Every batch has one size, in training and in testing, so each function is compiled once."""
 
-    def __init__(self, classifier: Classifier, data: Dataset, record: Record, backend: str | None) -> None:
+    def __init__(self, classifier: Classifier, data: Dataset, record: Record, **options: Any) -> None:
         self.classifier, self.data, self.record, self.settings = classifier, data, record, record.settings
         self.steps_in_epoch = len(data.x_train) // self.settings.batch_size
         self.rows = distributed.shard(self.settings.batch_size)
@@ -80,11 +80,11 @@ class Trainer:
         groups = [{"params": [each], "lr": min(lr, limits.get(each, lr))} for each in params]
         self.optimizer = optim.Adam(groups if limits else params, lr)  # The groups' rates follow lr in proportion.
         *grads, news = distributed.all_reduce([*sg.grad(loss, params), F.stack([loss, accuracy, stop])], op="sum")
-        self.step = sg.compile([x, t, stop], news, updates=self.optimizer.apply(grads), backend=backend)
-        self.model = sg.compile([x], {"scores": classifier.scores(x)}, backend=backend)
+        self.step = sg.compile([x, t, stop], news, updates=self.optimizer.apply(grads), **options)
+        self.model = sg.compile([x], {"scores": classifier.scores(x)}, **options)
         logits = classifier.logits(x)
         outputs = F.softmax_cross_entropy(logits, t, reduce="no"), F.argmax(logits, 1), F.max(F.softmax(logits), 1)
-        self.judge = sg.compile([x, t], outputs, backend=backend)
+        self.judge = sg.compile([x, t], outputs, **options)
         # A copy of what training changes in the model keeps its values of the best epoch.
         in_model = set() if data.x_val is None else set(self.model.state.values())
         self.changing = {

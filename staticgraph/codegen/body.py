@@ -73,7 +73,7 @@ class Body:
     def value(self, node: Tensor) -> str:
         if node not in self.values:
             access = self.reads[node]
-            text = loaded(node.dtype, self.element(access, access.strides))
+            text = loaded(access.dtype, self.element(access, access.strides))
             self.define(node, text, None if any(access.strides) else self._uniform)
         return self.values[node]
 
@@ -121,7 +121,12 @@ class Body:
                 self.store(node, access)
 
     def store(self, node: Tensor, access: Access) -> None:
-        self._stores.append(f"{self.target(access)} = {stored(node.dtype, self.value(node))};")
+        value = (
+            stored(node.dtype, self.value(node))
+            if access.dtype == node.dtype
+            else f"sg_keep_bfloat({self.value(node)})"
+        )
+        self._stores.append(f"{self.target(access)} = {value};")
 
     def target(self, access: Access) -> str:
         self._written.add(access)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from staticgraph.errors import BackendError
-from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64, TRAITS, DType, is_float, kind_of
+from staticgraph.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, HALVES, INT64, TRAITS, DType, is_float, kind_of
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Reduction
@@ -70,28 +70,35 @@ FUNCTIONS = {
 }
 
 
+HALF_NAMES = {FLOAT16: "half", BFLOAT16: "bfloat"}
+
+
 def stored_type(dtype: DType) -> str:
     return TRAITS[dtype].c_type
 
 
 def value_type(dtype: DType) -> str:
-    """float16 is computed in float32 and rounded after each operator, as NumPy does."""
+    """Floats of 16 bits are computed in float32 and rounded after each operator, as NumPy does."""
     return "sg_i32" if dtype == BOOL else stored_type(TRAITS[dtype].accumulator)
 
 
 def loaded(dtype: DType, place: str) -> str:
-    return f"sg_from_half({place})" if dtype == FLOAT16 else f"({place} != 0)" if dtype == BOOL else place
+    return f"sg_from_{HALF_NAMES[dtype]}({place})" if dtype in HALVES else f"({place} != 0)" if dtype == BOOL else place
 
 
 def stored(dtype: DType, value: str) -> str:
-    return f"sg_to_half({value})" if dtype == FLOAT16 else value
+    return f"sg_to_{HALF_NAMES[dtype]}({value})" if dtype in HALVES else value
+
+
+def rounded(dtype: DType, value: str) -> str:
+    return f"sg_round_{HALF_NAMES[dtype]}({value})" if dtype in HALVES else value
 
 
 def converted(value: str, source: DType, target: DType) -> str:
     if target == BOOL:
         return f"{value} != 0"
-    if target == FLOAT16:
-        return f"sg_round_half({value if source == FLOAT32 else f'sg_narrow_to_odd((double){value})'})"
+    if target in HALVES:
+        return rounded(target, value if source == FLOAT32 else f"sg_narrow_to_odd((double){value})")
     if is_float(source) and not is_float(target):
         return f"({value_type(target)})sg_truncate_{'i64' if target == INT64 else 'i32'}({value})"
     return f"({value_type(target)}){value}"
@@ -107,7 +114,7 @@ def apply(function: str, dtype: DType, operands: Sequence[str]) -> str:
         return f"({value_type(dtype)})({formula.signed.format(*operands, u=unsigned)})"
     narrow = TRAITS[dtype].accumulator == FLOAT32
     text = (formula.float32 if narrow and formula.float32 is not None else formula.text).format(*operands)
-    return f"sg_round_half({text})" if dtype == FLOAT16 and not formula.exact else text
+    return text if formula.exact else rounded(dtype, text)
 
 
 def horner(coefficients: Sequence[float], dtype: DType, x: str) -> str:

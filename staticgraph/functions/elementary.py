@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from staticgraph.functions.checks import Operand, widened
+from staticgraph.ir.dtypes import finfo
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, common_shape
 from staticgraph.ops.elementwise import apply, where
@@ -139,7 +138,7 @@ def log10(x: Operand) -> Tensor:
 def _logarithm(x: Tensor, base: int) -> Tensor:
     """What is within rounding of a whole number is that number, so that ``floor(log2(8))`` is 3."""
     y = apply("log", x) * (1 / math.log(base))
-    value = where(abs(y - rint(y)) <= abs(y) * float(np.finfo(x.dtype).eps), rint(y), y)
+    value = where(abs(y - rint(y)) <= abs(y) * float(finfo(x.dtype).eps), rint(y), y)
     return WithGradient(f"log{base}", lambda gy, y, x: gy / (x * math.log(base)))(value, x)
 
 
@@ -226,7 +225,7 @@ def arccos(x: Operand) -> Tensor:
 
 def _half_size(x: Tensor) -> Tensor:
     """Half, since ``exp(x)`` overflows before ``cosh(x)`` does."""
-    return apply("minimum", abs(x), math.log(np.finfo(x.dtype).max) + 2) * 0.5
+    return apply("minimum", abs(x), math.log(finfo(x.dtype).max) + 2) * 0.5
 
 
 def sinh(x: Operand) -> Tensor:

@@ -15,6 +15,7 @@ from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import apply, same_dtype, where
 from staticgraph.ops.leaves import positions
+from staticgraph.ops.precision import in_full_precision
 from staticgraph.ops.shaping import move_axis, reshape, resized
 from staticgraph.ops.slicing import pad
 
@@ -92,6 +93,7 @@ def _parts(name: str, x: Sequence[Operand]) -> tuple[_Complex, DType]:
     return _Complex(widen(real), widen(expect(imag, real.shape, f"{name}: the imaginary part"))), real.dtype
 
 
+@in_full_precision
 def fft(x: Sequence[Operand]) -> tuple[Tensor, Tensor]:
     """The Fourier transform along the last axis, of and as the pair ``(real, imaginary)``.
 
@@ -105,6 +107,7 @@ def fft(x: Sequence[Operand]) -> tuple[Tensor, Tensor]:
     return cast(real, dtype), cast(imag, dtype)
 
 
+@in_full_precision
 def ifft(x: Sequence[Operand]) -> tuple[Tensor, Tensor]:
     """The inverse of ``fft``.
 

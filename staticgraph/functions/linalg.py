@@ -18,6 +18,7 @@ from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.formulas import WithGradient
 from staticgraph.ops.indexing import take, take_each
 from staticgraph.ops.leaves import positions
+from staticgraph.ops.precision import in_full_precision
 from staticgraph.ops.shaping import move_axis
 from staticgraph.ops.slicing import Concat
 
@@ -64,6 +65,7 @@ def _eliminated(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return reduced, pivots, order
 
 
+@in_full_precision
 def det(a: Operand) -> Tensor:
     """The determinant of each matrix of ``(..., n, n)``, as ``(...)``. A singular one has a gradient of NaN.
 
@@ -74,6 +76,7 @@ def det(a: Operand) -> Tensor:
     return widened("det", lambda a: rule(reduction.prod(_eliminated(a)[1][..., 0, 0], 0), a), _square("det", a))
 
 
+@in_full_precision
 def inv(a: Operand) -> Tensor:
     """The inverse of each matrix of ``(..., n, n)``. That of a singular one is NaN.
 
@@ -116,6 +119,7 @@ def _cholesky_gradient(gy: Tensor, y: Tensor, a: Tensor) -> Tensor:
     return (half + _turned(half)) * 0.5
 
 
+@in_full_precision
 def cholesky(a: Operand) -> Tensor:
     """The lower triangle L with ``L @ L.T = a``, for symmetric ``(..., n, n)``. NaN unless a is positive definite.
 

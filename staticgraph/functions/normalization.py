@@ -19,6 +19,7 @@ from staticgraph.ops.einsum import einsum
 from staticgraph.ops.elementwise import apply, same_dtype
 from staticgraph.ops.leaves import State
 from staticgraph.ops.normalization import FixedNormalization, Normalization
+from staticgraph.ops.precision import in_full_precision
 from staticgraph.ops.reductions import BatchMean, Mean, Variance, extent
 from staticgraph.ops.shaping import Ints, reshape, resized
 from staticgraph.ops.slicing import narrow, pad
@@ -303,6 +304,7 @@ def _projected(x: Tensor, centred: Tensor, projection: Tensor) -> Tensor:
     return cast(reshape(einsum(projection, "gij", centred, "ngjp", "ngip"), x.shape), x.dtype)
 
 
+@in_full_precision
 def decorrelated_batch_normalization(
     x: Operand,
     *,

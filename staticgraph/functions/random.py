@@ -14,7 +14,7 @@ from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.functions import reduction
 from staticgraph.functions.checks import Operand, floats, integers, one_axis
 from staticgraph.functions.special import erfcinv
-from staticgraph.ir.dtypes import FLOAT64, INT64, TRAITS, DType, as_dtype, is_float
+from staticgraph.ir.dtypes import FLOAT64, INT64, TRAITS, DType, as_dtype, finfo, is_float
 from staticgraph.ir.sizes import Shape, as_shape
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast
@@ -29,13 +29,13 @@ __all__ = ["bernoulli", "categorical", "gumbel", "normal", "permutation", "randi
 
 def _request(name: str, shape: Any, dtype: Any) -> tuple[Shape, DType]:
     if not is_float(chosen := as_dtype(dtype, name)):
-        raise DTypeError(f"random.{name}: got dtype {chosen}, expected float16, float32 or float64")
+        raise DTypeError(f"random.{name}: got dtype {chosen}, expected float16, bfloat16, float32 or float64")
     return as_shape(shape, f"random.{name}"), chosen
 
 
 def _unit(shape: Shape, dtype: DType) -> Tensor:
     """Evenly spaced values from 0 up to 1, as close as the dtype has them just below 1."""
-    digits = np.finfo(dtype).nmant + 1
+    digits = int(finfo(dtype).nmant) + 1
     steps = cast(random_bits(shape), FLOAT64) + 2.0**31
     if digits > 32:
         return (

@@ -29,6 +29,7 @@ from staticgraph.ops.einsum import einsum
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.indexing import CheckIndex, Take, take_each
 from staticgraph.ops.leaves import positions
+from staticgraph.ops.precision import in_full_precision
 
 __all__ = ["roi_average_align_2d", "roi_average_pooling_2d", "roi_max_align_2d", "roi_max_pooling_2d", "roi_pooling_2d"]
 
@@ -129,6 +130,7 @@ def _pooled(
     return cast(scan(one, None, (cast(boxes, FLOAT64) * number(name, "spatial_scale", scale), index))[1], x.dtype)
 
 
+@in_full_precision
 def roi_average_pooling_2d(
     x: Operand, rois: Operand, roi_indices: Operand, outsize: PerAxis, spatial_scale: float
 ) -> Tensor:
@@ -169,6 +171,7 @@ def roi_pooling_2d(x: Operand, rois: Operand, outh: int, outw: int, spatial_scal
     )
 
 
+@in_full_precision
 def roi_average_align_2d(
     x: Operand, rois: Operand, roi_indices: Operand, outsize: PerAxis, spatial_scale: float, sampling_ratio: Any = None
 ) -> Tensor:
@@ -183,6 +186,7 @@ def roi_average_align_2d(
     return _pooled(name, x, rois, roi_indices, outsize, spatial_scale, _aligned_samples(name, sampling_ratio), _average)
 
 
+@in_full_precision
 def roi_max_align_2d(
     x: Operand, rois: Operand, roi_indices: Operand, outsize: PerAxis, spatial_scale: float, sampling_ratio: Any = None
 ) -> Tensor:

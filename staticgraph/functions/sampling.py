@@ -24,6 +24,7 @@ from staticgraph.ops.einsum import einsum
 from staticgraph.ops.elementwise import apply, where
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import positions
+from staticgraph.ops.precision import in_full_precision
 from staticgraph.ops.shaping import move_axis, reshape
 from staticgraph.ops.slicing import Concat
 
@@ -155,6 +156,7 @@ def _from_minus_one_to_one(shape: Shape, axis: int, dtype: DType) -> Tensor:
     return broadcast(cast(positions(shape, axis, FLOAT64) * 2 / larger(shape[axis] - 1, 1) - 1, dtype), shape)
 
 
+@in_full_precision
 def spatial_transformer_grid(theta: Operand, output_shape: Any) -> Tensor:
     """The grid ``(n, 2, h, w)`` of the affine maps ``(n, 2, 3)``, for ``spatial_transformer_sampler``.
 

@@ -12,7 +12,7 @@ from numpy.polynomial import Polynomial
 
 from staticgraph.errors import ArgumentError
 from staticgraph.functions.checks import Operand, floats, integers, widened
-from staticgraph.ir.dtypes import FLOAT64
+from staticgraph.ir.dtypes import FLOAT64, finfo
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import sum_over
 from staticgraph.ops.cast import cast, widen
@@ -131,7 +131,7 @@ def erfinv(x: Operand) -> Tensor:
     [-0.477, inf]
     """
     rule = WithGradient("erfinv", lambda gy, y, x: gy * (apply("exp", y * y) / ERF_SLOPE))
-    return widened("erfinv", lambda x: rule(_inverse_erf(x, (1 - x) * (1 + x), float(np.finfo(x.dtype).eps)), x), x)
+    return widened("erfinv", lambda x: rule(_inverse_erf(x, (1 - x) * (1 + x), float(finfo(x.dtype).eps)), x), x)
 
 
 def erfcinv(x: Operand) -> Tensor:
@@ -141,7 +141,7 @@ def erfcinv(x: Operand) -> Tensor:
     [6.602]
     """
     rule = WithGradient("erfcinv", lambda gy, y, x: gy * (apply("exp", y * y) / -ERF_SLOPE))
-    return widened("erfcinv", lambda x: rule(_inverse_erf(1 - x, x * (2 - x), float(np.finfo(x.dtype).tiny)), x), x)
+    return widened("erfcinv", lambda x: rule(_inverse_erf(1 - x, x * (2 - x), float(finfo(x.dtype).tiny)), x), x)
 
 
 def ndtri(x: Operand) -> Tensor:

@@ -1,8 +1,10 @@
 """The element types of tensors."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +14,7 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 FLOAT16: DType = np.dtype("float16")
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 INT32: DType = np.dtype("int32")
@@ -30,6 +33,7 @@ class Traits(NamedTuple):
 
 TRAITS = {
     FLOAT16: Traits("f", FLOAT32, FLOAT64, "sg_u16"),
+    BFLOAT16: Traits("f", FLOAT32, FLOAT64, "sg_u16"),
     FLOAT32: Traits("f", FLOAT32, FLOAT64, "float"),
     FLOAT64: Traits("f", FLOAT64, FLOAT64, "double"),
     INT32: Traits("i", INT32, INT64, "sg_i32"),
@@ -39,16 +43,20 @@ TRAITS = {
     INT8: Traits("i", INT8, INT64, "sg_i8"),
 }
 SUPPORTED = tuple(TRAITS)
+HALVES = (FLOAT16, BFLOAT16)  # They are computed in float32, and rounded after each operator.
 
 
 def kind_of(dtype: DType) -> str:
-    """It also takes the dtypes of users' arrays that no tensor has, such as uint16."""
+    """NumPy's is wrong for bfloat16. It also takes the dtypes of users' arrays that no tensor has, such as uint16."""
     traits = TRAITS.get(dtype)
     return dtype.kind if traits is None else traits.kind
 
 
 def is_float(dtype: DType) -> bool:
     return kind_of(dtype) == "f"
+
+
+finfo: Callable[[DType], Any] = ml_dtypes.finfo  # NumPy's does not know bfloat16.
 
 
 def extremes(dtype: DType) -> tuple[float, float]:
@@ -88,7 +96,7 @@ def as_array(value: Any, where: str, dtype: DType | None = None, *, copy: bool =
         array = (np.array if copy else np.asarray)(np.from_dlpack(value) if foreign else value, order="C")
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise DTypeError(f"{where}: got {type(value).__name__}, expected a tensor, array or number ({error})") from None
-    if array.dtype.kind not in "fiub":
+    if kind_of(array.dtype) not in "fiub":
         raise DTypeError(f"{where}: got {type(value).__name__} of dtype {array.dtype}, expected real numbers")
     untyped = type(value) in (bool, int, float, list, tuple, range)
     if dtype is None and untyped and array.dtype in (FLOAT64, INT64):

@@ -21,7 +21,10 @@ class Buffer:
 
 @dataclass(slots=True, unsafe_hash=True)  # Never changed, but frozen ones are slow to make.
 class Access:
-    """Element ``i`` lies ``offset + sum(i * strides)`` elements into the buffer."""
+    """Element ``i`` lies ``offset + sum(i * strides)`` elements into the buffer.
+
+    A float32 value may lie there as bfloat16.
+    """
 
     buffer: Buffer
     dtype: DType
@@ -50,6 +53,7 @@ class Kernel:
     loads: tuple[Tensor, ...] = ()
     workspace: Buffer | None = None  # Scratch memory, of the size that the target asked for.
     row_axis: int | None = None
+    precision: str | None = None  # Of a product's operands.
 
     @property
     def nodes(self) -> tuple[Tensor, ...]:

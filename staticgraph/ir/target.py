@@ -21,8 +21,9 @@ class Target:
     takes_extents = False  # It builds one code for a range of sizes. Others get the program with numbers for each size.
     runs_loops = False  # It steps through a loop without Python.
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, precision: str = "float32") -> None:
         self.threads = threads
+        self.rounds = precision != "float32"  # Products may use bfloat16.
 
     @property
     def cache_bytes(self) -> int:
@@ -54,6 +55,15 @@ class Target:
     def fuses_load(self, anchor: Tensor, operand: int) -> bool:
         """Whether this heavy operator can evaluate elementwise work while it reads that operand."""
         return False
+
+    def takes_narrow(self, anchor: Tensor | None, x: Tensor) -> bool:
+        """Whether a kernel can read or write a float32 value that is stored as bfloat16. Without an anchor, ``x`` is
+        one that its elementwise code reads or writes."""
+        return False
+
+    def precision(self, kernel: Kernel) -> str | None:
+        """That of a product's operands."""
+        return None
 
     def workspace_bytes(self, kernel: Kernel) -> int:
         """Scratch memory to plan in the arena."""

@@ -28,7 +28,7 @@ def make_weight(
         raise ShapeError(f"{where}: got weights of shape {tuple(shape)}, expected fixed sizes of at least 0")
     value = np.zeros(tuple(map(int, shape)), as_dtype(dtype, where))
     if not is_float(value.dtype):
-        raise DTypeError(f"{where}: got dtype {value.dtype}, expected float16, float32 or float64")
+        raise DTypeError(f"{where}: got dtype {value.dtype}, expected float16, bfloat16, float32 or float64")
     if initial is None:
         scale = max(1, math.prod(value.shape[1:])) ** -0.5 if deviation is None else deviation
         value[...] = generator().standard_normal(value.shape, np.float32) * scale

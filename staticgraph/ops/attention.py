@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from staticgraph.ir.dtypes import BOOL
+from staticgraph.ir.dtypes import BOOL, finfo
 from staticgraph.ir.sizes import Shape
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import broadcast, full, sum_over
@@ -65,7 +65,7 @@ class VisibleSoftmax(Op):
     def expand(self, x: Tensor, visible: Tensor) -> Tensor:
         if x.size == 0:
             return x
-        last, lowest = (x.ndim - 1,), float(np.finfo(x.dtype).min)
+        last, lowest = (x.ndim - 1,), float(finfo(x.dtype).min)
         low = where(visible, x, lowest)
         weights = where(visible, apply("exp", low - apply("maximum", Max(last)(low), lowest)), 0)
         total = sum_over(weights, last)  # At least 1, unless the row is empty.

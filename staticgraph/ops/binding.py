@@ -75,6 +75,7 @@ class Binder:
             loads=tuple(map(self.node, kernel.loads)),
             workspace=None if kernel.workspace is None else self.buffer(kernel.workspace),
             row_axis=kernel.row_axis,
+            precision=kernel.precision,
         )
 
     def _pause(self, pause: PausePoint) -> PausePoint:

@@ -106,7 +106,7 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def widen(x: Tensor) -> Tensor:
-    """float16 as float32. Operators that accumulate never see float16."""
+    """A float of 16 bits as float32. Operators that accumulate never see one."""
     return cast(x, TRAITS[x.dtype].accumulator)
 
 

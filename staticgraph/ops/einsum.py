@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import FLOAT64, Array
+from staticgraph.ir.dtypes import FLOAT64, Array, finfo
 from staticgraph.ir.sizes import Dim, differ
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import full
@@ -105,7 +105,7 @@ class WeightedSum(Einsum):
     def expand(self, a: Tensor, b: Tensor) -> Tensor:
         """The largest number stands in for an infinity. A second product finds how much weight each sum gives to what
         is not finite, and the sum is infinite if all of that lies on one sign."""
-        product, largest = Einsum(self.a, self.b, self.out), float(np.finfo(b.dtype).max)
+        product, largest = Einsum(self.a, self.b, self.out), float(finfo(b.dtype).max)
         bounded = where(apply("equal", b, b), apply("maximum", apply("minimum", b, largest), -largest), 0)
         y, weight = product(a, bounded), abs(product(a, cast(apply("not_equal", b, bounded), b.dtype)))
         is_infinite = abs(y) > apply("minimum", weight, 1) * (0.999 * largest)

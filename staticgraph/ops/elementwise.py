@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.errors import DTypeError, ShapeError
-from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, Array, DType, is_float, kind_of
+from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, Array, DType, finfo, is_float, kind_of
 from staticgraph.ir.extents import Extent
 from staticgraph.ir.sizes import Size, shapes_differ
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
@@ -79,13 +79,13 @@ def _broadcasting(function: str, tensors: Sequence[Tensor]) -> Tensor:
     return Elementwise(function)(*(broadcast(tensor, shape, function) for tensor in tensors))
 
 
-_NORMAL_RANGES = {dtype: (float(np.finfo(dtype).tiny), float(np.finfo(dtype).max)) for dtype in (FLOAT16, FLOAT32)}
+_NORMAL_RANGES = {dtype: (float(finfo(dtype).tiny), float(finfo(dtype).max)) for dtype in (*HALVES, FLOAT32)}
 
 
 def _holds(dtype: DType, value: Any) -> bool:
     """Whether a plain number keeps its magnitude in a float dtype. A named size may be any number."""
     if isinstance(value, Size | Extent):
-        return dtype != FLOAT16
+        return dtype not in HALVES
     limits = _NORMAL_RANGES[dtype]
     if isinstance(value, list | tuple):
         return all(_holds(dtype, item) for item in value)
@@ -101,7 +101,7 @@ def apply(function: str, *values: Any) -> Tensor:
     plain = [value for value in values if is_untyped(value)]
     if dtype not in _NORMAL_RANGES or len(plain) == len(values) or all(_holds(dtype, value) for value in plain):
         return _broadcasting(function, tensors)
-    wider = FLOAT32 if dtype == FLOAT16 else FLOAT64
+    wider = FLOAT32 if dtype in HALVES else FLOAT64
     operands = (value if is_untyped(value) else cast(x, wider) for value, x in zip(values, tensors, strict=True))
     result = apply(function, *operands)
     return result if RULES[function].compares else cast(result, dtype)

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from staticgraph.ir.dtypes import Array, DType
+from staticgraph.ir.dtypes import Array, DType, finfo
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.elementwise import where
 
@@ -87,7 +87,7 @@ def _fit(function: Callable[[float], float], low: float, high: float, dtype: DTy
     values = np.array([function((low + high + (high - low) * node) / 2) for node in cosines[1].tolist()])
     series: Array = cosines @ (values - values.mean()) * (2 / TERMS)
     series[0] = math.fsum(values) / TERMS
-    negligible = abs(series) < abs(series).max() * max(float(np.finfo(dtype).eps) / 4, 1e-16)
+    negligible = abs(series) < abs(series).max() * max(float(finfo(dtype).eps) / 4, 1e-16)
     count = next((place for place, pair in enumerate(pairwise(negligible)) if all(pair)), len(series))
     return np.asarray(chebyshev.cheb2poly(series[:count]))
 

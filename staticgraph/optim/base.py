@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.functions.checks import floats, whole, within
-from staticgraph.ir.dtypes import FLOAT16, FLOAT32, INT64, DType, is_float
+from staticgraph.ir.dtypes import FLOAT32, HALVES, INT64, DType, is_float
 from staticgraph.ir.origin import current_origin, inheriting
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, expect
@@ -229,7 +229,7 @@ class Optimizer:
 
         rule: Rule = by_step
         is_sparse = parameter in self.sparse
-        if parameter.dtype == FLOAT16:
+        if parameter.dtype in HALVES:
             master = self.slot(parameter, "master")
             master.optional = True
             rule = with_master(rule, master)

@@ -10,10 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
-
 import staticgraph.functions as F
-from staticgraph.ir.dtypes import FLOAT64, DType
+from staticgraph.ir.dtypes import FLOAT64, DType, finfo
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast
 
@@ -157,7 +155,7 @@ def rmsprop(w: Tensor, g: Tensor, settings: Settings, slots: Slots) -> Tensor:
     if settings.centered:
         mean = slots.average("mg", g, settings.alpha)
         # The difference is known only to within the rounding of its terms, and below that may be negative.
-        spread = F.maximum(spread - mean * mean, spread * float(np.finfo(w.dtype).eps))
+        spread = F.maximum(spread - mean * mean, spread * float(finfo(w.dtype).eps))
     direction = g / (F.sqrt(spread) + slots.own(settings.eps))
     if _is_on(settings.momentum):
         direction = slots.write("v", slots.read("v") * slots.own(settings.momentum) + direction)

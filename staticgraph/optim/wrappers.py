@@ -20,7 +20,7 @@ JointRule = Callable[[Gradients], Updates]
 
 
 def with_master(rule: Rule, master: Variable) -> Rule:
-    """The float32 ``master`` holds the steps that float16 is too coarse for, unless the weight was assigned."""
+    """The float32 ``master`` holds the steps that 16 bits are too coarse for, unless the weight was assigned."""
 
     def wrapped(parameter: Variable, w: Tensor, gradient: Tensor) -> Updates:
         wide = widen(w)

@@ -27,6 +27,7 @@ class KernelInfo:
     layers: tuple[str, ...]
     sources: tuple[str, ...]  # As "file.py:12".
     phase: str  # A key of PHASE_COLOURS. Setup runs only when the state that it reads has changed.
+    precision: str | None  # Of the operands, if it multiplies matrices.
     body: tuple[KernelInfo, ...]  # Of a loop: the kernels of one step, on the rows of one thread.
 
 
@@ -84,6 +85,7 @@ def describe(program: Program) -> list[KernelInfo]:
                 ops=tuple(node.op.name for node in nodes),
                 flops=sum(node.op.flops(node) for node in kernel.nodes),
                 shape=_shape(kernel),
+                precision=kernel.precision,
                 body=() if loop is None else tuple(describe(loop.partitions[0].program)),
                 layers=tuple(dict.fromkeys(origin.layer.path for origin in origins if origin.layer.path)),
                 sources=tuple(dict.fromkeys(origin.source for origin in origins)),

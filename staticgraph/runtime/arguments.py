@@ -47,7 +47,7 @@ def convert(x: Tensor, value: Any, executor: Executor) -> Any:
     kinds = {"f": "f", "i": "iu", "u": "iu", "b": "b"}[kind_of(x.dtype)]
     # Python's own numbers have no dtype, so 2 may stand for 2.0.
     untyped = type(value) in (int, float, list, tuple, range)
-    if array.dtype.kind not in kinds and not (
+    if kind_of(array.dtype) not in kinds and not (
         untyped and (not array.size or (kinds == "f" and array.dtype.kind in "iu"))
     ):
         raise DTypeError(f"{where}: got {array.dtype}, expected {x.dtype}; convert it with .astype")

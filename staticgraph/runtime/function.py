@@ -21,6 +21,7 @@ from staticgraph.files.writing import PathLike
 from staticgraph.ir.extents import OutsideRange, Values
 from staticgraph.ir.origin import warn_user
 from staticgraph.ir.tensor import Kind, Op, Tensor
+from staticgraph.ops.precision import round_operands
 from staticgraph.passes.rewrites.specialize import expand, specialize
 from staticgraph.reports.plan import Plan
 from staticgraph.reports.profile import Profile
@@ -201,6 +202,7 @@ class Function:
         """Compile a plan. ``as_planned`` asks for its plain kernels, whatever the options of the function."""
         if self._interprets(entry.backend) and not as_planned:
             graph = expand(specialize(self._plans.planner.pipeline.as_written, entry.sizes))
+            graph = round_operands(graph) if entry.backend.target.rounds else graph
             return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
         if self.options.check_numerics and not as_planned:
             load = compile_stepper(entry.backend.compiler, entry.bound, entry.is_literal)
@@ -375,6 +377,8 @@ def compile(
         optimize: False runs the graph as written, with one array for each node.
         check_numerics: Raise ``NumericsError`` at the first NaN or infinity, leaving the state as it was.
         winograd: False computes every convolution directly. By default ``STATICGRAPH_WINOGRAD``, else True.
+        precision: The lowest that products may use. With ``"bfloat16"`` their operands may be rounded to that, and
+            so may the values that are kept for the backward pass.
         tf32: True lets a GPU multiply in TensorFloat-32. By default ``STATICGRAPH_TF32``, else False.
     """
     chosen, step = CompileOptions.checked("compile", **options), make_step(inputs, outputs, updates)

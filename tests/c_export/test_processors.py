@@ -11,6 +11,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph.backends.native import backend as native
+from staticgraph.passes.planning import narrow
 from tests.c_export.machines import MACHINES, ZIG, call, check_footprint, defined, on_the_board, trace
 from tests.c_export.models import BATCH, MODELS, training
 
@@ -52,6 +53,18 @@ def test_portable_c_on_this_machine(name, tmp_path):
     got = check_training("portable", name, tmp_path, slice(4, None))
     assert 0 < got.stack_bytes <= defined(tmp_path, "STACK_BYTES")
     check_symbols(tmp_path, "nm")
+
+
+@pytest.mark.parametrize("name", ["cnn", "transformer"])
+def test_narrow_memory_in_portable_c(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(narrow, "LEAST_BYTES", 0)
+    step, batches = training(name, precision="bfloat16")
+    sg.export_c(step, tmp_path, processor="portable", batch=BATCH)
+    got, (oracle, _) = trace(MACHINES["portable"], tmp_path, batches), training(name, optimize=False)
+    np.testing.assert_allclose(np.ravel(got.outputs), [oracle(*batch) for batch in batches], rtol=0.02)
+    assert got.stack_bytes <= defined(tmp_path, "STACK_BYTES")
+    sg.export_c(oracle, tmp_path / "wide", processor="portable", batch=BATCH)
+    assert defined(tmp_path, "RAM_BYTES") < defined(tmp_path / "wide", "RAM_BYTES")
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -13,6 +13,7 @@ import onnx
 import pytest
 import safetensors
 import safetensors.numpy
+from onnx.numpy_helper import to_array
 
 from staticgraph import data
 from staticgraph.cli import charts, trainer
@@ -29,6 +30,16 @@ QUICK = (*SMALL, "--backend", "numpy")
 @pytest.fixture(autouse=True)
 def small_data(tmp_path):
     save_npz(tmp_path, patterns())
+
+
+def test_a_lower_precision_rounds_and_learns_alike(command):
+    weights = []
+    for precision in ("float32", "bfloat16"):
+        command("train", *QUICK, "--epochs", 1, "--precision", precision, "--json").results()
+        weights.append(
+            np.concatenate([np.ravel(x) for x in map(to_array, onnx.load("runs/latest/model.onnx").graph.initializer)])
+        )
+    assert 0 < np.median(np.abs(np.subtract(*weights))) < 0.01
 
 
 def test_the_default_learns_the_digits(command, monkeypatch):

@@ -71,6 +71,12 @@ def test_tf32_when_asked_for(cupy, monkeypatch):
     assert_array_equal(sg.compile([x], x @ x, backend="cupy")(np.eye(2) * (1 + 2**-20)).get(), np.eye(2))
 
 
+def test_bfloat16_products_when_asked_for(cupy):
+    x, data = sg.input("x", (2, 2)), np.eye(2) * (1 + 2**-9)
+    assert_array_equal(sg.compile([x], x @ x, backend="cupy", precision="bfloat16")(data).get(), np.eye(2))
+    assert_array_equal(sg.compile([x], x @ x, backend="cupy")(data).get(), data @ data)
+
+
 def test_an_operator_that_takes_device_arrays_runs_on_our_stream(cupy):
     @dataclass(frozen=True)
     class Relay(Op):

@@ -15,7 +15,16 @@ from staticgraph.backends.native import backend as native
 from staticgraph.backends.native import microkernels, source
 from staticgraph.backends.native.cpu import Cpu, from_macros
 from staticgraph.backends.native.extensions import EXTENSIONS
-from staticgraph.backends.native.microkernels import F32, MICROKERNELS, Element, Loops, Microkernel, Tile
+from staticgraph.backends.native.microkernels import (
+    BF16,
+    F32,
+    FAST_BFLOAT16,
+    MICROKERNELS,
+    Element,
+    Loops,
+    Microkernel,
+    Tile,
+)
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import FLAGS, GCC_FLAGS, find_toolchain
 from staticgraph.backends.native.unit import Unit
@@ -54,8 +63,8 @@ def random_products(cpu):
     return compose([Unit(operand, "tile.h", text, operand) for operand in ("float", "double")], cpu) + main
 
 
-def assembly_of(function, cpu, compiler, folder):
-    (folder / "matmul.c").write_text(compose([Unit("", "matmul.h", operand="float")], cpu))
+def assembly_of(function, cpu, compiler, folder, operand="float"):
+    (folder / "matmul.c").write_text(compose([Unit("", "matmul.h", operand=operand)], cpu))
     command = [*compiler, "-ffp-contract=fast", "-S", "-o", "matmul.s", "matmul.c"]
     subprocess.run(command, cwd=folder, capture_output=True, check=True)
     return re.search(rf"^{function}\S*:.*?\.cfi_endproc", (folder / "matmul.s").read_text(), re.M | re.S)[0]
@@ -63,7 +72,7 @@ def assembly_of(function, cpu, compiler, folder):
 
 def test_every_row_can_be_chosen():
     for row in MICROKERNELS:
-        assert set(row.needs) <= {*EXTENSIONS, "portable"}
+        assert set(row.needs) <= {*EXTENSIONS, "portable", FAST_BFLOAT16}
         assert Cpu(row.needs).microkernel(row.operand) is row
 
 
@@ -182,6 +191,21 @@ def test_the_widest_tile_stays_in_registers(compiler, tmp_path, monkeypatch):
     operands = re.findall(r"vfmadd\d+ps\s+([^#\n]+)", function)
     assert len(operands) >= 12
     assert [text for text in operands if "(" in text or "[" in text] == []
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86-64 assembly")
+@pytest.mark.parametrize("compiler", [["gcc"], ZIG], ids=["gcc", "zig"])
+def test_bfloat16_is_one_instruction_for_each_sum_in_registers(compiler, tmp_path):
+    flags = [*FLAGS, *(GCC_FLAGS if compiler == ["gcc"] else ["-fno-sanitize=undefined", "-g0"])]
+    command = [*compiler, *flags, "-march=skylake-avx512" if compiler == ["gcc"] else "-march=skylake_avx512"]
+    function = assembly_of("gemm_bf16_f32_6x4", Cpu(("avx512f", FAST_BFLOAT16)), command, tmp_path, BF16.c_type)
+    subprocess.run([*command, "-c", "matmul.c"], cwd=tmp_path, check=True)
+    steps = [block for block in re.split(r"^\.L\w+:|^\s+j\w+\s.*", function, flags=re.M) if "vdpbf16ps" in block]
+    main_loops = [block for block in steps if block.count("vdpbf16ps") == 24]  # The last few steps are unrolled.
+    assert main_loops
+    for block in main_loops:
+        assert len(re.findall(r"vp?broadcast\w+\s+[^%\s]*\(", block)) == 6
+        assert not re.findall(r"vmov\w+\s+%zmm", block)
 
 
 @pytest.mark.parametrize("compiler", [pytest.param("gcc", marks=pytest.mark.cross), "zig"])

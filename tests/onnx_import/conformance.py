@@ -66,7 +66,10 @@ def verdict(case, backend):
         for result, expected in zip(results, map(as_array, case.data_sets[0][1]), strict=True):
             assert (result.shape, result.dtype) == (np.shape(expected), np.asarray(expected).dtype)
             if not drawn:
-                np.testing.assert_allclose(result, np.asarray(expected), rtol=case.rtol, atol=case.atol, strict=True)
+                rtol = (
+                    max(case.rtol, 2**-6) if result.dtype == "bfloat16" else case.rtol
+                )  # As ONNX's own runner has it.
+                np.testing.assert_allclose(result, np.asarray(expected), rtol=rtol, atol=case.atol, strict=True)
     except AssertionError as error:
         return "wrong", " ".join(str(error).split())[:300]
     return "drawn" if drawn else "passed", ""

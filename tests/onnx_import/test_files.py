@@ -129,7 +129,7 @@ def test_one_error_lists_every_unsupported_operator():
         ("float[2] x", "y = ReduceMax <axes = [0]> (x)", 18, "does not have in opset 18"),
         ("float[2] x", 'y = Softmax <axis = "0"> (x)', 18, "expected INT"),
         ("float[2] x, float[3] z", "y = Add(x, z)", 18, r"Add node 'y'.*\(2,\) and \(3,\)"),
-        ("bfloat16[2] x", "y = Relu(x)", 18, "input 'x'.*bfloat16"),
+        ("uint16[2] x", "y = Identity(x)", 18, "input 'x'.*uint16"),
         ("float[] x", "y = Relu(x)", 18, "declares no shape"),
     ],
 )

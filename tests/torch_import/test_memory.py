@@ -105,11 +105,21 @@ def test_autograd_notices_that_a_step_has_changed_a_saved_weight():
         pending.backward()
 
 
-def test_frozen_weights_are_packed_again_only_after_a_write(monkeypatch):
-    model, x, setups, run = nn.Linear(300, 200).requires_grad_(False), torch.randn(64, 300), [], NativeExecutable.run
-    monkeypatch.setattr(
-        NativeExecutable, "run", lambda own, xs, setup: setups.extend([setup] * len(xs)) or run(own, xs, setup)
-    )
+@pytest.fixture
+def setups(monkeypatch):
+    """The executables that have run a kernel of their setup."""
+    found, run = set(), NativeExecutable.run_kernels
+
+    def watched(own, first, end):
+        found.update([own] * (first < min(end, own.program.setup)))
+        run(own, first, end)
+
+    monkeypatch.setattr(NativeExecutable, "run_kernels", watched)
+    return found
+
+
+def test_frozen_weights_are_packed_again_only_after_a_write(setups):
+    model, x = nn.Linear(300, 200).requires_grad_(False), torch.randn(64, 300)
     first, second = (sg.compile_torch(model, backend="native") for _ in range(2))
     change = sg.compile_torch(lambda: model.weight.add_(0.1).sum(), backend="numpy")
     lent = []
@@ -125,21 +135,21 @@ def test_frozen_weights_are_packed_again_only_after_a_write(monkeypatch):
     ]
     for write in writes:
         write()
-        setups.clear()
-        for step in (first, second, first, second):
+        for step, packs in zip((first, second, first, second), (1, 1, 0, 0)):
+            setups.clear()
             torch.testing.assert_close(step(x), model(x), rtol=1e-4, atol=1e-4)
-        assert first.function.plan(batch=64).program.setup and setups == [True, True, False, False]
+            assert len(setups) == packs
 
 
-def test_a_new_rate_packs_no_frozen_weight_again(monkeypatch):
-    net, setups, run = nn.Sequential(nn.Linear(300, 200), nn.Linear(200, 2)), [], NativeExecutable.run
-    monkeypatch.setattr(NativeExecutable, "run", lambda own, xs, setup: setups.append(setup) or run(own, xs, setup))
+def test_a_new_rate_packs_no_frozen_weight_again(setups):
+    net = nn.Sequential(nn.Linear(300, 200), nn.Linear(200, 2))
     optimizer = torch.optim.Adam(net[1].parameters())
     step = sg.compile_torch(net, optimizer, mean_square, backend="native")
-    for _ in range(3):
+    for packs in (1, 0, 0):
+        setups.clear()
         step(torch.randn(64, 300))
         optimizer.param_groups[0]["lr"] /= 2
-    assert setups == [True, False, False]
+        assert len(setups) == packs
 
 
 def test_a_function_whose_memory_pytorch_has_moved_refuses_to_run(tmp_path):

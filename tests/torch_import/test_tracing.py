@@ -176,7 +176,10 @@ def test_a_seed_inside_the_function_is_refused():
         sg.compile_torch(function)(torch.ones(2))
 
 
-def test_other_threads_go_on_as_before_during_a_trace():
+def test_other_threads_go_on_as_before_during_a_trace(monkeypatch):
+    monkeypatch.setattr(
+        torch.distributions.Distribution, "_validate_args", True
+    )  # torch.compile turns it off for good.
     done, errors = threading.Event(), []
 
     def prefetch():

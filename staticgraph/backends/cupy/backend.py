@@ -21,6 +21,7 @@ from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.protocol import Backend, Code, Compiler, Executable, Executor, Room, SavedCode
 from staticgraph.backends.stepper import flattened
 from staticgraph.backends.storage import Stored
+from staticgraph.ir.dtypes import FLOAT32
 from staticgraph.ir.extents import Values, typical, varies
 from staticgraph.ir.program import Access, Kernel, Program
 from staticgraph.ir.table import Table
@@ -31,6 +32,7 @@ from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradie
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import CheckIndex, FirstEqual, Put, ScatterAdd
 from staticgraph.ops.ordering import Argsort
+from staticgraph.ops.precision import is_product, is_rounded, may_round
 
 
 def _matmul(script: Script, op: Einsum, a: Access, b: Access, result: Access) -> None:
@@ -71,6 +73,16 @@ def _launches(commands: Sequence[Sequence[Command]]) -> list[Launch]:
 
 class CupyTarget(Target):
     recomputes = True
+
+    def precision(self, kernel: Kernel) -> str | None:
+        if (node := kernel.anchor) is None or not is_product(node):
+            return None
+        is_lowered = self.rounds and may_round(node)
+        return (
+            "bfloat16"
+            if is_lowered or (node.dtype == FLOAT32 and all(map(is_rounded, node.inputs)))
+            else node.dtype.name
+        )
 
     def workspace_bytes(self, kernel: Kernel) -> int:
         if kernel.anchor is None and all(node.op.kind is not Kind.REDUCE for node in kernel.body):
@@ -143,7 +155,7 @@ class CupyCompiler(Compiler):
 
 
 def make_target(options: CompileOptions) -> CupyTarget:
-    return CupyTarget(options.threads)
+    return CupyTarget(options.threads, options.precision)
 
 
 def source(program: Program, target: CupyTarget) -> str:

@@ -16,6 +16,7 @@ from staticgraph.ir.program import Access
 WORKSPACE_BYTES = 32 << 20  # What NVIDIA advises for its newest GPUs.
 OP_N, OP_T = 0, 1
 DEFAULT_MATH, TF32_TENSOR_OP_MATH = 0, 3
+REAL_32F, COMPUTE_32F_FAST_16BF, DEFAULT_ALGORITHM = 0, 75, -1
 GEMMS = {
     FLOAT32: ("cublasSgemmStridedBatched", ctypes.c_float),
     FLOAT64: ("cublasDgemmStridedBatched", ctypes.c_double),
@@ -35,7 +36,7 @@ class Blas:
         if status := getattr(self.library, name)(*args):
             raise BackendError(f"{name} failed with cuBLAS status {status}")
 
-    def bind(self, gemm: Gemm, address: Callable[[Access], int], tf32: bool) -> Callable[[], None]:
+    def bind(self, gemm: Gemm, address: Callable[[Access], int], tf32: bool, bfloat16: bool) -> Callable[[], None]:
         """A function that puts this product on the stream."""
         a, b, c, accumulate = gemm
         if column_pitch(c) is None:  # cuBLAS writes by columns, so it gets the transpose of the whole product.
@@ -47,12 +48,15 @@ class Blas:
         def matrix(stack: Access) -> tuple[object, ...]:
             pitch = column_pitch(stack) or column_pitch(transposed(stack))
             assert pitch is not None, stack
-            return c_void_p(address(stack)), c_int(pitch), c_longlong(stack.strides[0] if batch > 1 else 0)
+            kind = [c_int(REAL_32F)] * bfloat16
+            return c_void_p(address(stack)), *kind, c_int(pitch), c_longlong(stack.strides[0] if batch > 1 else 0)
 
         name, real = GEMMS[c.dtype]
         alpha, beta = ctypes.pointer(real(1)), ctypes.pointer(real(accumulate))
         sizes = map(c_int, (*(OP_N if column_pitch(x) else OP_T for x in (a, b)), rows, columns, depth))
         args = (self.handle, *sizes, alpha, *matrix(a), *matrix(b), beta, *matrix(c), c_int(batch))
+        if bfloat16:  # cuBLAS rounds the operands itself, for the tensor cores.
+            name, args = "cublasGemmStridedBatchedEx", (*args, c_int(COMPUTE_32F_FAST_16BF), c_int(DEFAULT_ALGORITHM))
 
         def multiply() -> None:
             self._call("cublasSetMathMode", self.handle, c_int(TF32_TENSOR_OP_MATH if tf32 else DEFAULT_MATH))

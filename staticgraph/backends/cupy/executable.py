@@ -93,7 +93,7 @@ class CupyExecutable(Executable):
             return self._address(Access(kernel.workspace, access.dtype, (), (), access.offset))
 
         if isinstance(command, Gemm):
-            return self.device.blas.bind(command, address, self._tf32)
+            return self.device.blas.bind(command, address, self._tf32, kernel.precision == "bfloat16")
         return self.device.bind(command, [address(arg) if isinstance(arg, Access) else arg for arg in command.args])
 
     @contextmanager

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from staticgraph.backends.native import contract
-from staticgraph.backends.native.blocks import Tile, largest_read, load_part
+from staticgraph.backends.native.blocks import Tile, largest_read, load_part, needs_load
 from staticgraph.backends.native.contract import Heads, Part, Parts
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
+from staticgraph.ir.dtypes import BFLOAT16
 from staticgraph.ir.extents import known, maximum, minimum, typical, typical_shape
 from staticgraph.ir.graph import nodes_behind
 from staticgraph.ir.program import Access, Kernel
@@ -96,6 +97,12 @@ def keeps(node: Tensor) -> bool:
     ):
         return False
     return all(x.count for x in (q, k, v)) and maximum(q.dims[-1], v.dims[-1]) <= MOST_WIDTH
+
+
+def takes_narrow(node: Tensor, x: Tensor) -> bool:
+    """All but what it keeps of the softmax, and the terms of the scores."""
+    is_y = x.op == Result(0) and type(x.inputs[0].op) is BlockedAttention
+    return is_y or (x in node.inputs[1:4] and x not in node.inputs[4:])
 
 
 def _forward(op: Attention, q: Tensor, k: Tensor, v: Tensor, *terms: Tensor) -> Tensor:
@@ -188,7 +195,7 @@ class AttentionKernel:
         tiles = 2 + len(self.op.formulas)
         count = block * (tiles * block + width + value_width + 3)
         for x in self.node.inputs[2:4]:
-            if x in self.kernel.loads:
+            if needs_load(self.kernel, x):
                 count += block * self.machine.padded(x.dims[-1])
         if self.backward:
             count += block * (maximum(width, value_width) + self._sums_pitch)
@@ -213,7 +220,7 @@ class AttentionKernel:
 
     def _load(self, x: Tensor, literal: bool) -> Part | None:
         """Of keys or values."""
-        if x not in self.kernel.loads:
+        if not needs_load(self.kernel, x):
             return None
         *heads, keys, width = range(x.ndim)
         if _lies_along_keys(largest_read(self.kernel, x)):
@@ -233,10 +240,11 @@ class AttentionKernel:
 
         def heads(name: str) -> Heads:
             if name not in accesses:
-                return Heads(arg=-1, down=0, across=0, stride=())
+                return Heads(arg=-1, down=0, across=0, stride=(), is_narrow=False)
             strides = accesses[name].strides
             arg = list(accesses).index(name)
-            return Heads(arg=arg, down=strides[-2], across=strides[-1], stride=[strides[axis] for axis in axes])
+            stride, is_narrow = [strides[axis] for axis in axes], accesses[name].dtype == BFLOAT16
+            return Heads(arg=arg, down=strides[-2], across=strides[-1], stride=stride, is_narrow=is_narrow)
 
         terms = {name: self._term(formula, literal) for name, formula in zip(op.has, self.op.formulas, strict=True)}
         members: dict[str, Any] = {name: terms.get(name) for name in Terms._fields}

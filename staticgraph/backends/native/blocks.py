@@ -157,6 +157,11 @@ def largest_read(kernel: Kernel, operand: Tensor) -> Access:
     return max((kernel.reads[x] for x in _loaded_nodes(kernel, operand)[1]), key=_distinct_count)
 
 
+def needs_load(kernel: Kernel, operand: Tensor) -> bool:
+    """Whether a driver cannot read it where it lies."""
+    return operand in kernel.loads or kernel.reads[operand].dtype != operand.dtype
+
+
 def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: bool) -> Part:
     """Fills a tile of C type ``kind`` with an operand of the anchor, computing it if it is fused."""
     nodes, stored = _loaded_nodes(kernel, operand)
@@ -234,9 +239,12 @@ class Epilogue:
     def store(self) -> Part:
         body, tile, kind = self._body(), self.tile, value_type(self.anchor.dtype)
         body.define(self.anchor, "tile[i]" if tile.interleave == 1 else "cells[i]")
-        for node in self.kernel.body:
-            if node.op.kind is not Kind.REDUCE:
+        for node in (self.anchor, *self.kernel.body):
+            if node is not self.anchor and node.op.kind is not Kind.REDUCE:
                 body.compute(node)
+            if self.reductions and (write := self.kernel.writes.get(node)) is not None and write.dtype != node.dtype:
+                # Statistics are those of what is stored.
+                body.define(node, f"sg_from_bfloat(sg_keep_bfloat({body.value(node)}))")
         body.fold_and_store(self.kernel, run="run{}[i]")
         columns, streamed = body.number(self.columns), self._streamed_writes(body) if self.literal else []
 

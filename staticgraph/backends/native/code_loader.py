@@ -15,6 +15,7 @@ from typing import Any
 from staticgraph.backends.native import host, library
 from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.library import Library, source_key
+from staticgraph.backends.native.microkernels import FAST_BFLOAT16
 from staticgraph.backends.native.source import header_text
 from staticgraph.backends.native.toolchain import Toolchain
 from staticgraph.backends.native.unit import RUNTIME, Unit
@@ -110,7 +111,7 @@ class CodeLoader:
             self._saved = {key: binary for binary in usable if binary.cpu == cpu for key in self._held[binary]}
             if self._from_file([RUNTIME], cpu):
                 self._why_not_saved = ""
-                return cpu
+                return cpu if host.has_fast_bfloat16() else cpu.without(FAST_BFLOAT16)
         self._saved = {}
         return None
 
@@ -133,7 +134,9 @@ class CodeLoader:
             compiler = self._find_compiler()
         except BackendError as error:
             self._why_no_compiler = str(error)
-            listed = _listed(DiskCache())
+            listed = [
+                one for one in _listed(DiskCache()) if host.has_fast_bfloat16() or FAST_BFLOAT16 not in one.cpu.features
+            ]
             return [one for one in listed if not host.lacking(one.needs) and library.find([RUNTIME], one)]
         if self._is_usual:
             _remember(compiler, (cache_folder(), _list_key()))

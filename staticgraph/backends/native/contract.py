@@ -238,6 +238,7 @@ class Heads(Record):
     down: int
     across: int
     stride: PerAxis
+    is_narrow: bool  # It is stored as bfloat16.
 
 
 class Attention(Record):

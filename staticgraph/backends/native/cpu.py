@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from staticgraph.backends.native.extensions import enabled_by
-from staticgraph.backends.native.microkernels import F32, Element, Microkernel, find_microkernel
+from staticgraph.backends.native.host import has_fast_bfloat16
+from staticgraph.backends.native.microkernels import BF16, F32, FAST_BFLOAT16, Element, Microkernel, find_microkernel
 from staticgraph.errors import BackendError
 from staticgraph.ir.extents import maximum, minimum, typical, varies
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.precision import is_rounded, may_round
 
 LINE_BYTES = 64
 PANEL_BYTES = 20 << 10  # Of b, that the microkernel reuses from the first-level cache.
@@ -68,6 +71,9 @@ class Cpu:
     def vector_bytes(self) -> int:
         return self.microkernel(F32).vector_bytes
 
+    def without(self, feature: str) -> Cpu:
+        return replace(self, features=tuple(own for own in self.features if own != feature))
+
     def microkernel(self, operand: Element) -> Microkernel:
         row = find_microkernel(self.features, operand.c_type)
         if row is None:
@@ -77,7 +83,8 @@ class Cpu:
 
 def from_macros(macros: Collection[str]) -> Cpu:
     """The processor that a compiler with these predefined macros builds for."""
-    return Cpu(enabled_by(macros), _cache_bytes())
+    features = enabled_by(macros)
+    return Cpu(features + (FAST_BFLOAT16,) * ("avx512f" in features and has_fast_bfloat16()), _cache_bytes())
 
 
 @functools.cache
@@ -119,6 +126,7 @@ class Machine:
     threads: int
     winograd: bool = False  # Whether it may be used.
     serves: bool = False  # The step trains nothing, and is no body of a loop.
+    rounds: bool = False  # Products may round their operands to bfloat16.
 
     @functools.cached_property
     def microkernel(self) -> Microkernel:
@@ -141,6 +149,20 @@ class Machine:
     def tile_rows(self) -> int:
         return self.microkernel.tile.rows
 
+    @functools.cached_property
+    def in_pairs(self) -> Machine | None:
+        """The same with the microkernel for bfloat16, if the processor has one."""
+        has_row = self.operand == F32 and find_microkernel(self.cpu.features, BF16.c_type) is not None
+        return replace(self, operand=BF16, winograd=False) if has_row else None
+
+    def for_product(self, node: Tensor) -> Machine | None:
+        """``in_pairs``, if the product may use it."""
+        is_allowed = all(map(is_rounded, node.inputs)) or (self.rounds and may_round(node))
+        return self.in_pairs if is_allowed else None
+
+    def words(self, steps: int) -> int:
+        return ceil_div(steps, self.microkernel.depth_interleave)
+
     def vectors(self, count: int) -> int:
         return -(-count // self.lanes)
 
@@ -158,7 +180,10 @@ class Machine:
 
     def most_depth(self, columns: int) -> int:
         """The steps of a k block, whose panel of b stays in the nearest cache."""
-        return max(128, PANEL_BYTES // (min(self.panel, self.padded(columns)) * self.operand.itemsize))
+        return max(
+            128 * self.microkernel.depth_interleave,
+            PANEL_BYTES // (min(self.panel, self.padded(columns)) * self.operand.itemsize),
+        )
 
     def threads_for(self, cycles: float) -> int:
         return max(1, min(self.threads, int(2 * cycles / PARALLEL_CYCLES)))

@@ -92,6 +92,12 @@ def features() -> frozenset[str]:
     return frozenset(name for name, present in detected.items() if present)
 
 
+def has_fast_bfloat16() -> bool:
+    """As AMD's Zen 4 and 5 have. On Intel's Cooper Lake, which lacks VBMI, vdpbf16ps gains nothing, and on those with
+    FP16 it does half as much as float32."""
+    return {"AVX512BF16", "AVX512VBMI"} <= features() and "AVX512FP16" not in features()
+
+
 @functools.cache
 def _model() -> str:
     description = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from staticgraph.backends.native import attention, matmul
 from staticgraph.backends.native.convolution import forward
@@ -12,7 +12,7 @@ from staticgraph.backends.native.convolution.gradient import GradientKernel
 from staticgraph.backends.native.cpu import Machine
 from staticgraph.backends.native.image import Builder
 from staticgraph.backends.native.loops import LoopKernel
-from staticgraph.backends.native.microkernels import F32, F64
+from staticgraph.backends.native.microkernels import BF16, F32, F64
 from staticgraph.backends.native.put import FirstEqualKernel, PutKernel
 from staticgraph.backends.native.rows import RowKernel
 from staticgraph.backends.native.scatter import ScatterKernel
@@ -29,6 +29,7 @@ from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.planned_loop import PlannedLoop
+from staticgraph.ops.precision import is_product
 from staticgraph.ops.shaping import Ints
 from staticgraph.ops.widening import is_widened
 
@@ -40,6 +41,8 @@ class Lowering(NamedTuple):
     epilogue_columns: Callable[[Tensor], Ints] | None = None  # None if it takes no epilogue.
     fused_loads: Ints = ()  # The operands that it can compute while it reads them.
     widening_loads: Ints = ()  # The same, but only from a narrow value. It has faster ways to read a plain one.
+    # Whether it can read this operand, or write this result, where that is stored as bfloat16.
+    takes_narrow: Callable[[Tensor, Tensor], bool] = lambda node, x: False
     keeps: Callable[[Tensor], bool] = lambda composite: True  # Otherwise a composite is expanded.
 
     def fuses_load(self, node: Tensor, operand: int) -> bool:
@@ -50,14 +53,28 @@ def _all_but_the_first(node: Tensor) -> Ints:
     return tuple(range(1, node.ndim))
 
 
+def _all(node: Tensor, x: Tensor) -> bool:
+    return True
+
+
 def machine_for(node: Tensor, machine: Machine) -> Machine:
     dtype = node.op.result(0, node).dtype if isinstance(node.op, Several) else node.dtype
     # Whoever asks for float64 wants its accuracy.
     winograd = machine.winograd and dtype == FLOAT32 and not machine.cpu.portable
-    return _machine(machine.cpu, F64 if dtype.itemsize == 8 else F32, machine.threads, winograd, machine.serves)
+    return _machine(
+        machine.cpu, F64 if dtype.itemsize == 8 else F32, machine.threads, winograd, machine.serves, machine.rounds
+    )
 
 
 _machine = functools.cache(Machine)
+
+
+def precision_of(kernel: Kernel, machine: Machine) -> str | None:
+    node = kernel.anchor
+    if node is None or not (is_product(node) or isinstance(node.op, attention.BlockedAttention)):
+        return None
+    is_paired = machine.in_pairs and cast(matmul.MatmulKernel, builder_of(kernel, machine)).machine.operand == BF16
+    return "bfloat16" if is_paired else node.inputs[0].dtype.name
 
 
 def builder_of(kernel: Kernel, machine: Machine) -> Builder:
@@ -73,19 +90,36 @@ def builder_of(kernel: Kernel, machine: Machine) -> Builder:
 HEAVY: Table[Lowering] = Table(
     "the native backend",
     {
-        Einsum: Lowering(matmul.MatmulKernel, matmul.pack_invariant_weights, matmul.column_axes, widening_loads=(0, 1)),
-        matmul.PackedEinsum: Lowering(matmul.MatmulKernel, epilogue_columns=matmul.column_axes, widening_loads=(0, 1)),
+        Einsum: Lowering(
+            matmul.MatmulKernel,
+            matmul.pack_invariant_weights,
+            matmul.column_axes,
+            widening_loads=(0, 1),
+            takes_narrow=_all,
+        ),
+        matmul.PackedEinsum: Lowering(
+            matmul.MatmulKernel, epilogue_columns=matmul.column_axes, widening_loads=(0, 1), takes_narrow=_all
+        ),
         Convolution: Lowering(rewrite=forward.lower),
         Deconvolution: Lowering(rewrite=forward.lower),
         forward.PackFilters: Lowering(forward.PackKernel),
         forward.PlannedConvolution: Lowering(
-            forward.ConvolutionKernel, epilogue_columns=lambda node: (1,), fused_loads=(0,)
+            forward.ConvolutionKernel,
+            epilogue_columns=lambda node: (1,),
+            fused_loads=(0,),
+            takes_narrow=lambda node, x: x not in node.inputs[1:],
         ),
-        FilterGradient: Lowering(GradientKernel, epilogue_columns=_all_but_the_first, fused_loads=(0, 1)),
+        FilterGradient: Lowering(
+            GradientKernel, epilogue_columns=_all_but_the_first, fused_loads=(0, 1), takes_narrow=_all
+        ),
         Attention: Lowering(rewrite=attention.lower, keeps=attention.keeps),
         AttentionGradient: Lowering(rewrite=attention.lower, keeps=attention.keeps),
-        attention.BlockedAttention: Lowering(attention.AttentionKernel, widening_loads=(2, 3)),
-        attention.BlockedAttentionGradient: Lowering(attention.AttentionKernel, widening_loads=(2, 3)),
+        attention.BlockedAttention: Lowering(
+            attention.AttentionKernel, widening_loads=(2, 3), takes_narrow=attention.takes_narrow
+        ),
+        attention.BlockedAttentionGradient: Lowering(
+            attention.AttentionKernel, widening_loads=(2, 3), takes_narrow=attention.takes_narrow
+        ),
         PlannedLoop: Lowering(functools.partial(StepsKernel, builder_of)),
         Argsort: Lowering(SortKernel),
         Put: Lowering(PutKernel),

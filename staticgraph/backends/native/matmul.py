@@ -16,16 +16,25 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from staticgraph.backends.native import contract
-from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, largest_read, load_part, totals_bytes
+from staticgraph.backends.native.blocks import (
+    Epilogue,
+    Tile,
+    block_widths,
+    largest_read,
+    load_part,
+    needs_load,
+    totals_bytes,
+)
 from staticgraph.backends.native.contract import K_BLOCKS_PER_SUM, STAGED_COLUMNS, AForm, AxisGroup, BForm, Part, Parts
-from staticgraph.backends.native.cpu import STREAMED_BYTES, TASKS_PER_THREAD, Machine, Scratch, ceil_div
+from staticgraph.backends.native.cpu import STREAMED_BYTES, TASKS_PER_THREAD, Machine, Scratch, ceil_div, round_up
 from staticgraph.backends.native.image import Launch
-from staticgraph.backends.native.matmul_design import Design, Problem, choose
+from staticgraph.backends.native.matmul_design import Design, Problem, choose, gains_from_pairs
+from staticgraph.backends.native.microkernels import BF16
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.nest import Loop, merge_axes
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import Array
-from staticgraph.ir.extents import minimum, typical, varies
+from staticgraph.ir.extents import largest, minimum, typical, varies
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Kind, Spec, Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast
@@ -167,7 +176,7 @@ def _axes(labels: Ints, role: Ints) -> Ints:
     return tuple(labels.index(label) for label in role if label in labels)
 
 
-def _problem(kernel: Kernel, node: Tensor, roles: Roles) -> Problem:
+def _problem(kernel: Kernel, node: Tensor, roles: Roles, loads_both: bool = False) -> Problem:
     op = cast(Einsum, node.op)
     is_prepacked = isinstance(op, PackedEinsum)
     assert not (is_prepacked and isinstance(roles.b.op, Broadcast)), "the driver reads prepacked panels as dense"
@@ -180,7 +189,7 @@ def _problem(kernel: Kernel, node: Tensor, roles: Roles) -> Problem:
 
     def strides_of(operand: Tensor, labels: Ints) -> Ints:
         strides = list(by_label(labels, largest_read(kernel, operand).strides, 0))
-        if operand in kernel.loads:  # Its load is given the number of a matrix.
+        if loads_both or needs_load(kernel, operand):  # Its load is given the number of a matrix.
             stack = [label for label in roles.batch if label in labels]
             for place, label in enumerate(stack):
                 strides[label] = math.prod(sizes[inner] for inner in stack[place + 1 :])
@@ -206,8 +215,8 @@ def _problem(kernel: Kernel, node: Tensor, roles: Roles) -> Problem:
         columns=group(roles.columns),
         a_step=depth.a_stride[-1] if has_even_steps else None,
         a_buffer_bytes=largest_read(kernel, roles.a).buffer.nbytes,
-        loads_a=roles.a in kernel.loads,
-        loads_b=roles.b in kernel.loads,
+        loads_a=loads_both or needs_load(kernel, roles.a),
+        loads_b=loads_both or needs_load(kernel, roles.b),
         b_is_prepacked=is_prepacked,
         epilogue_nodes=len(kernel.body),
         streams=sum(typical(access.buffer.nbytes) > STREAMED_BYTES for access in epilogue_arrays),
@@ -222,8 +231,8 @@ def _packed_a(design: Design, machine: Machine) -> tuple[int, int]:
     if design.a_form is AForm.TILES:
         return ceil_div(block.rows, machine.tile_rows), machine.odd_lines(block.depth * machine.tile_rows + 8)
     if design.a_form is AForm.LOADED_TRANSPOSED:
-        return block.depth, machine.odd_lines(block.rows)
-    return block.rows, machine.odd_lines(block.depth)
+        return machine.words(block.depth), machine.odd_lines(block.rows)
+    return block.rows, machine.odd_lines(machine.words(block.depth))
 
 
 def _packed_panels(design: Design, machine: Machine) -> int:
@@ -249,9 +258,14 @@ def parameters(
     a_lines, a_pitch = _packed_a(design, machine)
     a_bytes = a_lines * a_pitch * item
     panels = _packed_panels(design, machine)
-    panel_size = machine.odd_lines(block.depth * machine.panel)
+    is_paired = machine.operand == BF16
+    panel_size = machine.odd_lines(
+        (round_up(machine.words(block.depth), 4) if is_paired else block.depth) * machine.panel
+    )
     packed_k_blocks = k_blocks if block.holds_b else 1
     staged_pitch = machine.odd_lines(block.depth) if design.b_form is BForm.LOADED_TRANSPOSED else 0
+    if is_paired:
+        staged_pitch = machine.odd_lines(largest((block.rows, block.depth, machine.panel)))
     tile_pitch = machine.pitch(minimum(block.columns, problem.columns.count))
     tile_bytes = block.rows * tile_pitch * item
     partial_tiles = block.splits * slots * column_blocks if block.splits != 1 else 0
@@ -295,9 +309,11 @@ def parameters(
 
 class MatmulKernel:
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
-        self.kernel, self.node, self.machine = kernel, node, machine
         self.roles = _roles(kernel, node)
         problem = _problem(kernel, node, self.roles)
+        if (in_pairs := machine.for_product(node)) is not None and gains_from_pairs(problem):
+            machine, problem = in_pairs, _problem(kernel, node, self.roles, loads_both=True)
+        self.kernel, self.node, self.machine = kernel, node, machine
         self.design = choose(problem, machine)
         scratch, workspace = Scratch(PACKING_STATE_BYTES), Scratch()
         self.params = parameters(problem, self.design, machine, totals_bytes(kernel), scratch, workspace)
@@ -337,7 +353,7 @@ class MatmulKernel:
         widths = block_widths(self.params.columns.count, self.params.column_block) if literal else ()
         tile = Tile(_axes(labels, roles.batch + roles.rows), _axes(labels, roles.columns), widths)
         epilogue = Epilogue(self.kernel, tile, literal)
-        function = driver("matmul.h", "sg_run_matmul", value_type(self.node.dtype))
+        function = driver("matmul.h", "sg_run_matmul", self.machine.operand.c_type)
         entry = Part(function=function, args=[largest_read(self.kernel, x) for x in (roles.a, roles.b)])
         parts = Parts(
             entry=entry,

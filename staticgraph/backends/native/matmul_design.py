@@ -41,6 +41,7 @@ SPLIT_CYCLES, MEETING_CYCLES = 1.0, 4000  # For each partial sum of split-k that
 MOST_PACKED_STEPS = 128  # Of a transposed a.
 LARGEST_SPLIT = 1 << 16  # Elements of a result for which split-k is tried.
 MOST_HELD_BYTES = 2 << 20  # Of packed b. It is read in order, which the cache that cores share does fast enough.
+LEAST_PAIRED_SIDE = 32
 
 
 class Problem(NamedTuple):
@@ -96,6 +97,15 @@ class Product(NamedTuple):
     streams: int
 
 
+def gains_from_pairs(problem: Problem) -> bool:
+    """Whether both operands lie along an axis, and each element that is rounded serves enough products."""
+    _, rows, depth, columns = problem[:4]
+    is_a_dense = any(group.axes == 1 and group.a_stride[0] == 1 for group in (rows, depth))
+    is_b_dense = problem.b_is_prepacked or any(group.axes == 1 and group.b_stride[0] == 1 for group in (depth, columns))
+    uses = 1 / (1 / typical(rows.count) + 1 / typical(columns.count))  # Products for each element.
+    return is_a_dense and is_b_dense and min(uses, typical(depth.count)) >= LEAST_PAIRED_SIDE
+
+
 def choose(problem: Problem, machine: Machine) -> Design:
     """For a range of sizes, the design of the typical one, with its blocks as formulas."""
     batch, rows, depth, columns = (group.count for group in problem[:4])
@@ -140,7 +150,8 @@ def _choose(problem: Problem, machine: Machine, has_whole_vectors: bool) -> Desi
         packs_a_ahead=a_form is AForm.TILES and has_even_steps and block.columns >= 2 * machine.panel,
         prefetches_a=a_is_plain and a_bytes > STREAMED_BYTES,
         prefetches_b=b_is_plain and columns * depth * item > STREAMED_BYTES,
-        prefetches_held=block.holds_b and 2 * depth * block.columns * item > machine.cpu.cache_bytes,
+        prefetches_held=block.holds_b
+        and 2 * depth * block.columns * machine.operand.itemsize > machine.cpu.cache_bytes,
     )
 
 
@@ -217,7 +228,7 @@ def _b_cycles(product: Product, block: Block, depth: int, rounds: int) -> float:
         cycles = size * PACK_CYCLES * (distinct if block.holds_b else rounds)
     else:
         cycles = size * FETCH_CYCLES * distinct
-    if 2 * size * product.machine.itemsize > product.machine.cpu.cache_bytes:
+    if 2 * size * product.machine.operand.itemsize > product.machine.cpu.cache_bytes:
         cycles += size * REREAD_CYCLES * max(0, rounds - distinct)
     return cycles
 
@@ -253,7 +264,11 @@ def _candidates(product: Product) -> Iterator[Block]:
     most = machine.cpu.limits.most_side
     most_depth = machine.most_depth(columns)
     if product.a_is_transposed:  # It takes a line for each step, often in few sets: in place, of the nearest cache.
-        most_depth = min(most_depth, MOST_PACKED_STEPS) if product.packs_a else most_depth // 2
+        most_depth = (
+            min(most_depth, MOST_PACKED_STEPS * machine.microkernel.depth_interleave)
+            if product.packs_a
+            else most_depth // 2
+        )
     depth_block = even_block(depth, min(most, most_depth), 4)
     counts = {ceil_div(rows, int(0.75 * most / divisor)) for divisor in DIVISORS}
     counts |= {round_up(count, product.threads) for count in counts}
@@ -262,7 +277,7 @@ def _candidates(product: Product) -> Iterator[Block]:
     starts_anywhere = packs_b and product.b_form is not BForm.LOADED_PREPACKED
     units = (machine.panel, machine.lanes) if starts_anywhere else (machine.panel,)  # Finer blocks share out evenly.
     widths = {even_block(columns, int(most / divisor), unit) for divisor in DIVISORS for unit in units}
-    room = MOST_HELD_BYTES / machine.itemsize if packs_b and not machine.cpu.portable else 0
+    room = MOST_HELD_BYTES / machine.operand.itemsize if packs_b and not machine.cpu.portable else 0
     for height, width in itertools.product(sorted(heights), sorted(widths)):
         yield Block(height, depth_block, width, holds_b=height < rows and depth * width <= room)
         blocks = product.batch * ceil_div(rows, height) * ceil_div(columns, width)

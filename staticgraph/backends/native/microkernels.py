@@ -57,7 +57,7 @@ class Microkernel:
     loops: Loops
     narrow_rows: int = 8  # Of the tiles with fewer vectors.
     edge_rows: int = 4  # Of the tiles that end a product.
-    depth_interleave: int = 1  # The steps that lie side by side in b, for an instruction that sums several at once.
+    depth_interleave: int = 1  # The steps that share a word of a and of b, for an instruction that sums them at once.
     unrolled_steps: int = 1  # In an iteration of the widest gemm. Short steps share its counting and prefetching.
     costs: Costs = USUAL_COSTS
 
@@ -104,13 +104,18 @@ class Microkernel:
 
 
 F32 = Element("f32", "float", 4)
+BF16 = Element("bf16", "sg_pair", 2)
 F64 = Element("f64", "double", 8)
 
 BROADCAST = Loops("gemm_broadcast.h", "broadcast_igemm", "broadcast_gemm", "broadcast_packing", "lanewise_igemm")
 PAIRED = BROADCAST._replace(header="gemm_avx512.h", gemm="paired_gemm")
 BY_LANE = BROADCAST._replace(header="gemm_neon.h", igemm="neon_igemm", gemm="neon_gemm")
 
+PAIRS = BROADCAST._replace(packing=None, lanewise=None)
+FAST_BFLOAT16 = "fast bfloat16"  # The processor has vdpbf16ps, and does more with it than in float32.
+
 MICROKERNELS = [
+    Microkernel(("avx512f", FAST_BFLOAT16), BF16, F32, 64, Tile(6, 4), PAIRS, depth_interleave=2),
     Microkernel(("avx512f",), F32, F32, 64, Tile(6, 4), PAIRED),
     Microkernel(("avx512f",), F64, F64, 64, Tile(6, 4), BROADCAST),
     Microkernel(("avx", "fma"), F32, F32, 32, Tile(6, 2), BROADCAST, unrolled_steps=3),

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from staticgraph.backends.native.cpu import Cpu, Machine
-from staticgraph.backends.native.lowerings import HEAVY, Lowering, builder_of, machine_for
+from staticgraph.backends.native.lowerings import HEAVY, Lowering, builder_of, machine_for, precision_of
 from staticgraph.backends.native.microkernels import F32
 from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.storage import Stored
@@ -34,14 +34,14 @@ class NativeTarget(Target):
     fuses_rows = True
 
     def __init__(self, options: CompileOptions, cpu: Cpu) -> None:
-        super().__init__(options.threads)
+        super().__init__(options.threads, options.precision)
         self.cpu = cpu
         self._winograd = options.winograd
         self._pitches: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
 
     @property
     def machine(self) -> Machine:
-        return Machine(self.cpu, F32, self.threads, self._winograd)
+        return Machine(self.cpu, F32, self.threads, self._winograd, rounds=self.rounds)
 
     @property
     def cache_bytes(self) -> int:
@@ -78,6 +78,12 @@ class NativeTarget(Target):
 
     def fuses_load(self, anchor: Tensor, operand: int) -> bool:
         return _lowering(anchor).fuses_load(anchor, operand)
+
+    def takes_narrow(self, anchor: Tensor | None, x: Tensor) -> bool:
+        return anchor is None or _lowering(anchor).takes_narrow(anchor, x)
+
+    def precision(self, kernel: Kernel) -> str | None:
+        return precision_of(kernel, self.machine)
 
     def workspace_bytes(self, kernel: Kernel) -> int:
         if kernel.on_host or (kernel.anchor is None and not any(node.op.kind is Kind.REDUCE for node in kernel.body)):

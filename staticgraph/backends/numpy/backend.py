@@ -28,6 +28,7 @@ from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolut
 from staticgraph.ops.einsum import LONGEST_SUM, Einsum, WeightedSum, matmul_in_pieces
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 from staticgraph.ops.ordering import Argsort
+from staticgraph.ops.precision import is_product, is_rounded, may_round, round_operands
 from staticgraph.ops.shaping import ints
 
 View = Callable[[Access], Array]
@@ -122,7 +123,13 @@ class NumpyTarget(Target):
         return isinstance(composite.op, WeightedSum)
 
     def lower(self, graph: StepGraph, invariant: Collection[Tensor]) -> StepGraph:
+        graph = round_operands(graph) if self.rounds else graph
         return graph.rewrite(checked) if any(map(self.keeps, graph.nodes)) else graph
+
+    def precision(self, kernel: Kernel) -> str | None:
+        if (node := kernel.anchor) is None or not is_product(node):
+            return None
+        return "bfloat16" if all(map(is_rounded, node.inputs)) or (self.rounds and may_round(node)) else node.dtype.name
 
     def transient_bytes(self, kernel: Kernel) -> int:
         return _transient_bytes(kernel)
@@ -166,7 +173,7 @@ class NumpyExecutable(HostExecutable):
 
 
 def make_target(options: CompileOptions) -> NumpyTarget:
-    return NumpyTarget(options.threads)
+    return NumpyTarget(options.threads, options.precision)
 
 
 def source(program: Program, target: NumpyTarget) -> str:

@@ -16,7 +16,7 @@ from typing import Any, cast
 import numpy as np
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import Array, is_float, kind_of
 from staticgraph.ir.graph import nodes_behind
 from staticgraph.ir.sizes import Binding, Dim, Size, at_most, is_static, larger, positive
 from staticgraph.ir.tensor import Kind, Result, Tensor
@@ -49,7 +49,7 @@ class Ratio:
         """A float counts as the simplest fraction that rounds to it, so ten times 0.7 is 7, as it is in float32."""
         if isinstance(value, Ratio):
             return value
-        if not isinstance(value, np.floating):
+        if not (isinstance(value, np.generic) and is_float(value.dtype)):
             return Ratio(int(value))
         if not np.isfinite(value):
             raise NotKnown(f"it is computed from {value}")
@@ -175,7 +175,7 @@ class Knowledge:
         if isinstance(op, Elementwise) and op.function in self._rules:
             return np.frompyfunc(self._rules[op.function], len(exact), 1)(*exact)
         if isinstance(op, Cast):
-            return np.frompyfunc(functools.partial(self._cast, op.dtype.kind), 1, 1)(*exact)
+            return np.frompyfunc(functools.partial(self._cast, kind_of(op.dtype)), 1, 1)(*exact)
         if isinstance(op, Reduction):
             fold = np.frompyfunc(self._rules[op.function], 2, 1)
             return functools.reduce(lambda x, axis: fold.reduce(x, axis, keepdims=True), op.axes, exact[0])

@@ -9,6 +9,7 @@ import numpy as np
 
 from staticgraph.importers.onnx.files import ELEMENT_TYPES
 from staticgraph.importers.onnx.structure import Body, Node
+from staticgraph.ir.dtypes import is_float
 
 Reading = tuple[Node, int]  # With the place among its inputs.
 
@@ -94,7 +95,7 @@ def _value_inputs(node: Node) -> tuple[str, ...]:
 
 
 def _trained_inputs(node: Node) -> tuple[str, ...]:
-    to_integers = node.operator == "Cast" and ELEMENT_TYPES.get(node.attributes["to"], np.dtype(int)).kind != "f"
+    to_integers = node.operator == "Cast" and not is_float(ELEMENT_TYPES.get(node.attributes["to"], np.dtype(int)))
     return () if to_integers or node.operator in NO_GRADIENT else _value_inputs(node)
 
 

@@ -10,12 +10,12 @@ import torch
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, Error, ShapeError
 from staticgraph.importers.torch.operators import CONVERTERS, name_of
-from staticgraph.importers.torch.operators.table import Call, in_dtype, working
+from staticgraph.importers.torch.operators.table import PRODUCTS, Call, in_dtype, working
 from staticgraph.importers.torch.places import DEPENDS_ON_DATA, refusal
 from staticgraph.importers.torch.sizes import NeedsNumbers, Sizes, scalar_of, value_of
 from staticgraph.importers.torch.tape import SYMBOLIC, Backward, Layout, Node, Own, Tape, mapped, nodes_behind
 from staticgraph.importers.torch.tensors import array_of, dtype_of
-from staticgraph.ir.dtypes import BOOL, INT32, INT64, is_float
+from staticgraph.ir.dtypes import BOOL, FLOAT32, INT32, INT64, is_float
 from staticgraph.ir.origin import Layer, current_layer, inheriting
 from staticgraph.ir.sizes import Shape, Size, differ
 from staticgraph.ir.tensor import Tensor
@@ -26,6 +26,7 @@ from staticgraph.ops.indexing import CheckIndex
 from staticgraph.ops.leaves import Iota, constant
 from staticgraph.ops.shaping import reshape
 from staticgraph.ops.slicing import split
+from staticgraph.ops.widening import narrows
 from staticgraph.passes.transforms.autodiff import pull_back
 
 # Takes the arguments of Own.UPDATE.
@@ -120,6 +121,8 @@ class Converter:
 
         def argument(x: Any) -> Any:
             value = self._value(x)
+            if dtype == FLOAT32 and isinstance(x, Node) and name_of(x.op) in PRODUCTS and narrows(value):
+                return value.inputs[0]  # Rounded first, it would swallow a small addend, such as LoRA's.
             is_scalar = isinstance(x, torch.SymFloat) and isinstance(value, Tensor)
             return cast(value, working(dtype)) if is_scalar and is_float(dtype) else value
 

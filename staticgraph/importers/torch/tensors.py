@@ -7,7 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from staticgraph.errors import DTypeError
-from staticgraph.ir.dtypes import TRAITS, Array, DType
+from staticgraph.ir.dtypes import BFLOAT16, TRAITS, Array, DType
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in TRAITS}
 
@@ -30,4 +30,18 @@ def checked_dtype(tensor: torch.Tensor, what: str) -> DType:
 def array_of(tensor: torch.Tensor, what: str) -> Array:
     """A copy."""
     checked_dtype(tensor, what)
-    return np.asarray(tensor.detach().clone().numpy())
+    return as_numpy(tensor.detach().clone())
+
+
+def as_numpy(tensor: torch.Tensor) -> Array:
+    """On the same memory."""
+    if tensor.dtype is torch.bfloat16:
+        return np.asarray(tensor.detach().resolve_neg().view(torch.int16).numpy()).view(BFLOAT16)
+    return np.asarray(tensor.numpy(force=True))
+
+
+def as_torch(array: Array) -> torch.Tensor:
+    """On the same memory."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).detach()
+    return torch.from_numpy(array)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ArgumentError
+from staticgraph.ir.dtypes import TRAITS
 from staticgraph.ir.graph import nodes_behind
 from staticgraph.ir.origin import Origin
 from staticgraph.ir.sizes import Atom, Size, atoms_behind
@@ -95,7 +96,7 @@ class _Encoder:
             return self.size(value)
         if isinstance(value, np.dtype):
             return {"dtype": value.name}
-        if isinstance(value, np.number | np.bool_):
+        if (isinstance(value, np.generic) and value.dtype in TRAITS) or isinstance(value, np.number):
             return {"scalar": [value.dtype.name, value.item()]}
         if isinstance(value, bytes):
             return {"data": self.data.place(value, value)}

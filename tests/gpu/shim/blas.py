@@ -30,6 +30,14 @@ class Cublas:
         self.cublasSgemmStridedBatched = functools.partial(self._gemm, c_float)
         self.cublasDgemmStridedBatched = functools.partial(self._gemm, c_double)
 
+    def cublasGemmStridedBatchedEx(self, *args):
+        """Only for float32 arrays, whose products may be those of bfloat16."""
+        *plain, compute, algorithm = args
+        kinds = [plain.pop(place).value for place in (17, 12, 8)]
+        if (kinds, compute.value, algorithm.value) != ([0, 0, 0], 75, -1):
+            raise Violation("expected CUDA_R_32F, CUBLAS_COMPUTE_32F_FAST_16BF and CUBLAS_GEMM_DEFAULT")
+        return self._gemm(c_float, *plain, in_bfloat16=True)
+
     def _arguments(self, args, *types):
         handle, *rest = _values(args, (c_void_p, *types))
         if handle != id(self):
@@ -65,7 +73,7 @@ class Cublas:
         stack = np.ndarray((batch, *stored), dtype, held.bytes.data, address - held.start, strides)
         return stack.swapaxes(1, 2) if transposed else stack
 
-    def _gemm(self, real, *args):
+    def _gemm(self, real, *args, in_bfloat16=False):
         matrix, scalar, dtype = (c_void_p, c_int, c_longlong), POINTER(real), np.dtype(real)
         values = self._arguments(args, *[c_int] * 5, scalar, *matrix, *matrix, scalar, *matrix, c_int)
         (op_a, op_b, m, n, k, alpha), beta, batch = values[:6], values[12], values[16]
@@ -84,6 +92,8 @@ class Cublas:
             c = self._stack(dtype, 0, batch, m, n, *values[13:16])
             if np.shares_memory(c, a) or np.shares_memory(c, b) or np.shares_memory(c[:1], c[1:]):
                 raise Violation("a result of cuBLAS overlaps another matrix")
+            if in_bfloat16:
+                a, b = (x.astype(bfloat16).astype(dtype) for x in (a, b))
             with np.errstate(all="ignore"):
                 product = alpha * (_to_tf32(a) @ _to_tf32(b) if rounds else a @ b)
                 c[...] = product + beta * c if beta else product

@@ -30,6 +30,16 @@ SG_INLINE sg_u16 sg_to_half(float wide) {
 
 SG_INLINE float sg_round_half(float x) { return sg_from_half(sg_to_half(x)); }
 
+/* To the nearest, and ties to even. A NaN stays one. */
+SG_INLINE sg_u32 sg_bfloat_bits(float x) {
+    const sg_u32 bits = __float_as_uint(x);
+    return x != x ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1);
+}
+
+SG_INLINE float sg_from_bfloat(sg_u16 half) { return __uint_as_float((sg_u32)half << 16); }
+SG_INLINE sg_u16 sg_to_bfloat(float x) { return (sg_u16)(sg_bfloat_bits(x) >> 16); }
+SG_INLINE float sg_round_bfloat(float x) { return __uint_as_float(sg_bfloat_bits(x) & 0xFFFF0000u); }
+
 /* An inexact result is made odd, so that rounding it again to float16 does no harm. */
 SG_INLINE float sg_narrow_to_odd(double x) {
     const float cut = __double2float_rz(x);

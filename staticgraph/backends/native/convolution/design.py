@@ -23,11 +23,13 @@ from staticgraph.backends.native.convolution.geometry import (
     spill_cycles,
 )
 from staticgraph.backends.native.convolution.winograd import tile_choices, transform_cycles
-from staticgraph.backends.native.cpu import ceil_div, even_block
+from staticgraph.backends.native.cpu import Machine, ceil_div, even_block
+from staticgraph.backends.native.microkernels import BF16
 from staticgraph.ops.shaping import Ints
 
 GATHER_CYCLES = 0.6  # For each weight.
 INTERLEAVE_CYCLES = 0.4  # For each element of a box of lanewise groups with several channels.
+PAIR_CYCLES = 4  # To round a vector to bfloat16.
 MEMORY_BYTES_PER_CYCLE = 4  # For each core.
 CACHE_BYTES_PER_CYCLE = 64
 SHARED_CACHE_BYTES = 8 << 20
@@ -106,6 +108,10 @@ def part_columns(problem: Problem, design: Design) -> int:
     return design.column_block * ceil_div(blocks, design.column_parts)
 
 
+def pairing_cycles(elements: int, machine: Machine) -> float:
+    return PAIR_CYCLES * elements / machine.lanes if machine.operand == BF16 else 0
+
+
 def _lanewise_cycles(problem: Problem, design: Design, box: Box, held: Sizes) -> float:
     machine = problem.machine
     vectors = machine.vectors(design.group_block) * problem.out_channels
@@ -120,12 +126,12 @@ def _lanewise_cycles(problem: Problem, design: Design, box: Box, held: Sizes) ->
 def _direct_cycles(problem: Problem, box: Box, held: Sizes, columns: int) -> float:
     machine, item = problem.machine, problem.machine.itemsize
     depth = problem.in_channels * problem.taps
-    weight_bytes = machine.padded(columns) * depth * item
+    weight_bytes = machine.padded(columns) * depth * machine.operand.itemsize
     held_bytes = held.total * item
     traffic = (held.image * ceil_div(columns, machine.panel) + 2 * held.results) * item
     total = box.phases * machine.product_cycles(box.tiles, columns, ceil_div(depth, box.phases))
     total += spill_cycles(weight_bytes, weight_bytes + held_bytes, machine) + weight_bytes / CACHE_BYTES_PER_CYCLE
-    return total + spill_cycles(traffic, held_bytes, machine)
+    return total + spill_cycles(traffic, held_bytes, machine) + pairing_cycles(held.image, machine)
 
 
 def _winograd_cycles(problem: Problem, design: Design, box: Box, held: Sizes, columns: int) -> float:

@@ -23,6 +23,7 @@ from staticgraph.backends.native.convolution.design import (
     GATHER_CYCLES,
     Design,
     choose,
+    cycles,
     packed_elements,
     part_columns,
     sizes,
@@ -97,13 +98,21 @@ def _packing(problem: Problem, design: Design, backward: bool) -> PackFilters:
     return PackFilters(replace(problem, sweeps=sweeps), layout, backward)
 
 
+def _cycles(problem: Problem, design: Design, hoisted: bool) -> float:
+    return cycles(problem, design, problem.box(design.positions, design.tile), hoisted)
+
+
 def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     op = cast(ConvolutionPass, node.op)
     x, w = node.inputs
     backward = isinstance(op, Deconvolution)
     sweeps = (Sweep(x.dims[0], x.dims[0]), *map(backward_sweep if backward else forward_sweep, op.window.axes))
     problem = Problem(sweeps, op.groups, int(x.dims[1]) // op.groups, int(node.dims[1]) // op.groups, machine)
-    design = choose(problem.usual, 1 in invariant)
+    in_pairs = machine.for_product(node) if problem.in_channels % 2 == 0 else None
+    problems = [problem] if in_pairs is None else [problem, replace(problem, machine=in_pairs)]
+    designs = {own: choose(own.usual, 1 in invariant) for own in problems}
+    problem = min(problems, key=lambda own: _cycles(own.usual, designs[own], 1 in invariant)) if in_pairs else problem
+    design = designs[problem]
     packed = [] if design.filter_block else [_packing(problem, design, backward)(w)]
     weights = [*packed, w] if design.winograd else packed
     return PlannedConvolution(problem, design, backward, op.window, op.groups, direct_flops=op.flops(node))(x, *weights)
@@ -174,7 +183,9 @@ class PackKernel:
         self.arrays = [kernel.reads[node.inputs[0]], kernel.writes[node]]
 
     def launch(self, literal: bool) -> Launch:
-        entry = Part(function=driver("filters.h", "sg_pack_filters", value_type(self.node.dtype)), args=self.arrays)
+        entry = Part(
+            function=driver("filters.h", "sg_pack_filters", self.op.problem.machine.operand.c_type), args=self.arrays
+        )
         parts = Parts(entry=entry, filter_transform=_filter_transform(self.op))
         return Launch(parts, _filter_layout(self.op, self.arrays[0]), self.threads)
 
@@ -184,6 +195,7 @@ class ConvolutionKernel:
         op = cast(PlannedConvolution, node.op)
         self.kernel, self.node, self.op = kernel, node, op
         problem, design = op.problem, op.design
+        self.machine = problem.machine
         self.box = problem.box(design.positions, design.tile)
         self.held = sizes(problem, design, self.box)
         self.slots = minimum(self.box.count, 2 * problem.threads * TASKS_PER_THREAD if problem.threads > 1 else 1)
@@ -210,7 +222,7 @@ class ConvolutionKernel:
     def _direct(self) -> contract.DirectConvolution:
         problem, box = self.op.problem, self.box
         sweeps = problem.sweeps
-        ins = dense_strides(box.extent_in, self.held.in_pitch)
+        ins = dense_strides(box.extent_in, problem.machine.words(self.held.in_pitch))
         outs = dense_strides(box.extent_out, self.held.out_pitch)
         phases = list(itertools.product(*(sweep.phases for sweep in sweeps)))
         taps = [tap_offsets([[pixel for _, pixel in axis] for axis in phase], ins) for phase in phases]
@@ -231,8 +243,10 @@ class ConvolutionKernel:
             a_taps=[offset for phase in taps for offset in phase],
             phases=len(phases),
             phase_table=[word for phase in zip(starts, counts, places, strict=False) for word in phase],
-            depth=depth,
-            most_depth=problem.machine.most_depth(1 if self.op.design.lanewise else problem.out_channels),
+            depth=problem.machine.words(depth),
+            most_depth=problem.machine.words(
+                problem.machine.most_depth(1 if self.op.design.lanewise else problem.out_channels)
+            ),
         )
 
     def _guard(self) -> contract.WinogradGuard:
@@ -290,7 +304,10 @@ class ConvolutionKernel:
             out_tile = pixel_tile(x.ndim, block_widths(outputs, design.column_block))
         epilogue = Epilogue(self.kernel, out_tile, literal)
         return Parts(
-            entry=Part(function=driver("convolution.h", "sg_run_convolution", real), args=self._weights),
+            entry=Part(
+                function=driver("convolution.h", "sg_run_convolution", problem.machine.operand.c_type),
+                args=self._weights,
+            ),
             load=load_part(self.kernel, x, in_tile, real, literal),
             store=epilogue.store(),
             totals=epilogue.totals(),

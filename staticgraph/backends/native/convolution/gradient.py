@@ -20,12 +20,20 @@ from staticgraph.backends.native.convolution.geometry import (
     spans,
     tap_offsets,
 )
-from staticgraph.backends.native.convolution.gradient_design import BLOCK_POSITIONS, choose, count_items, sizes
+from staticgraph.backends.native.convolution.gradient_design import (
+    BLOCK_POSITIONS,
+    GradientDesign,
+    candidates,
+    choose,
+    count_items,
+    cycles,
+    sizes,
+)
 from staticgraph.backends.native.cpu import LINE_BYTES, Machine, Scratch, ceil_div, round_up
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
-from staticgraph.ir.extents import maximum, minimum, surely_at_most
+from staticgraph.ir.extents import maximum, minimum, surely_at_most, varies
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.convolution import FilterGradient
@@ -39,10 +47,25 @@ class GradientKernel:
         sweeps = (Sweep(batch, batch), *map(forward_sweep, op.window.axes))
         self.problem = Problem(sweeps, op.groups, int(node.dims[1]), int(node.dims[0]) // op.groups, machine)
         self.design = choose(self.problem.usual)
+        if (in_pairs := machine.for_product(node)) is not None:
+            self._consider(replace(self.problem, machine=in_pairs))
+        self.machine = self.problem.machine
         self.box = self.problem.box(self.design.positions, self.design.tile)
         self.splits = minimum(self.design.splits, self.box.count)
         self.held = sizes(self.problem, self.design, self.box)
         self._lay_out_memory()
+
+    def _consider(self, paired: Problem) -> None:
+        """Positions are paired along a line, so all lines of all boxes must be even."""
+
+        def cost(problem: Problem, design: GradientDesign) -> float:
+            return cycles(problem.usual, design, problem.usual.box(design.positions, design.tile))
+
+        line = paired.sweeps[-1].positions
+        if varies(line) or line % 2 or next(candidates(paired.usual), None) is None:
+            return
+        if cost(paired, design := choose(paired.usual)) < cost(self.problem, self.design):
+            self.problem, self.design = paired, design
 
     def _lay_out_memory(self) -> None:
         problem, design, held = self.problem, self.design, self.held
@@ -109,7 +132,7 @@ class GradientKernel:
         widths = block_widths(problem.in_channels, design.in_block, problem.taps)
         epilogue = Epilogue(self.kernel, Tile((0,), tuple(range(1, node.ndim)), widths), literal)
         parts = Parts(
-            entry=Part(function=driver("filter_gradient.h", "sg_run_filter_gradient", value_type(node.dtype))),
+            entry=Part(function=driver("filter_gradient.h", "sg_run_filter_gradient", problem.machine.operand.c_type)),
             load=self._load(node.inputs[0], problem.in_channels, design.in_block, literal),
             second_load=self._load(node.inputs[1], problem.out_channels, design.out_block, literal),
             store=epilogue.store(),

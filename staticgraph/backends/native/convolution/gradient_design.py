@@ -17,6 +17,7 @@ from staticgraph.backends.native.convolution.design import (
     GATHER_CYCLES,
     INTERLEAVE_CYCLES,
     group_blocks,
+    pairing_cycles,
     winograd_tiles,
 )
 from staticgraph.backends.native.convolution.geometry import (
@@ -132,7 +133,10 @@ def _direct_cycles(problem: Problem, design: GradientDesign, box: Box, held: Siz
         total = machine.lanewise_cycles(rows, machine.vectors(design.group_block) * outputs, mean_positions, 40)
         total += INTERLEAVE_CYCLES * interleaved
     else:
-        total = machine.product_cycles(rows, outputs, round(mean_positions)) * (1 + 0.5 / box.positions[-1])
+        total = machine.product_cycles(rows, outputs, round(mean_positions)) * (
+            1 + 0.5 / machine.words(box.positions[-1])
+        )
+        total += pairing_cycles(2 * held.image + held.gradient, machine)
     k_blocks = ceil_div(box.tiles, machine.most_depth(outputs))
     traffic = (2 * held.sums * k_blocks + held.boxes) * machine.itemsize
     held_bytes = (held.sums + held.boxes) * machine.itemsize
@@ -195,6 +199,7 @@ def candidates(problem: Problem) -> Iterator[tuple[GradientDesign, Box]]:
     for tile in (ones, *(winograd_tiles(problem) if accurate else ())):
         least, most = (48, 2048) if tile is ones else (12, 192)
         boxes = [box for box in shrinking_boxes(problem.sweeps, tile) if box.tiles <= most]
+        boxes = [box for box in boxes if box.positions[-1] % machine.microkernel.depth_interleave == 0]
         for box in [box for box in boxes if box.tiles >= least] or boxes[:1]:
             for in_block in in_blocks:
                 for out_block in out_blocks:

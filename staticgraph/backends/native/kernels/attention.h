@@ -9,6 +9,7 @@
  * The forward pass leaves each query's largest score and the inverse of its sum, from which the backward pass gets the
  * weights again. Their logarithm would not do: beside a mask of -1e9 it has no digits left for the sum. */
 #include "gather.h"
+#include "narrow.h"
 #include "tile.h"
 
 #define QUERIES SG_ATTENTION_BLOCK
@@ -36,14 +37,41 @@ SG_INLINE vec exp_nonpositive(vec x) {
 typedef struct {
     real *data;
     sg_int down, across;
+    int is_narrow; /* It holds bfloat16, which only copy_matrix takes. */
 } matrix;
 
-SG_INLINE matrix transposed(matrix m) { return (matrix){m.data, m.across, m.down}; }
-SG_INLINE matrix from_row(matrix m, sg_int row) { return (matrix){m.data + row * m.down, m.down, m.across}; }
+SG_INLINE matrix transposed(matrix m) { return (matrix){m.data, m.across, m.down, m.is_narrow}; }
+SG_INLINE matrix shifted(matrix m, sg_int elements) {
+    m.data = (real *)((char *)m.data + elements * (m.is_narrow ? 2 : (sg_int)sizeof(real)));
+    return m;
+}
+SG_INLINE matrix from_row(matrix m, sg_int row) { return shifted(m, row * m.down); }
 SG_INLINE matrix by_queries(real *data) { return (matrix){data, QUERIES, 1}; }
 
+SG_LOCAL void copy_matrix(matrix to, matrix from, sg_int rows, sg_int columns);
+
+/* One of the two is narrow. Blocks pass through a wide copy that lies as it does. */
+SG_LOCAL void convert_matrix(matrix to, matrix from, sg_int rows, sg_int columns) {
+    real staged[TILE];
+    for (sg_int r = 0; r < rows; r += QUERIES)
+        for (sg_int c = 0; c < columns; c += QUERIES) {
+            const sg_int height = SG_MIN(QUERIES, rows - r), width = SG_MIN(QUERIES, columns - c);
+            const matrix source = shifted(from, r * from.down + c * from.across), target = shifted(to, r * to.down + c * to.across);
+            if (to.is_narrow) copy_matrix(by_queries(staged), source, height, width);
+            for (sg_int i = 0; i < height; i++) {
+                if (to.is_narrow) narrow_row((sg_u16 *)from_row(target, i).data, to.across, staged + i * QUERIES, width);
+                else widen_row(staged + i * QUERIES, (const sg_u16 *)from_row(source, i).data, from.across, width);
+            }
+            if (from.is_narrow) copy_matrix(target, by_queries(staged), height, width);
+        }
+}
+
 SG_LOCAL void copy_matrix(matrix to, matrix from, sg_int rows, sg_int columns) {
-    if (to.across != 1 && to.down == 1) {
+    if (to.is_narrow || from.is_narrow) {
+        const int lies_down = (to.is_narrow ? to : from).across != 1;
+        if (lies_down) convert_matrix(transposed(to), transposed(from), columns, rows);
+        else convert_matrix(to, from, rows, columns);
+    } else if (to.across != 1 && to.down == 1) {
         copy_matrix(transposed(to), transposed(from), columns, rows);
     } else if (to.across != 1) {
         for (sg_int r = 0; r < rows; r++)
@@ -119,10 +147,10 @@ SG_INLINE real *take(sweep *w, sg_int count) {
 
 SG_LOCAL matrix operand(const sweep *w, const sg_heads *heads) {
     if (heads->arg < 0) return (matrix){0};
-    real *data = w->kernel->parts.entry.args[heads->arg];
+    matrix m = {w->kernel->parts.entry.args[heads->arg], heads->down, heads->across, (int)heads->is_narrow};
     for (sg_int axis = w->p->axes, rest = w->head; axis-- > 0; rest /= w->p->extent[axis])
-        data += rest % w->p->extent[axis] * heads->stride[axis];
-    return (matrix){data, heads->down, heads->across};
+        m = shifted(m, rest % w->p->extent[axis] * heads->stride[axis]);
+    return m;
 }
 
 SG_LOCAL sweep start_sweep(const sg_kernel *k, sg_int head, sg_int thread) {

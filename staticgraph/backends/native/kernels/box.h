@@ -28,6 +28,12 @@ SG_LOCAL void locate_box(const sg_region *r, sg_int box, box_bounds *bounds) {
     }
 }
 
+SG_INLINE sg_int box_elements(const sg_region *r) {
+    sg_int count = r->pitch;
+    for (sg_int axis = 0; axis < r->axes; axis++) count *= r->extent[axis];
+    return count;
+}
+
 SG_INLINE void clear(real *start, sg_int count) {
     if (count > 0) sg_memset(start, 0, count * sizeof(real));
 }
@@ -101,7 +107,7 @@ SG_INLINE void prefetch_box(prefetch_queue *prefetches, const sg_part *part, con
 }
 
 /* Only float32 vectors use it, so other builds drop its code. */
-#define USES_WINOGRAD(points) (LANES > 1 && sizeof(real) == 4 && (points))
+#define USES_WINOGRAD(points) (LANES > 1 && sizeof(real) == 4 && SG_DEPTH_INTERLEAVE == 1 && (points))
 
 /* Winograd's transforms are generated: each applies one small matrix along every axis, to `count` channels. */
 typedef void transform_function(const real *from, const sg_int *from_strides, real *to, const sg_int *to_strides,

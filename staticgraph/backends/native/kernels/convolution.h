@@ -10,7 +10,9 @@
  *                multiplies no zeros.
  *     lanewise   The same for narrow groups, but a vector spans groups instead of one group's outputs.
  *     Winograd   Each tile of pixels is transformed into points, and is a row in one product for each point. The results
- *                are transformed back, and guard.h mends those that the transforms have spoilt. */
+ *                are transformed back, and guard.h mends those that the transforms have spoilt.
+ *
+ * For a microkernel of bfloat16, a direct convolution pairs neighbouring channels. Its tables then count pairs. */
 #include "guard.h"
 
 /* One panel, for all phases. */
@@ -111,6 +113,9 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
         box_bounds bounds;
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
+#if SG_DEPTH_INTERLEAVE == 2
+        pair_along(image, image, box_elements(&p->input));
+#endif
         clear_prefetches(&prefetches);
         if (box + 1 < p->boxes) prefetch_box(&prefetches, &k->parts.load, &p->input, box + 1, image, in_column, in_columns);
         if (p->lanewise) {
@@ -127,7 +132,7 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
         }
         for (sg_int column = part * p->part_columns; column < part_end; column += p->column_block) {
             const sg_int columns = SG_MIN(p->column_block, part_end - column);
-            const sg_int products = p->rows * (f->points ? f->points : f->taps) * f->depth * columns;
+            const sg_int products = p->rows * (f->points ? f->points : f->taps) * WORDS_OF(f->depth) * columns;
             prefetch_box(&prefetches, &k->parts.store, &p->output, box, results, out_column + column, columns);
             pace_prefetches(&prefetches, 0, products / (SG_TILE_ROWS * PANEL));
             if (USES_WINOGRAD(f->points)) {

@@ -8,7 +8,9 @@
  * partial sums are added in a fixed order.
  *
  * Sums lie as [plane][input channel][tap][column]. A column is an output channel. With lanewise groups it is a group,
- * and the plane is the output within it. */
+ * and the plane is the output within it.
+ *
+ * For a microkernel of bfloat16, each position is paired with the next one of its line, whose length is even. */
 #include "box.h"
 #include "gather.h"
 #include "tile.h"
@@ -63,6 +65,9 @@ static void add_direct(const sg_gradient *p, const gradient_item *it, const box_
         x--;
         m.depth *= b->high[x];
     }
+    m.a_step *= SG_DEPTH_INTERLEAVE;
+    m.b_step *= SG_DEPTH_INTERLEAVE;
+    m.depth /= SG_DEPTH_INTERLEAVE;
     sg_int line[SG_AXES] = {0};
     for (int has_lines = 1; has_lines;) {
         for (m.taps = 0; has_lines && m.taps < SG_LISTED_ROWS; m.taps++) {
@@ -142,6 +147,11 @@ SG_LOCAL void sum_boxes(const sg_kernel *k, gradient_item it, sg_int split, char
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
         load_box(&k->parts.second_load, &p->output, box, gradient, out_column, out_columns, points != 0);
+#if SG_DEPTH_INTERLEAVE == 2
+        const sg_int pitch = p->output.pitch;
+        pair_with_next(image, p->direct.in_steps[p->output.axes - 1], box_elements(&p->input));
+        pair_across(gradient, 2 * pitch, gradient, pitch, box_elements(&p->output) / pitch, WHOLE_VECTORS(out_columns));
+#endif
         clear_prefetches(&prefetches);
         if (box + 1 < end) {
             prefetch_box(&prefetches, &k->parts.second_load, &p->output, box + 1, gradient, out_column, out_columns);
@@ -151,7 +161,7 @@ SG_LOCAL void sum_boxes(const sg_kernel *k, gradient_item it, sg_int split, char
                                       .column = it.in_first * p->taps, .columns = it.in_count * p->taps};
             prefetch_block(&prefetches, &k->parts.store, &weights);
         }
-        const sg_int products = (points ? points : p->taps) * p->positions * it.in_count * it.columns;
+        const sg_int products = (points ? points : p->taps) * p->positions * it.in_count * it.columns / SG_DEPTH_INTERLEAVE;
         if (!p->lanewise) pace_prefetches(&prefetches, 0, products / (SG_TILE_ROWS * PANEL));
         if (points) add_winograd(k, &it, scratch, box > first, &prefetches);
         else add_direct(p, &it, &bounds, image, gradient, sums, &prefetches);

@@ -1,9 +1,10 @@
-/* gemm_broadcast.h: the microkernel for any processor, where the operands have the type of the sums.
+/* gemm_broadcast.h: the microkernel for any processor, where a word of the operands is as wide as a sum.
  *
  * Each step loads one row of b as vectors. For each row of the tile it then broadcasts one element of a, and adds its
  * products with those vectors to the row's sums. It is written in vector extensions, so the compiler chooses the
  * instructions. Much of its shape is there to keep the sums and the addresses in registers: compare the assembly of the
  * inner loops after any change. */
+#include "narrow.h"
 #include "product.h"
 
 #define ROW_GROUPS ((SG_MOST_TILE_ROWS + 2) / 3)
@@ -19,7 +20,11 @@ SG_INLINE vec load_once(const real *from) {
 }
 
 /* Written out in the loops, these have GCC move the sums from register to register at each step. */
+#if SG_DEPTH_INTERLEAVE == 2
+SG_INLINE vec add_broadcast(vec sum, sg_pair a, vec b) { return add_pairs(sum, (words){0} + sg_bits(a), (words)b); }
+#else
 SG_INLINE vec add_broadcast(vec sum, real a, vec b) { return sum + a * b; }
+#endif
 SG_INLINE vec add_lanewise(vec sum, vec a, vec b) { return sum + a * b; }
 
 /* One step of rows that lie anywhere, at `*index` of each. */

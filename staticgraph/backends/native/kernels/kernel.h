@@ -82,6 +82,25 @@
     __atomic_compare_exchange_n(address, &(sg_i64){0}, value, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)
 #endif
 
+SG_INLINE sg_u32 sg_bits(float x) { return (union { float value; sg_u32 bits; }){.value = x}.bits; }
+SG_INLINE float sg_float(sg_u32 x) { return (union { sg_u32 bits; float value; }){.bits = x}.value; }
+
+/* bfloat16 rounds to the nearest, and ties to even. A NaN stays one. */
+SG_INLINE sg_u32 sg_bfloat_bits(float x) {
+    const sg_u32 bits = sg_bits(x);
+    const sg_u32 is_nan = 0u - (sg_u32)(x != x); /* A selection would be made twice, on words of 16 bits. */
+    return (bits | (is_nan & 0x400000)) + (~is_nan & (0x7FFF + (bits >> 16 & 1)));
+}
+
+SG_INLINE float sg_from_bfloat(sg_u16 half) { return sg_float((sg_u32)half << 16); }
+SG_INLINE sg_u16 sg_to_bfloat(float x) { return (sg_u16)(sg_bfloat_bits(x) >> 16); }
+SG_INLINE float sg_round_bfloat(float x) { return sg_float(sg_bfloat_bits(x) & 0xFFFF0000u); }
+
+/* For values that are only kept so. Ties go away from zero, which takes a third of the instructions. */
+SG_INLINE sg_u16 sg_keep_bfloat(float x) { return (sg_u16)(sg_bits(x + sg_float(sg_bits(x) & 0xFF800000u) * 0x1p-8f) >> 16); }
+
+typedef float sg_pair; /* Two of them in one word, the earlier in its low half. Only copies treat it as a float. */
+
 typedef struct sg_runner sg_runner;
 typedef void sg_task(const sg_kernel *kernel, sg_int task, sg_int thread);
 

@@ -5,11 +5,13 @@
  * ranges of the depth. Within a k block, the microkernel multiplies all the rows of a by one panel of b at a time. Both
  * are read where they lie or packed first, as `a_form` and `b_form` say, so a transposed operand costs no pass of its own.
  * An operand that is stored in another type is packed by a generated load: `load` for a, and `second_load` for b.
+ * For a microkernel of bfloat16 both are, and the driver rounds them into pairs.
  * While one k block is multiplied, the operands of the next are prefetched.
  *
  * An item is one block of rows of one matrix of the batch, and a slot is a range of items. A task is one slot in one block
  * of columns. With too few tasks for the threads, split-k divides the k blocks too, and the partial sums are added in order. */
 #include "gather.h"
+#include "narrow.h"
 #include "packing.h"
 
 /* The offsets of `count` indices of a group of axes, from `first` on. */
@@ -102,21 +104,39 @@ SG_INLINE void run_load(const sg_part *load, sg_block block, real *tile, sg_int 
     sg_run_block(load, &block);
 }
 
+/* Runs a load whose depth lies down its rows, or else along its columns. For pairs, a few rows at a time are staged. */
+SG_INLINE void load_words(const sg_kernel *k, const sg_part *load, sg_block block, int is_down, real *tile, sg_int pitch,
+                          char *scratch) {
+#if SG_DEPTH_INTERLEAVE == 2
+    const sg_matmul *p = k->params;
+    real *const staged = (real *)(scratch + p->staged_at);
+    for (sg_int done = 0; done < block.rows; done += SG_STAGED_COLUMNS) {
+        const sg_int rows = SG_MIN(SG_STAGED_COLUMNS, block.rows - done);
+        run_load(load, plain_block(block.row + done, rows, block.column, block.columns), staged, p->staged_pitch);
+        if (is_down) pair_across(tile + done / 2 * pitch, pitch, staged, p->staged_pitch, rows, block.columns);
+        for (sg_int r = 0; r < rows && !is_down; r++) pair_along(tile + (done + r) * pitch, staged + r * p->staged_pitch, block.columns);
+    }
+#else
+    (void)k, (void)is_down, (void)scratch;
+    run_load(load, block, tile, pitch);
+#endif
+}
+
 /* Fills one panel through the load of b. If b is transposed, a few columns at a time are staged as they lie, which the
  * load does by vectors, and then transposed. The panel and the stage have room for whole fours of steps. */
 SG_LOCAL void load_panel(const sg_kernel *k, const k_block *w, sg_int n, sg_int width, real *panel, char *scratch) {
     const sg_matmul *p = k->params;
     const sg_int pitch = WHOLE_VECTORS(width);
     if (p->b_form != SG_B_LOADED_TRANSPOSED) {
-        run_load(&k->parts.second_load, loaded_b(p, w, n, width), panel, pitch);
+        load_words(k, &k->parts.second_load, loaded_b(p, w, n, width), 1, panel, pitch, scratch);
         return;
     }
     real *const staged = (real *)(scratch + p->staged_at);
     sg_int starts[SG_STAGED_COLUMNS];
     count_by(starts, SG_STAGED_COLUMNS, p->staged_pitch);
     for (sg_int first = 0; first < width; first += SG_STAGED_COLUMNS) {
-        const sg_int count = SG_MIN(SG_STAGED_COLUMNS, width - first), depth = w->depth;
-        run_load(&k->parts.second_load, loaded_b(p, w, n + first, count), staged, p->staged_pitch);
+        const sg_int count = SG_MIN(SG_STAGED_COLUMNS, width - first), depth = WORDS_OF(w->depth);
+        load_words(k, &k->parts.second_load, loaded_b(p, w, n + first, count), 0, staged, p->staged_pitch, scratch);
         for (sg_int step = 0; step < depth; step += 4) {
             real *const to = panel + step * pitch + first;
             real *const lines[4] = {to, to + pitch, to + 2 * pitch, to + 3 * pitch};
@@ -199,7 +219,7 @@ SG_LOCAL void prepare_a(product *m, const sg_kernel *k, const k_block *w, char *
         m->a_pitch = p->a_pitch;
         m->a_step = 1;
     } else if (p->a_form >= SG_A_LOADED) {
-        run_load(&k->parts.load, loaded_a(p, w), packed, p->a_pitch);
+        load_words(k, &k->parts.load, loaded_a(p, w), p->a_form != SG_A_LOADED, packed, p->a_pitch, scratch);
         m->a = packed;
         m->a_pitch = p->a_form == SG_A_LOADED ? p->a_pitch : 1;
         m->a_step = p->a_form == SG_A_LOADED ? 1 : p->a_pitch;
@@ -291,7 +311,7 @@ SG_LOCAL void sum_k_blocks(const sg_kernel *k, char *scratch, k_block *w, sg_int
         const int has_next = !is_last || (block && w->item + 1 < p->batch.count * p->row_blocks);
         const k_block next = has_next ? k_block_at(k, w->column, is_last ? w->item + 1 : w->item, is_last ? 0 : w->step + w->depth) : *w;
         const int next_reads_b = has_next && (is_last ? !p->holds_b || next.b != w->b : !is_held);
-        product m = {.c = result, .c_pitch = p->tile_pitch, .rows = w->rows, .taps = 1, .depth = w->depth,
+        product m = {.c = result, .c_pitch = p->tile_pitch, .rows = w->rows, .taps = 1, .depth = WORDS_OF(w->depth),
                      .accumulate = !starts_sum, .prefetches = &prefetches};
         prepare_a(&m, k, w, scratch, a_rows);
 
@@ -303,7 +323,7 @@ SG_LOCAL void sum_k_blocks(const sg_kernel *k, char *scratch, k_block *w, sg_int
         if (is_last && block) prefetch_block(&prefetches, &k->parts.store, block);
         const sg_int bytes_to_come = prefetches_by_panels(p, packs_b) ? w->depth * w->columns * (sg_int)sizeof(real) : 0;
         if (bytes_to_come || prefetches.size)
-            pace_prefetches(&prefetches, bytes_to_come, w->rows / SG_TILE_ROWS * w->depth * WHOLE_VECTORS(w->columns) / PANEL);
+            pace_prefetches(&prefetches, bytes_to_come, w->rows / SG_TILE_ROWS * m.depth * WHOLE_VECTORS(w->columns) / PANEL);
 
         add_k_block(&m, k, w, has_next ? &next : 0, next_reads_b ? &next : 0, scratch, panels + done * p->k_block_pitch, packs_b);
         *w = next;

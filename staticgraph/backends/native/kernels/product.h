@@ -2,7 +2,8 @@
  *
  *     c[m][n] (+)= sum over t < taps and k < depth of  a[row(m) + a_taps[t] + k * a_step] * b[tap(t) + k * b_step + n]
  *
- * A step is one value of k. A tile is a few rows by a few vectors of c, which stay in registers for all steps. A panel
+ * A step is one value of k, which for bfloat16 is a pair (narrow.h).
+ * A tile is a few rows by a few vectors of c, which stay in registers for all steps. A panel
  * is the columns of the widest tile. The tables of rows and taps let a microkernel read windows where they lie, so there
  * is no im2col buffer. Rows of b and c are whole vectors; what the lanes past the last column hold does not matter.
  *
@@ -62,7 +63,7 @@ SG_INLINE void check_igemm(const product *p, sg_int first, sg_int end, const int
     SG_ASSERT(0 <= first && first <= end && end <= p->rows);
     SG_ASSERT(end == p->rows || (end - first) % height == 0);
     SG_ASSERT(p->taps == 1 || (p->taps >= 0 && p->a_taps));
-    SG_ASSERT(p->depth > 0 && p->depth % SG_DEPTH_INTERLEAVE == 0);
+    SG_ASSERT(p->depth > 0);
     SG_ASSERT(p->b_step != 0); /* The loops end on an address in b. */
     SG_ASSERT(p->prefetches);
 }

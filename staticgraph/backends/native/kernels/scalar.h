@@ -9,9 +9,6 @@
 #define sg_fma(a, b, c) ((a) * (b) + (c))
 #endif
 
-SG_INLINE sg_u32 sg_bits(float x) { return (union { float value; sg_u32 bits; }){.value = x}.bits; }
-SG_INLINE float sg_float(sg_u32 x) { return (union { sg_u32 bits; float value; }){.bits = x}.value; }
-
 /* A selection by bit masks, which a compiler cannot turn back into a branch. */
 SG_INLINE float sg_select(int condition, float a, float b) {
     const sg_u32 mask = 0u - (sg_u32)condition;

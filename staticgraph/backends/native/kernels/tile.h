@@ -5,8 +5,7 @@
  * as gemm_loops and lanewise_loops. All that is constant, so the compiler leaves only direct calls. */
 #include "microkernel.h"
 
-_Static_assert(sizeof(gemm_operand) == sizeof(real) && SG_DEPTH_INTERLEAVE == 1,
-               "the drivers pack their operands in the type of the sums, one step after another");
+_Static_assert(sizeof(gemm_operand) == sizeof(real), "the drivers pack their operands in words as wide as the sums");
 _Static_assert(SG_PANEL_VECTORS <= 4, "multiply chooses among four widths");
 
 #define LANEWISE_COLUMNS (SG_LANEWISE_VECTORS * LANES) /* The most of one product. */

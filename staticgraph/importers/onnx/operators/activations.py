@@ -10,7 +10,7 @@ import staticgraph.functions as F
 from staticgraph.errors import FormatError
 from staticgraph.importers.onnx.call import Call, Converter, numeric
 from staticgraph.importers.onnx.operators.arithmetic import log_of_sum
-from staticgraph.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT32, is_float
+from staticgraph.ir.dtypes import BOOL, FLOAT64, HALVES, INT32, finfo, is_float
 from staticgraph.ir.sizes import product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full
@@ -38,12 +38,12 @@ def _over_rows(function: Callable[[Tensor, int], Tensor]) -> Converter:
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
-    if x.dtype != FLOAT16 or x.size == 0:
+    if x.dtype not in HALVES or x.size == 0:
         return F.softmax(x, axis)
     # The standard's definition rounds each step to float16. Only a sum too large for it stays wide.
     weights = widen(F.exp(x - F.stop_gradient(F.max(x, axis, keepdims=True))))
     total = F.sum(weights, axis, keepdims=True)
-    return cast(weights / where(total < np.finfo(FLOAT16).max, widen(cast(total, FLOAT16)), total), FLOAT16)
+    return cast(weights / where(total < float(finfo(x.dtype).max), widen(cast(total, x.dtype)), total), x.dtype)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:

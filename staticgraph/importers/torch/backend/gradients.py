@@ -23,6 +23,7 @@ from staticgraph.importers.torch.running.lending import Lender
 from staticgraph.importers.torch.running.threads import on_pytorchs_threads
 from staticgraph.importers.torch.sizes import Sizes
 from staticgraph.importers.torch.tape import Tape
+from staticgraph.importers.torch.tensors import as_numpy, as_torch
 from staticgraph.ir.dtypes import INT32, Array
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.tensor import Result, Tensor
@@ -43,12 +44,12 @@ def _order(axes: list[int]) -> Order:
 
 
 def _tensor(array: Any, order: Order) -> torch.Tensor:
-    x = torch.from_numpy(array if isinstance(array, np.ndarray) else array.get())
+    x = as_torch(array if isinstance(array, np.ndarray) else array.get())
     return x if order is None else x.movedim(sorted(order), order).detach()
 
 
 def _array(x: torch.Tensor, order: Order) -> Array:
-    array: Array = x.to_dense().numpy(force=True)
+    array = as_numpy(x.to_dense())
     return array if order is None else array.transpose(order)
 
 

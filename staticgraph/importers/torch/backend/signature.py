@@ -15,13 +15,14 @@ from torch import fx
 from staticgraph.importers.torch.backend.survey import example
 from staticgraph.importers.torch.capture.lowering import Lowering
 from staticgraph.importers.torch.operators import name_of
+from staticgraph.importers.torch.operators.table import PRODUCTS
 from staticgraph.importers.torch.places import Names
 from staticgraph.importers.torch.tape import Layout, Node, Output, Own, Tape, example_of, leaves, nodes_behind
 
 _STATIC = "_dynamo_static_input_type"
 _TAKE_ONLY_A_SHAPE = re.compile(r"new_\w+|\w+_like")
 # PyTorch saves the operands of these for its own backward pass, and so refuses a change to them too.
-_PRODUCTS = re.compile(r"linear|convolution|mm|bmm|addmm|baddbmm|matmul|staticgraph\.recurrent")
+_SAVE_OPERANDS = (*PRODUCTS, "staticgraph.recurrent")
 
 
 @dataclass
@@ -62,7 +63,7 @@ def _reached(nodes: Sequence[Node], wanted: Sequence[Node]) -> dict[Node, int]:
 def _saved_by_products(nodes: Sequence[Node], bits: Mapping[Node, int]) -> set[int]:
     found: set[int] = set()
     for node in nodes:
-        operands = _operands(node) if _PRODUCTS.fullmatch(name_of(node.op)) else []
+        operands = _operands(node) if name_of(node.op) in _SAVE_OPERANDS else []
         for x in [x for x in operands if any(bits.get(other) for other in operands if other is not x)]:
             while getattr(x.op, "is_view", False) or x.op is Own.STOP_GRADIENT:
                 x = x.args[0]

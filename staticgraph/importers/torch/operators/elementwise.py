@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 import staticgraph.functions as F
@@ -16,7 +15,7 @@ from staticgraph.forms import arithmetic, integers
 from staticgraph.importers.torch.operators.table import Call, add_rows, converts, in_dtype, require, working
 from staticgraph.importers.torch.tape import Layout
 from staticgraph.importers.torch.tensors import dtype_of
-from staticgraph.ir.dtypes import BOOL, FLOAT64, INT64, is_float
+from staticgraph.ir.dtypes import BOOL, FLOAT64, INT64, finfo, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast
 from staticgraph.ops.elementwise import apply
@@ -120,7 +119,7 @@ def _subtract(call: Call, a: Any, b: Any, alpha: Any) -> Tensor:
 def _nan_to_num(call: Call, x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
     if not is_float(x.dtype):
         return x
-    most = float(np.finfo(x.dtype).max)
+    most = float(finfo(x.dtype).max)
     ends = F.where(x > 0, in_dtype(most if high is None else high, x.dtype), -most if low is None else low)
     return F.where(F.isfinite(x), x, F.where(F.isnan(x), nan or 0, ends))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from staticgraph.errors import ArgumentError
-from staticgraph.ir.dtypes import FLOAT16, FLOAT32, INT32, DType
+from staticgraph.ir.dtypes import FLOAT32, HALVES, INT32, DType, is_float
 from staticgraph.ir.sizes import Shape, Size
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast
@@ -15,6 +15,7 @@ from staticgraph.ops.leaves import as_tensor
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}
+PRODUCTS = ("linear", "convolution", "mm", "bmm", "addmm", "baddbmm", "matmul")
 
 
 class Call(NamedTuple):
@@ -51,11 +52,11 @@ def add_rows(rows: Mapping[str, Callable[..., Any]], wrap: Callable[..., Any] = 
 
 
 def working(dtype: DType) -> DType:
-    return FLOAT32 if dtype == FLOAT16 else INT32 if dtype.itemsize == 1 else dtype
+    return FLOAT32 if dtype in HALVES else INT32 if dtype.itemsize == 1 else dtype
 
 
 def in_dtype(value: Any, dtype: DType) -> Tensor:
-    if isinstance(value, float) and dtype.kind != "f":
+    if isinstance(value, float) and not is_float(dtype):
         value = bool(value) if dtype.kind == "b" else int(value)
     if isinstance(value, complex):
         raise ArgumentError("complex numbers are not supported")

@@ -20,7 +20,7 @@ from staticgraph.importers.torch.running.sharing import Shared, address_of
 from staticgraph.importers.torch.running.threads import on_pytorchs_threads
 from staticgraph.importers.torch.sizes import Sizes, truths_of, value_of
 from staticgraph.importers.torch.tape import Layout, Node, Tape
-from staticgraph.importers.torch.tensors import checked_dtype, dtype_of
+from staticgraph.importers.torch.tensors import as_numpy, checked_dtype, dtype_of
 from staticgraph.ir.dtypes import INT32, INT64, Array
 from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.tensor import Tensor
@@ -158,7 +158,7 @@ class Built:
     def arrays(self, inputs: Sequence[Any]) -> list[Array]:
         """The function's arguments."""
         apart = self._overlaps.apart(inputs) if self._overlaps.may_occur else inputs
-        return [x.numpy(force=True) if type(x := apart[place]) is not int else np.array(x) for place in self._roles.fed]
+        return [as_numpy(x) if type(x := apart[place]) is not int else np.array(x) for place in self._roles.fed]
 
     def run(self, inputs: Sequence[Any], selections: Sequence[Any]) -> list[Any]:
         arrays = self.arrays(inputs)

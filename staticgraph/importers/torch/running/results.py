@@ -11,6 +11,7 @@ import staticgraph.functions as F
 from staticgraph.importers.torch.convert import Converter
 from staticgraph.importers.torch.operators.table import in_dtype
 from staticgraph.importers.torch.tape import SYMBOLIC, Node, Output, Own, Tape
+from staticgraph.importers.torch.tensors import as_numpy, as_torch
 from staticgraph.ir.dtypes import BOOL, FLOAT64, INT64
 from staticgraph.ir.tensor import Tensor
 
@@ -74,11 +75,11 @@ class Results:
 
     def deliver(self, inputs: Sequence[Any], arrays: list[Any]) -> list[Any]:
         if self._is_plain:
-            return [*map(torch.from_numpy, arrays[: len(self._outputs)])]
-        tensors = [*map(torch.from_numpy, arrays)]
+            return [*map(as_torch, arrays[: len(self._outputs)])]
+        tensors = [*map(as_torch, arrays)]
         rest = iter(tensors[len(self._returned) :])
         for place in self._written:  # copy_ would wake PyTorch's threads, which then spin on our cores.
-            inputs[place].detach().numpy()[...] = next(rest).numpy()
+            as_numpy(inputs[place])[...] = as_numpy(next(rest))
         torch._C._increment_version([inputs[place] for place in self._written])
         results = []
         for x in self._outputs:
