@@ -5,6 +5,7 @@ import functools
 from ctypes import POINTER, c_double, c_float, c_int, c_longlong, c_size_t, c_void_p
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from tests.gpu.shim.machine import Violation
 
