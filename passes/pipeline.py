@@ -32,6 +32,7 @@ from staticgraph.passes.planning.rematerialize import rematerialize
 from staticgraph.passes.planning.schedule import schedule
 from staticgraph.passes.rewrites.attention import find_attention
 from staticgraph.passes.rewrites.fold_norm import fold_normalization
+from staticgraph.passes.rewrites.int8_weights import dequantize_in_bodies, quantize_weights
 from staticgraph.passes.rewrites.invariants import invariant_nodes
 from staticgraph.passes.rewrites.lookups import multiply_tables
 from staticgraph.passes.rewrites.row_updates import update_rows
@@ -127,9 +128,14 @@ def _rewrites(options: Options, bodies: BodyPlanner) -> list[Rewrite]:
     """From a graph with bound sizes to the target's primitives."""
     target = options.target
     loops = functools.partial(plan_bodies, target=target, plan=bodies, stepped=options.stepped)
+    is_int8 = target.lowest_precision == "int8"
+    quantize = [quantize_weights] if is_int8 and not options.is_body else []
+    into_bodies = [dequantize_in_bodies] if is_int8 else []
     if not options.optimize:
         return [
             expand,
+            *quantize,
+            *into_bodies,
             lambda graph: graph.rewrite(without_empty),
             lambda graph: target.lower(loops(graph), ()),
             _changes_only,
@@ -139,6 +145,7 @@ def _rewrites(options: Options, bodies: BodyPlanner) -> list[Rewrite]:
         find_attention,
         functools.partial(expand, keeps=target.keeps),
         simplify,
+        *map(_and_simplify, quantize),
         # Simplified again, the gradients of a table and of its weights share one scatter.
         *([_and_simplify(multiply_tables)] if target.scatters_fast else []),
         _and_simplify(update_rows),
@@ -146,6 +153,7 @@ def _rewrites(options: Options, bodies: BodyPlanner) -> list[Rewrite]:
         *([] if options.stepped else [_and_simplify(functools.partial(run_chains_in_blocks, target=target))]),
         # A loop that Python steps through may not write state.
         *([skip_rare_updates] if target.runs_loops and not options.stepped else []),
+        *into_bodies,
         loops,
         # It sees no empty or dead operator. Simplified again, layers that share weights share their packed form.
         _and_simplify(lambda graph: target.lower(graph, invariant_nodes(graph))),

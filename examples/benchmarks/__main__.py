@@ -30,6 +30,7 @@ BENCHMARKS = {
     "serving": ("sizes", "A stream of requests of new sizes, beside onnxruntime"),
     "inference": ("onnx_models", "resnet18 and MiniLM, beside onnxruntime"),
     "onnx-models": ("onnx_models", "Four imported models, checked against onnxruntime and fine-tuned"),
+    "microcontroller": ("board", "A keyword spotter in float32 and int8, on an emulated Cortex-M4"),
     "torch-steps": ("torch_steps", "Seven whole PyTorch steps under compile_torch"),
     "torch-call": ("torch_steps", "The cost of one call of compile_torch"),
     "torch-models": ("torch_models", "Five published models under compile_torch"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from staticgraph.backends.options import CompileOptions
@@ -13,6 +13,7 @@ from staticgraph.exporters.c_export.interface import Interface
 from staticgraph.exporters.c_export.planning import plan_export
 from staticgraph.exporters.c_export.processors import PROCESSORS
 from staticgraph.exporters.c_export.step import step_source
+from staticgraph.exporters.c_export.text import definitions
 from staticgraph.files.writing import PathLike
 from staticgraph.runtime.function import Function
 from staticgraph.runtime.ranges import check_ranges
@@ -35,6 +36,7 @@ def export_c(
     sizes: Mapping[str, int | tuple[int, int]] | None = None,
     processor: str = "host",
     memory_limit: int | None = None,
+    macros: Mapping[str, str | float | Sequence[str]] | None = None,
     **named: Any,
 ) -> Exported:
     """Write ``name.h``, ``name.c``, a ``main.c`` that runs the step, and ``name.safetensors`` unless it is portable.
@@ -50,6 +52,7 @@ def export_c(
             keywords, unless an argument has that name.
         processor: ``"host"``, ``"x86-64-v3"``, ``"aarch64"``, ``"wasm32"`` or ``"portable"``.
         memory_limit: In place of the function's own. For portable C it bounds the RAM.
+        macros: Texts, numbers and lists of texts for the header, such as ``{"class_names": ["cat", "dog"]}``.
     """
     if not isinstance(function, Function):
         raise DTypeError(f"export_c: got {type(function).__name__}, expected a function from sg.compile")
@@ -67,9 +70,14 @@ def export_c(
     if function.step.trains and 0 in lowest.values():
         raise ArgumentError(f"export_c: got {lowest} for a training step, expected at least one sample")
 
+    defined = definitions(name, {} if macros is None else macros)
     export = plan_export(function, PROCESSORS[processor], bounds, limit)
     interface = Interface(name, function.step, export)
-    texts = {f"{name}.h": interface.header(), f"{name}.c": step_source(interface, export), MAIN: interface.main()}
+    texts = {
+        f"{name}.h": interface.header(defined),
+        f"{name}.c": step_source(interface, export),
+        MAIN: interface.main(),
+    }
     files = write_export(directory, name, texts, None if export.processor.is_portable else export.saved.pieces)
     if (footprint := export.footprint) is None:
         return Exported(files, interface.command, None, None)

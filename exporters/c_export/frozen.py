@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from types import UnionType
 
 import numpy as np
 
@@ -10,9 +11,12 @@ from staticgraph.backends.native.convolution.forward import PackFilters, packed_
 from staticgraph.backends.native.target import NativeTarget
 from staticgraph.ir.dtypes import Array
 from staticgraph.ir.extents import varies
-from staticgraph.ir.graph import StepGraph
+from staticgraph.ir.graph import StepGraph, moved
 from staticgraph.ir.tensor import Kind, Op, Several, Tensor
+from staticgraph.ops.convolution import ConvolutionPass
+from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.leaves import Constant, constant
+from staticgraph.ops.widening import widening_of
 from staticgraph.passes.rewrites.invariants import invariant_nodes
 from staticgraph.runtime.state import Variable
 
@@ -24,8 +28,10 @@ def with_constants(graph: StepGraph, values: Mapping[Variable, Array]) -> StepGr
     return graph.rewrite(lambda node: constant(values[node]) if isinstance(node, Variable) and node in values else node)
 
 
-def _folded(graph: StepGraph) -> StepGraph:
-    """Does the work on constants now, however large they are. Views stay, since they take no memory."""
+def _folded(graph: StepGraph, readers: type[Op] | UnionType) -> StepGraph:
+    """Does the work on constants now, however large they are. Views stay, since they take no memory, and so does the
+    widening of what ``readers`` read."""
+    narrow = {widening_of(x) for node in graph.nodes if isinstance(node.op, readers) for x in node.inputs}
     values: dict[Tensor, Array] = {}
     held: dict[Tensor, int] = {}  # The bytes behind each value.
 
@@ -43,9 +49,10 @@ def _folded(graph: StepGraph) -> StepGraph:
         except NotImplementedError:  # The backend's own form of an operator.
             return None
 
-    def fold(node: Tensor) -> Tensor:
+    def fold(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+        node = moved(old, inputs)
         if not isinstance(node.op, Constant):
-            is_known = node.inputs and all(x in values for x in node.inputs)
+            is_known = node.inputs and old not in narrow and all(x in values for x in node.inputs)
             if not is_known or varies(*node.shape) or not node.op.is_fixed or (value := compute(node)) is None:
                 return node
             if node.op.kind is Kind.VIEW:
@@ -55,12 +62,12 @@ def _folded(graph: StepGraph) -> StepGraph:
         values[node], held[node] = node.op.reference(), node.nbytes
         return node
 
-    return graph.rewrite(fold)
+    return graph.rebuild(fold)
 
 
 class FlashTarget(NativeTarget):
     """What the native backend would compute once from the weights and keep in its arena, this one makes a constant."""
 
     def lower(self, graph: StepGraph, invariant: Collection[Tensor]) -> StepGraph:
-        graph = _folded(graph)
-        return _folded(super().lower(graph, invariant_nodes(graph) if invariant else ()))
+        graph = _folded(graph, Einsum | ConvolutionPass)
+        return _folded(super().lower(graph, invariant_nodes(graph) if invariant else ()), Einsum)

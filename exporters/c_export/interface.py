@@ -91,7 +91,7 @@ class Interface:
     def _count(self, argument: Argument) -> str:
         return self._macro(argument, "count")
 
-    def header(self) -> str:
+    def header(self, macros: str) -> str:
         counts = (
             f"#define {self._count(a)} {a.elements} /* {a.dtype} {a.shape} */" for a in self.inputs + self.outputs
         )
@@ -99,7 +99,7 @@ class Interface:
             "header.h.in",
             self.name,
             processor=self.export.processor.name,
-            sizes=self._bounds(),
+            sizes=macros + self._bounds(),
             counts="\n".join(counts),
             saved_bytes=self.export.saved.nbytes,
             step=self.signature,

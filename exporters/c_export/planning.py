@@ -28,9 +28,11 @@ from staticgraph.ir.tensor import Kind
 from staticgraph.ops.attention import score_shape
 from staticgraph.ops.planned_loop import all_kernels, loop_of
 from staticgraph.ops.shaping import ints
+from staticgraph.passes.rewrites.int8_weights import quantize_weights
 from staticgraph.runtime.attempts import RangePlan
 from staticgraph.runtime.coverage import covering, highest_values
 from staticgraph.runtime.function import Function
+from staticgraph.runtime.int8_step import with_int8_state
 from staticgraph.runtime.planner import REFUSALS, Planner, Sizes
 from staticgraph.runtime.ranges import is_one_size
 
@@ -61,9 +63,11 @@ class _Planner(Planner):
 
     def __init__(self, function: Function, processor: Processor, bounds: Bounds, limit: int | None) -> None:
         step, portable = function.step, processor.is_portable
+        if function.options.precision == "int8":  # Portable C folds the rounding, and its checkpoints keep their names.
+            step = replace(step, graph=quantize_weights(step.graph)) if portable else with_int8_state(step)
         threads = function.threads if processor.has_threads else 1
         options = replace(function.options, threads=threads, memory_limit=limit)
-        cpu = processor.cpu or host_cpu().without(FAST_BFLOAT16)  # The program's check of its processor lacks that.
+        cpu = processor.cpu or host_cpu().without(FAST_BFLOAT16, "dotprod")  # The program cannot check for these.
         self.native = (FlashTarget if portable else NativeTarget)(options, cpu)
         frozen = step.frozen if portable else {}
         self.saved = SavedState(step, frozen)

@@ -12,6 +12,7 @@ from staticgraph.exporters.onnx_export.model import make_model
 from staticgraph.exporters.onnx_export.storage import save
 from staticgraph.runtime.admission import Claim
 from staticgraph.runtime.function import Function
+from staticgraph.runtime.int8_step import with_int8_state
 
 __all__ = ["export_onnx"]
 
@@ -34,7 +35,7 @@ def export_onnx(
         raise DTypeError(f"export_onnx: got {type(path).__name__} as the path, expected a file name")
     if state not in (None, "io", "frozen"):
         raise ArgumentError(f"export_onnx: got state={state!r}, expected 'io', 'frozen' or None")
-    step = function.step
+    step = with_int8_state(function.step) if function.options.precision == "int8" else function.step
     if step.updates and state is None:
         updated = [name for name, variable in step.state.items() if variable in step.updates]
         raise ArgumentError(

@@ -14,13 +14,16 @@ from staticgraph.ir.tensor import Kind, Op, Several, Tensor
 from staticgraph.ops.broadcast import Broadcast, Reduce, broadcast, common_shape
 from staticgraph.ops.cast import Cast, Copy
 from staticgraph.ops.elementwise import Elementwise, is_function, where
-from staticgraph.ops.indexing import CheckIndex
+from staticgraph.ops.indexing import CheckIndex, Take
 from staticgraph.ops.leaves import Constant, constant
 from staticgraph.ops.pooling import MaxPooling, PoolChoice, Unpool
+from staticgraph.ops.quantized import BYTES, Quantized, as_quantized
 from staticgraph.ops.shaping import Reshape, Transpose, reshape, transpose
 from staticgraph.ops.slicing import Concat, Pad, Slice
+from staticgraph.ops.widening import widens
 
 FOLD_LIMIT = 1 << 16  # Larger work on constants is hoisted instead, so that planning allocates nothing big.
+MOST_WIDENED = 8  # Bytes of a constant. More are weights, which stay narrow.
 
 
 def splat(node: Tensor) -> np.generic | None:
@@ -48,6 +51,8 @@ def _fold_constants(node: Tensor) -> Tensor:
         return node
     operands = [x.inputs[0] if isinstance(x.op, Broadcast) else x for x in node.inputs]
     if not all(isinstance(x.op, Constant) for x in operands):
+        return node
+    if widens(node) and node.inputs[0].dtype in BYTES and operands[0].count > MOST_WIDENED:
         return node
     if type(node.op).reference is Op.reference:  # A backend's own operator, which is hoisted instead.
         return node
@@ -143,6 +148,18 @@ def _mask_before_unpooling(node: Tensor) -> Tensor:
     return spread.op(where(MaxPooling(spread.op.window)(x) > 0, gy, 0), choice)
 
 
+def _take_before_dequantizing(node: Tensor) -> Tensor:
+    table = as_quantized(node.inputs[0]) if isinstance(node.op, Take) else None
+    if table is None:
+        return node
+    index = node.inputs[1]
+
+    def rows(x: Tensor | None) -> Tensor | None:
+        return x if x is None else node.op(x, index) if x.shape[0] != 1 else reshape(x, x.shape[1:])
+
+    return Quantized(node.op(table.values, index), rows(table.scale), rows(table.zero)).dequantized()
+
+
 RULES: tuple[Callable[[Tensor], Tensor], ...] = (
     without_empty,
     _collapse_views,
@@ -150,6 +167,7 @@ RULES: tuple[Callable[[Tensor], Tensor], ...] = (
     _drop_identities,
     _fold_constants,
     _mask_before_unpooling,
+    _take_before_dequantizing,
 )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from staticgraph.cores import thread_count
 from staticgraph.errors import ArgumentError
 
-PRECISIONS = ("float32", "bfloat16")
+PRECISIONS = ("float32", "bfloat16", "int8")
 
 
 def _is_on(variable: str, usually: bool) -> bool:

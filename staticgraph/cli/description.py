@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 from pydantic import StrictStr
@@ -58,6 +58,15 @@ def describe(model: onnx.ModelProto, description: Description, shape: tuple[int,
         "scores": "probabilities" if description.gives_probabilities else "logits",
     }
     model.metadata_props.add(key=PREPROCESSING_KEY, value=json.dumps(preprocessing))
+
+
+def as_macros(description: Description | None) -> dict[str, Any]:
+    """For exported C."""
+    if description is None:
+        return {}
+    names = {"class_names": description.class_names} if description.class_names else {}
+    scores = "probabilities" if description.gives_probabilities else "logits"
+    return names | {"preprocessing": STEPS, "black": description.black, "white": description.white, "scores": scores}
 
 
 def read_description(model: onnx.ModelProto, path: Path) -> Description | None:

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import ArgumentError, ShapeError, Tensor, nn, optim
+from staticgraph.cli.description import as_macros, read_description
 from staticgraph.cli.imported import are_probabilities, bound_sizes, import_model, keep_tables, naming
 from staticgraph.cli.limits import WITH_ONE_THREAD
 from staticgraph.files.text import printable
@@ -59,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
     if (args.threads or 1) > 1 and args.processor in WITH_ONE_THREAD:
         raise ArgumentError(f"got --threads {args.threads}, but --processor {args.processor} has one")
     model = import_model(args.model)
+    description = read_description(onnx.load(args.model, format="protobuf", load_external_data=False), args.model)
     with naming(args.model):
         outputs = model(*model.inputs)
         function = sg.compile(model.inputs, outputs, backend="numpy", threads=args.threads, precision=args.precision)
@@ -66,7 +69,13 @@ def run(args: argparse.Namespace) -> int:
         if args.train:
             function = _training_step(model, outputs[0] if isinstance(outputs, tuple) else outputs, sizes, args)
         exported = sg.export_c(
-            function, args.out, name=args.name, sizes=sizes, processor=args.processor, memory_limit=args.memory_limit
+            function,
+            args.out,
+            name=args.name,
+            sizes=sizes,
+            processor=args.processor,
+            memory_limit=args.memory_limit,
+            macros=as_macros(description),
         )
     print(printable(f"wrote {', '.join(exported.files)} in {args.out}"))
     if MAIN not in exported.files:

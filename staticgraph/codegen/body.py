@@ -19,11 +19,12 @@ from staticgraph.codegen.scalar import (
     stored_type,
     value_type,
 )
+from staticgraph.ir.dtypes import extremes
 from staticgraph.ir.extents import varies
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind, Tensor
-from staticgraph.ops.cast import Cast, Copy
+from staticgraph.ops.cast import Cast, Copy, Saturate
 from staticgraph.ops.elementwise import Elementwise
 from staticgraph.ops.formulas import Polynomial
 from staticgraph.ops.indexing import CheckIndex
@@ -164,6 +165,7 @@ ELEMENTS = Table[Callable[..., str]](
     {
         Elementwise: lambda body, node, op, *operands: apply(op.function, node.dtype, operands),
         Cast: lambda body, node, op, x: converted(x, node.inputs[0].dtype, node.dtype),
+        Saturate: lambda body, node, op, x, zero: "sg_saturate({}, {}, {}, {})".format(x, zero, *extremes(op.dtype)),
         Polynomial: lambda body, node, op, x: horner(op.coefficients, node.dtype, x),
         Copy: lambda body, node, op, x: x,
         Iota: _iota,

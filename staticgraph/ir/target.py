@@ -23,6 +23,7 @@ class Target:
 
     def __init__(self, threads: int, precision: str = "float32") -> None:
         self.threads = threads
+        self.lowest_precision = precision
         self.rounds = precision != "float32"  # Products may use bfloat16.
 
     @property

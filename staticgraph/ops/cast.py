@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import TRAITS, Array, DType, is_float
+from staticgraph.ir.dtypes import TRAITS, Array, DType, extremes, is_float
 from staticgraph.ir.sizes import Shape, shapes_differ
 from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
 
@@ -27,6 +29,20 @@ class Cast(Op):
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor | None]:
         return (cast(gy, x.dtype) if is_float(x.dtype) else None,)
+
+
+@dataclass(frozen=True)
+class Saturate(Op):
+    """The nearest whole number to a float32, plus an int32 zero point, within the range of a byte."""
+
+    kind = Kind.MAP
+    dtype: DType
+
+    def infer(self, x: Tensor, zero: Tensor) -> Spec:
+        return Spec(x.shape, self.dtype)
+
+    def reference(self, x: Array, zero: Array) -> Array:
+        return np.asarray(np.clip(np.rint(x) + zero, *extremes(self.dtype))).astype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,17 @@ class StopGradient(Identity):
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[None]:
         return (None,)
+
+
+@dataclass(frozen=True)
+class WithFloatForm(Identity):
+    """Whole numbers, and a faster way to the same ones in float32, for whoever would convert them anyway."""
+
+    def infer(self, x: Tensor, *floats: Tensor) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def expand(self, x: Tensor, *floats: Tensor) -> Tensor:
+        return x
 
 
 @dataclass(frozen=True)

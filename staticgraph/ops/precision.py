@@ -1,4 +1,4 @@
-"""Which products may round their operands to bfloat16."""
+"""Which products may round their operands, and how."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from staticgraph.ir.graph import AnyGraph, moved
 from staticgraph.ir.origin import current_origin, inheriting
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.cast import Cast, Copy, cast
-from staticgraph.ops.convolution import ConvolutionPass
+from staticgraph.ops.convolution import Convolution, ConvolutionPass, FilterGradient
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.loop import Loop, with_bodies
+from staticgraph.ops.quantized import as_quantized, rounded_in_runs
+from staticgraph.ops.shaping import Ints
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -41,6 +43,29 @@ def is_product(node: Tensor) -> bool:
     return isinstance(node.op, Einsum | ConvolutionPass)
 
 
+def output_axes(product: Tensor, place: int) -> Ints | None:
+    """Those of an operand as the weight of a layer. None if it cannot be one."""
+    op = product.op
+    if isinstance(op, Einsum):
+        own, other = (op.b, op.a) if place else (op.a, op.b)
+        return None if op.roles.batch else tuple(axis for axis, label in enumerate(own) if label not in other)
+    if place == 0 or isinstance(op, FilterGradient):
+        return None
+    return (0,) if isinstance(op, Convolution) else (1,)
+
+
+def _summed_axis(product: Tensor, place: int) -> int:
+    """The innermost one of an activation."""
+    op = product.op
+    return (op.b if place else op.a).index(op.roles.depth[-1]) if isinstance(op, Einsum) and op.roles.depth else 1
+
+
+def int8_weight(product: Tensor) -> int | None:
+    """The place of the operand that is one."""
+    places = (place for place in (1, 0) if output_axes(product, place) and product.inputs[1 - place].ndim)
+    return next((place for place in places if as_quantized(product.inputs[place]) is not None), None)
+
+
 def may_round(node: Tensor) -> bool:
     return node.dtype == FLOAT32 and node.origin.composite not in EXACT
 
@@ -52,14 +77,19 @@ def is_rounded(x: Tensor) -> bool:
     return x.dtype == BFLOAT16
 
 
-def round_operands(graph: AnyGraph) -> AnyGraph:
-    """What ``precision="bfloat16"`` means, for a backend without kernels for it."""
+def round_operands(graph: AnyGraph, precision: str) -> AnyGraph:
+    """What a lower precision means, for a backend without kernels for it."""
 
     def rule(node: Tensor) -> Tensor:
         if isinstance(node.op, Loop):
-            return with_bodies(node, round_operands)(*node.inputs)
+            return with_bodies(node, lambda body: round_operands(body, precision))(*node.inputs)
         if not is_product(node) or not may_round(node):
             return node
+        if precision == "int8" and (weight := int8_weight(node)) is not None:
+            operands, x = list(node.inputs), node.inputs[1 - weight]
+            if as_quantized(x) is None and x.count and (axis := _summed_axis(node, 1 - weight)) < x.ndim:
+                operands[1 - weight] = rounded_in_runs(x, axis)
+            return moved(node, tuple(operands))
         return moved(node, tuple(x if is_rounded(x) else cast(cast(x, BFLOAT16), FLOAT32) for x in node.inputs))
 
     return graph.rewrite(rule)

@@ -42,18 +42,22 @@ def scales_of(node: Tensor) -> list[Tensor]:
     return [] if widens(node) else list(filter(_is_repeated, node.inputs))
 
 
-def is_widened(x: Tensor) -> bool:
-    """Whether it is a widening cast, followed only by views and by cheap arithmetic with broadcast operands."""
+def widening_of(x: Tensor) -> Tensor | None:
+    """The widening cast that it follows from only by views and by cheap arithmetic with broadcast operands."""
     for _ in range(MOST_STEPS):
         while x.op.kind is Kind.VIEW:
             (x,) = x.inputs
         if widens(x):
-            return True
+            return x
         whole = [operand for operand in x.inputs if not _is_repeated(operand)]
         if x.op.kind is not Kind.MAP or not x.op.cheap or len(whole) != 1:
-            return False
+            break
         (x,) = whole
-    return False
+    return None
+
+
+def is_widened(x: Tensor) -> bool:
+    return widening_of(x) is not None
 
 
 def _viewed(x: Tensor, views: Sequence[View]) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from staticgraph.ir.extents import OutsideRange, Values
 from staticgraph.ir.origin import warn_user
 from staticgraph.ir.tensor import Kind, Op, Tensor
 from staticgraph.ops.precision import round_operands
+from staticgraph.passes.rewrites.int8_weights import dequantize_in_bodies, quantize_weights
 from staticgraph.passes.rewrites.specialize import expand, specialize
 from staticgraph.reports.plan import Plan
 from staticgraph.reports.profile import Profile
@@ -30,6 +31,7 @@ from staticgraph.runtime.ahead import CodeToSave, cover, highest_peak
 from staticgraph.runtime.arguments import bind_sizes, check_sizes, convert, in_order
 from staticgraph.runtime.coverage import covering
 from staticgraph.runtime.diagnosis import CheckedExecutable, time_kernels
+from staticgraph.runtime.int8_step import with_int8_state
 from staticgraph.runtime.planner import Planner, Sizes
 from staticgraph.runtime.plans import Entry, Plans
 from staticgraph.runtime.ranges import check_ranges, is_one_size
@@ -202,7 +204,9 @@ class Function:
         """Compile a plan. ``as_planned`` asks for its plain kernels, whatever the options of the function."""
         if self._interprets(entry.backend) and not as_planned:
             graph = expand(specialize(self._plans.planner.pipeline.as_written, entry.sizes))
-            graph = round_operands(graph) if entry.backend.target.rounds else graph
+            precision = self.options.precision
+            graph = dequantize_in_bodies(quantize_weights(graph)) if precision == "int8" else graph
+            graph = graph if precision == "float32" else round_operands(graph, precision)
             return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
         if self.options.check_numerics and not as_planned:
             load = compile_stepper(entry.backend.compiler, entry.bound, entry.is_literal)
@@ -251,6 +255,13 @@ class Function:
             self.lender(self._watched)
         self._claim.run(set_up)
         return plan
+
+    def quantized(self) -> Function:
+        """The same function under ``precision="int8"``, with only the int8 form of its frozen weights.
+
+        Save it for a file of a quarter of the size. Later changes to the float weights do not reach it.
+        """
+        return type(self)(with_int8_state(self.step), choose_backend(replace(self.options, precision="int8")))
 
     def source(self, backend: str = "native", /, **sizes: int) -> str:
         """The generated C (``"native"``) or CUDA (``"cupy"``) as one text that compiles. It needs no device."""
@@ -378,7 +389,8 @@ def compile(
         check_numerics: Raise ``NumericsError`` at the first NaN or infinity, leaving the state as it was.
         winograd: False computes every convolution directly. By default ``STATICGRAPH_WINOGRAD``, else True.
         precision: The lowest that products may use. With ``"bfloat16"`` their operands may be rounded to that, and
-            so may the values that are kept for the backward pass.
+            so may the values that are kept for the backward pass. ``"int8"`` also holds the weights that are not
+            updated as int8, and quantizes their activations as they come.
         tf32: True lets a GPU multiply in TensorFloat-32. By default ``STATICGRAPH_TF32``, else False.
     """
     chosen, step = CompileOptions.checked("compile", **options), make_step(inputs, outputs, updates)

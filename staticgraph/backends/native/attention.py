@@ -23,7 +23,7 @@ from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import BFLOAT16
-from staticgraph.ir.extents import known, maximum, minimum, typical, typical_shape
+from staticgraph.ir.extents import known, maximum, minimum, typical, typical_shape, varies
 from staticgraph.ir.graph import nodes_behind
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.sizes import Shape, product
@@ -209,6 +209,16 @@ class AttentionKernel:
             return 0
         return self.extents.heads * self.design.splits * self.extents.keys * self._sums_pitch * self.machine.itemsize
 
+    @property
+    def _is_single(self) -> bool:
+        """Whether attention_single.h can run it."""
+        extents, lanes = self.extents, self.machine.lanes
+        if varies(extents.queries, extents.width, extents.value_width) or extents.queries != 1 or lanes == 1:
+            return False
+        lie_well = all(largest_read(self.kernel, x).strides[-1] == 1 for x in self.node.inputs[2:4])
+        is_plain = set(self.kernel.results) == {0} and "factor" not in self.op.attention.has
+        return lie_well and is_plain and extents.width % lanes == extents.value_width % lanes == 0
+
     def _term(self, formula: Formula | int, literal: bool) -> Part:
         def built(part: Formula | int) -> Tensor:
             return self.node.inputs[part] if isinstance(part, int) else part.op(*map(built, part.operands))
@@ -262,7 +272,7 @@ class AttentionKernel:
             tasks=minimum(items, 4 * TASKS_PER_THREAD * self.design.threads),
             **members,
         )
-        stem = "attention_gradient" if self.backward else "attention"
+        stem = "attention_gradient" if self.backward else "attention_single" if self._is_single else "attention"
         function = driver(f"{stem}.h", f"sg_run_{stem}", value_type(self.node.inputs[1].dtype))
         entry = Part(function=function, args=list(accesses.values()))
         load_keys, load_values = (self._load(x, literal) for x in self.node.inputs[2:4])

@@ -358,6 +358,13 @@ class WinogradConvolution(Record):
     guard: WinogradGuard
 
 
+class Quantizing(Record):
+    channels: int  # Of a pixel. Without scales, they fill whole words.
+    run: int  # Channels that share a scale. It is 0 if they come as whole numbers.
+    staged_pixels: int
+    staged_at: int
+
+
 class Convolution(Record):
     """Channels count one group. What ends in ``_at`` is a place in the scratch."""
 
@@ -376,7 +383,8 @@ class Convolution(Record):
     part_columns: int
     lanewise: bool
     direct: DirectConvolution | None
-    winograd: WinogradConvolution | None
+    winograd: Annotated[WinogradConvolution | None, "const sg_winograd_convolution *{}"]
+    quantizing: Quantizing | None
     slots: int
     slot_bytes: int
     results_at: int

@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from staticgraph.backends.native.extensions import enabled_by
 from staticgraph.backends.native.host import has_fast_bfloat16
-from staticgraph.backends.native.microkernels import BF16, F32, FAST_BFLOAT16, Element, Microkernel, find_microkernel
+from staticgraph.backends.native.microkernels import (
+    BF16,
+    F32,
+    FAST_BFLOAT16,
+    I8,
+    Element,
+    Microkernel,
+    find_microkernel,
+)
 from staticgraph.errors import BackendError
 from staticgraph.ir.extents import maximum, minimum, typical, varies
 from staticgraph.ir.tensor import Tensor
@@ -71,8 +79,8 @@ class Cpu:
     def vector_bytes(self) -> int:
         return self.microkernel(F32).vector_bytes
 
-    def without(self, feature: str) -> Cpu:
-        return replace(self, features=tuple(own for own in self.features if own != feature))
+    def without(self, *features: str) -> Cpu:
+        return replace(self, features=tuple(own for own in self.features if own not in features))
 
     def microkernel(self, operand: Element) -> Microkernel:
         row = find_microkernel(self.features, operand.c_type)
@@ -126,7 +134,7 @@ class Machine:
     threads: int
     winograd: bool = False  # Whether it may be used.
     serves: bool = False  # The step trains nothing, and is no body of a loop.
-    rounds: bool = False  # Products may round their operands to bfloat16.
+    precision: str = "float32"  # The lowest that products may use.
 
     @functools.cached_property
     def microkernel(self) -> Microkernel:
@@ -157,8 +165,12 @@ class Machine:
 
     def for_product(self, node: Tensor) -> Machine | None:
         """``in_pairs``, if the product may use it."""
-        is_allowed = all(map(is_rounded, node.inputs)) or (self.rounds and may_round(node))
+        is_allowed = all(map(is_rounded, node.inputs)) or (self.precision != "float32" and may_round(node))
         return self.in_pairs if is_allowed else None
+
+    @property
+    def is_integer(self) -> bool:
+        return self.operand == I8
 
     def words(self, steps: int) -> int:
         return ceil_div(steps, self.microkernel.depth_interleave)

@@ -11,6 +11,7 @@ class CpuidBits(NamedTuple):
 
     basic_features: int = 0  # In ECX of CPUID 1.
     later_features: int = 0  # In EBX of CPUID 7.
+    latest_features: int = 0  # In ECX of CPUID 7.
     saved_registers: int = 0  # In XCR0.
 
 
@@ -36,7 +37,9 @@ EXTENSIONS = {
     "avx512vl": Extension("__AVX512VL__", "AVX512VL", CpuidBits(later_features=1 << 31)),
     "avx512bw": Extension("__AVX512BW__", "AVX512BW", CpuidBits(later_features=1 << 30)),
     "avx512dq": Extension("__AVX512DQ__", "AVX512DQ", CpuidBits(later_features=1 << 17)),
+    "avx512vnni": Extension("__AVX512VNNI__", "AVX512VNNI", CpuidBits(latest_features=1 << 11)),
     "neon": Extension("__aarch64__"),
+    "dotprod": Extension("__ARM_FEATURE_DOTPROD", "ASIMDDP"),
 }
 
 

@@ -114,6 +114,8 @@ def processor_flags(given: Iterable[str], is_zig: bool) -> tuple[str, ...]:
     flags = tuple(f"-m{name}" for name, extension in EXTENSIONS.items() if extension.detected_as in features())
     if "-mavx2" in flags:  # A prefetch that takes the line from other cores. The few without it ignore it.
         flags += ("-mprfchw",)
+    if flags == ("-mdotprod",):  # Arm's extensions are a part of the processor's name.
+        return ("-mcpu=baseline+dotprod",) if is_zig and not WINDOWS else ("-march=armv8.2-a+dotprod",)
     if is_zig and not WINDOWS:  # It builds for this very model by default, and takes -mtune as the choice of one.
         return ("-mcpu=baseline", *flags)
     return (*flags, "-mtune=native") if ARCHITECTURE == "x86_64" else flags

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple, cast
 
-from staticgraph.backends.native import attention, matmul
+from staticgraph.backends.native import attention, integers, matmul
 from staticgraph.backends.native.convolution import forward
 from staticgraph.backends.native.convolution.gradient import GradientKernel
 from staticgraph.backends.native.cpu import Machine
@@ -33,11 +33,13 @@ from staticgraph.ops.precision import is_product
 from staticgraph.ops.shaping import Ints
 from staticgraph.ops.widening import is_widened
 
+Rewrite = Callable[[Tensor, Collection[int], Machine], Tensor]
+
 
 class Lowering(NamedTuple):
     builder: Callable[[Kernel, Tensor, Machine], Builder] | None = None  # None if ``rewrite`` always replaces it.
     # From the node, and which of its operands stand still, to the backend's own operators; or the same node.
-    rewrite: Callable[[Tensor, Collection[int], Machine], Tensor] | None = None
+    rewrite: Rewrite | None = None
     epilogue_columns: Callable[[Tensor], Ints] | None = None  # None if it takes no epilogue.
     fused_loads: Ints = ()  # The operands that it can compute while it reads them.
     widening_loads: Ints = ()  # The same, but only from a narrow value. It has faster ways to read a plain one.
@@ -57,12 +59,20 @@ def _all(node: Tensor, x: Tensor) -> bool:
     return True
 
 
+def _unless_in_integers(rewrite: Rewrite) -> Rewrite:
+    def either(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
+        lowered = integers.lower(node, invariant, machine)
+        return rewrite(node, invariant, machine) if lowered is node else lowered
+
+    return either
+
+
 def machine_for(node: Tensor, machine: Machine) -> Machine:
     dtype = node.op.result(0, node).dtype if isinstance(node.op, Several) else node.dtype
     # Whoever asks for float64 wants its accuracy.
     winograd = machine.winograd and dtype == FLOAT32 and not machine.cpu.portable
     return _machine(
-        machine.cpu, F64 if dtype.itemsize == 8 else F32, machine.threads, winograd, machine.serves, machine.rounds
+        machine.cpu, F64 if dtype.itemsize == 8 else F32, machine.threads, winograd, machine.serves, machine.precision
     )
 
 
@@ -73,6 +83,8 @@ def precision_of(kernel: Kernel, machine: Machine) -> str | None:
     node = kernel.anchor
     if node is None or not (is_product(node) or isinstance(node.op, attention.BlockedAttention)):
         return None
+    if isinstance(node.op, forward.Planned) and node.op.problem.machine.is_integer:
+        return "int8"
     is_paired = machine.in_pairs and cast(matmul.MatmulKernel, builder_of(kernel, machine)).machine.operand == BF16
     return "bfloat16" if is_paired else node.inputs[0].dtype.name
 
@@ -92,7 +104,7 @@ HEAVY: Table[Lowering] = Table(
     {
         Einsum: Lowering(
             matmul.MatmulKernel,
-            matmul.pack_invariant_weights,
+            _unless_in_integers(matmul.pack_invariant_weights),
             matmul.column_axes,
             widening_loads=(0, 1),
             takes_narrow=_all,
@@ -100,8 +112,14 @@ HEAVY: Table[Lowering] = Table(
         matmul.PackedEinsum: Lowering(
             matmul.MatmulKernel, epilogue_columns=matmul.column_axes, widening_loads=(0, 1), takes_narrow=_all
         ),
-        Convolution: Lowering(rewrite=forward.lower),
-        Deconvolution: Lowering(rewrite=forward.lower),
+        integers.IntegerEinsum: Lowering(
+            forward.ConvolutionKernel,
+            epilogue_columns=integers.column_axes,
+            fused_loads=(0,),
+            takes_narrow=lambda node, x: x not in node.inputs[1:],
+        ),
+        Convolution: Lowering(rewrite=_unless_in_integers(forward.lower)),
+        Deconvolution: Lowering(rewrite=_unless_in_integers(forward.lower)),
         forward.PackFilters: Lowering(forward.PackKernel),
         forward.PlannedConvolution: Lowering(
             forward.ConvolutionKernel,

@@ -29,17 +29,18 @@ from staticgraph.backends.native.contract import K_BLOCKS_PER_SUM, STAGED_COLUMN
 from staticgraph.backends.native.cpu import STREAMED_BYTES, TASKS_PER_THREAD, Machine, Scratch, ceil_div, round_up
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.matmul_design import Design, Problem, choose, gains_from_pairs
-from staticgraph.backends.native.microkernels import BF16
+from staticgraph.backends.native.microkernels import BF16, F32
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.nest import Loop, merge_axes
 from staticgraph.codegen.scalar import value_type
-from staticgraph.ir.dtypes import Array
-from staticgraph.ir.extents import largest, minimum, typical, varies
+from staticgraph.ir.dtypes import BFLOAT16, FLOAT32, Array
+from staticgraph.ir.extents import largest, minimum, surely_at_most, typical, varies
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Kind, Spec, Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast
-from staticgraph.ops.cast import Copy
+from staticgraph.ops.cast import Cast, Copy
 from staticgraph.ops.einsum import Einsum
+from staticgraph.ops.precision import may_round
 from staticgraph.ops.shaping import Ints, reshape, transpose
 from staticgraph.ops.slicing import narrow, pad
 from staticgraph.ops.widening import is_widened, scales_of, view_strides, views_first
@@ -48,6 +49,8 @@ PACKING_STATE_BYTES = 128  # At the start of each thread's scratch.
 MOST_PACKED_ROWS, LEAST_PACKED_COLUMNS = 256, 32
 SMALL_WEIGHT_BYTES = 4 << 10  # It may be narrower, since the padding of its panel costs little.
 MOST_TRANSPOSED_COLUMNS, LEAST_TRANSPOSED_DEPTH = 12, 256
+FEW_ROWS, LEAST_STREAMED_BYTES = 4, 128 << 10  # For matmul_few_rows.h,
+MOST_STREAMED_DEPTH = 16384  # which adds term by term.
 LARGE_WEIGHT_BYTES = 16 << 20  # A second copy of more has to save more, as has one of a narrow weight.
 
 
@@ -141,6 +144,9 @@ def pack_invariant_weights(node: Tensor, invariant: Collection[int], machine: Ma
     matrix = reshape(
         transpose(b, [op.b.index(label) for label in op.roles.depth + op.roles.columns]), (depth, b.count // depth)
     )
+    is_streamed = surely_at_most(a.count // depth, FEW_ROWS) and b.nbytes >= 2 * LEAST_STREAMED_BYTES
+    if is_streamed and machine.precision != "float32" and may_round(node) and not is_widened(b):
+        matrix = Cast(FLOAT32)(Cast(BFLOAT16)(matrix))
     return PackedEinsum(op.a, op.b, op.out, node.dims)(a, _in_panels(views_first(matrix), machine.panel))
 
 
@@ -320,6 +326,24 @@ class MatmulKernel:
         self.scratch_bytes = scratch.nbytes
         self.workspace_bytes = workspace.nbytes
 
+    @property
+    def _has_few_rows(self) -> bool:
+        """Whether matmul_few_rows.h can run it, on weights that are large enough."""
+        b, params = self.roles.b, self.params
+        if (
+            not isinstance(self.node.op, PackedEinsum)
+            or self.machine.operand != F32
+            or needs_load(self.kernel, self.roles.a)
+        ):
+            return False
+        stored = largest_read(self.kernel, b)
+        is_plain = b not in self.kernel.loads or (
+            isinstance(b.op, Cast) and b.inputs[0].dtype == stored.dtype == BFLOAT16
+        )
+        is_large = stored.buffer.nbytes >= LEAST_STREAMED_BYTES and params.depth.count <= MOST_STREAMED_DEPTH
+        is_even = params.rows.axes == 1 and self.design.a_form is AForm.IN_PLACE
+        return is_plain and is_large and is_even and surely_at_most(params.rows.count, FEW_ROWS)
+
     def _load(self, operand: Tensor, row_axes: Ints, column_axes: Ints, widths: Ints, literal: bool) -> Part:
         tile = Tile(row_axes, column_axes, widths if literal else ())
         return load_part(self.kernel, operand, tile, value_type(self.node.dtype), literal)
@@ -350,15 +374,20 @@ class MatmulKernel:
 
     def launch(self, literal: bool) -> Launch:
         roles, labels = self.roles, cast(Einsum, self.node.op).out
-        widths = block_widths(self.params.columns.count, self.params.column_block) if literal else ()
+        few = self._has_few_rows
+        block = self.machine.panel if few else self.params.column_block
+        widths = block_widths(self.params.columns.count, block) if literal else ()
         tile = Tile(_axes(labels, roles.batch + roles.rows), _axes(labels, roles.columns), widths)
         epilogue = Epilogue(self.kernel, tile, literal)
-        function = driver("matmul.h", "sg_run_matmul", self.machine.operand.c_type)
+        function = driver(
+            *(("matmul_few_rows.h", "sg_run_few_rows") if few else ("matmul.h", "sg_run_matmul")),
+            self.machine.operand.c_type,
+        )
         entry = Part(function=function, args=[largest_read(self.kernel, x) for x in (roles.a, roles.b)])
         parts = Parts(
             entry=entry,
             load=self._load_a(literal),
-            second_load=self._load_b(literal),
+            second_load=None if few else self._load_b(literal),
             store=epilogue.store(),
             totals=epilogue.totals(),
         )

@@ -31,6 +31,7 @@ class Loops(NamedTuple):
     gemm: str | None = None
     packing: str | None = None
     lanewise: str | None = None
+    single: str | None = None
 
 
 class Costs(NamedTuple):
@@ -45,6 +46,7 @@ class Costs(NamedTuple):
 
 
 USUAL_COSTS = Costs()
+TWO_STEPS = Costs(multiply_add=0.65)  # The products of 16 bits are added by an instruction of their own.
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class Microkernel:
 
 F32 = Element("f32", "float", 4)
 BF16 = Element("bf16", "sg_pair", 2)
+I8 = Element("i8", "sg_packed", 1)
 F64 = Element("f64", "double", 8)
 
 BROADCAST = Loops("gemm_broadcast.h", "broadcast_igemm", "broadcast_gemm", "broadcast_packing", "lanewise_igemm")
@@ -112,6 +115,8 @@ PAIRED = BROADCAST._replace(header="gemm_avx512.h", gemm="paired_gemm")
 BY_LANE = BROADCAST._replace(header="gemm_neon.h", igemm="neon_igemm", gemm="neon_gemm")
 
 PAIRS = BROADCAST._replace(packing=None, lanewise=None)
+INTEGERS = Loops("gemm_integer.h", "integer_igemm", single="integer_igemm")
+SMALL_INTEGERS = Loops("gemm_small_integer.h", "small_igemm", lanewise="small_lanewise")
 FAST_BFLOAT16 = "fast bfloat16"  # The processor has vdpbf16ps, and does more with it than in float32.
 
 MICROKERNELS = [
@@ -120,6 +125,11 @@ MICROKERNELS = [
     Microkernel(("avx512f",), F64, F64, 64, Tile(6, 4), BROADCAST),
     Microkernel(("avx", "fma"), F32, F32, 32, Tile(6, 2), BROADCAST, unrolled_steps=3),
     Microkernel(("avx", "fma"), F64, F64, 32, Tile(6, 2), BROADCAST, unrolled_steps=3),
+    # Four bytes in a word, or two widened ones, which cannot saturate.
+    Microkernel(("avx512f", "avx512vnni"), I8, F32, 64, Tile(6, 4), INTEGERS, depth_interleave=4),
+    Microkernel(("avx512f", "avx512bw"), I8, F32, 64, Tile(6, 4), INTEGERS, depth_interleave=2, costs=TWO_STEPS),
+    Microkernel(("avx2", "fma"), I8, F32, 32, Tile(6, 2), INTEGERS, depth_interleave=2, costs=TWO_STEPS),
+    Microkernel(("neon", "dotprod"), I8, F32, 16, Tile(6, 4), INTEGERS, depth_interleave=4),
     # Without fused multiply-adds, each product needs a register of its own.
     Microkernel(("avx",), F32, F32, 32, Tile(5, 2), BROADCAST, unrolled_steps=3),
     Microkernel(("avx",), F64, F64, 32, Tile(5, 2), BROADCAST, unrolled_steps=3),
@@ -128,7 +138,9 @@ MICROKERNELS = [
     # A vector is one number.
     Microkernel(("portable",), F32, F32, 4, Tile(5, 4), BROADCAST),
     Microkernel(("portable",), F64, F64, 8, Tile(5, 4), BROADCAST),
+    Microkernel(("portable",), I8, F32, 4, Tile(3, 2), SMALL_INTEGERS, narrow_rows=4, edge_rows=2, depth_interleave=2),
     # SSE2, WebAssembly and any other processor.
+    Microkernel((), I8, F32, 16, Tile(5, 2), INTEGERS, depth_interleave=2, costs=TWO_STEPS),
     Microkernel((), F32, F32, 16, Tile(5, 2), BROADCAST, unrolled_steps=3),
     Microkernel((), F64, F64, 16, Tile(5, 2), BROADCAST, unrolled_steps=3),
 ]

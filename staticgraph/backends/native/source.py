@@ -40,6 +40,7 @@ _TILE_LOOP = """SG_LOCAL void {name}(const product *p, sg_int first, sg_int end)
 def _constants(row: Microkernel) -> dict[str, object]:
     return {
         "SG_OPERAND": row.operand.c_type,
+        "SG_OPERAND_BYTES": row.operand.itemsize,
         "SG_VECTOR_BYTES": row.vector_bytes,
         "SG_PANEL_VECTORS": row.tile.vectors,
         "SG_TILE_ROWS": row.tile.rows,
@@ -55,6 +56,7 @@ def _members(row: Microkernel, tile: Tile, indirect: str) -> dict[str, tuple[str
     """The kind and the tile of each member of a ``tile_loops``. ``indirect`` is "igemm" or "lanewise"."""
     members = {"indirect": (indirect, tile), "indirect_edge": (indirect, tile._replace(rows=row.edge_rows))}
     if indirect == "igemm":
+        members["single"] = ("single", tile._replace(rows=1))
         members["direct"] = ("gemm", tile)
     if indirect == "igemm" and tile == row.tile:
         members["packing"] = ("packing", tile)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from staticgraph.backends.native.cpu import Cpu, Machine
+from staticgraph.backends.native.integers import saturating
 from staticgraph.backends.native.lowerings import HEAVY, Lowering, builder_of, machine_for, precision_of
 from staticgraph.backends.native.microkernels import F32
 from staticgraph.backends.options import CompileOptions
@@ -41,7 +42,7 @@ class NativeTarget(Target):
 
     @property
     def machine(self) -> Machine:
-        return Machine(self.cpu, F32, self.threads, self._winograd, rounds=self.rounds)
+        return Machine(self.cpu, F32, self.threads, self._winograd, precision=self.lowest_precision)
 
     @property
     def cache_bytes(self) -> int:
@@ -62,11 +63,12 @@ class NativeTarget(Target):
 
         def rewritten(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
             nonlocal changed
-            result = node = moved(old, inputs)
+            node = moved(old, inputs)
+            result = saturating(node)
             if node.op.kind in (Kind.HEAVY, Kind.COMPOSITE) and (rewrite := HEAVY[node.op].rewrite) is not None:
                 places = [place for place, x in enumerate(old.inputs) if x in invariant]
                 result = rewrite(node, places, machine_for(node, machine))
-                changed |= result is not node
+            changed |= result is not node
             return result
 
         lowered = graph.rebuild(rewritten)

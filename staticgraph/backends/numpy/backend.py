@@ -28,7 +28,7 @@ from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolut
 from staticgraph.ops.einsum import LONGEST_SUM, Einsum, WeightedSum, matmul_in_pieces
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 from staticgraph.ops.ordering import Argsort
-from staticgraph.ops.precision import is_product, is_rounded, may_round, round_operands
+from staticgraph.ops.precision import int8_weight, is_product, is_rounded, may_round, round_operands
 from staticgraph.ops.shaping import ints
 
 View = Callable[[Access], Array]
@@ -123,12 +123,14 @@ class NumpyTarget(Target):
         return isinstance(composite.op, WeightedSum)
 
     def lower(self, graph: StepGraph, invariant: Collection[Tensor]) -> StepGraph:
-        graph = round_operands(graph) if self.rounds else graph
+        graph = round_operands(graph, self.lowest_precision) if self.rounds else graph
         return graph.rewrite(checked) if any(map(self.keeps, graph.nodes)) else graph
 
     def precision(self, kernel: Kernel) -> str | None:
         if (node := kernel.anchor) is None or not is_product(node):
             return None
+        if self.lowest_precision == "int8" and may_round(node) and int8_weight(node) is not None:
+            return "int8"
         return "bfloat16" if all(map(is_rounded, node.inputs)) or (self.rounds and may_round(node)) else node.dtype.name
 
     def transient_bytes(self, kernel: Kernel) -> int:

@@ -16,6 +16,7 @@ from staticgraph.importers.onnx.files import blaming, element_type, read_model
 from staticgraph.importers.onnx.guards import is_as_exported
 from staticgraph.importers.onnx.known import NotKnown
 from staticgraph.importers.onnx.members import Decision
+from staticgraph.importers.onnx.qlinear import with_standard_operators
 from staticgraph.importers.onnx.structure import Reader, all_protos, standard_opset
 from staticgraph.importers.onnx.tracing import NEWEST_OPSET, Tracer, check_operators
 from staticgraph.importers.onnx.weights import Patterns, Weights
@@ -106,7 +107,7 @@ def import_onnx(
         if standard_opset(model) is not None and not 1 <= opset <= newest:
             hint = "; a later onnx package knows it" if newest < opset <= NEWEST_OPSET else ""
             raise FormatError(f"got opset {opset}, expected at most {newest}{hint}")
-        graph = _inlined(model).graph
+        graph = with_standard_operators(_inlined(model).graph, opset)
         check_operators(graph, opset)
         body = Reader(opset, path, drops_guards=is_as_exported(model)).graph(graph)
         weights = Weights(model, body, {"parameter": parameters, "state": state}, tie)

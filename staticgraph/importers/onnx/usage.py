@@ -20,7 +20,7 @@ FIRST_SETTING = {
 }
 NO_GRADIENT = (
     *("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Hardmax", "IsInf", "IsNaN", "Less", "LessOrEqual"),
-    "QuantizeLinear",
+    *("DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"),
 )
 SHAPE_ONLY = ("EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size")
 PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")

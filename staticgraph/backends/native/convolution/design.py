@@ -29,6 +29,7 @@ from staticgraph.ops.shaping import Ints
 
 GATHER_CYCLES = 0.6  # For each weight.
 INTERLEAVE_CYCLES = 0.4  # For each element of a box of lanewise groups with several channels.
+LISTING_CYCLES = 100  # For each lanewise product of integers.
 PAIR_CYCLES = 4  # To round a vector to bfloat16.
 MEMORY_BYTES_PER_CYCLE = 4  # For each core.
 CACHE_BYTES_PER_CYCLE = 64
@@ -73,6 +74,8 @@ class Sizes(NamedTuple):
 def sizes(problem: Problem, design: Design, box: Box) -> Sizes:
     machine = problem.machine
     in_pitch = machine.padded(problem.in_channels) if design.winograd else problem.in_channels * design.group_block
+    if machine.is_integer and not design.lanewise:
+        in_pitch = machine.words(problem.packed_channels) + problem.runs * bool(problem.run)
     out_pitch = problem.out_channels * design.group_block if design.lanewise else design.column_block
     if in_pitch * machine.itemsize % 1024 == 0:  # The rows of a register tile would share a few sets of the cache.
         in_pitch = machine.odd_lines(in_pitch)
@@ -116,6 +119,7 @@ def _lanewise_cycles(problem: Problem, design: Design, box: Box, held: Sizes) ->
     machine = problem.machine
     vectors = machine.vectors(design.group_block) * problem.out_channels
     products = machine.lanewise_cycles(box.tiles, vectors, problem.in_channels * problem.taps, 30 * box.phases)
+    products += machine.is_integer * LISTING_CYCLES * vectors
     # The channels of a group lie apart in the box, so moving them is slower.
     interleaved = held.image if problem.in_channels > 1 else 0
     interleaved += held.results if problem.out_channels > 1 else 0
@@ -199,9 +203,11 @@ def group_blocks(problem: Problem) -> list[int]:
     """For narrow groups."""
     lanes = problem.machine.lanes
     is_narrow = problem.groups > 1 and problem.out_channels < 2 * lanes and problem.in_channels <= 64
-    if not is_narrow or not problem.machine.microkernel.lanewise_tiles:
+    if not is_narrow or problem.run or not problem.machine.microkernel.lanewise_tiles:
         return []
-    return sorted({even_block(problem.groups, most, lanes) for most in (16, 64, 128)})
+    return sorted(
+        {even_block(problem.groups, most, lanes) for most in (4,) * problem.machine.is_integer + (16, 64, 128)}
+    )
 
 
 def candidates(problem: Problem) -> Iterator[tuple[Design, Box]]:
@@ -217,7 +223,8 @@ def candidates(problem: Problem) -> Iterator[tuple[Design, Box]]:
             yield block, ceil_div(blocks, ceil_div(blocks, parts))
 
     for box in shrinking_boxes(problem.sweeps, ones):
-        for block, parts in dict.fromkeys([*column_splits(box, 64), *column_splits(box, 256)]):
+        is_depthwise = machine.is_integer and problem.in_channels == 1 and group_blocks(problem)  # Else it is padded.
+        for block, parts in () if is_depthwise else dict.fromkeys([*column_splits(box, 64), *column_splits(box, 256)]):
             yield Design(box.positions, ones, block, parts), box
         for groups in group_blocks(problem):
             yield Design(box.positions, ones, outputs, lanewise=True, group_block=groups), box

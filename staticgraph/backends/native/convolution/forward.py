@@ -40,7 +40,7 @@ from staticgraph.backends.native.convolution.geometry import (
     spans,
     tap_offsets,
 )
-from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
+from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div, round_up
 from staticgraph.backends.native.image import WORD_BYTES, Launch
 from staticgraph.backends.native.record import Grid
 from staticgraph.backends.native.unit import driver
@@ -52,6 +52,7 @@ from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution
 from staticgraph.ops.shaping import Ints
 
+STAGED_VALUES, MOST_SCALED_TAPS = 2048, 16  # The second is that of gemm_integer.h.
 GUARD_WEIGHTS = 8192  # That the guard packs at once. A panel of one channel always fits.
 
 
@@ -61,6 +62,10 @@ class Planned(Op):
     problem: Problem
     design: Design
     backward: bool  # A data gradient or deconvolution, which sums over the first axis of the weights.
+
+    def tile(self, x: Tensor, is_result: bool) -> Tile:
+        """Which axes of the input or of the result are its pixels, and which its channels."""
+        return pixel_tile(x.ndim, ())
 
 
 @dataclass(frozen=True)
@@ -98,21 +103,26 @@ def _packing(problem: Problem, design: Design, backward: bool) -> PackFilters:
     return PackFilters(replace(problem, sweeps=sweeps), layout, backward)
 
 
-def _cycles(problem: Problem, design: Design, hoisted: bool) -> float:
+def least_cycles(problem: Problem, hoisted: bool) -> float:
+    problem, design = problem.usual, choose(problem.usual, hoisted)
     return cycles(problem, design, problem.box(design.positions, design.tile), hoisted)
+
+
+def problem_of(node: Tensor, machine: Machine) -> Problem:
+    op, x = cast(ConvolutionPass, node.op), node.inputs[0]
+    sweep = backward_sweep if isinstance(op, Deconvolution) else forward_sweep
+    sweeps = (Sweep(x.dims[0], x.dims[0]), *map(sweep, op.window.axes))
+    return Problem(sweeps, op.groups, int(x.dims[1]) // op.groups, int(node.dims[1]) // op.groups, machine)
 
 
 def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     op = cast(ConvolutionPass, node.op)
     x, w = node.inputs
-    backward = isinstance(op, Deconvolution)
-    sweeps = (Sweep(x.dims[0], x.dims[0]), *map(backward_sweep if backward else forward_sweep, op.window.axes))
-    problem = Problem(sweeps, op.groups, int(x.dims[1]) // op.groups, int(node.dims[1]) // op.groups, machine)
+    backward, problem = isinstance(op, Deconvolution), problem_of(node, machine)
     in_pairs = machine.for_product(node) if problem.in_channels % 2 == 0 else None
     problems = [problem] if in_pairs is None else [problem, replace(problem, machine=in_pairs)]
-    designs = {own: choose(own.usual, 1 in invariant) for own in problems}
-    problem = min(problems, key=lambda own: _cycles(own.usual, designs[own], 1 in invariant)) if in_pairs else problem
-    design = designs[problem]
+    problem = min(problems, key=lambda own: least_cycles(own, 1 in invariant)) if in_pairs else problem
+    design = choose(problem.usual, 1 in invariant)
     packed = [] if design.filter_block else [_packing(problem, design, backward)(w)]
     weights = [*packed, w] if design.winograd else packed
     return PlannedConvolution(problem, design, backward, op.window, op.groups, direct_flops=op.flops(node))(x, *weights)
@@ -130,6 +140,12 @@ def _filter_transform(op: Planned) -> Part | None:
     return winograd.transform(tuple(m.filter for m in _matrices(op))) if op.design.winograd else None
 
 
+def taps_in_use(problem: Problem) -> Array:
+    """Their row-major numbers, in the order in which the phases read them."""
+    taps, phases = dense_strides(problem.kernel, 1), itertools.product(*(sweep.phases for sweep in problem.sweeps[1:]))
+    return np.concatenate([grid([[j for j, _ in axis] for axis in phase], taps) for phase in phases])
+
+
 def _filter_layout(op: Planned, weights: Access | None) -> contract.FilterLayout:
     problem, design = op.problem, op.design
     spatial = problem.sweeps[1:]
@@ -140,13 +156,12 @@ def _filter_layout(op: Planned, weights: Access | None) -> contract.FilterLayout
     if design.lanewise:
         planes, columns = columns, planes
         plane_stride, column_stride = column_stride, plane_stride
-    taps = dense_strides(problem.kernel, 1)
-    phases = itertools.product(*(sweep.phases for sweep in spatial))
-    used = np.concatenate([grid([[j for j, _ in axis] for axis in phase], taps) for phase in phases])
+    elif problem.machine.is_integer:
+        columns = round_up(columns, problem.machine.panel)
     span = spans(problem.sweeps, design.tile) if design.winograd else ()
     return contract.FilterLayout(
         planes=planes,
-        depth=problem.in_channels,
+        depth=problem.in_channels if design.lanewise else problem.packed_channels,
         columns=columns,
         taps=problem.taps,
         panel=problem.machine.lanes if design.lanewise else problem.machine.panel,
@@ -154,7 +169,7 @@ def _filter_layout(op: Planned, weights: Access | None) -> contract.FilterLayout
         depth_stride=depth_stride,
         column_stride=column_stride,
         tap_offsets=grid(list(map(range, problem.kernel)), strides[2:]),
-        tap_places=np.argsort(used),
+        tap_places=np.argsort(taps_in_use(problem)),
         points=math.prod(span) if span else 0,
         column_block=design.column_block,
         axes=len(span),
@@ -192,7 +207,7 @@ class PackKernel:
 
 class ConvolutionKernel:
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
-        op = cast(PlannedConvolution, node.op)
+        op = cast(Planned, node.op)
         self.kernel, self.node, self.op = kernel, node, op
         problem, design = op.problem, op.design
         self.machine = problem.machine
@@ -217,19 +232,34 @@ class ConvolutionKernel:
         self.in_points_at = own.take(held.points * held.in_point_pitch * item)
         self.out_points_at = own.take(held.points * held.out_point_pitch * item)
         self.filters_at = own.take(held.filters * item)
+        self.quantizing = None
+        if problem.machine.is_integer:
+            channels = (
+                problem.in_channels if problem.run or design.lanewise else problem.packed_channels
+            ) * design.group_block
+            staged = max(1, min(STAGED_VALUES, problem.machine.cpu.limits.roomy_bytes // 32) // channels)
+            self.quantizing = contract.Quantizing(
+                channels=channels, run=problem.run, staged_pixels=staged, staged_at=own.take(staged * channels * item)
+            )
         self.scratch_bytes = own.nbytes
 
     def _direct(self) -> contract.DirectConvolution:
         problem, box = self.op.problem, self.box
         sweeps = problem.sweeps
-        ins = dense_strides(box.extent_in, problem.machine.words(self.held.in_pitch))
+        machine, lanewise = problem.machine, self.op.design.lanewise
+        pitch = self.held.in_pitch if machine.is_integer else machine.words(self.held.in_pitch)
+        ins = dense_strides(box.extent_in, pitch)
         outs = dense_strides(box.extent_out, self.held.out_pitch)
         phases = list(itertools.product(*(sweep.phases for sweep in sweeps)))
         taps = [tap_offsets([[pixel for _, pixel in axis] for axis in phase], ins) for phase in phases]
-        depth = problem.in_channels
+        depth = problem.in_channels if lanewise else machine.words(problem.run or problem.in_channels)
+        most_depth = machine.words(machine.most_depth(1 if lanewise else problem.out_channels))
+        if problem.run:
+            taps = [[tap + run * (depth + 1) for tap in phase for run in range(problem.runs)] for phase in taps]
+            most_depth = min(max(most_depth, depth), MOST_SCALED_TAPS * depth)
         last = sweeps[-1]
         # Taps along a row are one run of memory, which matters most where there are few channels.
-        if len(phases) == 1 and last.reach == last.taps and self.held.in_pitch == depth * self.op.design.group_block:
+        if len(phases) == 1 and last.reach == last.taps and pitch == depth * self.op.design.group_block:
             taps = [taps[0][:: last.taps]]
             depth *= last.taps
         counts = [len(phase) for phase in taps]
@@ -243,10 +273,8 @@ class ConvolutionKernel:
             a_taps=[offset for phase in taps for offset in phase],
             phases=len(phases),
             phase_table=[word for phase in zip(starts, counts, places, strict=False) for word in phase],
-            depth=problem.machine.words(depth),
-            most_depth=problem.machine.words(
-                problem.machine.most_depth(1 if self.op.design.lanewise else problem.out_channels)
-            ),
+            depth=depth,
+            most_depth=most_depth,
         )
 
     def _guard(self) -> contract.WinogradGuard:
@@ -295,13 +323,14 @@ class ConvolutionKernel:
         x = self.node.inputs[0]
         real = value_type(x.dtype)
         inputs, outputs = problem.in_channels, problem.out_channels
+        in_tile, out_tile = self.op.tile(x, is_result=False), self.op.tile(self.node, is_result=True)
         if design.lanewise:
             block = design.group_block
             in_tile = pixel_tile(x.ndim, block_widths(problem.groups, block, inputs), inputs, block)
             out_tile = pixel_tile(x.ndim, block_widths(problem.groups, block, outputs), outputs, block)
         else:
-            in_tile = pixel_tile(x.ndim, (inputs,))
-            out_tile = pixel_tile(x.ndim, block_widths(outputs, design.column_block))
+            in_tile = replace(in_tile, widths=(inputs,))
+            out_tile = replace(out_tile, widths=block_widths(outputs, design.column_block))
         epilogue = Epilogue(self.kernel, out_tile, literal)
         return Parts(
             entry=Part(
@@ -335,6 +364,7 @@ class ConvolutionKernel:
             lanewise=design.lanewise,
             direct=None if design.winograd else self._direct(),
             winograd=self._winograd() if design.winograd else None,
+            quantizing=self.quantizing,
             slots=self.slots,
             slot_bytes=totals_bytes(self.kernel),
             results_at=self.results_at,

@@ -19,7 +19,7 @@ from typing import cast
 import numpy as np
 
 from staticgraph.backends.native.contract import Region, Rows, Tiling
-from staticgraph.backends.native.cpu import Machine, ceil_div, even_block, fitted_block
+from staticgraph.backends.native.cpu import Machine, ceil_div, even_block, fitted_block, round_up
 from staticgraph.backends.native.record import Grid, grid_offsets
 from staticgraph.codegen.nest import merge_axes
 from staticgraph.ir.dtypes import Array
@@ -109,6 +109,16 @@ class Problem:
     in_channels: int
     out_channels: int
     machine: Machine
+    run: int = 0  # For a microkernel of integers, the channels that share a scale, unless the input needs none.
+
+    @property
+    def runs(self) -> int:
+        return ceil_div(self.in_channels, self.run) if self.run else 1
+
+    @property
+    def packed_channels(self) -> int:
+        """Those of packed weights."""
+        return round_up(self.in_channels, self.run or self.machine.microkernel.depth_interleave)
 
     @functools.cached_property
     def kernel(self) -> Ints:
@@ -132,7 +142,8 @@ class Problem:
     def threads(self) -> int:
         work = math.prod(typical(sweep.positions) for sweep in self.sweeps) * self.groups
         per_position = (self.taps * self.out_channels / 2 + 2) * self.in_channels + 2 * self.out_channels
-        return self.machine.threads_for(work * per_position / self.machine.lanes)
+        reading = self.machine.is_integer * self.groups * self.taps * self.in_channels * self.out_channels / 4
+        return self.machine.threads_for(reading + work * per_position / self.machine.lanes)
 
 
 class Box:

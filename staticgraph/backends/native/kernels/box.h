@@ -107,7 +107,7 @@ SG_INLINE void prefetch_box(prefetch_queue *prefetches, const sg_part *part, con
 }
 
 /* Only float32 vectors use it, so other builds drop its code. */
-#define USES_WINOGRAD(points) (LANES > 1 && sizeof(real) == 4 && SG_DEPTH_INTERLEAVE == 1 && (points))
+#define USES_WINOGRAD(points) (LANES > 1 && SG_OPERAND_BYTES == 4 && (points))
 
 /* Winograd's transforms are generated: each applies one small matrix along every axis, to `count` channels. */
 typedef void transform_function(const real *from, const sg_int *from_strides, real *to, const sg_int *to_strides,

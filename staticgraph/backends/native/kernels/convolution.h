@@ -12,12 +12,15 @@
  *     Winograd   Each tile of pixels is transformed into points, and is a row in one product for each point. The results
  *                are transformed back, and guard.h mends those that the transforms have spoilt.
  *
- * For a microkernel of bfloat16, a direct convolution pairs neighbouring channels. Its tables then count pairs. */
+ * For a microkernel of bfloat16, a direct convolution pairs neighbouring channels. Its tables then count pairs.
+ * For one of integers they count words, each run of channels with a scale is a tap, and panels are always whole. The last
+ * argument is then the least value of the input. A matmul of integers is a convolution with one tap. */
 #include "guard.h"
+#include "quantize.h"
 
 /* One panel, for all phases. */
-SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const real *filters, real *results,
-                              sg_int columns, prefetch_queue *prefetches) {
+SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const gemm_weight *filters, real *results,
+                              sg_int columns, sg_u32 zero, prefetch_queue *prefetches) {
     enum { FIRST_TAP, TAPS, RESULTS_OFFSET, PHASE_WORDS };
     const sg_direct_convolution *const d = &p->direct;
     product m = product_of_rows(&d->a_rows, &d->c_rows);
@@ -25,7 +28,9 @@ SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const 
     m.rows = p->rows;
     m.depth = d->depth;
     m.a_step = p->lanewise ? p->group_block : 1;
-    m.b_step = p->lanewise ? LANES : WHOLE_VECTORS(columns);
+    m.b_step = p->lanewise ? LANES : SG_OPERAND_BYTES == 1 ? PANEL * SG_DEPTH_INTERLEAVE : WHOLE_VECTORS(columns);
+    m.zero = zero * 0x01010101u;
+    m.is_scaled = p->quantizing.run > 0;
     m.b_across = p->filters.taps * p->filters.depth * LANES;
     m.prefetches = prefetches;
     for (sg_int i = 0; i < d->phases; i++) {
@@ -38,11 +43,11 @@ SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const 
     }
 }
 
-#ifndef SG_PORTABLE
+#if !defined(SG_PORTABLE) && SG_OPERAND_BYTES == 4
 static void winograd_products(const sg_kernel *k, const sg_convolution *p, char *scratch, sg_int box, sg_int group,
                               sg_int column, sg_int columns, prefetch_queue *prefetches) {
     const sg_filter_layout *f = &p->filters;
-    const sg_winograd_convolution *w = &p->winograd;
+    const sg_winograd_convolution *w = p->winograd;
     const real *const packed = k->parts.entry.args[0];
     const real *const weights = (const real *)k->parts.entry.args[w->transforms_filters ? 0 : 1] + group * f->plane_stride;
     real *const in_points = (real *)(scratch + w->in_points_at);
@@ -101,19 +106,28 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_int part_end = SG_MIN(p->out_channels, (part + 1) * p->part_columns);
     const sg_int panel_depth = f->taps * f->depth;
     const sg_int plane_columns = WHOLE_VECTORS(f->columns);
-    const real *const packed = k->parts.entry.args[0];
+    const gemm_weight *const packed = k->parts.entry.args[0];
+#if SG_OPERAND_BYTES == 1
+    const sg_u32 zero = zero_part(*(const real *)k->parts.entry.args[1]);
+#else
+    const sg_u32 zero = 0;
+#endif
     char *const scratch = k->scratch + thread * k->scratch_pitch;
     real *const image = (real *)scratch;
     real *const results = (real *)(scratch + p->results_at);
     void *const totals = k->workspace + slot * p->slot_bytes;
     prefetch_queue prefetches;
-    if (USES_WINOGRAD(f->points)) UNLESS_PORTABLE(start_guard(p, scratch));
+    if (USES_WINOGRAD(f->points)) IF_WINOGRAD(start_guard(p, scratch));
 
     for (sg_int box = p->boxes * slot / p->slots; box < p->boxes * (slot + 1) / p->slots; box++) {
         box_bounds bounds;
         locate_box(&p->output, box, &bounds);
+#if SG_OPERAND_BYTES == 1
+        load_quantized(&k->parts.load, p, box, scratch, in_column, in_columns, zero);
+#else
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
-#if SG_DEPTH_INTERLEAVE == 2
+#endif
+#if SG_OPERAND_BYTES == 2
         pair_along(image, image, box_elements(&p->input));
 #endif
         clear_prefetches(&prefetches);
@@ -123,9 +137,9 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
             prefetch_box(&prefetches, &k->parts.store, &p->output, box, results, out_column, out_columns);
             for (sg_int output = 0; output < p->out_channels; output++)
                 for (sg_int g = 0; g < groups; g += LANEWISE_COLUMNS) {
-                    const real *const filters = packed + (output * plane_columns + group + g) * panel_depth;
+                    const gemm_weight *const filters = packed + (output * plane_columns + group + g) * panel_depth;
                     const sg_int width = SG_MIN(LANEWISE_COLUMNS, groups - g);
-                    direct_products(p, image + g, filters, results + output * p->group_block + g, width, &prefetches);
+                    direct_products(p, image + g, filters, results + output * p->group_block + g, width, zero, &prefetches);
                 }
             store_box(&k->parts.store, &p->output, &bounds, results, out_column, out_columns, totals);
             continue;
@@ -136,11 +150,11 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
             prefetch_box(&prefetches, &k->parts.store, &p->output, box, results, out_column + column, columns);
             pace_prefetches(&prefetches, 0, products / (SG_TILE_ROWS * PANEL));
             if (USES_WINOGRAD(f->points)) {
-                UNLESS_PORTABLE(winograd_products(k, p, scratch, box, group, column, columns, &prefetches));
+                IF_WINOGRAD(winograd_products(k, p, scratch, box, group, column, columns, &prefetches));
             } else {
                 for (sg_int n = 0; n < columns; n += PANEL) {
-                    const real *const filters = packed + (group * plane_columns + column + n) * panel_depth;
-                    direct_products(p, image, filters, results + n, SG_MIN(PANEL, columns - n), &prefetches);
+                    const gemm_weight *const filters = packed + (group * plane_columns + column + n) * panel_depth;
+                    direct_products(p, image, filters, results + n, SG_MIN(PANEL, columns - n), zero, &prefetches);
                 }
             }
             store_box(&k->parts.store, &p->output, &bounds, results, out_column + column, columns, totals);

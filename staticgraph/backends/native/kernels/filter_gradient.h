@@ -147,7 +147,7 @@ SG_LOCAL void sum_boxes(const sg_kernel *k, gradient_item it, sg_int split, char
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
         load_box(&k->parts.second_load, &p->output, box, gradient, out_column, out_columns, points != 0);
-#if SG_DEPTH_INTERLEAVE == 2
+#if SG_OPERAND_BYTES == 2
         const sg_int pitch = p->output.pitch;
         pair_with_next(image, p->direct.in_steps[p->output.axes - 1], box_elements(&p->input));
         pair_across(gradient, 2 * pitch, gradient, pitch, box_elements(&p->output) / pitch, WHOLE_VECTORS(out_columns));

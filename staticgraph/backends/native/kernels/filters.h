@@ -128,7 +128,7 @@ SG_INLINE sg_int gains_start(const sg_filter_layout *f, sg_int block) {
 
 /* With too few blocks of columns for the threads, their summed channels are divided too. */
 SG_INLINE sg_int depth_parts(const sg_kernel *k, const sg_filter_layout *f) {
-    if (SG_DEPTH_INTERLEAVE == 2) return 1; /* A whole panel is paired in place. */
+    if (SG_OPERAND_BYTES == 2) return 1; /* A whole panel is paired in place. */
     return SG_MAX(1, SG_MIN(f->depth / 4, 3 * (k->threads - 1) / (f->planes * blocks_in_plane(f))));
 }
 
@@ -150,7 +150,7 @@ static void pack_task(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED) 
     } else {
         real *const panel = to + (plane * WHOLE_VECTORS(f->columns) + column) * f->taps * f->depth;
         gather_filters(f, from, first, count, column, width, panel + first * WHOLE_VECTORS(width), f->depth);
-#if SG_DEPTH_INTERLEAVE == 2
+#if SG_OPERAND_BYTES == 2
         pair_across(panel, WHOLE_VECTORS(width), panel, WHOLE_VECTORS(width), f->taps * f->depth, WHOLE_VECTORS(width));
 #endif
     }

@@ -20,7 +20,7 @@ SG_INLINE vec load_once(const real *from) {
 }
 
 /* Written out in the loops, these have GCC move the sums from register to register at each step. */
-#if SG_DEPTH_INTERLEAVE == 2
+#if SG_OPERAND_BYTES == 2
 SG_INLINE vec add_broadcast(vec sum, sg_pair a, vec b) { return add_pairs(sum, (words){0} + sg_bits(a), (words)b); }
 #else
 SG_INLINE vec add_broadcast(vec sum, real a, vec b) { return sum + a * b; }

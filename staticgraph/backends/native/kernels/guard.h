@@ -7,10 +7,10 @@
 #include "filters.h"
 #include "tile.h"
 
-#ifdef SG_PORTABLE /* It has no Winograd. */
-#define UNLESS_PORTABLE(call) ((void)0)
+#if defined(SG_PORTABLE) || SG_OPERAND_BYTES != 4 /* These have no Winograd. */
+#define IF_WINOGRAD(call) ((void)0)
 #else
-#define UNLESS_PORTABLE(call) call
+#define IF_WINOGRAD(call) call
 #define MOST_MAGNITUDE 0x1p64f /* Below it no transform overflows, even under LEAST_GAIN. */
 #define LEAST_SCALED 0x1p-100f  /* Above it a magnitude has an inverse. */
 #define OUTLIER_FACTOR 4       /* Beyond so many times the ratio that a window bears, a whole tile is computed directly. */
@@ -74,7 +74,7 @@ SG_INLINE vec measure_pixels(const real *pixels, sg_int pitch, const real *gains
 /* Measures the pixels from `first` on, in whole vectors, for which the image has room. */
 SG_LOCAL void measure_run(const sg_convolution *p, char *scratch, const real *gains, sg_int first, sg_int end) {
     const real *const image = (real *)scratch;
-    sg_u32 *const magnitudes = (sg_u32 *)(scratch + p->winograd.guard.magnitudes_at);
+    sg_u32 *const magnitudes = (sg_u32 *)(scratch + p->winograd->guard.magnitudes_at);
     const sg_int pitch = p->input.pitch;
     const sg_int vectors = WHOLE_VECTORS(p->in_channels) / LANES;
     const words last_lanes = first_lanes(p->in_channels - (vectors - 1) * LANES);
@@ -93,7 +93,7 @@ SG_LOCAL void measure_run(const sg_convolution *p, char *scratch, const real *ga
 
 /* The input transform, which measures each run of pixels while that is in the nearest cache. */
 SG_LOCAL void transform_and_measure(const sg_kernel *k, const sg_convolution *p, char *scratch, const real *gains) {
-    const sg_winograd_convolution *w = &p->winograd;
+    const sg_winograd_convolution *w = p->winograd;
     const sg_tiling *t = &w->in_tiles;
     transform_function *const transform = (transform_function *)k->parts.in_transform.function;
     sg_int measured = 0;
@@ -134,7 +134,7 @@ SG_INLINE spread measure_tile(const sg_winograd_guard *g, const sg_u32 *magnitud
 /* Most calls need no weights in the form for direct sums. So one k block of a panel is packed on demand, and kept for
  * the task's next box. This is the place in the scratch that says which one. */
 SG_INLINE sg_int *packed_block(const sg_convolution *p, char *scratch) {
-    return (sg_int *)(scratch + p->winograd.guard.packed_block_at);
+    return (sg_int *)(scratch + p->winograd->guard.packed_block_at);
 }
 
 /* A block of columns of one box, and the outputs that wait to be computed directly. */
@@ -154,10 +154,10 @@ typedef struct {
 
 SG_LOCAL void compute_waiting(repair *r) {
     const sg_filter_layout *f = &r->p->filters;
-    const sg_int most_depth = r->p->winograd.guard.most_depth;
+    const sg_int most_depth = r->p->winograd->guard.most_depth;
     prefetch_queue nothing;
     clear_prefetches(&nothing);
-    product m = {.a_rows = r->windows, .c_rows = r->outputs, .a_taps = r->p->winograd.guard.tap_offsets, .a_step = 1,
+    product m = {.a_rows = r->windows, .c_rows = r->outputs, .a_taps = r->p->winograd->guard.tap_offsets, .a_step = 1,
                  .b = r->filters, .rows = r->waiting, .taps = f->taps, .prefetches = &nothing};
     for (sg_int n = 0; n < r->columns; n += PANEL) {
         const sg_int width = SG_MIN(PANEL, r->columns - n);
@@ -200,7 +200,7 @@ SG_INLINE float largest_product(const repair *r, sg_int pixel) {
  * says. This bounds the largest Euclidean norm of the tile's pixels, as a fraction of `most`, their largest magnitude. */
 SG_INLINE float harmful_fraction(const repair *r, sg_int tile, float most) {
     const sg_convolution *p = r->p;
-    const sg_winograd_guard *g = &p->winograd.guard;
+    const sg_winograd_guard *g = &p->winograd->guard;
     const sg_int last = WHOLE_VECTORS(p->in_channels) - LANES;
     const words last_lanes = first_lanes(p->in_channels - last);
     const real scale = 1 / most;
@@ -223,13 +223,13 @@ SG_INLINE float harmful_fraction(const repair *r, sg_int tile, float most) {
 SG_INLINE int can_bear(const repair *r, sg_int window, float sum, sg_u32 most, float needed) {
     if (sum - FEWEST_TERMS * from_bits(most) > needed) return 1;
     if (!(sum > needed)) return 0;
-    const sg_int *tap = r->p->winograd.guard.taps;
+    const sg_int *tap = r->p->winograd->guard.taps;
     while (r->magnitudes[window + *tap] != most) tap++;
     return sum - FEWEST_TERMS * largest_product(r, window + *tap) > needed;
 }
 
 SG_LOCAL void repair_tile(repair *r, sg_int tile, spread s) {
-    const sg_winograd_convolution *w = &r->p->winograd;
+    const sg_winograd_convolution *w = r->p->winograd;
     const sg_winograd_guard *g = &w->guard;
     const sg_int taps = r->p->filters.taps;
     if (from_bits(s.most) < MOST_MAGNITUDE && from_bits(s.most) > LEAST_SCALED && !is_within(s, g->ratio)) {
@@ -265,13 +265,13 @@ SG_INLINE sg_int padding_of(const sg_convolution *p, sg_int box) {
     locate_box(&p->input, box, &b);
     sg_int inside = 1;
     for (sg_int axis = 0; axis < p->input.axes; axis++) inside *= b.high[axis] - b.low[axis];
-    return p->winograd.guard.pixels - inside;
+    return p->winograd->guard.pixels - inside;
 }
 
 /* Mends the results that Winograd's algorithm has left in the scratch. `weights` are the group's, as the user has them. */
 SG_LOCAL void guard_box(const sg_convolution *p, char *scratch, sg_int box, const real *weights, const real *gains,
                         sg_int column, sg_int columns, int is_measured) {
-    const sg_winograd_guard *g = &p->winograd.guard;
+    const sg_winograd_guard *g = &p->winograd->guard;
     sg_u32 *const magnitudes = (sg_u32 *)(scratch + g->magnitudes_at);
     if (!is_measured) measure_run(p, scratch, gains, 0, g->pixels);
     const spread whole = measure_box(magnitudes, g->pixels);

@@ -99,7 +99,16 @@ SG_INLINE float sg_round_bfloat(float x) { return sg_float(sg_bfloat_bits(x) & 0
 /* For values that are only kept so. Ties go away from zero, which takes a third of the instructions. */
 SG_INLINE sg_u16 sg_keep_bfloat(float x) { return (sg_u16)(sg_bits(x + sg_float(sg_bits(x) & 0xFF800000u) * 0x1p-8f) >> 16); }
 
+#define SG_ROUNDER 0x1.8p23f /* Added to a small number, it leaves the nearest whole one in the low bits. */
+
+/* The bits of that sum grow with any number. */
+SG_INLINE sg_i32 sg_saturate(float x, sg_i32 zero, sg_i32 low, sg_i32 high) {
+    const sg_i32 bits = (sg_i32)sg_bits(x + SG_ROUNDER), origin = (sg_i32)sg_bits(SG_ROUNDER) - zero;
+    return SG_MIN(SG_MAX(bits, origin + low), origin + high) - origin;
+}
+
 typedef float sg_pair; /* Two of them in one word, the earlier in its low half. Only copies treat it as a float. */
+typedef float sg_packed; /* The same for one, two or four small integers. */
 
 typedef struct sg_runner sg_runner;
 typedef void sg_task(const sg_kernel *kernel, sg_int task, sg_int thread);

@@ -107,7 +107,7 @@ SG_INLINE void run_load(const sg_part *load, sg_block block, real *tile, sg_int 
 /* Runs a load whose depth lies down its rows, or else along its columns. For pairs, a few rows at a time are staged. */
 SG_INLINE void load_words(const sg_kernel *k, const sg_part *load, sg_block block, int is_down, real *tile, sg_int pitch,
                           char *scratch) {
-#if SG_DEPTH_INTERLEAVE == 2
+#if SG_OPERAND_BYTES == 2
     const sg_matmul *p = k->params;
     real *const staged = (real *)(scratch + p->staged_at);
     for (sg_int done = 0; done < block.rows; done += SG_STAGED_COLUMNS) {

@@ -24,7 +24,7 @@ SG_INLINE void narrow_row(sg_u16 *to, sg_int step, const real *from, sg_int coun
 
 #define WORDS_OF(steps) (((steps) + SG_DEPTH_INTERLEAVE - 1) / SG_DEPTH_INTERLEAVE)
 
-#if SG_DEPTH_INTERLEAVE == 2
+#if SG_OPERAND_BYTES == 2
 SG_INLINE sg_pair paired(float earlier, float later) {
     return sg_float(sg_bfloat_bits(earlier) >> 16 | (sg_bfloat_bits(later) & 0xFFFF0000u));
 }

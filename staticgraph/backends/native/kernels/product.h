@@ -2,24 +2,30 @@
  *
  *     c[m][n] (+)= sum over t < taps and k < depth of  a[row(m) + a_taps[t] + k * a_step] * b[tap(t) + k * b_step + n]
  *
- * A step is one value of k, which for bfloat16 is a pair (narrow.h).
+ * A step is one value of k, which is a pair for bfloat16 (narrow.h), and a word for integers (gemm_integer.h).
  * A tile is a few rows by a few vectors of c, which stay in registers for all steps. A panel
  * is the columns of the widest tile. The tables of rows and taps let a microkernel read windows where they lie, so there
  * is no im2col buffer. Rows of b and c are whole vectors; what the lanes past the last column hold does not matter.
  *
- * A tile loop computes some rows of c, tile by tile. There are four kinds, all with the signature `tile_loop`:
+ * A tile loop computes some rows of c, tile by tile. There are five kinds, all with the signature `tile_loop`:
  *
  *     igemm      Any product. The last tile may be partly filled.
  *     gemm       Whole tiles of a plain matrix. Short sums would feel the cost of the tables and of the edge.
  *     packing    A gemm of a tiled a, which fills the tiled copy of another a on the way.
  *     lanewise   An igemm in which a is a vector too, so that each lane is a channel of its own.
+ *     single     An igemm whose tile is one row.
  *
  * A microkernel's header defines an inline function for each kind that it has, with the tile's `height` and `vectors`
  * as two more arguments. From its row in microkernels.py, source.py prints one tile loop for each kind and tile, such as
  * gemm_f32_6x4. Each starts with that kind's check from this file. Blocking and threads are the drivers' job. */
 #include "prefetch.h"
 
-typedef SG_OPERAND gemm_operand; /* Of a and b. `real` is the type of the sums. */
+typedef SG_OPERAND gemm_operand; /* Of a. `real` is the type of the sums. */
+#if SG_OPERAND_BYTES == 1
+typedef sg_i8 gemm_weight; /* Of b. */
+#else
+typedef SG_OPERAND gemm_weight;
+#endif
 
 /* A copy as [tile][step][row] of an a whose rows are adjacent, so that a tile reads no lines that are mostly others'. */
 typedef struct {
@@ -31,7 +37,8 @@ typedef struct {
 } tiled_copy;
 
 typedef struct {
-    const gemm_operand *a, *b;
+    const gemm_operand *a;
+    const gemm_weight *b;
     real *c;
     const sg_int *a_rows, *c_rows; /* Null for evenly spaced rows. */
     const sg_int *a_taps, *b_taps; /* Null for one tap, and for taps that follow each other in b. */
@@ -41,6 +48,8 @@ typedef struct {
     sg_int rows, taps, depth;
     int accumulate;
     int in_tiles; /* In spite of a_rows, the rows within each SG_TILE_ROWS are evenly spaced. */
+    sg_u32 zero;   /* Of integers: the word of a that stands for zeros, */
+    int is_scaled; /* and whether the words of each tap are followed by their scale. */
     prefetch_queue *prefetches;
     const tiled_copy *copy; /* What a packing loop fills, */
     sg_int copy_step;       /* and the distance between the steps of its source. */
@@ -57,6 +66,7 @@ typedef struct {
     tile_loop *direct;
     tile_loop *direct_shorter; /* For tiles with one row less. */
     tile_loop *packing;
+    tile_loop *single;
 } tile_loops;
 
 SG_INLINE void check_igemm(const product *p, sg_int first, sg_int end, const int height) {
@@ -67,6 +77,8 @@ SG_INLINE void check_igemm(const product *p, sg_int first, sg_int end, const int
     SG_ASSERT(p->b_step != 0); /* The loops end on an address in b. */
     SG_ASSERT(p->prefetches);
 }
+
+SG_INLINE void check_single(const product *p, sg_int first, sg_int end, const int height) { check_igemm(p, first, end, height); }
 
 SG_INLINE void check_lanewise(const product *p, sg_int first, sg_int end, const int height) {
     check_igemm(p, first, end, height);

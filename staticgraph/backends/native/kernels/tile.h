@@ -14,6 +14,10 @@ SG_INLINE void cover_rows(const product *p, const tile_loops loops) {
     const sg_int height = loops.height;
     const sg_int rest = (sg_u32)p->rows % (sg_u32)height;
     const sg_int whole = p->rows - rest;
+    if (loops.single && p->rows <= 2) {
+        loops.single(p, 0, p->rows);
+        return;
+    }
     const int is_plain = loops.direct && !p->c_rows && !p->a_taps;
 
     /* A plain matrix ends with as many tiles of one row less as make its rows come out even. */

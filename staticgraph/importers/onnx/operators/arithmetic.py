@@ -19,7 +19,7 @@ from staticgraph.importers.onnx.operators.gradients import bare, guarded
 from staticgraph.ir.dtypes import FLOAT64, INT32, INT64, Array, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Broadcast, Sum, full, sum_over
-from staticgraph.ops.cast import Cast, cast, widen
+from staticgraph.ops.cast import Cast, WithFloatForm, cast, widen
 from staticgraph.ops.elementwise import ANY, apply, is_function, same_dtype, where
 from staticgraph.ops.formulas import WithGradient
 from staticgraph.ops.leaves import constant
@@ -100,6 +100,11 @@ def _power_of_integers(x: Tensor, exponent: Tensor, known: Array | None) -> Tens
     nearest = apply("rint", y)
     root = cast(where(abs(y - nearest) <= abs(y) * 1e-14, nearest, y), INT64)
     return where(F.equal(cast(whole, exponent.dtype), exponent), integers.power(x, whole), root)
+
+
+def _cast(call: Call, x: Tensor) -> Tensor:
+    dtype = element_type(call["to"])
+    return x.inputs[1] if isinstance(x.op, WithFloatForm) and dtype == x.inputs[1].dtype else cast(x, dtype)
 
 
 def _clip(call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
@@ -184,7 +189,7 @@ CONVERTERS: dict[str, Converter] = {
     "BitwiseNot": _arithmetic(integers.bitwise_not),
     "BitwiseOr": _arithmetic(integers.bitwise_or),
     "BitwiseXor": _arithmetic(integers.bitwise_xor),
-    "Cast": lambda call, x: cast(x, element_type(call["to"])),
+    "Cast": _cast,
     "CastLike": lambda call, x, like: cast(x, like.dtype),
     "Ceil": plain(F.ceil),
     "Clip": _clip,

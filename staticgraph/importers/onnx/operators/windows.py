@@ -79,7 +79,7 @@ def _convolution_operands(call: Call, x: Tensor, w: Tensor) -> tuple[Tensor, Opt
     return w, Options.of(call, x.ndim - 2, w.shape[2:]), groups
 
 
-def _conv(call: Call, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
+def conv(call: Call, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
     w, options, groups = _convolution_operands(call, x, w)
     x = expect(x, resized(x.shape, 1, w.shape[1] * groups), f"for W of shape {w.shape} and group={groups}, x")
     y = convolution(widen(x), w, options.window(x.shape[2:]), groups)
@@ -155,7 +155,7 @@ def _col2im(call: Call, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
 CONVERTERS: dict[str, Converter] = {
     "AveragePool": _average_pool,
     "Col2Im": _col2im,
-    "Conv": _conv,
+    "Conv": conv,
     "ConvTranspose": _conv_transpose,
     "LpPool": lambda call, x: pooling.lp_pool(x, _pool_window(call, x), call["p"]),
     "MaxPool": _max_pool,

@@ -1,0 +1,96 @@
+"""Holding frozen weights as int8, with a scale for each output of their layer.
+
+The products stay in float32 here. A backend sees that an operand is quantized, and may then multiply integers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from staticgraph.ir.extents import varies
+from staticgraph.ir.graph import Graph, StepGraph, moved
+from staticgraph.ir.sizes import Size
+from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.indexing import Take
+from staticgraph.ops.leaves import State
+from staticgraph.ops.loop import Body, Loop, Port, Role, role_of
+from staticgraph.ops.precision import is_product, may_round, output_axes
+from staticgraph.ops.quantized import Quantized, as_quantized, quantize
+from staticgraph.ops.shaping import Ints, Transpose
+from staticgraph.passes.rewrites.invariants import invariant_nodes
+
+LEAST_WEIGHTS, LEAST_SHARING = 512, 8  # In all, and for each scale.
+LEAST_TABLE_WEIGHTS = 1 << 14
+
+
+def _untransposed(x: Tensor, axes: Ints) -> tuple[Tensor, Ints]:
+    while isinstance(op := x.op, Transpose):
+        x, axes = x.inputs[0], tuple(op.axes[axis] for axis in axes)
+    return x, axes
+
+
+def _weights(graph: Graph, still: Callable[[Tensor], bool]) -> Iterator[tuple[Tensor, Ints]]:
+    """Each use of a value that stands still as a weight, with the axes of its outputs."""
+    for node in graph.nodes:
+        if isinstance(node.op, Loop):
+            captures = node.op.body.of_role(Role.CAPTURE, node.inputs)
+            ports = {port for port, x in captures.items() if still(x)}
+            inner = _weights(node.op.body, lambda x, ports=ports: _untransposed(x, ())[0] in ports)  # type: ignore[misc]
+            yield from (_untransposed(captures[port], axes) for port, axes in inner)
+        elif is_product(node) and may_round(node) and not still(node):
+            for place, x in enumerate(node.inputs):
+                if still(x) and (axes := output_axes(node, place)) is not None:
+                    yield _untransposed(x, axes)
+        elif isinstance(node.op, Take) and may_round(node) and not still(node):
+            table = node.inputs[0]
+            is_parameter = getattr(table, "trainable", False) or getattr(table, "frozen", False)  # State may be data.
+            if is_parameter and still(table) and table.count >= LEAST_TABLE_WEIGHTS:
+                yield table, (0,)
+
+
+def _is_worth_it(x: Tensor, axes: Ints) -> bool:
+    if varies(*x.shape) or any(isinstance(size, Size) for size in x.shape) or as_quantized(x) is not None:
+        return False
+    return x.count >= max(LEAST_WEIGHTS, LEAST_SHARING * math.prod(x.dims[axis] for axis in axes))
+
+
+def quantize_weights(
+    graph: StepGraph, store: Callable[[Tensor, Quantized], Quantized] = lambda weight, quantized: quantized
+) -> StepGraph:
+    """The first use of a weight decides its scales, and all uses then see the same rounded values."""
+    stored = graph.descendants(node for node in graph.nodes if isinstance(node.op, State))
+    frozen, chosen = invariant_nodes(graph) & stored, dict[Tensor, Ints]()
+    for weight, axes in _weights(graph, frozen.__contains__):
+        chosen.setdefault(weight, axes)
+    chosen = {weight: axes for weight, axes in chosen.items() if _is_worth_it(weight, axes)}
+
+    def build(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+        node = moved(old, inputs)
+        return store(old, quantize(node, chosen[old])).dequantized() if old in chosen else node
+
+    return graph.rebuild(build) if chosen else graph
+
+
+def dequantize_in_bodies(graph: StepGraph) -> StepGraph:
+    """A loop captures the bytes of a quantized weight, so that its products see them."""
+
+    def rule(node: Tensor) -> Tensor:
+        if not isinstance(node.op, Loop):
+            return node
+        body, operands, values = node.op.body, dict[Tensor, Tensor](), dict[Tensor, Tensor]()
+        for port, x in zip(body.ports, node.inputs, strict=True):
+            quantized = as_quantized(x) if role_of(port) is Role.CAPTURE else None
+            if quantized is None:
+                operands[port] = x
+                continue
+            inner = [None if y is None else Port(Role.CAPTURE, y.shape, y.dtype)() for y in quantized]
+            operands |= {a: b for a, b in zip(inner, quantized, strict=True) if a is not None and b is not None}
+            values[port] = Quantized(*inner).dequantized()  # type: ignore[arg-type]
+        if not values:
+            return node
+        new = body.rebuild(lambda old, inputs: values[old] if old in values else moved(old, inputs))
+        return replace(node.op, body=Body(operands, new.next_carries, new.collected))(*operands.values())
+
+    return graph.rewrite(rule) if any(isinstance(node.op, Loop) for node in graph.nodes) else graph

@@ -1,0 +1,84 @@
+/* quantize.h: fills a box with the words that gemm_integer.h multiplies.
+ *
+ * The generated load gives a few pixels at a time, as floats. Either they are whole numbers already, the differences of
+ * bytes from their zero point, or each run of their channels is scaled to fill a byte, and followed by its scale. */
+#include "box.h"
+
+#if SG_OPERAND_BYTES == 1
+#if SG_DEPTH_INTERLEAVE == 4
+typedef sg_u8 word_part;
+#else
+typedef sg_u16 word_part;
+#endif
+
+typedef struct {
+    sg_part part; /* What visit_box runs. */
+    const sg_part *load;
+    const sg_quantizing *how;
+    real *staged;
+    sg_u32 zero;
+} quantizer;
+
+/* `least` is the least whole number that the load can give. Wider parts are signed, and need no zero point. */
+SG_INLINE sg_u32 zero_part(real least) {
+#if defined(__aarch64__)
+    least += 128;
+#endif
+    return SG_DEPTH_INTERLEAVE == 4 ? (sg_u32)(sg_i32)-least & 255 : 0;
+}
+
+SG_INLINE void round_run(void *to, const real *from, sg_int count, real factor, sg_u32 zero) {
+    SG_VECTORIZE
+    for (sg_int i = 0; i < count; i++) {
+        const word_part part = (word_part)(sg_bits(from[i] * factor + SG_ROUNDER) - sg_bits(SG_ROUNDER) + zero);
+        sg_memcpy((char *)to + i * sizeof part, &part, sizeof part);
+    }
+}
+
+/* A NaN if any is not finite. */
+SG_INLINE real largest_magnitude(const real *from, sg_int count) {
+    sg_i32 most = (sg_i32)sg_bits(1e-30f);
+    for (sg_int i = 0; i < count; i++) most = SG_MAX(most, (sg_i32)(sg_bits(from[i]) & 0x7FFFFFFF));
+    return most < 0x7F800000 ? sg_float(most) : SG_NAN;
+}
+
+SG_INLINE void quantize_pixel(sg_packed *to, const real *from, sg_int channels, sg_int run, sg_u32 zero) {
+    if (!run) round_run(to, from, channels, 1, zero);
+    for (sg_int first = 0; run && first < channels; first += run, to += run / SG_DEPTH_INTERLEAVE + 1) {
+        const sg_int count = SG_MIN(run, channels - first);
+        const real most = largest_magnitude(from + first, count);
+        round_run(to, from + first, count, 127 / most, zero);
+        to[run / SG_DEPTH_INTERLEAVE] = most * (1.0f / 127);
+    }
+}
+
+static void quantize_block(const sg_part *part, const sg_block *block) {
+    const quantizer *const q = (const quantizer *)part;
+    const sg_int channels = q->how->channels, run = q->how->run, most_rows = q->how->staged_pixels;
+    sg_block some = *block;
+    some.tile = q->staged;
+    some.pitch = channels;
+    some.lines = 1;
+    for (sg_int line = 0; line < block->lines; line++)
+        for (sg_int done = 0; done < block->rows; done += most_rows) {
+            some.row = block->row + line * block->line_step + done * block->row_step;
+            some.rows = SG_MIN(most_rows, block->rows - done);
+            sg_run_block(q->load, &some);
+            sg_packed *const to = (sg_packed *)block->tile + line * block->line_pitch + done * block->pitch;
+            if (!run && block->pitch * SG_DEPTH_INTERLEAVE == channels) round_run(to, q->staged, some.rows * channels, 1, q->zero);
+            else for (sg_int r = 0; r < some.rows; r++) quantize_pixel(to + r * block->pitch, q->staged + r * channels, channels, run, q->zero);
+        }
+}
+
+/* The padding gets the zero point. As a scale, its bytes are some finite number. Lanewise products take floats. */
+SG_LOCAL void load_quantized(const sg_part *load, const sg_convolution *p, sg_int box, char *scratch, sg_int column,
+                             sg_int columns, sg_u32 zero) {
+    const quantizer q = {{.function = (void (*)(void))quantize_block}, load, &p->quantizing, (real *)(scratch + p->quantizing.staged_at), zero};
+    box_bounds bounds;
+    locate_box(&p->input, box, &bounds);
+    int is_inside = 1;
+    for (sg_int axis = 0; axis < p->input.axes; axis++) is_inside &= !bounds.low[axis] && bounds.high[axis] == p->input.extent[axis];
+    if (!is_inside) sg_memset(scratch, (int)zero, box_elements(&p->input) * sizeof(sg_packed));
+    visit_box(p->lanewise ? load : &q.part, &p->input, &bounds, (real *)scratch, column, columns, 0, 0, 0);
+}
+#endif
