@@ -31,10 +31,10 @@ class GPT(nn.Module):
         return self.out(self.norm(h))
 
 
-def write(model, prompt, context, length):
+def write(model, prompt, context, length, precision):
     """One call for each letter. The keys and values of the earlier ones stay in the cache."""
     cache, new = nn.KeyValueCache(context), sg.input("new", (1, "time"), "int32")
-    next_scores = sg.compile([new], model(new, cache)[0, -1])
+    next_scores = sg.compile([new], model(new, cache)[0, -1], precision=precision)
     rng, ids, unread = np.random.default_rng(0), list(prompt), list(prompt)
     while len(ids) < length:
         if cache.position.value + len(unread) > context:  # Start again from the later half.
@@ -54,6 +54,7 @@ def main():
     parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--precision", default="float32")
+    parser.add_argument("--writing-precision", default="int8")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     text = args.text.read_text("utf-8-sig") if args.text else "".join(topics.values())
@@ -83,7 +84,7 @@ def main():
         if i % 100 == 0 or i == args.steps - 1:
             print(f"step {i + 1}: loss {nats / np.log(2):.3f} bits a character", flush=True)
     print(f"validation loss {np.mean([judge(windows(held_out)) for _ in range(40)]) / np.log(2):.3f}")
-    print("".join(letters[write(model, ids[: args.context // 2], args.context, 500)]))
+    print("".join(letters[write(model, ids[: args.context // 2], args.context, 500, args.writing_precision)]))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ def main():
     parser.add_argument("--model", default="distilbert/distilgpt2", help="one of the GPT-2 family")
     parser.add_argument("--text", type=Path, help="by default Python's own manual")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--precision", default="int8", help="of the frozen weights")
     parser.add_argument("--out", default="lora.pt")
     args = parser.parse_args()
 
@@ -45,7 +46,11 @@ def main():
     windows = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0].unfold(0, 64, 16)
 
     optimizer = torch.optim.AdamW(adapters.values(), lr=2e-3)
-    step = sg.compile_torch(model.train(), optimizer, lambda own, ids: own(ids, labels=ids, use_cache=False).loss)
+
+    def loss_of(model, ids):
+        return model(ids, labels=ids, use_cache=False).loss
+
+    step = sg.compile_torch(model.train(), optimizer, loss_of, precision=args.precision)
     for i in range(args.steps):
         loss = step(windows[torch.randint(len(windows), (4,))])
         if i % 10 == 0 or i == args.steps - 1:
@@ -53,7 +58,8 @@ def main():
 
     torch.save(adapters, args.out)
     prompt = tokenizer("A function definition", return_tensors="pt")
-    print(tokenizer.decode(model.eval().generate(**prompt, max_new_tokens=30, do_sample=True)[0]))
+    model.eval().compile(backend="staticgraph", dynamic=True, options={"precision": args.precision})
+    print(tokenizer.decode(model.generate(**prompt, max_new_tokens=60, do_sample=True)[0]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A vibration classifier that adapts its last layer on a Cortex-M4 with 256 KB of RAM.
+"""A vibration classifier that adapts its last layer, over an int8 body, on a Cortex-M4 with 256 KB of RAM.
 
 It is trained here on one fan, and then meets another, which turns faster and has its sensor mounted askew. The
 vibrations are simulated, and so is the board.
@@ -58,7 +58,9 @@ def main():
     # One step both classifies and learns. Without a label its gradient is zero, so plain SGD changes nothing.
     scores = model(x)
     updates = optim.SGD(head.parameters(), lr=0.05).minimize(F.softmax_cross_entropy(scores, t, ignore_label=NO_LABEL))
-    adapt = sg.compile([x, t], {"guess": F.argmax(scores, 1)}, updates=updates, memory_limit=RAM_BYTES)
+    # The body is frozen, so it is stored and multiplied as int8. The head stays float32.
+    guess = {"guess": F.argmax(scores, 1)}
+    adapt = sg.compile([x, t], guess, updates=updates, memory_limit=RAM_BYTES, precision="int8")
     exported = sg.export_c(adapt, args.out, name="sensor", processor="portable", batch=1)
     print(f"the header says at most {exported.ram_bytes} bytes of RAM and {exported.flash_bytes} of flash", flush=True)
 

@@ -32,7 +32,7 @@ from staticgraph.passes.planning.rematerialize import rematerialize
 from staticgraph.passes.planning.schedule import schedule
 from staticgraph.passes.rewrites.attention import find_attention
 from staticgraph.passes.rewrites.fold_norm import fold_normalization
-from staticgraph.passes.rewrites.int8_weights import dequantize_in_bodies, quantize_weights
+from staticgraph.passes.rewrites.int8_weights import dequantize_in_bodies, quantize_weights, spare_loss_gradients
 from staticgraph.passes.rewrites.invariants import invariant_nodes
 from staticgraph.passes.rewrites.lookups import multiply_tables
 from staticgraph.passes.rewrites.row_updates import update_rows
@@ -131,10 +131,12 @@ def _rewrites(options: Options, bodies: BodyPlanner) -> list[Rewrite]:
     is_int8 = target.lowest_precision == "int8"
     quantize = [quantize_weights] if is_int8 and not options.is_body else []
     into_bodies = [dequantize_in_bodies] if is_int8 else []
+    spare = [spare_loss_gradients] if is_int8 else []
     if not options.optimize:
         return [
             expand,
             *quantize,
+            *spare,
             *into_bodies,
             lambda graph: graph.rewrite(without_empty),
             lambda graph: target.lower(loops(graph), ()),
@@ -146,6 +148,7 @@ def _rewrites(options: Options, bodies: BodyPlanner) -> list[Rewrite]:
         functools.partial(expand, keeps=target.keeps),
         simplify,
         *map(_and_simplify, quantize),
+        *spare,
         # Simplified again, the gradients of a table and of its weights share one scatter.
         *([_and_simplify(multiply_tables)] if target.scatters_fast else []),
         _and_simplify(update_rows),

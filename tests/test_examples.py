@@ -85,6 +85,12 @@ def test_locally_connected(example):
     assert figures("test accuracy", example("locally_connected.py", "--epochs", 3))[0] > 0.9
 
 
+def test_quantize_onnx(example, tmp_path):
+    out = example("quantize_onnx.py", "--epochs", 3, "--out", tmp_path)
+    plain, *sizes = figures(",", out)
+    assert min(figures("test accuracy", out)) > 0.9 and max(sizes) < 0.3 * plain
+
+
 def test_heat_equation(example):
     assert figures("largest error", example("heat_equation.py", "--steps", 300))[0] < 0.01
 

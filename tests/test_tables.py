@@ -20,6 +20,7 @@ from staticgraph.exporters.onnx_export.model import RULES as ONNX
 from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.tensor import Kind, Op, Result, Several, Spec
 from staticgraph.ops import broadcast, convolution, elementwise, pooling, reductions, shaping, updates
+from staticgraph.ops.cast import Saturate
 from staticgraph.ops.indexing import FirstEqual, Take
 from staticgraph.ops.loop import Loop
 from staticgraph.ops.planned_loop import PlannedLoop
@@ -56,10 +57,8 @@ METHODS = {
 
 # Every backend gets a loop with its body planned, and those without a row for that have Python step through it.
 APART = {Loop: ([ONNX], ["reference"]), PlannedLoop: ([native_backend.HEAVY], [])}
-APART[FirstEqual] = (
-    TABLES[Kind.HEAVY][:-1],
-    METHODS[Kind.HEAVY],
-)  # A pass makes it, and no pass runs before ONNX export.
+# Passes make these, and none of them runs before ONNX export.
+APART |= {op: (TABLES[op.kind][:-1], METHODS[op.kind]) for op in (FirstEqual, Saturate)}
 
 
 def gaps(operator):

@@ -11,12 +11,13 @@ from dataclasses import replace
 
 from staticgraph.ir.extents import varies
 from staticgraph.ir.graph import Graph, StepGraph, moved
+from staticgraph.ir.origin import inheriting
 from staticgraph.ir.sizes import Size
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import State
 from staticgraph.ops.loop import Body, Loop, Port, Role, role_of
-from staticgraph.ops.precision import is_product, may_round, output_axes
+from staticgraph.ops.precision import LOSS_GRADIENT, int8_weight, is_product, may_round, output_axes
 from staticgraph.ops.quantized import Quantized, as_quantized, quantize
 from staticgraph.ops.shaping import Ints, Transpose
 from staticgraph.passes.rewrites.invariants import invariant_nodes
@@ -71,6 +72,23 @@ def quantize_weights(
         return store(old, quantize(node, chosen[old])).dequantized() if old in chosen else node
 
     return graph.rebuild(build) if chosen else graph
+
+
+def spare_loss_gradients(graph: StepGraph) -> StepGraph:
+    """The first product of a backward pass does not quantize its operand.
+
+    A softmax's gradient is one large entry and many small ones, which cancel it. In eight bits the small ones beside it
+    become zeros, and the result is then so biased that a language model does not learn.
+    """
+    products = {node for node in graph.nodes if node.origin.backward and is_product(node)}
+    later = graph.descendants(products)
+    first = {node for node in products if later.isdisjoint(node.inputs) and int8_weight(node) is not None}
+
+    def build(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+        with inheriting(old.origin._replace(composite=LOSS_GRADIENT) if old in first else old.origin):
+            return moved(old, inputs)
+
+    return graph.rebuild(build) if first else graph
 
 
 def dequantize_in_bodies(graph: StepGraph) -> StepGraph:

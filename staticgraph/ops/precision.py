@@ -25,6 +25,7 @@ EXACT = frozenset(
     "fft ifft det inv cholesky decorrelated_batch_normalization spatial_transformer_grid roi_average_pooling_2d "
     "roi_average_align_2d roi_max_align_2d".split()
 )
+LOSS_GRADIENT = "the loss's gradient"  # In place of a composite's name, for a product that must not quantize that.
 
 
 def in_full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -67,7 +68,7 @@ def int8_weight(product: Tensor) -> int | None:
 
 
 def may_round(node: Tensor) -> bool:
-    return node.dtype == FLOAT32 and node.origin.composite not in EXACT
+    return node.dtype == FLOAT32 and node.origin.composite not in EXACT and node.origin.composite != LOSS_GRADIENT
 
 
 def is_rounded(x: Tensor) -> bool:

@@ -6,6 +6,7 @@ from scipy.special import softmax
 
 from tests.c_export.machines import MACHINES, call, defined, trace
 from tests.cli.models import runtime_scores, save_graph, save_linear
+from tests.cli.saved import changed, patterns, save_npz
 
 RNG = np.random.default_rng(0)
 
@@ -58,3 +59,19 @@ def test_a_size_with_two_bounds_is_an_argument_of_the_call(command):
     assert command(*"export m.onnx --train --size batch=2:8 --out c".split()).status == 0
     header = Path("c/model.h").read_text()
     assert "MODEL_SIZE0_BATCH_MAX 8" in header and "model_step(long size0_batch," in header
+
+
+def test_the_header_holds_the_class_names_as_text(command, tmp_path):
+    names = ['a "b" */', "c??-\\%s", "żółw"]
+    save_npz(tmp_path, changed(patterns(), "y", lambda y: np.array(names)[y]))
+    assert command(*"train --data data.npz --backend numpy --model mlp --epochs 1 --out run".split()).status == 0
+    assert command("export", "run/model.onnx", "--processor", "portable").status == 0
+    Path("exported/names.c").write_text("""#include <stdio.h>
+        #include "model.h"
+        const char *names[] = MODEL_INFO_CLASS_NAMES;
+        int main(void) {
+            printf("%s|%s|%s|", names[0], names[1], names[2]);
+            printf("%s|%d", MODEL_INFO_SCORES, MODEL_INFO_WHITE > MODEL_INFO_BLACK);
+        }""")
+    call("exported", "cc", "-std=c11", "-Wall", "-Werror", "names.c")
+    assert call("exported", "./a.out").split("|") == [*names, "logits", "1"]

@@ -100,8 +100,10 @@ def test_activations_are_quantized_as_on_numpy_in_both_passes(channels, outputs,
     w = sg.parameter(rng.standard_normal((outputs + 16, channels, *[kernel] * len(pixels)), "f4"))
     x = sg.input("x", ("batch", channels, *pixels))
     y = F.convolution_2d(x, w, stride=2, pad=1) if kernel else F.linear(x, w)
+    # The first product of a backward pass stays in floats.
+    z = F.einsum("bc...,cd->bd...", y, np.eye(outputs + 16, dtype="f4")[::-1].copy())
     ours, oracle = (
-        sg.compile([x], [y, sg.grad(y, x, F.sin(y * 0.01))], backend=backend, precision="int8", threads=threads)
+        sg.compile([x], [y, sg.grad(z, x, F.sin(z * 0.01))], backend=backend, precision="int8", threads=threads)
         for backend in ("native", "numpy")
     )
     for batch in (7, 5, 1):

@@ -19,6 +19,7 @@ from staticgraph.backends.native.microkernels import (
     BF16,
     F32,
     FAST_BFLOAT16,
+    I8,
     MICROKERNELS,
     Element,
     Loops,
@@ -63,8 +64,8 @@ def random_products(cpu):
     return compose([Unit(operand, "tile.h", text, operand) for operand in ("float", "double")], cpu) + main
 
 
-def assembly_of(function, cpu, compiler, folder, operand="float"):
-    (folder / "matmul.c").write_text(compose([Unit("", "matmul.h", operand=operand)], cpu))
+def assembly_of(function, cpu, compiler, folder, operand="float", driver="matmul.h"):
+    (folder / "matmul.c").write_text(compose([Unit("", driver, operand=operand)], cpu))
     command = [*compiler, "-ffp-contract=fast", "-S", "-o", "matmul.s", "matmul.c"]
     subprocess.run(command, cwd=folder, capture_output=True, check=True)
     return re.search(rf"^{function}\S*:.*?\.cfi_endproc", (folder / "matmul.s").read_text(), re.M | re.S)[0]
@@ -206,6 +207,18 @@ def test_bfloat16_is_one_instruction_for_each_sum_in_registers(compiler, tmp_pat
     for block in main_loops:
         assert len(re.findall(r"vp?broadcast\w+\s+[^%\s]*\(", block)) == 6
         assert not re.findall(r"vmov\w+\s+%zmm", block)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86-64 assembly")
+@pytest.mark.parametrize(("extension", "instruction"), [("avx512vnni", "vpdpbusd"), ("avx512bw", "vpmaddwd")])
+def test_integer_sums_stay_in_registers(extension, instruction, tmp_path):
+    command, cpu = ["gcc", *FLAGS, *GCC_FLAGS, "-mavx512f", "-mfma", f"-m{extension}"], Cpu(("avx512f", extension))
+    function = assembly_of("igemm_i8_f32_6x4", cpu, command, tmp_path, I8.c_type, "convolution.h")
+    subprocess.run([*command, "-c", "matmul.s"], cwd=tmp_path, check=True)
+    (loop,) = (
+        block for block in re.split(r"^\.L\w+:|^\s+j\w+\s.*", function, flags=re.M) if block.count(instruction) == 24
+    )
+    assert not re.findall(r"vmov\w+\s+%zmm", loop)
 
 
 @pytest.mark.parametrize("compiler", [pytest.param("gcc", marks=pytest.mark.cross), "zig"])

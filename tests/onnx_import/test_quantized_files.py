@@ -74,7 +74,8 @@ FORMATS = {
     "dynamic": {},
     "QDQ": {"per_channel": True},
     "unsigned QDQ": UNSIGNED,
-    "operators": UNSIGNED | {"quant_format": QuantFormat.QOperator, "per_channel": True},
+    # Without VNNI, onnxruntime's QLinearConv saturates on weights of all eight bits.
+    "operators": UNSIGNED | {"quant_format": QuantFormat.QOperator, "per_channel": True, "reduce_range": True},
 }
 
 
@@ -89,7 +90,12 @@ def test_they_run_as_integers_and_export_again(name, tmp_path):
 
 @pytest.mark.parametrize(
     "machine",
-    ["portable", pytest.param("cortex-m4", marks=on_the_board), pytest.param("aarch64", marks=pytest.mark.cross)],
+    [
+        "portable",
+        "wasm32",
+        pytest.param("cortex-m4", marks=on_the_board),
+        pytest.param("aarch64", marks=pytest.mark.cross),
+    ],
 )
 def test_as_exported_c(machine, tmp_path):
     function, wanted = quantized(tmp_path, per_channel=True)

@@ -1,5 +1,8 @@
 """``precision="int8"``, through each way in and out."""
 
+import subprocess
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -8,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn, optim
+from staticgraph.backends.native.cpu import Cpu
+from staticgraph.exporters.c_export.processors import PROCESSORS, Processor
 from tests.c_export.machines import MACHINES, trace
 from tests.operators.checks import normal
 
@@ -32,7 +37,9 @@ def precisions(function, **sizes):
 def test_results_are_near_and_do_not_depend_on_the_batch(backend):
     x, model, data = network()
     function = sg.compile([x], model(x), backend=backend, precision="int8")
-    close(function(data), sg.compile([x], model(x), backend="numpy")(data))
+    # Each of eight operands reaches five deviations at most, so its rounding is 5 / 127 / sqrt(12) of one.
+    wanted = sg.compile([x], model(x), backend="numpy")(data)
+    assert np.linalg.norm(function(data) - wanted) < 0.012 * 8**0.5 * np.linalg.norm(wanted)
     other = data * np.float32([1, 1e6, 1e-6, np.nan, np.inf, 0]).reshape(6, 1, 1, 1)
     assert_array_equal(function(other)[0], function(data)[0])
     assert np.isnan(function(other)[3:5]).all()
@@ -66,6 +73,14 @@ def test_a_head_trains_on_a_frozen_body_and_gradients_pass_through_it(backend):
         assert_allclose(loss, wanted_loss, rtol=0.02)
         assert np.vdot(slope, wanted_slope) > 0.98 * np.linalg.norm(slope) * np.linalg.norm(wanted_slope)
     assert precisions(step, batch=6).count("int8") == (0 if backend == "cupy" else 6)
+
+
+def test_a_softmaxs_gradient_keeps_its_small_entries(backend):
+    """The rows of a language model's table share a large part, which cancels only if no entry is lost."""
+    table, x, labels = normal(400, 64) + 10, sg.input("x", (8, 64)), np.arange(8, dtype="i4")
+    loss = F.softmax_cross_entropy(F.linear(x, sg.parameter(table)), labels)
+    got = sg.compile([x], sg.grad(loss, x), backend=backend, precision="int8")(np.zeros(x.shape, "f4"))
+    close(got, (table.mean(0) - table[labels]) / 8)
 
 
 def test_a_new_weight_is_quantized_again():
@@ -113,3 +128,20 @@ def test_what_is_shipped_holds_only_bytes(tmp_path):
     assert (tmp_path / "wasm32" / "model.safetensors").stat().st_size < 0.3 * floats
     header = (tmp_path / "portable" / "model.h").read_text()
     assert int(header.partition("  frozen weights")[0].split()[-1]) < 0.3 * floats
+
+
+@pytest.mark.cross
+def test_arms_dot_product(tmp_path, monkeypatch):
+    """Both with activations that are quantized as they come, and with bytes at the ends of their range."""
+    monkeypatch.setitem(PROCESSORS, "aarch64", Processor("aarch64", Cpu(("neon", "dotprod"))))
+    machine = replace(MACHINES["aarch64"], flags=(*MACHINES["aarch64"].flags, "-march=armv8.2-a+dotprod"))
+    x, model, data = network()
+    rng, b = np.random.default_rng(0), sg.input("b", (9, 70), "uint8")
+    ends, w = rng.choice(np.uint8([0, 255]), b.shape), rng.choice(np.int8([-128, 127]), (33, 70))
+    outputs = [model(x), F.linear(F.cast(b, "float32") - 3, F.cast(w, "float32"))]
+    function = sg.compile([x, b], outputs, backend="numpy", precision="int8")
+    sg.export_c(function, tmp_path, processor="aarch64", batch=6)
+    scores, sums = trace(machine, tmp_path, [(data, ends)]).outputs[0]
+    close(scores, function(data, ends)[0], 0.005)
+    assert_array_equal(sums, (ends - 3.0) @ w.T)
+    assert subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", tmp_path / "model.o"]).count(b"sdot") >= 24

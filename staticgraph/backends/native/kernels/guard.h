@@ -7,6 +7,7 @@
 #include "filters.h"
 #include "tile.h"
 
+#undef IF_WINOGRAD /* A file may hold this header once for each operand. */
 #if defined(SG_PORTABLE) || SG_OPERAND_BYTES != 4 /* These have no Winograd. */
 #define IF_WINOGRAD(call) ((void)0)
 #else
