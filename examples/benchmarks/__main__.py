@@ -33,6 +33,7 @@ BENCHMARKS = {
     "microcontroller": ("board", "A keyword spotter in float32 and int8, on an emulated Cortex-M4"),
     "torch-steps": ("torch_steps", "Seven whole PyTorch steps under compile_torch"),
     "torch-call": ("torch_steps", "The cost of one call of compile_torch"),
+    "graphs": ("graphs", "GCN, GraphSAGE and GAT on a whole graph, beside PyTorch"),
     "torch-models": ("torch_models", "Five published models under compile_torch"),
     "torch-first-step": ("torch_models", "Their first step from empty caches, beside torch.compile"),
     "torch-architectures": ("torch_architectures", "Forty published architectures, checked against PyTorch"),

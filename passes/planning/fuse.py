@@ -133,7 +133,11 @@ class _Consumers:
         self.epilogues: set[Group] = set()  # They hold the only user of a heavy result, and so can join its kernel.
         self.heavy = {node.id for node in graph.nodes if node.op.kind is Kind.HEAVY}
         self.source: dict[Tensor, int] = {}  # The id of the last node behind each that is not elementwise.
+        self.looked_up: set[Tensor] = set()  # Each Take, and the elementwise work on it.
         for node in graph.nodes:
+            follows = node.op.kind is Kind.MAP and not node.op.may_refuse and not self.looked_up.isdisjoint(node.inputs)
+            if follows or isinstance(node.op, Take):
+                self.looked_up.add(node)
             passes_on = node.op.kind in (Kind.MAP, *UNCOMPUTED)
             self.source[node] = max(map(self.source.__getitem__, node.inputs), default=-1) if passes_on else node.id
 
@@ -155,6 +159,16 @@ class _Consumers:
         for reader in able:
             self.add(node, *reader)
         return len(able) == len(readers)
+
+    def is_message(self, node: Tensor, readers: list[_Reader]) -> bool:
+        """Whether it is looked up for a scatter, which can do that itself. Other readers then repeat a lookup."""
+        if node not in self.looked_up or any(use is Use.MEMORY for _, use in readers):
+            return False
+        loaders = [group for group, use in readers if use is Use.LOAD]
+        if not all(group.anchor is not None and self.target.looks_up(group.anchor) for group in loaders):
+            return False
+        has_room = all(len(group.loads) + len(group.body) < MOST_NODES for group, _ in readers)
+        return bool(loaders) and has_room and (len(readers) == 1 or isinstance(node.op, Take))
 
     def why_not_join(self, node: Tensor, reader: _Reader, awaited: int, feeds_epilogue: bool) -> str | None:
         group = reader.group
@@ -217,7 +231,7 @@ class _Consumers:
     def sweep(self) -> tuple[list[Group], dict[Tensor, Group]]:
         for position, node in reversed(list(enumerate(self.graph.nodes))):
             readers = list(self.readers.pop(node))
-            if node in self.cheap:
+            if node in self.cheap or self.is_message(node, readers):
                 if self.repeat(node, readers):
                     continue
                 readers = [self.caller]

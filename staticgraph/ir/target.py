@@ -57,6 +57,10 @@ class Target:
         """Whether this heavy operator can evaluate elementwise work while it reads that operand."""
         return False
 
+    def looks_up(self, anchor: Tensor) -> bool:
+        """Whether that work may include a ``Take``, and is done only once for each element."""
+        return False
+
     def takes_narrow(self, anchor: Tensor | None, x: Tensor) -> bool:
         """Whether a kernel can read or write a float32 value that is stored as bfloat16. Without an anchor, ``x`` is
         one that its elementwise code reads or writes."""

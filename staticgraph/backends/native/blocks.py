@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from staticgraph.backends.native.contract import Part
 from staticgraph.backends.native.cpu import LINE_BYTES, STREAMED_BYTES, STRIP
@@ -24,6 +25,7 @@ from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.shaping import Ints
 
+Walks = Sequence[tuple[Ints, str]]  # Sets of axes, each with the text of its row-major index.
 ROWS_AHEAD, COLUMNS_AHEAD = 3, 256  # Which results an epilogue prefetches. The processor follows a longer row itself.
 
 
@@ -41,6 +43,10 @@ class Tile:
     interleave: int = 1
     plane: int = 0
 
+    @property
+    def walks(self) -> Walks:
+        return (self.row_axes, "row"), (self.column_axes, "(column + i)")
+
 
 def block_widths(total: int, block: int, scale: int = 1) -> Ints:
     """For literal code, or of a total that does not vary."""
@@ -53,9 +59,10 @@ def totals_bytes(kernel: Kernel) -> int:
     return sum(8 * node.count for node in kernel.body if node.op.kind is Kind.REDUCE)
 
 
-def _placer(shape: Ints, tile: Tile, strides: Sequence[Ints], number: Numbers) -> Callable[[Ints], str]:
+def placer(shape: Ints, walks: Walks, strides: Sequence[Ints], number: Numbers) -> Callable[[Ints], str]:
+    """From strides to the offset of the current element."""
     indices = []
-    for axes, flat in ((tile.row_axes, "row"), (tile.column_axes, "(column + i)")):
+    for axes, flat in walks:
         loops = merge_axes(shape, axes, strides)
         texts = split_index(flat if len(loops) == 1 else f"(sg_uint){flat}", [loop.extent for loop in loops], number)
         indices += [
@@ -103,6 +110,14 @@ def _in_strips(width: int, nest: Callable[[int], list[str]]) -> list[str]:
     return [*strips(0, whole, STRIP), *(strips(whole, width, width - whole) if whole < width else ())]
 
 
+def for_each_width(widths: Ints, code: Callable[[Any], list[str]]) -> list[str]:
+    cases = [] if widths else code("b.columns")
+    for width in widths:
+        test = f"if (b.columns == {width})"
+        cases += braces(test if not cases else "else" if width == widths[-1] else f"else {test}", code(width))
+    return cases
+
+
 def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[object, list[str]], list[str]]) -> Part:
     start = [
         "const sg_int row SG_UNUSED = b.row + line * b.line_step + r * b.row_step;",
@@ -110,13 +125,13 @@ def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[obje
     ]
     args = list(body.pointer.names)
     is_transposed = tile.interleave == 1 and any(_lies_by_columns(access, tile) for access in args)
-    cases = [] if tile.widths else nest("b.columns", start)
-    for width in tile.widths:
-        code = (
-            _in_strips(width, lambda part: nest(part, start)) if is_transposed and width > STRIP else nest(width, start)
-        )
-        test = f"if (b.columns == {width})"
-        cases += braces(test if not cases else "else" if width == tile.widths[-1] else f"else {test}", code)
+
+    def code(width: int) -> list[str]:
+        if tile.widths and is_transposed and width > STRIP:
+            return _in_strips(width, lambda part: nest(part, start))
+        return nest(width, start)
+
+    cases = for_each_width(tile.widths, code)
     lines = [*declare_arguments(body, "part"), *body.preamble()]
     lines += ["const sg_block b = *block;", "const sg_int column SG_UNUSED = b.column, first SG_UNUSED = 0;", *cases]
     function = braces("SG_EXPORT void @(const sg_part *part, const sg_block *block)", lines)
@@ -139,7 +154,7 @@ def _shuffle(tile: Tile, width: object, into_tile: bool) -> list[str]:
     return vector_loop(f"{width} / {tile.interleave}", [f"{a} = {b};" if into_tile else f"{b} = {a};" for a, b in ends])
 
 
-def _loaded_nodes(kernel: Kernel, operand: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+def loaded_nodes(kernel: Kernel, operand: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """The nodes that the load of an operand computes, and those that it reads from memory."""
     needed = {operand: None}
     for node in reversed(kernel.loads):
@@ -154,7 +169,7 @@ def _distinct_count(access: Access) -> int:
 
 def largest_read(kernel: Kernel, operand: Tensor) -> Access:
     """The operand's own array, or the largest that it is computed from. A load should walk along that one."""
-    return max((kernel.reads[x] for x in _loaded_nodes(kernel, operand)[1]), key=_distinct_count)
+    return max((kernel.reads[x] for x in loaded_nodes(kernel, operand)[1]), key=_distinct_count)
 
 
 def needs_load(kernel: Kernel, operand: Tensor) -> bool:
@@ -164,11 +179,11 @@ def needs_load(kernel: Kernel, operand: Tensor) -> bool:
 
 def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: bool) -> Part:
     """Fills a tile of C type ``kind`` with an operand of the anchor, computing it if it is fused."""
-    nodes, stored = _loaded_nodes(kernel, operand)
+    nodes, stored = loaded_nodes(kernel, operand)
     reads = kernel.reads
     strides = operand_strides(nodes, reads, {}) if nodes else [reads[operand].strides]
     number = Numbers(literal)
-    body = Body(reads, _placer(operand.dims, tile, strides, number), number)
+    body = Body(reads, placer(operand.dims, tile.walks, strides, number), number)
 
     def is_row_of_halves(x: Tensor) -> bool:
         loops = merge_axes(operand.dims, tile.column_axes, [reads[x].strides])
@@ -207,7 +222,7 @@ class Epilogue:
 
     def _body(self) -> Body:
         number = Numbers(self.literal)
-        return Body(self.reads, _placer(self.kernel.shape, self.tile, self.strides, number), number)
+        return Body(self.reads, placer(self.kernel.shape, self.tile.walks, self.strides, number), number)
 
     def _total(self, k: int, memory: str, start: str, columns: str) -> str:
         return f"(({self.reductions[k].total_type} *){memory})[{start} + {k} * {columns} + i]"

@@ -204,6 +204,7 @@ class Matmul(Record):
 class Scatter(Record):
     rows: int
     columns: int
+    width: int  # Of a block of columns.
     entries: int
     slots: int
     slot_bytes: int

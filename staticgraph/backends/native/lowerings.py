@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple, cast
 
-from staticgraph.backends.native import attention, integers, matmul
+from staticgraph.backends.native import attention, integers, matmul, scatter
 from staticgraph.backends.native.convolution import forward
 from staticgraph.backends.native.convolution.gradient import GradientKernel
 from staticgraph.backends.native.cpu import Machine
@@ -15,7 +15,6 @@ from staticgraph.backends.native.loops import LoopKernel
 from staticgraph.backends.native.microkernels import BF16, F32, F64
 from staticgraph.backends.native.put import FirstEqualKernel, PutKernel
 from staticgraph.backends.native.rows import RowKernel
-from staticgraph.backends.native.scatter import ScatterKernel
 from staticgraph.backends.native.sort import SortKernel
 from staticgraph.backends.native.steps import StepsKernel
 from staticgraph.errors import BackendError
@@ -30,6 +29,7 @@ from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.planned_loop import PlannedLoop
 from staticgraph.ops.precision import is_product
+from staticgraph.ops.row_folds import ScatterExtreme
 from staticgraph.ops.shaping import Ints
 from staticgraph.ops.widening import is_widened
 
@@ -42,7 +42,8 @@ class Lowering(NamedTuple):
     rewrite: Rewrite | None = None
     epilogue_columns: Callable[[Tensor], Ints] | None = None  # None if it takes no epilogue.
     fused_loads: Ints = ()  # The operands that it can compute while it reads them.
-    widening_loads: Ints = ()  # The same, but only from a narrow value. It has faster ways to read a plain one.
+    looks_up: bool = False  # It reads each element of those once, and can take it from a table by an index.
+    widening_loads: Ints = ()  # As fused ones, but only from a narrow value. It has faster ways to read a plain one.
     # Whether it can read this operand, or write this result, where that is stored as bfloat16.
     takes_narrow: Callable[[Tensor, Tensor], bool] = lambda node, x: False
     keeps: Callable[[Tensor], bool] = lambda composite: True  # Otherwise a composite is expanded.
@@ -99,6 +100,7 @@ def builder_of(kernel: Kernel, machine: Machine) -> Builder:
     return builder(kernel, node, machine if isinstance(node.op, PlannedLoop) else machine_for(node, machine))
 
 
+_SCATTER = Lowering(scatter.ScatterKernel, epilogue_columns=_all_but_the_first, fused_loads=(0,), looks_up=True)
 HEAVY: Table[Lowering] = Table(
     "the native backend",
     {
@@ -142,6 +144,8 @@ HEAVY: Table[Lowering] = Table(
         Argsort: Lowering(SortKernel),
         Put: Lowering(PutKernel),
         FirstEqual: Lowering(FirstEqualKernel),
-        ScatterAdd: Lowering(ScatterKernel, epilogue_columns=_all_but_the_first),
+        ScatterAdd: _SCATTER,
+        ScatterExtreme: Lowering(rewrite=scatter.lower, keeps=lambda node: node.inputs[0].count != 0 != node.count),
+        scatter.SortedExtreme: _SCATTER,
     },
 )

@@ -81,6 +81,9 @@ class NativeTarget(Target):
     def fuses_load(self, anchor: Tensor, operand: int) -> bool:
         return _lowering(anchor).fuses_load(anchor, operand)
 
+    def looks_up(self, anchor: Tensor) -> bool:
+        return _lowering(anchor).looks_up
+
     def takes_narrow(self, anchor: Tensor | None, x: Tensor) -> bool:
         return anchor is None or _lowering(anchor).takes_narrow(anchor, x)
 
