@@ -31,6 +31,7 @@ BENCHMARKS = {
     "inference": ("onnx_models", "resnet18 and MiniLM, beside onnxruntime"),
     "onnx-models": ("onnx_models", "Four imported models, checked against onnxruntime and fine-tuned"),
     "microcontroller": ("board", "A keyword spotter in float32 and int8, on an emulated Cortex-M4"),
+    "shipping": ("shipping", "The size and the latency of that model as ONNX, saved, as C and as WebAssembly"),
     "torch-steps": ("torch_steps", "Seven whole PyTorch steps under compile_torch"),
     "torch-call": ("torch_steps", "The cost of one call of compile_torch"),
     "graphs": ("graphs", "GCN, GraphSAGE and GAT on a whole graph, beside PyTorch"),
