@@ -1,5 +1,10 @@
 """Counting the cores that are worth a thread. A step waits for its slowest thread, and one thread fills a core's
-vector units, so neither efficiency cores nor hyperthreads count."""
+vector units, so neither efficiency cores nor hyperthreads count.
+
+Efficiency cores do count if the process has no others. On Linux they are Intel's Atom cores, and Arm cores below 60% of
+the fastest. macOS reports its performance cores. Elsewhere, if only some cores have two threads, those are the
+performance cores.
+"""
 
 from __future__ import annotations
 

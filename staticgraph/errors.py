@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """Base of all staticgraph errors."""
+    """The base of all errors that staticgraph raises. Each of its subclasses is also one of Python's own errors."""
 
 
 class ArgumentError(Error, ValueError):
@@ -38,7 +38,11 @@ class FormatError(Error, ValueError):
 
 
 class MemoryLimitError(Error, MemoryError):
-    """A plan that does not fit. ``required_bytes`` is a limit that can be met."""
+    """A plan that does not fit. ``required_bytes`` is a limit that can be met.
+
+    That limit, and every larger one, can be met for the same sizes, backend and threads. It is the least that the
+    search found, and not a proven minimum.
+    """
 
     def __init__(self, message: str, required_bytes: int = 0) -> None:
         super().__init__(message)

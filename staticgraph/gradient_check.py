@@ -143,6 +143,8 @@ def check_gradients(
 ) -> None:
     """Compare ``sg.grad`` of ``function`` with central finite differences, in float64, along random directions.
 
+    Keep the inputs away from kinks and ties, where finite differences do not give the gradient.
+
     Args:
         function: Takes a tensor for each of ``inputs``, and returns a tensor or a list or tuple of them.
         inputs: Arrays. Floats become float64 and are checked; others are passed as they are.

@@ -1,3 +1,3 @@
 """The release, for the files that name their producer."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

@@ -1,6 +1,15 @@
 """Seeded random graphs, each run on a backend and compared with ``optimize=False`` on NumPy.
 
 python -m tests.random_graphs --backend native --count 2000
+
+Each seed gives a step with shared values, views, reductions, convolutions, norms, dropout, indexing, second derivatives
+and updates in place, sometimes under a memory limit. It is called three times on an arena filled with NaN.
+``--first 1234 --count 1`` repeats one seed. ``--backend fusing`` takes every fusion but evaluates kernels with NumPy,
+which tells a fault in a pass from one in generated code.
+
+The tolerance is 1e-4 of the largest element in float32, and 1e-10 in float64. Rounding can flip a ReLU or a tie between
+maxima, so a result may also differ by twice what the oracle itself moves when its sums are disturbed. The summary
+counts those graphs apart.
 """
 
 import argparse

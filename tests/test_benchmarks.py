@@ -38,7 +38,7 @@ def test_each_is_listed_and_explains_its_options(name, capsys):
 def test_the_docs_name_each_and_no_other():
     text = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
     commands = set(re.findall(r"python -m examples\.benchmarks ([\w-]+)", text))
-    assert commands <= BENCHMARKS.keys() <= commands | set(re.findall(r"`([\w-]+)`", text))
+    assert commands <= BENCHMARKS.keys() <= commands | set(re.findall(r"`([\w-]+)[ `]", text))
 
 
 @pytest.mark.parametrize("command", ["nothing", "plans nothing", "training tiny --engines nothing"])
@@ -60,6 +60,7 @@ def test_each_contender_gets_its_own_times():
         ("winograd 3x3 --channels 2", ["3x3"]),
         ("products 64x64x64 --rounds 1", ["64x64x64 a b'", "64x64x64 a b", "64x64x64 a' b"]),
         ("cores tiny --threads 2", ["tiny"]),
+        ("shipping onnx c --rounds 1", ["onnx", "c"]),
     ],
 )
 def test_a_small_one_runs(run, command, first_cells):

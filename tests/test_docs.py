@@ -1,8 +1,10 @@
-"""The README and the docs: their Python runs, their links and names lead somewhere, and the reference is complete."""
+"""The README and the docs: their programs run, their links and names lead somewhere, and the reference is complete."""
 
+import inspect
 import operator
+import pkgutil
 import re
-import runpy
+import shlex
 import textwrap
 from pathlib import Path
 
@@ -11,30 +13,30 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import data, distributed, nn, optim
-from staticgraph.cli import main
+from staticgraph.cli.options import make_parser
 from staticgraph.optim import schedules
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]
+REFERENCE = ROOT / "docs/reference.md"
+PYTORCH_PAGES = [ROOT / "docs/pytorch.md", ROOT / "README.md"]  # tests/torch_import runs their "py" blocks.
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 MODULES = {"sg": sg, "F": F, "nn": nn, "optim": optim, "schedules": schedules, "data": data, "distributed": distributed}
-NOT_OURS = {  # PyTorch's names, and a stand-in for any name.
-    "migrating.md": {"nn.Parameter", "nn.Conv2d", "nn.MultiheadAttention", "nn.Embedding"},
-    "pytorch.md": {"nn.TransformerEncoderLayer", "nn.Sequential"},
-    "operators.md": {"F.name"},
-    "reference.md": {"F.name"},
-}
 
 
 def page_name(page):
     return str(page.relative_to(ROOT))
 
 
-def python_blocks(page):
+def blocks(page, language):
     """Padded with empty lines, so that a traceback gives the line in the page."""
     text = page.read_text("utf-8")
-    blocks = (match for match in FENCED.finditer(text) if match[2] == "python")
-    return ["\n" * text.count("\n", 0, match.start(3)) + textwrap.dedent(match[3]) for match in blocks]
+    found = (match for match in FENCED.finditer(text) if match[2] == language)
+    return ["\n" * text.count("\n", 0, match.start(3)) + textwrap.dedent(match[3]) for match in found]
+
+
+def python_blocks(page):
+    return blocks(page, "python")
 
 
 def prose(page):
@@ -49,59 +51,64 @@ def test_the_python_runs(page, tmp_path, monkeypatch):
         exec(compile(block, str(page), "exec"), namespace)
 
 
+def test_no_program_escapes_the_tests():
+    assert {page for page in PAGES if blocks(page, "py")} == set(PYTORCH_PAGES)
+    assert not [page for page in PAGES if blocks(page, "")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
+def test_the_command_takes_the_options_that_are_shown(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if line.startswith("staticgraph "):
+            make_parser().parse_args(shlex.split(line, comments=True)[1:])
+
+
 @pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_links_lead_somewhere(page):
+    """./dev docs checks the site. This checks the plain Markdown, and needs no tool."""
     for path, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", re.sub("`[^`]*`", "", prose(page))):
-        target = page.parent / path if path else page
+        target = (page.parent / path).resolve() if path else page
         assert target.exists(), path
-        if anchor:
+        if target == REFERENCE.resolve() and anchor.startswith("staticgraph."):
+            pkgutil.resolve_name(anchor)
+        elif anchor:
             headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-
-def code_spans(page):
-    return re.findall("`([^`]*)`", prose(page))
 
 
 def dotted_names(page):
     """Such as ``nn.Linear``, wherever the prose has one as code."""
     pattern = rf"(?<![\w./-])(?:{'|'.join(MODULES)})(?:\.\w+)+"
-    return {name for span in code_spans(page) for name in re.findall(pattern, span)}
-
-
-def exists(name):
-    module, _, path = name.partition(".")
-    try:
-        operator.attrgetter(path)(MODULES[module])
-    except AttributeError:
-        return False
-    return True
+    return {name for span in re.findall("`([^`]*)`", prose(page)) for name in re.findall(pattern, span)}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_every_name_in_the_prose_exists(page):
-    assert {name for name in dotted_names(page) if not exists(name)} <= NOT_OURS.get(page.name, set())
+    for name in dotted_names(page):
+        module, _, path = name.partition(".")
+        operator.attrgetter(path)(MODULES[module])
 
 
-def test_the_reference_has_every_public_name():
-    public = {
-        f"{alias}.{name}"
-        for alias, module in MODULES.items()
-        for name in module.__all__
-        if not any(getattr(module, name) is other for other in MODULES.values())
-    }
-    # The functions have a page of their own, which the next test checks.
-    assert {name for name in public if not name.startswith("F.")} - dotted_names(ROOT / "docs/api.md") == set()
+def public_objects():
+    """All that the ``__all__`` of a public package names, by its path."""
+    found, packages = {}, [sg, distributed]
+    for package in packages:
+        for name in package.__all__:
+            value = found[f"{package.__name__}.{name}"] = getattr(package, name)
+            if inspect.ismodule(value) and value not in packages:
+                packages.append(value)
+    return packages, found
 
 
-def test_the_function_reference_follows_the_docstrings():
-    script = runpy.run_path(str(ROOT / "docs/reference.py"))
-    assert script["PAGE"].read_text("utf-8") == script["text"](), "run python docs/reference.py"
+def test_the_reference_has_every_public_package():
+    packages, _ = public_objects()
+    listed = re.findall(r"<!-- (?:names|subjects): (\S+)", REFERENCE.read_text("utf-8"))
+    assert set(listed) == {package.__name__ for package in packages}
 
 
-@pytest.mark.parametrize("name", ["train", "predict", "plan", "export"])
-def test_the_manual_has_every_option(name, capsys):
-    with pytest.raises(SystemExit):
-        main([name, "--help"])
-    options = set(re.findall(r"--[a-z][a-z-]+", capsys.readouterr().out)) - {"--help"}
-    assert options and options <= set(re.findall(r"--[a-z][a-z-]+", (ROOT / "docs/command.md").read_text("utf-8")))
+def test_every_public_name_has_a_docstring():
+    """Its own: one that a class inherits describes another class, and a dataclass makes one up from its fields."""
+    _, found = public_objects()
+    docstrings = {path: value.__doc__ or "" for path, value in found.items()}
+    lacking = [path for path, text in docstrings.items() if not text or text.startswith(f"{path.split('.')[-1]}(")]
+    assert not lacking

@@ -3,6 +3,9 @@
  *
  *     cc -shared -fPIC -O2 hide_avx512.c -o hide_avx512.so
  *     LD_PRELOAD=$PWD/hide_avx512.so STATICGRAPH_CFLAGS=-march=haswell python -m examples.benchmarks training
+ *
+ * The peers also need ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 and
+ * XLA_FLAGS=--xla_cpu_max_isa=AVX2.
  */
 #define _GNU_SOURCE
 #include <asm/prctl.h>

@@ -38,7 +38,10 @@ def one_rank(workload, threads, steps):
 
 
 def efficiency(seconds, nbytes, messages, hosts, gigabits, latency):
-    """For reduce-scatter and all-gather by halving and doubling, with nothing hidden behind the backward pass."""
+    """For reduce-scatter and all-gather by halving and doubling, with nothing hidden behind the backward pass.
+
+    The batch of each host stays the same. Slow hosts and a congested network are left out.
+    """
     transfer = 2 * (hosts - 1) / hosts * nbytes * 8 / (gigabits * 1e9)
     waiting = (messages + 1) * 2 * math.log2(hosts) * latency  # One more for the check before each step.
     return seconds / (seconds + transfer + waiting)

@@ -25,6 +25,24 @@ def export_onnx(
     Inputs keep their names and named sizes. The function's outputs come first, in order. Weights above
     2 GiB go to ``path + ".data"``. What cannot be exported is refused before any file is written.
 
+    The file uses only the standard domain, at IR version 8. Every function of ``F`` can be exported, but a ``CustomOp``
+    or an all-reduce cannot. Where onnxruntime has no kernel, the file spells the operator out, which runs more slowly.
+    That covers float64 convolution, pooling, normalization and ``erf``; windows whose kernel or stride is a named size;
+    and pooling over more than three axes or with windows that can hold only padding.
+
+    Outputs are called by the keys of a dict, or else ``output``, or ``output_0``, ``output_1`` and so on. The
+    ``s.next`` outputs follow in the order of the state inputs. State has its name in ``function.state``, and a node has
+    its layer's path, as in ``0/Conv``. A name that is taken gets a suffix, but a clash among inputs and updated state
+    that you have named is refused. The metadata entry ``staticgraph.roles`` tells parameters from state, so that
+    ``import_onnx`` can go on training the file.
+
+    State that the function only reads, such as the learning rate, is a plain initializer. To feed it, give it an update
+    to itself: ``opt.minimize(loss) | {opt.rate: opt.rate}``. With ``state="frozen"``, dropout draws the same mask in
+    every run.
+
+    The model and its ``.data`` file are replaced atomically, and must stay together. If another model's weights have
+    that name, these go to ``path + ".1.data"``.
+
     Args:
         state: What becomes of updates. ``"frozen"`` drops them. With ``"io"`` each updated state ``s`` is an
             initializer that is also an input, and has the output ``s.next``: feeding those back trains.

@@ -1,4 +1,20 @@
-"""ONNX nodes before they have names, and the shape arithmetic among them."""
+"""ONNX nodes before they have names, and the shape arithmetic among them.
+
+Where an operator of onnxruntime would give another result than ours, the file gets a few more nodes, called *guards*. A
+guard is written only where the shapes and dtypes can need it, and the importer leaves it out again.
+
+- MaxPool may skip a NaN, and has no minus infinity. An AveragePool over the same windows carries the NaN, and the
+  pooling works on halved values unless it follows a Relu.
+- ReduceMax, ArgMax and TopK may pass over a NaN. Extremes are checked for NaN, and a sort puts it above infinity.
+- Long float32 sums drift. A sum or mean that may have more than 4,096 terms is added in float64, and so is a product
+  with a vector that may have more than 32,768. The mean of nothing is made NaN.
+- Integer sums pass through float64, so they are read from a CumSum.
+- Sigmoid is 0 far below zero. It is scaled by an Exp, unless it only feeds products or convolutions, as a gate does.
+- LSTM and GRU end the process on an empty input, and turn NaN into numbers. An empty input gets one row of padding, and
+  a row is NaN from the step whose input holds a NaN or several infinities.
+
+Rounding still differs: the runtime adds in its own order, and does not round float16 between operators.
+"""
 
 from __future__ import annotations
 

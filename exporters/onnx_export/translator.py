@@ -1,4 +1,16 @@
-"""The walk that gives each tensor its ONNX value."""
+"""The walk that gives each tensor its ONNX value.
+
+Most operators become their namesakes. These do not:
+
+- A convolution's input gradient is a ConvTranspose. Its weight gradient is a Conv with images and channels exchanged,
+  or a matrix product for 1x1 kernels. ``cover_all`` becomes padding at the far end.
+- im2col, col2im, local convolution and the gradients of pooling go through a table of indices that the graph computes.
+- Cross entropy is the steps of a softmax, so that a small loss is not rounded to zero. Attention holds its scores
+  whole.
+- A check of an id, label, index or length is a Gather that reads past its end if the check fails.
+- Recurrent layers are LSTM, GRU or RNN in a float32 graph without gradients, and otherwise a Scan.
+- Sorting is a TopK, and random values are hashed with BitwiseXor, BitShift and Mul on uint32.
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,9 @@ One scan does all that can be done in one visit to a block, as a linear layer, i
 What has to wait for other work, as the gradient of attention does, gets a later scan that computes the block again.
 
 All regions are found first and rewritten together, so that their number does not multiply the walks over the graph.
+
+A region that overlaps another, or that would wait for a scan which waits for it, is left for another round. The pass
+reorders the sums over the rows.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Planning the body of each loop as a step of its own, whose state is the loop's ports."""
+"""Planning the body of each loop as a step of its own, whose state is the loop's ports.
+
+The body's arena is the loop kernel's workspace, and its setup kernels run once before the first step. Small steps that
+carry nothing are shared among the threads. The native backend runs a loop inside C. Python steps through it on the
+other backends, under ``check_numerics``, and where the body holds a ``CustomOp``.
+"""
 
 from __future__ import annotations
 

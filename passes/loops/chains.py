@@ -1,4 +1,8 @@
-"""Finding chains of narrow layers over many rows, whose values can stay in a core's cache a block of rows at a time."""
+"""Finding chains of narrow layers over many rows, whose values can stay in a core's cache a block of rows at a time.
+
+A block has up to 192 rows. The weights must fit half that cache, the products must write eight times its size, and no
+row may wait for a sum over the rows, as it does in a batch norm.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Finding the rows of a batch that never meet in a loop, so that each thread can run all steps on its own rows."""
+"""Finding the rows of a batch that never meet in a loop, so that each thread can run all steps on its own rows.
+
+Those rows are the thread's *partition*, and it needs no barrier between steps. Dropout in a body rules this out.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,15 @@
 Backwards, each elementwise node joins its earliest consumer, and a cheap one is repeated in all of them.
 Forwards, each group joins the producer that it waits for longest, or a sibling that reads the same data.
 Where the target allows, that includes a producer whose reductions along a row it needs.
+
+A node is computed early only if storing it takes less memory than storing its inputs, as for GELU's derivative. A group
+joins another only if all else that it reads is shallower, which rules out a cycle. A kernel stops growing at 64 nodes,
+not counting repeated cheap ones. It waits for at most four results of products or convolutions, so the gradients of a
+shared weight are added up as they come. Fusion changes no elementwise arithmetic.
+
+Every backend fuses elementwise chains, producers into a reduction, reductions over the same data, and a weight's whole
+optimizer update. The native backend also fuses work into the loads and the epilogue of a product or a convolution, a
+norm or softmax with all its reductions, and cross entropy with its gradient.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Taking invariant work, such as the packing of frozen weights, out of the call."""
+"""Taking invariant work, such as the packing of frozen weights, out of the call.
+
+That work becomes setup kernels, which run again when the state that they read has changed. A hoisted value is named by
+how it is computed, so the plans for all sizes share it.
+"""
 
 from __future__ import annotations
 

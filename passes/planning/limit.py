@@ -1,4 +1,8 @@
-"""Searching for the least recomputation that meets a memory limit."""
+"""Searching for the least recomputation that meets a memory limit.
+
+The budget is bisected eight times, and the cheapest program that meets the limit is taken. Small values, such as batch
+statistics, are always kept.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,9 @@
 Each buffer is a block with a size and a lifetime, and blocks that are alive together may not overlap. A few greedy
 placements are tried, and the lowest is kept. For a range of sizes that is done for the typical one, and fixes only
 which block lies on which. Each offset is then a formula, so the arena is as small as that order allows at every size.
+
+Placement starts with one sweep of an ordinary allocator. If that leaves more than 2% of gaps and there are at most
+1,200 buffers, it tries best fit in a few orders. Offsets are multiples of 64 bytes.
 """
 
 from __future__ import annotations

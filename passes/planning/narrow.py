@@ -3,6 +3,8 @@
 The graph stays in float32. Only the memory of such a value is narrow, and the kernels convert as they store and load.
 If the forward pass reads it too, it must lie next to a product, where that much rounding is expected. So coordinates,
 angles and the like never change a forward result.
+
+Only values of 64 kB or more are narrowed, and never an output, state or the result of a reduction.
 """
 
 from __future__ import annotations

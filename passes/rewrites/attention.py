@@ -1,4 +1,7 @@
-"""Recognizing attention that is written out: a product, its scale and masks, softmax, dropout and a product."""
+"""Recognizing attention that is written out: a product, its scale and masks, softmax, dropout and a product.
+
+The scores and the weights must have no other use. ``sg.grad`` runs this before it differentiates.
+"""
 
 from __future__ import annotations
 

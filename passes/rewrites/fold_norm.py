@@ -1,4 +1,8 @@
-"""Folding a normalization with fixed statistics into the convolution before it."""
+"""Folding a normalization with fixed statistics into the convolution before it.
+
+This happens only where the step changes neither the weights nor the statistics, and nothing else reads the convolution.
+It reorders arithmetic.
+"""
 
 from __future__ import annotations
 

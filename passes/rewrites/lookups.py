@@ -5,6 +5,9 @@ A character model embeds thousands of tokens from a vocabulary of a hundred, and
     table[index] @ w               =  (table @ w)[index]
     table[index].T @ g             =  table.T @ scatter_add(g, index)
     scatter_add(g @ w, index)      =  scatter_add(g, index) @ w
+
+This needs at least twice as many ids as rows, and it reorders the sums of the gradients. Rows that are not looked up
+take no part, even if they hold NaN.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Constant folding, common subexpressions and local rewrites. All keep NaN, infinity and signed zero."""
+"""Constant folding, common subexpressions and local rewrites. All keep NaN, infinity and signed zero.
+
+So ``x + 0`` and ``x * 0`` stay. Nothing large is folded, and no kernel sees an empty tensor.
+"""
 
 from __future__ import annotations
 

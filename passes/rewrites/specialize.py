@@ -1,4 +1,8 @@
-"""Binding named sizes, and expanding composites into primitives."""
+"""Binding named sizes, and expanding composites into primitives.
+
+Checks that waited for a size run now, and name the line that built the operator. Each new node keeps the layer and the
+source line of its composite.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Widening an operand after its views, so that a heavy operator can do it while it reads.
 
 A view needs its operand in memory. So ``cast(w).T`` stores a wide copy of ``w``, and ``cast(w.T)`` stores nothing.
+
+The scale and the zero point of ``(cast(w) - zero) * scale`` move with the cast. A float32 copy is still made of a
+weight that is divided by its scale, and of one whose groups have a scale each and are then reshaped into rows.
 """
 
 from __future__ import annotations

@@ -32,6 +32,10 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
     ``in_axes`` is the axis, or ``None`` to share an argument, or a tuple with one of those for each argument.
     ``sg.grad`` inside gives a gradient for each example, and each example draws its own random values.
 
+    Most operators take the whole batch at once. A ``CustomOp``, and a ``while_loop`` or ``cond`` that goes its own way
+    for each example, run one example after the other. Batch normalization that updates its running statistics is
+    refused.
+
     >>> W = sg.constant([1.0, 2.0])
     >>> run(sg.vmap(lambda x: sg.grad(F.sum(W * x) ** 2, W))(np.float32([[1, 0], [0, 1]])))
     [[2.0, 0.0], [0.0, 4.0]]

@@ -4,6 +4,9 @@
 
 Numbers are little-endian, and the document is compressed by zlib. In it, ``{"bytes": [start, end]}`` stands for a run.
 Every version keeps the signature, the version and the checksum in these places.
+
+The document holds the graph as tables, the options and a description of each library. The runs hold the state, the
+constants and the libraries. The checksum shows accidental damage, and proves nothing about who wrote the file.
 """
 
 from __future__ import annotations

@@ -40,7 +40,29 @@ class Service(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What a file held when it was read. ``Function.load_state`` takes it in place of a path."""
+    """The ``metadata`` and the ``arrays`` of a checkpoint. ``Function.load_state`` takes it in place of a path.
+
+    A checkpoint is one safetensors file with an array for each name, and equal states give equal files. Beside the
+    user's own keys, its metadata has these:
+
+    - ``staticgraph.format_version`` is ``2``.
+    - ``staticgraph.checksum`` is the CRC-32 of the whole file, as eight lowercase hex digits. It is computed with zeros
+      for those digits, and with the header as it is written: compact ASCII JSON with sorted keys, padded with spaces to
+      a multiple of 8 bytes. It shows accidental damage, and is no signature.
+    - ``staticgraph.serves`` is a JSON object with ``[role, [names of parameters]]`` for each array that parameters
+      share, such as ``adam.t``. A parameter that is not in the file is ``null``. Where two moving averages have the
+      same parameters, each role ends in a space and the decay.
+    - ``staticgraph.auxiliary`` is a JSON list of the names that belong to optimizers and random streams.
+    - ``frozen_crc32`` is written by portable C, which leaves its frozen weights out. It is the CRC-32 of a compact,
+      sorted JSON object with the CRC-32 of each frozen array.
+
+    A name or note that safetensors cannot hold (``__metadata__``, or text that is not valid UTF-8), or that starts with
+    ``staticgraph.``, is stored as ``staticgraph.escaped:`` followed by its JSON form.
+
+    Version 1 lacks ``checksum`` and ``serves``. It loads unchecked, as does a safetensors file without any
+    ``staticgraph.`` key. A file whose keys do not go with its version is refused as damaged. To edit a checkpoint with
+    another tool, drop the ``staticgraph.`` keys.
+    """
 
     path: str
     arrays: dict[str, Array]

@@ -1,4 +1,4 @@
-"""The ``staticgraph`` command. See docs/command.md."""
+"""The ``staticgraph`` command. See docs/command.md. The reference shows the header of each subcommand's file."""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""``staticgraph export``."""
+"""``staticgraph export`` writes an ONNX model as C, as ``sg.export_c`` does, and prints the command that builds it.
+
+With ``--train``, the model must be a classifier whose first output is ``(batch, classes)``, as logits or probabilities.
+The step also takes int32 labels, returns the cross entropy and the scores, and updates by plain SGD. A label of -1
+teaches nothing. Dropout and batch normalization act as in inference, so a batch of one works.
+"""
 
 from __future__ import annotations
 

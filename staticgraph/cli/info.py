@@ -1,4 +1,4 @@
-"""``staticgraph info``."""
+"""``staticgraph info`` prints what ``sg.info`` returns, which includes why a backend cannot run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""``staticgraph plan``."""
+"""``staticgraph plan`` prints the kernels, FLOPs and peak memory of an ONNX model, without running it.
+
+Repeat ``--size`` for each named size. With ``--train``, the mean square of the float outputs stands in for a loss.
+``--html`` replaces an earlier page, but no other kind of file.
+"""
 
 from __future__ import annotations
 

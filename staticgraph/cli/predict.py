@@ -1,4 +1,12 @@
-"""``staticgraph predict``."""
+"""``staticgraph predict`` prints each picture's file, class and probability, separated by tabs.
+
+A folder stands for all the pictures below it, whatever their suffix. A file that cannot be read is named on standard
+error and makes the status 1, and the others still get their lines. A class without a name is given by its number.
+
+``--mean`` and ``--std`` are on the scale that ``--scaling`` gives, and one number serves all channels. With ``--crop``,
+a picture is resized until it just covers the image size divided by the share, and its middle is taken. ``--scaling``
+can replace any range of values in a model's own metadata but 0 to 255.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,47 @@
-"""``staticgraph train``: from the options to the files."""
+"""``staticgraph train`` trains an image classifier with Adam and softmax cross entropy.
+
+**The schedule.** In each epoch the rate climbs for a quarter of the steps and then falls to zero. Its top in epoch
+``e``, counted from 0, is ``lr / sqrt(1 + e / 4)``. Each epoch has its own order, and leaves out the images that do not
+fill a last batch. The same options, machine and thread count give the same bits.
+
+**Models.** ``cnn`` has at least three stages of 3x3 convolution, batch normalization and ReLU, from 16 channels
+doubling up to 128, and max pooling halves the image until its longer side is at most 4. ``resnet`` is the same from 32
+channels, with a residual block after each stage. ``mlp`` has two hidden layers of 256 units. Each ends in dropout and a
+linear layer. ``--image-size`` may be up to 4096.
+
+**Scaling.** ``standard`` brings each channel to mean 0 and deviation 1, and ``unit`` divides by the largest magnitude.
+For an ONNX model the command tries all three scalings on 256 training images. It takes the one with the lowest loss or,
+for a new last layer, the one whose features separate the classes best. Without a clear winner it takes ``standard``, or
+``none`` for a model that it wrote itself.
+
+**Fine-tuning.** An ONNX model needs one float input, as ``(n, c, h, w)``, ``(n, h, w, c)``, ``(n, h, w)`` or flat, with
+a batch size that is free or 1. Its first output needs a score for each class, and may end in a softmax. A new last
+layer replaces the last matrix product or convolution and all that follows it. It learns at ``--lr``, while each older
+array moves by at most about 0.5% of its root mean square in a step. Batch normalization keeps its stored statistics
+under a new last layer, with ``--freeze``, and in a model that takes only one image at a time. Arrays that may be fixed
+tables are not trained. A run that fine-tunes a model of its own folder keeps a copy in ``model.onnx.initial/``, which
+``--resume`` reads.
+
+**Resuming.** The checkpoint is written after each epoch, once a minute within a long one, and on Ctrl-C or SIGTERM,
+which end the command with status 130 or 143. It holds both the best and the last weights. A resumed run remembers its
+options, except ``--backend`` and ``--precision``. You may change those, ``--epochs``, ``--lr``, ``--patience`` and the
+number of ranks; other changes are refused. The checkpoint finds the data and the model by their paths from the run or
+from ``~``, and asks for ``--data`` or ``--model`` if they have moved. A loss that is not finite ends the run, and
+leaves the last checkpoint as it was. Under ``mpiexec``, rank 0 writes the files, and every rank must be able to read
+``--out`` to resume.
+
+**The JSON line** holds ``test_accuracy``, ``test_loss``, ``worst_class``, ``worst_class_accuracy``, ``out``,
+``backend``, ``seconds`` (from reading the data to writing the files), ``images_per_second`` (of the training steps
+alone), ``peak_bytes``, ``epochs`` and ``ranks``. With a validation set it also holds ``best_epoch``,
+``validation_accuracy`` and ``validation_loss``.
+
+**The model's metadata** has two entries of JSON. ``staticgraph.classes`` names each score's class, where the classes
+have names. ``staticgraph.preprocessing`` holds ``version`` (1); the input's ``channels``, ``height`` and ``width``; the
+``steps`` in words; ``black`` and ``white``, the input values of the darkest and the brightest pixel;
+``scaling_in_graph``; and whether the ``scores`` are ``logits`` or ``probabilities``. For pictures, ``black`` and
+``white`` are 0 and 255. For arrays they are 0 and whichever of 1, 255 and 65,535 the training images nearly reach, and
+otherwise the least and the greatest value.
+"""
 
 from __future__ import annotations
 

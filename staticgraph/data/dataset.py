@@ -26,9 +26,12 @@ MOST_USUAL_CHANNELS = 4
 
 @dataclass(eq=False)
 class Dataset:
-    """Images are ``(n, channels, height, width)``, with the values that were stored. Labels are int32.
+    """Labelled images: ``x_train``, ``y_train``, ``x_test`` and ``y_test``, and ``x_val`` and ``y_val`` or ``None``.
 
-    Where the labels were names, label ``i`` stands for ``class_names[i]``.
+    Images are ``(n, channels, height, width)``, with the values that were stored. Labels are int32. ``classes`` is
+    their number, and where the labels were names, label ``i`` stands for ``class_names[i]``. From a folder of pictures,
+    ``files`` holds each image's file under ``"train"``, ``"val"`` and ``"test"``, and ``passed_over`` holds the files
+    that are not pictures.
     """
 
     x_train: Array
@@ -167,6 +170,47 @@ def load(
     split_by_position: bool = False,
 ) -> Dataset:
     """Read labelled images, or raise a ``FormatError`` that names the file and the cause.
+
+    **Folders.** A set is called ``train`` or ``training``; ``val``, ``valid``, ``validation`` or ``dev``; or ``test``,
+    ``testing``, ``eval`` or ``evaluation``. The name may be in any case, and have additions as in ``train_dir`` or
+    ``val2017``. A name such as ``train_station`` is a class, unless a folder beside it shows it to be a set. A folder
+    that holds only one other is stepped into. Classes are numbered in the sorted order of their names, by value if all
+    are numbers. Deeper folders belong to their class, and links are followed.
+
+    Hidden files, what systems leave behind (``__MACOSX``, ``Thumbs.db``, ``@eaDir``) and files that are not pictures
+    are passed over. A warning names pictures that lie in no class, a class that one set lacks, and classes that all
+    have the same subfolders. An empty class, a single class and a layout that can be read in two ways are refused.
+
+    **What is held out.** Without a test folder, a fifth of each class is held out. Each picture draws a lot from its
+    pixels and the seed, and a class gives up the pictures with the lowest lots; it gives at least one and keeps one. So
+    names do not change the split, and a new picture moves at most one other. Copies count as one picture. They are
+    files with the same pixels, and up to eight versions at other sizes or compressions whose 16x16 thumbnails differ by
+    less than 4% of their deviation. A crop or a mirror image is a picture of its own. Copies in two of the folders
+    ``train``, ``val`` and ``test`` stay only in the last of those, with a warning. Copies in several classes are never
+    held out. A validation share of arrays is drawn in the same way.
+
+    **Pictures.** Pillow decodes JPEG, PNG, WebP, BMP, GIF, TIFF, AVIF, JPEG 2000, PNM and TGA. Values run from 0 to
+    255, and grey of 12 or 16 bits, or of floats from 0 to 1, keeps its precision. A TIFF in which zero is white is
+    inverted, and colour profiles are ignored. A large JPEG is decoded at a fraction of its size, but at four times the
+    image's longer side at least. These files are refused by name: HEIC, JPEG XL, damaged files, those of more than 120
+    million pixels, colour of more than 8 bits, and signed, 32-bit or other float samples.
+
+    **The cache.** Decoded pictures go to ``pictures/`` in the cache folder and are mapped from there, so they may be
+    larger than the memory. The first run decodes each file twice, and a later run only those that have changed. If the
+    disk lacks the room, the load is refused before it decodes. Arrays of more than 256 MiB are read-only.
+
+    **Arrays.** IDX files may be gzipped, have a prefix such as ``emnist-digits-``, and lie one level down. Their names
+    may be in any case, with ``-``, ``.`` or ``_``, and with ``test`` for ``t10k``. The names in an ``.npz`` file may
+    have their words in either order, with ``images``, ``img`` or ``data`` for ``x``, and ``labels`` or ``targets`` for
+    ``y``. Arrays are held in memory.
+
+    - Images are ``(n, h, w)``, ``(n, c, h, w)``, ``(n, h, w, c)``, or ``(n, s * s)`` for flattened squares, with finite
+      values of any number type.
+    - Labels are ``(n,)``, ``(n, 1)`` or one-hot, with whole numbers from 0 to 99,999. Labels as text keep their values
+      if they are numbers, and are otherwise numbered in sorted order. Python objects are refused.
+    - The training and the test images must be scaled alike. The load is refused if the values of one set are ten times
+      those of the other, or if only one set is centred or standardized. Other ranges that lie well apart get a warning.
+      A set of fewer than eight images does not show its range.
 
     Args:
         path: A folder with a subfolder of pictures for each class, with or without ``train``, ``val`` and ``test``

@@ -1,4 +1,33 @@
-"""Data-parallel training on MPI. Without ``mpiexec``, everything here behaves as a job of one rank."""
+"""Data-parallel training on MPI. Without ``mpiexec``, everything here behaves as a job of one rank.
+
+**Meeting.** Importing this package involves no other rank. The ranks first meet in the first call of any function here,
+which starts MPI and which all of them must reach. If the script has already imported ``mpi4py.MPI``, they first meet in
+``broadcast`` or ``all_reduce``. All ranks must make the same sequence of ``broadcast`` calls, and of calls and profiles
+of functions that hold an ``all_reduce``. A process that a rank spawns is a job of its own. A forked one reports its
+parent's rank, and gets ``BackendError`` from an exchange.
+
+**Replicas.** Weights, optimizer slots, statistics and random state stay bit-equal, provided that MPI gives every rank
+the same sum. If the ranks start from different weights, the first step raises ``ArgumentError`` on all of them. Each
+rank draws its own dropout masks. Batch normalization uses each rank's own shard, and its running statistics are
+averaged at every step, weighted by the size of each shard. A checkpoint holds nothing about ranks, so it resumes on any
+number of them, and bit for bit on the same number.
+
+**Cores.** Ranks that may run on the same cores divide them, unless ``threads`` or ``STATICGRAPH_THREADS`` is set. So
+does NumPy's BLAS, if ``threadpoolctl`` is installed. Ranks share the cache of compiled code. On the cupy backend, NCCL
+sums in device memory and needs a GPU for each rank.
+
+**Failures.** These rules hold from the import of this package, so import it and call ``rank()`` at the top of the
+script. After an aborted job, MPICH can leave an ``mpich_shm_*`` file in ``/dev/shm``.
+
+- Ranks that built different graphs, or that make different calls, all raise ``ArgumentError`` before anything is
+  summed. Batch sizes, the values of constants and extra outputs may differ.
+- A rank that raises prints its traceback and aborts the job. If MPI has not started, it waits up to 10 seconds for the
+  others, and then dies by a signal so that the launcher stops them.
+- A rank that catches an error from the middle of a step aborts the job at its next exchange or at its exit.
+- If a rank exits early, the others raise at their next exchange. If it exits before the ranks have met, they may wait
+  for ever. If it is killed, the launcher stops them.
+- Under ``mpiexec`` without mpi4py, or under that of another MPI, the first call raises ``BackendError``.
+"""
 
 from __future__ import annotations
 
@@ -67,6 +96,11 @@ def all_reduce(grads: Any, op: str = "mean", *, weight: Any = None) -> Any:
 
     ``weight`` is this rank's share in a mean, usually its number of samples, ``x.shape[0]``.
     A rank of weight 0 adds nothing, not even a NaN. ``None`` stays ``None``.
+
+    Without a weight, the mean counts every rank once. With fewer samples than ranks, every rank still calls the step,
+    some with empty arrays. A training step with a plain mean refuses that, and any step refuses a batch that is empty
+    everywhere. A sum also takes int32 and int64, and float16 travels as float32. The gradient is that of the sum of all
+    ranks' outputs. Clip gradients after this call.
     """
     if op not in ("mean", "sum"):
         raise ArgumentError(f"all_reduce: got op={op!r}, expected 'mean' or 'sum'")

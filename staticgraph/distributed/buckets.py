@@ -1,4 +1,11 @@
-"""All-reduce as a graph node, and the rewrite that packs those of one step into a few messages."""
+"""All-reduce as a graph node, and the rewrite that packs those of one step into a few messages.
+
+A step has about four buckets of 64 kB to 16 MB, in the order in which the backward pass fills them; a larger tensor is
+not cut. A bucket's sum starts as soon as the bucket is complete, and is awaited only when no other work is left. Each
+start depends on the one before, so every rank has the same order whatever its batch size or memory limit. Weights are
+updated after the last sum, so the arena holds all gradients at once. Many MPIs move data only while they are being
+called. In MPICH, ``MPIR_CVAR_ASYNC_PROGRESS=1`` spends a core on moving it during the backward pass.
+"""
 
 from __future__ import annotations
 

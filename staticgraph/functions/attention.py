@@ -42,6 +42,16 @@ def scaled_dot_product_attention(
     ``(..., heads, queries, keys)``, and is bool (true attends) or added. With ``causal``, query i sees keys 0 to i.
     A query that sees nothing gives zeros. ``scale`` defaults to ``width ** -0.5``. ``dropout`` acts on the weights.
 
+    A key is masked by ``causal``, by false in a bool mask, or by minus infinity in an added mask. Whatever a masked key
+    or its value holds, even NaN, reaches no result and no gradient of that query. A finite number such as -1e9 is added
+    to the score like any other, and an added mask has a gradient.
+
+    Attention that is written out, in ``F`` or in an ONNX file, becomes this operator if its scores and weights have no
+    other use. The native kernel, which exported C has too, skips the tiles that a mask empties. The other backends,
+    second derivatives, heads wider than 1,024 and the gradient of a large mask run the plain formula, over blocks once
+    the scores pass 16 MB. ``optimize=False``, ``check_numerics=True`` and an exported ONNX file hold the scores whole.
+    On the cupy backend and in an ONNX file, keeping masked values out takes a second product.
+
     >>> run(F.scaled_dot_product_attention([[0.0], [0.0]], [[1.0], [2.0]], [[2.0], [4.0]], causal=True))
     [[2.0], [3.0]]
     """

@@ -38,6 +38,19 @@ def scan(
     All are trees: tensors, ``None``, or tuples, lists and dicts of them. ``body`` is called once, and may use any
     outer tensor or layer. ``length`` is needed only without ``xs``. It may be a named size, or zero.
 
+    These rules also hold for ``while_loop`` and ``cond``:
+
+    - A carry keeps its shape and dtype, and a value leaves the body only as a carry or a ``y``.
+    - Dropout in the body draws a new mask in each step. Batch normalization in training, and
+      ``distributed.all_reduce``, are refused there.
+    - A last carry that nothing uses takes no part in a gradient, so the work behind it may give a NaN. The same holds
+      for the body of a loop that takes no step.
+    - Ctrl-C ends a long loop, and the call then applies no update. A native loop counts as long if its steps could take
+      about a second. It then runs Python's signal handlers every 50 ms, if the main thread made the call.
+
+    The gradient keeps some values of every step. Under ``memory_limit``, a scan keeps about the square root of that,
+    and runs its steps twice. The gradient of a ``while_loop`` gains nothing from the limit.
+
     >>> total, running = sg.scan(lambda total, x: (total + x, total + x), 0.0, np.float32([1, 2, 3]))
     >>> run(total), run(running)
     (6.0, [1.0, 3.0, 6.0])

@@ -75,6 +75,9 @@ def softmax_cross_entropy(
     ``reduce="no"`` returns the losses, 0 at ``ignore_label``. ``"mean"`` divides their sum by the number of labels
     not ignored, or by ``n`` if ``normalize`` is false. ``cache_score`` and ``enable_double_backprop`` have no effect.
 
+    The divisor never depends on ``class_weight``. Once the scores of a linear layer pass 16 MB and four times the size
+    of its operands, the layer and this loss run over blocks of rows, unless the scores are an output.
+
     >>> run(F.softmax_cross_entropy([[0.0, 0.0], [5.0, 1.0]], [1, -1]))
     0.693
     """

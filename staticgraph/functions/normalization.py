@@ -86,6 +86,9 @@ def batch_normalization(
     ``gamma``, ``beta`` and the running pair have the other axes of x, and the result has x's shape.
     The running pair are ``sg.state``s, which every function that holds the result updates.
 
+    The result uses the batch's biased variance. The running pair become ``decay * old + (1 - decay) * new``, with the
+    unbiased variance.
+
     >>> run(F.batch_normalization([[1.0], [3.0]], [2.0], [10.0], eps=0))
     [[8.0], [12.0]]
     """

@@ -105,6 +105,12 @@ def sru(
     ``x``, ``h`` and ``c`` are ``(batch, f, time)``, ``W`` is ``(3f, f)`` and ``b`` is ``(2f,)``. ``c0``, ``mask_x``
     and ``c_last`` are ``(batch, f)``.
 
+    The rows of ``W`` are ``Wz``, ``Wf`` and ``Wr``, and ``b`` is ``bf`` and then ``br``. The layer is one matrix
+    product and one scan, whatever the length:
+
+        v = x[t] * mask_x     f = sigmoid(Wf v + bf)     r = sigmoid(Wr v + br)
+        c[t] = f * c[t - 1] + (1 - f) * (Wz v)           h[t] = r * tanh(c[t]) + (1 - r) * v
+
     >>> x = sg.input("x", ("batch", 4, "time"), "float64")
     >>> [y.shape for y in F.sru(x, np.ones((12, 4)), np.zeros(8))]
     [('batch', 4, 'time'), ('batch', 4, 'time'), ('batch', 4)]

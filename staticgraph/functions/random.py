@@ -1,6 +1,10 @@
 """Random tensors, as ``sg.random``. Each call of a compiled function draws new values.
 
 They come from the streams that dropout uses, so every backend draws the same, and a resumed run repeats them.
+
+Each step of a loop also draws anew. Within a call a tensor has one value, which its gradient shares. A value is a hash
+of a key, a count of calls and its position, so both exports draw the same values up to rounding. ``sg.seed`` fixes the
+keys of what is built next. The values are not fit for cryptography.
 """
 
 from __future__ import annotations

@@ -98,6 +98,8 @@ def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def argmax(x: Operand, axis: int | None = None) -> Tensor:
     """The int32 index of the first maximum along ``axis``, which leaves the shape. ``None`` flattens x first.
 
+    A NaN counts as the maximum. An axis of more than ``2 ** 31`` elements is refused.
+
     >>> run(F.argmax([[1.0, 4.0, 4.0]], axis=1))
     [1]
     """
@@ -110,6 +112,8 @@ def argmax(x: Operand, axis: int | None = None) -> Tensor:
 
 def logsumexp(x: Operand, axis: Axes = None) -> Tensor:
     """``log(sum(exp(x)))`` over ``axis``, which leaves the shape, without overflow.
+
+    Where all elements are minus infinity, the gradient is 0.
 
     >>> run(F.logsumexp([1000.0, 0.0]))
     1000.0

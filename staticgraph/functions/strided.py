@@ -39,6 +39,14 @@ def as_strided(x: Operand, shape: Iterable[Any], strides: Iterable[Any], storage
 
     Strides and the offset count elements. The offset counts from the start of the base, and defaults to that of x.
 
+    Strides may be zero or negative, and none of this depends on the layout in memory. Basic indexing, ``transpose``,
+    ``broadcast_to``, ``as_strided``, and ``reshape`` of a row-major view keep their operand's base. Everything else
+    starts a new base, in row-major order. ``sg.input(..., strides=, storage_offset=)`` declares a view of an unseen
+    base, whose other cells read as 0.
+
+    The gradient is summed in each cell, and then shared evenly among the elements of x in that cell. The sum in a cell
+    that x does not cover goes to the tensor that started the base.
+
     >>> run(F.as_strided(np.arange(4), (3, 2), (1, 1)))
     [[0, 1], [1, 2], [2, 3]]
     """

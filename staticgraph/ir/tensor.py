@@ -252,7 +252,13 @@ def _reduction(name: str) -> Callable[..., Tensor]:
 
 
 class Tensor:
-    """A symbolic array: one node of the graph. It is immutable, and hashed by identity."""
+    """A symbolic array: one node of the graph. It is immutable, and hashed by identity.
+
+    It has ``shape``, ``dtype``, ``ndim`` and ``size``, and the methods ``reshape``, ``transpose``, ``sum``, ``mean``,
+    ``max``, ``min`` and ``astype``. Arithmetic, ``@``, comparisons, ``&``, ``|``, ``~``, ``.T`` and indexing build more
+    graph, as the functions of ``F`` do. Only as a truth value, as in ``if a == b`` or ``a in tensors``, do ``==`` and
+    ``!=`` compare identities.
+    """
 
     __slots__ = ("__weakref__", "_dtype", "_shape", "id", "inputs", "op", "origin")
     __array_ufunc__ = None  # An array on the left defers to the reflected operators.

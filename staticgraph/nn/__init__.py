@@ -1,4 +1,13 @@
-"""Layers that own their weights, with the arguments and weight names of Chainer's links."""
+"""Layers that own their weights, with the arguments and weight names of Chainer's links.
+
+An input size of ``None`` is inferred at the first call. Weights are float32 unless ``dtype`` says otherwise, and every
+layer takes an ``x`` of any float dtype. Most layers call their weights ``W`` and ``b``, and normalizations call theirs
+``gamma`` and ``beta``.
+
+``initialW`` and ``initial_bias`` are a number, an array, one of ``sg.initializers``, or a function that fills or
+returns an array. By default biases are 0. Weights are normal, with a variance of 1 over the size of all their axes but
+the first, or in ``LocalConvolution2D`` of 1 over one window's inputs.
+"""
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 

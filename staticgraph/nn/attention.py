@@ -36,6 +36,11 @@ class KeyValueCache:
     """The keys and values of up to ``length`` tokens, for every layer that is called with it.
 
     Each call of a compiled function appends its tokens in place, and moves ``position``, a state, past them.
+
+    Assign to ``position.value`` to go back; what the cache holds beyond that position reaches no result. For prompts of
+    different lengths, pad on the left, and pass a ``mask`` over all the cache's places. The cache is state, so it is
+    exported with a function, and several functions may share it. A layer can use one cache once in a function, and not
+    inside ``sg.scan``.
     """
 
     def __init__(self, length: int, batch: int = 1) -> None:
@@ -129,6 +134,9 @@ class MultiHeadAttention(Module):
 
         ``mask`` is ``(queries, keys)``, or broadcasts to ``(batch, heads, queries, keys)``. With a cache, the keys are
         all its places. ``positions``, of ``(time,)`` or ``(batch, time)``, replaces the count for ``rotary``.
+
+        Whatever the padding beyond ``lengths`` holds, even NaN, reaches no value or gradient. A mask of three axes is
+        refused, since its first could be the batch or the heads.
         """
         x = self._sequence("x", x)
         source = x if memory is None else self._sequence("memory", memory)
@@ -189,6 +197,14 @@ class TransformerBlock(Module):
     ``hidden`` defaults to ``4 * size``. ``norm`` is ``"layer"`` or ``"rms"``. Without ``norm_first`` the norms follow
     the sums, as in BERT. With ``gated`` the hidden layer is ``activation(gate(x)) * up(x)``, as in Llama.
     Other options, and those of a call, are those of ``MultiHeadAttention``.
+
+    Its parts are ``attention``, ``up``, ``down``, ``norm1`` and ``norm2``. A call takes no ``memory``. These options
+    give the blocks of well-known models:
+
+    - GPT has ``causal=True``.
+    - BERT has ``norm_first=False``, and is called with ``lengths``.
+    - Llama has ``causal=True``, ``rotary=True``, ``kv_heads``, ``norm="rms"``, ``activation=F.silu``, ``gated=True``
+      and ``nobias=True``.
     """
 
     def __init__(

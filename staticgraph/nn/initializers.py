@@ -78,7 +78,12 @@ class Constant(Initializer):
         return self.fill_value
 
 
-Zero, One, NaN = (functools.partial(Constant, value) for value in (0.0, 1.0, math.nan))
+Zero = functools.partial(Constant, 0.0)
+"""A ``Constant`` of zeros."""
+One = functools.partial(Constant, 1.0)
+"""A ``Constant`` of ones."""
+NaN = functools.partial(Constant, math.nan)
+"""A ``Constant`` of NaN, which shows where a weight is used before it is loaded."""
 
 
 class _Scaled(Initializer):
@@ -155,14 +160,20 @@ class HeNormal(_ByFan):
 
 
 class LeCunUniform(LeCunNormal):
+    """Uniform, with the variance of ``LeCunNormal``."""
+
     is_uniform = True
 
 
 class GlorotUniform(GlorotNormal):
+    """Uniform, with the variance of ``GlorotNormal``."""
+
     is_uniform = True
 
 
 class HeUniform(HeNormal):
+    """Uniform, with the variance of ``HeNormal``."""
+
     is_uniform = True
 
 

@@ -31,6 +31,9 @@ def find_last_layer(x: Tensor, scores: Tensor) -> LastLayer:
     """The last matrix product or convolution with weights on the way from ``x`` to ``scores`` of ``(batch, classes)``.
 
     No name or file layout matters. Returns the ``features`` that it reads, and its ``variables``.
+
+    The features are ``(batch, features)``, and the batch size must be named. Where the layer scores each pixel or
+    token, the features are their mean. The variables include those of all that follows the layer.
     """
     if not isinstance(x, Tensor) or not isinstance(scores, Tensor):
         raise DTypeError(f"find_last_layer: got {type(x).__name__} and {type(scores).__name__}, expected two tensors")

@@ -99,6 +99,7 @@ class Module:
                 pending += reversed([(f"{path}.{key}" if path else str(key), child) for key, child in children])
 
     def named_modules(self) -> list[tuple[str, Module]]:
+        """This module and all modules inside it, each by its path."""
         return [(path, item) for path, item in self._walk() if isinstance(item, Module)]
 
     def named_variables(self) -> list[tuple[str, Variable]]:
@@ -115,6 +116,7 @@ class Module:
         return self.named_variables()
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
+        """The ``parameters``, each by its path."""
         named = [(path, v) for path, v in self._all_variables() if v.trainable and not v.frozen]
         if doubts := [f"  {path}: {variable.doubt}" for path, variable in named if variable.doubt is not None]:
             advice = "name each in import_onnx(parameters=...) to train it, or in import_onnx(state=...) to keep it"
@@ -122,6 +124,7 @@ class Module:
         return named
 
     def parameters(self) -> list[Variable]:
+        """The variables that an optimizer should train."""
         return [variable for _, variable in self.named_parameters()]
 
     def _matching(self, where: str, patterns: tuple[str, ...]) -> list[Variable]:
@@ -180,12 +183,35 @@ class Module:
     ) -> dict[str, str]:
         """Read a file of ``save``, ``Function.save_state`` or Chainer's ``save_npz``, and return its metadata.
 
-        ``prefix`` picks one part of a larger model, such as ``"encoder"``. With ``partial``, what the file lacks stays
-        as it is. A load that fails changes nothing.
+        Any safetensors file with the right names will do. Optimizer slots and random counters are skipped, floats of
+        another width are converted, and a layer whose input size is ``None`` takes it from the file. ``prefix`` picks
+        one part of a larger model, such as ``"encoder"``. With ``partial``, what the file lacks stays as it is. A load
+        that fails changes nothing.
 
-        ``saved_as`` says whether Chainer saved a ``"Sequential"`` or a ``"ChainList"``, where the shapes leave that
-        open: for every ``nn.Sequential``, or as a dict by path. For a ``Sequential`` that was edited, it lists the
-        number in the file of each layer that has weights.
+        A Chainer file is recognized by its content, and is read by these rules:
+
+        - ``l1/W`` of a ``Chain`` goes to the attribute ``l1``, and ``blocks/0/W`` of a ``ChainList`` to the first entry
+          of the list ``blocks``.
+        - A tied weight that is stored under several paths goes to the one variable that the module shares. Copies that
+          differ are refused.
+        - A start that all names share, such as the ``predictor/`` of a ``Classifier``, is dropped if the module lacks
+          it.
+        - Of a trainer's snapshot, only the main model is read. Pick another with ``prefix="updater/model:gen"``.
+        - The ``N`` of a batch normalization is ignored. Python objects are refused, since nothing is unpickled.
+
+        Chainer's ``Sequential`` does not number functions, and numbers five links 0, 4, 3, 2, 1. A ``ChainList`` has
+        the same keys in true order, and a ``Sequential`` that was edited may have any order. The load takes the order
+        that the shapes fit. Where several fit it raises ``FormatError``, and ``saved_as`` settles the order:
+
+        - ``"Sequential"`` or ``"ChainList"`` says what each ``nn.Sequential`` was in Chainer. A ``"Sequential"`` was
+          built by its constructor and ``append`` alone.
+        - A list such as ``[0, 2, 3, 1]`` gives the number in the file of each layer that has weights, which in Chainer
+          is the link's ``name``.
+        - A dict such as ``{"": "ChainList", "0": "Sequential"}`` says the same by path, where ``""`` is the module
+          itself. A Python list counts as a ``ChainList`` unless its path is given.
+
+        Functions before the first link change Chainer's order, so keep as many there as the original had. An ``.npz``
+        file whose keys have dots and no slashes, such as a saved ``state_dict()``, is read in true order.
         """
         return load_file(self, path, prefix, partial, saved_as)
 
@@ -201,6 +227,7 @@ class Sequential(Module):
             self.append(layer)
 
     def append(self, layer: Callable[..., Any]) -> None:
+        """Add a layer or a function at the end."""
         if not callable(layer):
             raise DTypeError(
                 f"Sequential: got {type(layer).__name__}, expected layers or functions as separate arguments"

@@ -111,6 +111,13 @@ class LSTM(_Stack):
     """``F.lstm_sequence``, stacked. ``layer(x, state=None, lengths=None)`` returns ``(ys, (h, c))``.
 
     ``h`` and ``c`` are ``(layers * directions, batch, out_size)``. Dropout acts between layers, in training.
+
+    ``x`` is ``(batch, time, in_size)``, and ``ys`` is ``(batch, time, directions * out_size)``. The state is zeros by
+    default. ``lengths`` is ``(batch,)``, with integers from 0 to ``time``. A row then stops at its own length, where
+    the reverse direction starts. Its later outputs are zero, and its padding reaches no value or gradient.
+
+    The weights have PyTorch's names, shapes, order of gates and initial distribution, so ``load_state_dict`` takes
+    those of a PyTorch layer.
     """
 
     gates, state_parts = 4, 2

@@ -18,6 +18,14 @@ from staticgraph.ops.leaves import as_tensor
 class CustomOp:
     """A user's operator, which works inside a compiled step on every backend.
 
+    The step returns to Python for it, so nothing fuses with it, and the step cannot be saved or exported. ``function``
+    may be left out when its result is unused, or run once for equal operands. An exception in it reaches the caller as
+    it is, and changes no state. It may call other compiled functions and read state. If it calls the function that
+    holds it, or writes state which that call updates, it gets ``BackendError``.
+
+    The shapes that ``shape`` gets may hold named sizes. A ``gradient`` may use other custom operators, and can be
+    differentiated again.
+
     Args:
         function: Takes NumPy arrays and returns one. It gets copies, and should have no side effects.
         shape: Takes the operands' shapes and returns the result's. By default that of the first operand.

@@ -69,12 +69,17 @@ class Group(Mapping[str, Any]):
 
 
 class Optimizer:
-    """Subclasses write ``step``, which gives one parameter's next value.
+    """The base of all optimizers. A subclass writes ``step``, which gives one parameter's next value.
 
-    ``params`` may be groups: dicts with ``"params"`` and any options of their own.
+    ``params`` may be groups: dicts with ``"params"`` and any options of their own. ``param_groups[i]["lr"]`` sets the
+    rate of one group. Only the rates are state; the other settings are fixed once the updates are built. A float16 or
+    bfloat16 weight has float32 moments and a float32 master copy, which keeps the steps that are too small for the
+    weight's own dtype. Assigning to the weight overrides the copy.
 
-    In the tables listed as ``sparse``, a row whose gradient is all zero keeps its weights and its moments. So a step
-    costs only the rows that it has looked up.
+    In the tables listed as ``sparse``, a row whose gradient is all zero keeps its weights and its moments, as in
+    PyTorch's ``SparseAdam``. So a step costs only the rows that it has looked up. Plain SGD does that without being
+    asked, for tables of 16,384 elements or more with at least four rows for each id. Its result is the same, except
+    that an infinite or NaN rate spoils only those rows. A table that is also used densely gains nothing.
     """
 
     label: ClassVar[str] = "optimizer"
@@ -181,6 +186,9 @@ class Optimizer:
 
         With ``accumulate``, one call in so many takes a step, by the mean of their gradients. ``clip_norm`` limits the
         joint L2 norm of what a step goes by.
+
+        Adam does not count a step for a parameter whose gradient is ``None``. With ``accumulate``, batch normalization
+        still sees each small batch alone.
         """
         where, moving = f"{type(self).__name__}.apply", self._gradients(grads)
         if whole(where, "accumulate", accumulate) < 1:

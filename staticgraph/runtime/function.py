@@ -44,7 +44,32 @@ COMPILATIONS_BEFORE_WARNING = 24
 
 
 class Function:
-    """A compiled step. Call it with arrays, by position or by input name."""
+    """A compiled step. Call it with arrays, by position or by input name.
+
+    A call takes NumPy arrays in any memory order, byte order or alignment, DLPack tensors, lists and Python numbers,
+    and it never writes to them. It converts floats of another width, and integers of another width whose values fit. A
+    Python int also stands for a float. The results belong to the caller, and share no memory with each other, with the
+    inputs or with the state. A call refuses these arguments:
+
+    - Floats for an integer input, an integer array for a float input, and a NumPy masked array raise ``DTypeError``.
+    - A wrong shape, or two lengths for one named size, raises ``ShapeError``.
+    - A label, token or index out of range raises ``BoundsError``.
+    - An empty batch raises ``ShapeError`` if the step updates parameters or running statistics. Any other function
+      returns empty results for it.
+
+    A call applies all its updates or none. Index checks, custom operators, long loops and the allocation of the results
+    all come before the first update, and Ctrl-C then waits for the last one. If the system refuses memory, or the arena
+    is larger than the physical memory, the call raises ``MemoryLimitError``.
+
+    Calls from several threads run at the same time unless they conflict, so nobody sees half a step:
+
+    - Different functions overlap if they only read the state that they share.
+    - A call that updates state takes turns with all else that reads or writes that state, in the order of arrival.
+    - Two calls of one function take turns, since they use one arena.
+    - A call on the cupy backend, a call across processes and a ``fork`` run alone. A child's state is its own.
+    - Planning and compiling block no other call.
+    - A call that finds the thread pool busy does its work on its own thread, and gives the same bits.
+    """
 
     def __init__(self, step: Step, backend: Backend) -> None:
         self.step, self.options = step, backend.options
@@ -67,20 +92,33 @@ class Function:
 
     @property
     def backend(self) -> str:
-        """Without a compiler, sizes that have no code yet run on NumPy. This tells of the latest call."""
+        """The name of the backend that ran the latest call. Without a compiler, sizes with no code run on NumPy."""
         return self._latest_backend.name
 
     @property
     def threads(self) -> int:
+        """The number of threads. The same inputs and the same number give the same bits."""
         return self.options.threads
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
+        """The placeholders, in the order in which a call takes their arrays."""
         return self.step.inputs
 
     @property
     def state(self) -> dict[str, Variable]:
-        """Everything that the function reads and updates, by name."""
+        """Everything that the function reads and updates, by name.
+
+        Checkpoints and exported models use the same names. Any string is a name.
+
+        - State that you have named keeps that name. Two such names that clash raise an error.
+        - State of a module has its path from the outermost module, such as ``0.W`` or ``encoder.norm.avg_var``.
+        - An optimizer's state has names such as ``0.W.adam.m``, ``adam.lr`` and ``adam.t``.
+        - A random stream is called ``random``, and anything else ``parameter`` or ``state``.
+
+        Derived names that clash get ``_1``, ``_2`` and so on, in the order in which the graph first uses them. No name
+        depends on what else the process has built.
+        """
         return dict(self.step.state)
 
     @property
@@ -225,7 +263,40 @@ class Function:
         return backend.name == "numpy" and not self.options.optimize and not self.options.check_numerics
 
     def plan(self, /, **sizes: int) -> Plan:
-        """The kernels and the memory of a call with these named sizes. Nothing is allocated or compiled."""
+        """The kernels and the memory of a call with these named sizes. Nothing is allocated or compiled.
+
+        ``plan.peak_bytes`` is the sum of these entries of the dict ``plan.memory``:
+
+        - ``arena`` (also ``plan.arena_bytes``) holds intermediate values, copies of the inputs, the kernels' workspace
+          and packed weights.
+        - ``state`` (also ``plan.state_bytes``) holds parameters, optimizer slots, running statistics and counters.
+        - ``constants`` are the arrays that are part of the graph.
+        - ``inputs`` and ``outputs`` are the arrays that the caller passes and gets back.
+        - ``scratch`` holds the blocks that each thread of the native backend works on, so it grows with ``threads``.
+        - ``temporaries`` bounds what one kernel allocates outside the arena. It is large on the numpy backend, whose
+          convolutions unfold their images.
+
+        The peak leaves out the interpreter, the graph's Python objects, compiled code, thread stacks, the buffers of
+        BLAS and whatever a ``CustomOp`` allocates. ``plan.live_bytes`` is the largest sum of arena buffers that are
+        alive together, so ``arena_bytes / live_bytes`` shows how much is lost to gaps.
+
+        ``plan.flops`` is the arithmetic of one call, and ``plan.sent_bytes`` is what a call hands to other processes.
+        Each of ``plan.kernels`` has these fields:
+
+        - ``name`` gives its first few operators as you wrote them, and ``ops`` every primitive that is fused into it.
+        - ``flops`` is its arithmetic, with convolutions counted by the direct algorithm.
+        - ``shape`` is the shape that it runs over, and ``precision`` is that of a product's operands.
+        - ``layers`` and ``sources`` are the module paths and source lines that it came from. A gradient names those of
+          its forward operator.
+        - ``body`` holds the kernels of one step of a loop.
+        - ``phase`` is ``forward``, ``backward``, ``update``, ``recompute``, or ``setup`` for work that is repeated only
+          when weights change.
+
+        ``plan.draw`` makes two pictures, which a notebook also shows. In the first, each box is a buffer of the arena,
+        as wide as it lives and as high as it is large. Long, tall boxes under the dashed line set the peak, and a box
+        that changes colour is reused in place. The second has a row for each of up to 2,000 kernels, and an arc for
+        each value that passes through memory, except for long arcs of very small values.
+        """
         return self._plans.entry(check_sizes(self.step.size_names, sizes)).report
 
     def prepare(self, /, **ranges: int | tuple[int, int]) -> Plan:
@@ -233,6 +304,15 @@ class Function:
 
         For example ``prepare(batch=(1, 8), time=(1, 512))``. The ends are included. Returns the plan with the highest
         peak, which also counts the packed weights that only other sizes use.
+
+        A range is split where the graph or a kernel differs within it, as between the even and odd sizes of a U-Net.
+        Sizes that the graph refuses are passed over, and more than 2,000 plans raise ``ArgumentError``. Each size has a
+        plan of its own under ``optimize=False`` and ``check_numerics``, and for a native loop that holds a
+        ``CustomOp``. The numpy and cupy backends share plans too, but prepare their kernels at each size's first call.
+
+        The code for the sizes of the first call, or for a single size given here, has those sizes as literals, which is
+        fastest. The code for all others takes them as arguments, and gives the same bits. A function keeps all prepared
+        plans and about 256 MB of others, and it warns once, at its 24th compilation.
         """
         wanted = check_ranges(self.step.size_names, ranges, "prepare")
         plans = self._plans
@@ -273,7 +353,12 @@ class Function:
         return module.source(planner.exact(check_sizes(self.step.size_names, sizes)).program, target)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """Time each kernel on these arguments. The state is left as it was."""
+        """Time each kernel on these arguments. The state is left as it was.
+
+        Each of ``profile.kernels`` has the fields of ``plan.kernels``, the median ``seconds``, and ``gflops`` in
+        GFLOP/s. A loop is timed as a whole. Python starts the kernels one at a time, so ``profile.total_seconds`` is
+        more than a call takes when they are tiny.
+        """
         entry, arrays = self._entry_for(args, kwargs)
         by_name = {x.name: array for x, array in zip(self.step.inputs, arrays, strict=True)}
         program, load = entry.plan.program, self._loader(entry, as_planned=True)
@@ -293,10 +378,25 @@ class Function:
         return Profile(entry.report, self._claim.run(measure))
 
     def save(self, path: PathLike, *, sizes: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None) -> None:
-        """Write the graph, the state, the options and the native code to one file, replaced atomically.
+        """Write the graph, the state, the options and the native code to one file, which ``sg.load`` reads.
 
-        ``sg.load`` reads it. The first save also compiles code that serves other sizes than those run so far.
-        ``sizes``, such as ``[{"batch": 1}]`` or ``{"batch": (1, 8)}``, compiles for exactly those instead.
+        The file is replaced atomically. It keeps the paths of layers and the names of source files for error messages,
+        but not their folders. It holds no CUDA code. A ``CustomOp``, or a step that talks to other processes, raises
+        ``ArgumentError``.
+
+        Without ``sizes``, the file has code for the ranges of sizes that have run. The first save also compiles the
+        ranges around those, up to 256 or 64 times the first size, which takes seconds or more. A function that has not
+        run counts as having run at 16. A graph of thousands of nodes gets only the nearest ranges.
+
+        The code runs on the same operating system and architecture, with the same release of staticgraph, on any
+        processor that has the vector instructions of this one. A processor with AVX-512 also saves code for AVX2. A
+        function that is loaded elsewhere and saved again holds the code of both machines. To include x86-64 processors
+        without AVX2, set ``STATICGRAPH_CFLAGS=-march=x86-64``. With ``-march=native``, or another flag that adds
+        instructions, the code is used only on the same model of processor.
+
+        Args:
+            sizes: The sizes and ranges to compile for, such as ``{"batch": (1, 8), "time": 64}``, or a list of such
+                dicts. With ``[]`` the file holds only the code that has been compiled so far.
         """
         step = encode_step(self.step)
         if sizes is None:
@@ -313,6 +413,14 @@ class Function:
         """Write all of ``state``, and notes such as the epoch, to one safetensors file, replaced atomically.
 
         ``extra`` names more variables to keep with them, such as a copy of the best weights so far.
+
+        A load needs the same names in its ``extra``, and ``Module.load`` skips them. ``metadata`` maps strings to
+        strings, and may take up to 100 MB together with the names, since safetensors reads no longer header.
+
+        A save writes a hidden ``.partial`` file in the same folder, which must exist. It syncs that file to the disk
+        and renames it over ``path``, keeping links and permissions. So a kill or a full disk leaves the old file whole,
+        and a ``.partial`` file that stays behind can be deleted. Saving and loading hold up to two more copies of the
+        state in memory.
         """
         save_variables(path, self._state_with("save_state", extra), metadata, extra or ())
 
@@ -325,8 +433,16 @@ class Function:
     ) -> dict[str, str]:
         """Read what ``save_state`` wrote, and return its metadata. A load that fails changes nothing.
 
-        ``same_order`` says that this program lists its parameters and optimizers as the saving one did. A load asks for
-        it only where the file cannot tell.
+        The file loads on any backend, and in any program whose ``state`` has the same names, shapes and dtypes. A
+        damaged file, a newer format or a mismatch raises ``FormatError``, which lists the differences.
+
+        The two programs may list their parameters, groups and optimizers in different orders. Step counts, rates and
+        other shared slots follow the names of the parameters that they served, and a group whose parameters were saved
+        in several groups is refused. Two optimizers or moving averages of the same parameters are told apart by their
+        rates or decays. A file of format version 1 is matched by the lengths and values of its slots.
+
+        Where that leaves a doubt, the load raises ``FormatError`` and names the arrays. Pass ``same_order=True`` to say
+        that this program lists its parameters and optimizers as the saving one did.
         """
         state = self._state_with("load_state", extra)
         stored = path if isinstance(path, checkpoint.Checkpoint) else checkpoint.read(path)
@@ -374,24 +490,41 @@ def compile(
     updates: Mapping[Variable, Any] | None = None,
     **options: Any,
 ) -> Function:
-    """Turn a graph into a function of arrays. It is planned and compiled at the first call with each set of sizes.
+    """Turn a graph into a function of arrays. It is planned and compiled at the first call in each range of sizes.
+
+    The compiler keeps NaN, infinity and signed zero, and does not reassociate elementwise arithmetic. The one exception
+    is attention that is written out, where what is masked reaches no result. The error of a long float32 sum is at most
+    1e-4 of the sum of the magnitudes.
+
+    The native backend treats denormal numbers as zero in convolutions, matrix products and scatters, and throughout a
+    step that updates a parameter. They are very slow on some processors, and optimizer slots decay into them. The
+    caller's floating-point mode is restored after each call.
 
     Args:
         inputs: Placeholders from ``sg.input``.
-        outputs: A tensor, or a list, tuple or dict of them. Results mirror it.
-        updates: The next value of parameters and state. Outputs and next values all see the old values.
+        outputs: A tensor, or lists, tuples and dicts of them. The results have the same structure.
+        updates: The next value of each parameter or state. Outputs and next values all see the old values. Running
+            statistics and random counters are added by themselves.
 
-    Options:
-        backend: ``"native"``, ``"numpy"`` or ``"cupy"``. By default ``STATICGRAPH_BACKEND``, else native.
-        threads: By default ``STATICGRAPH_THREADS``, else the cores that the process may use.
-        memory_limit: Bytes for ``plan.peak_bytes``, met by recomputing activations.
-        optimize: False runs the graph as written, with one array for each node.
-        check_numerics: Raise ``NumericsError`` at the first NaN or infinity, leaving the state as it was.
-        winograd: False computes every convolution directly. By default ``STATICGRAPH_WINOGRAD``, else True.
-        precision: The lowest that products may use. With ``"bfloat16"`` their operands may be rounded to that, and
-            so may the values that are kept for the backward pass. ``"int8"`` also holds the weights that are not
-            updated as int8, and quantizes their activations as they come.
-        tf32: True lets a GPU multiply in TensorFloat-32. By default ``STATICGRAPH_TF32``, else False.
+    Keyword Args:
+        backend (str): ``"native"``, ``"numpy"`` or ``"cupy"``. A backend that is named works or raises. The default is
+            ``STATICGRAPH_BACKEND``, else native, else numpy with one warning.
+        threads (int): By default ``STATICGRAPH_THREADS``, else the cores that affinity and the cgroup quota allow,
+            divided among the MPI ranks that share them.
+        memory_limit (int): The most bytes for ``plan.peak_bytes``, met by recomputing activations. A recomputed dropout
+            has the same mask, running statistics are updated once, and a ``CustomOp`` or an all-reduce never runs
+            twice.
+        optimize (bool): False runs the graph as written, with one array for each node.
+        check_numerics (bool): Raise ``NumericsError`` at the first NaN or infinity, leaving the state as it was.
+        winograd (bool): False computes every convolution directly, also in exported C. The default is
+            ``STATICGRAPH_WINOGRAD``, else True.
+        precision (str): The lowest precision that products may use: ``"float32"``, ``"bfloat16"`` or ``"int8"``. With
+            ``"bfloat16"`` their operands may be rounded to that, and so may the values that are kept for the backward
+            pass. ``"int8"`` also holds the weights that are not updated as int8, and quantizes their activations as
+            they come. Weights of fewer than 512 elements, and embedding tables of fewer than 16,384, are not quantized.
+            float64 never changes. Nor do functions that need all the digits of their products: FFTs, ``det``, ``inv``,
+            ``cholesky``, decorrelated batch normalization, sampling grids and pooling over regions.
+        tf32 (bool): True lets a GPU multiply in TensorFloat-32. The default is ``STATICGRAPH_TF32``, else False.
     """
     chosen, step = CompileOptions.checked("compile", **options), make_step(inputs, outputs, updates)
     kind = next((node.op.function_type() for node in step.graph.nodes if isinstance(node.op, Collective)), Function)

@@ -21,6 +21,13 @@ def load(
 ) -> Function:
     """Read what ``function.save`` wrote. The function has its own state, and needs neither a compiler nor the model.
 
+    Where the saved code does not cover a size or this machine, it is compiled as for any function. Without a compiler
+    those calls run on NumPy after one warning, or raise ``BackendError`` if native was asked for by name.
+
+    Nothing is unpickled, and the file can name only staticgraph's own operators. A damaged or truncated file, a newer
+    format or an unknown operator raises ``FormatError`` before any code is loaded. ``native_code=False`` is no sandbox,
+    since the graph is still compiled and run.
+
     Args:
         path: Trust this file as you would a program, since it holds machine code.
         native_code: False uses only the graph and the state.

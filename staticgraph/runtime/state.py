@@ -27,7 +27,11 @@ last_write = LastWrite()
 
 
 class Variable(Stored):
-    """A tensor with a stored value at a fixed address, shared by every function that uses it."""
+    """A tensor with a stored value at a fixed address, shared by every function that uses it.
+
+    ``sg.parameter`` and ``sg.state`` make one. ``trainable`` marks a parameter, and training leaves a variable that is
+    ``frozen`` as it is.
+    """
 
     __slots__ = ("decay", "entry_for_each", "frozen", "optional", "owner", "role", "serves")
 

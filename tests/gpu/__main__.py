@@ -1,6 +1,8 @@
 """Runs the vectors, the random graphs, the workloads and the promises of a call on a real GPU.
 
 python -m tests.gpu [--graphs N] [--emulate] [pytest's options]
+
+Run it also under ``compute-sanitizer --report-api-errors no``, with ``--graphs 10``.
 """
 
 import argparse

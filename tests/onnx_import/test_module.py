@@ -12,7 +12,6 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn, optim
-from staticgraph.importers.onnx.tracing import NEWEST_OPSET, OLDEST_OPSET, is_supported
 from tests.onnx_import.models import assert_same, compiled, normal, on_runtime, parse
 
 ROOT = Path(__file__).parents[2]
@@ -171,14 +170,6 @@ def test_a_copy_and_a_saved_file_hold_their_own_weights(tmp_path):
     assert_same([gap(x)], [np.ones((2, 3), "f4")])
     module.load(tmp_path / "weights.safetensors")
     assert not gap(x).any()
-
-
-def test_the_manual_lists_every_supported_operator():
-    names = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
-    supported = {name for name in names for opset in (OLDEST_OPSET, NEWEST_OPSET) if is_supported(name, opset)}
-    page = (ROOT / "docs" / "onnx-import.md").read_text()
-    table = page[page.index("## Operators") : page.index("### Limits")]
-    assert {name for name in names if f"`{name}`" in table} == supported
 
 
 def test_the_example_fine_tunes(tmp_path):

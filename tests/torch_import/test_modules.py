@@ -1,8 +1,5 @@
 """``sg.from_torch``: values and gradients against PyTorch's."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -11,6 +8,7 @@ from onnx import helper
 
 import staticgraph as sg
 import staticgraph.functions as F
+from tests.test_docs import PYTORCH_PAGES, blocks
 from tests.torch_import.samples import Formula, assert_agrees
 
 nn, T = torch.nn, torch.nn.functional
@@ -168,8 +166,10 @@ def test_samples_follow_their_distributions():
     assert sg.grad(F.sum(model(p)[0]), [p]) == [None]
 
 
-def test_the_manual_runs():
-    page, namespace = Path(__file__).parents[2] / "docs/pytorch.md", {}
-    for block in re.findall(r"```py\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(block, namespace)
+def test_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for page in PYTORCH_PAGES:
+        for block in blocks(page, "py"):
+            exec(compile(block, str(page), "exec"), namespace)
     assert isinstance(namespace["body"], sg.nn.Module)

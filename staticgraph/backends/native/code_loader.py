@@ -1,4 +1,10 @@
-"""Where one function gets its code: from the file that it was loaded from, from the cache, or from the compiler."""
+"""Where one function gets its code: from the file that it was loaded from, from the cache, or from the compiler.
+
+A saved file holds libraries and no plans. The loaded graph is planned again for the saved processor and threads, and so
+prints the same text. The compiler gets only the instruction sets that NumPy can detect, in place of ``-march=native``,
+so a machine without a compiler can tell whether it may run a library. With AVX2 it also gets ``prefetchw``, which every
+such processor runs or ignores.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""From functions as text to addresses: compiled in parallel, cached one by one, and loaded."""
+"""From functions as text to addresses: compiled in parallel, cached one by one, and loaded.
+
+The key is a hash of the text, the flags, the compiler and the processor. The cache checks each library's owner and hash
+before it is loaded.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The C of a kernel without a heavy operator: fused elementwise work, gathers, reductions and scans."""
+"""The C of a kernel without a heavy operator: fused elementwise work, gathers, reductions and scans.
+
+It is scalar C whose innermost loop the compiler vectorizes. Sums run in short float32 pieces that are added in float64,
+in a fixed order. Fused multiply-adds are allowed only in drivers, since here they would make ``a*b - max(a*b)`` nonzero
+at the maximum.
+"""
 
 from __future__ import annotations
 

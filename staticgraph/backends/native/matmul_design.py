@@ -2,6 +2,10 @@
 
 The threads and the forms follow from rules on the sizes and strides. For the blocks, ``_candidates`` lists some dozens
 and ``_cycles`` estimates each. All of this looks only at the shape and the processor, and never at a measurement.
+
+Where it costs little, a product gives each thread the same rows as the kernels around it do. Some processors have cores
+that share no cache, and there a store to a line that another core has read is slow. Strassen's algorithm is not used:
+it pays only for matrices larger than those of most models, and it costs rows of small values their digits.
 """
 
 from __future__ import annotations

@@ -3,6 +3,15 @@
 A microkernel computes tiles of a product in registers; kernels/product.h defines the words. A row is all that the rest
 of the backend knows about one. The cost models read its tiles and its costs, and ``source.py`` prints from it the
 constants and the tile loops that the drivers are compiled with. A processor gets the first row whose needs it meets.
+
+Only the ``igemm`` tile loop is required. Without ``gemm`` it also does plain matrices, without ``packing`` a transposed
+block is packed before its products, and without ``lanewise`` each narrow group is a product of its own. Operands may be
+narrower than the sums and interleaved along the depth; the drivers then treat each 32-bit lane as one element.
+
+A new microkernel is a row here and a header in kernels/. If it uses an extension that no other code does, add that to
+extensions.py, from which come the compiler's flags, the needs of saved code and the check in exported C.
+tests/native/test_microkernels.py runs random products on every row. It also reads the assembly, since a compiler that
+keeps a tile's sums in memory gives right results several times as slowly.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Finding the arrays of a model wherever an exporter put them, and undoing its merging and copying of them."""
+"""Finding the arrays of a model wherever an exporter put them, and undoing its merging and copying of them.
+
+Exporters store equal arrays once. Statistics that were merged with other arrays get a copy of their own, named
+``OUTPUT.running_mean`` or ``OUTPUT.running_var``, and so do the Identity copies that TorchScript's exporter writes.
+"""
 
 from __future__ import annotations
 

@@ -93,12 +93,62 @@ def import_onnx(
 ) -> ImportedModel:
     """Read an ONNX model as an ``nn.Module`` whose float weights are parameters, under their ONNX names.
 
-    ``module.inputs`` holds a placeholder for each graph input. ``module(*tensors)`` returns a tensor, or a tuple for
-    several outputs. With ``train=True`` dropout is active, and batch normalization uses the batch's statistics.
+    The model is a path, an ``onnx.ModelProto`` or its bytes. External data is read only from files in or below the
+    model's folder. The one exception is for download caches: where the model is itself a link, its data may be links to
+    files beside its target. A damaged file raises ``FormatError``, and a graph that does not fit together raises
+    ``ShapeError`` or ``DTypeError``. Errors, plans and profiles name the ONNX node.
 
-    ``module.explain()`` tells which arrays are trained, and why. Those that match the patterns in ``parameters`` are
-    trained in any case, and those in ``state`` are not. Where an array may as well be a fixed table,
-    ``module.parameters()`` asks for one of the two. ``tie=False`` trains the copies of a table apart.
+    **Calling the module.** ``module.inputs`` holds a placeholder for each graph input without an initializer. Free
+    sizes keep their names; the first nameless first axis is ``batch``, and others are called like ``mask_1``.
+    ``module(*tensors)`` takes tensors by position or by name, and returns a tensor, or a tuple for several outputs.
+    Sizes may differ from those in the file wherever its operators allow, and an array stands for a constant.
+
+    With ``train=True`` dropout is active, and batch normalization uses the batch's statistics. A dropout whose mode is
+    an input, and a batch normalization that was saved in training mode, keep their own mode. ``train`` also controls
+    the masks that PyTorch writes for ``Dropout2d`` and its like. In evaluation mode PyTorch's exporters drop dropout
+    and may fold batch normalization, so export in training mode to keep them.
+
+    **What is trained.** ONNX does not mark weights, so the importer goes by each array's use, name and values.
+    ``module.explain()`` is a table of what each float array became and why, and ``module.decisions()`` has the same as
+    a dict, with a ``role`` and a ``reason``. Where an array may as well be a fixed table, the model still runs, but
+    ``module.parameters()`` raises ``ArgumentError`` until a pattern matches that array or it is frozen. You can also
+    set the ``trainable`` flag of one of ``module.members()``, before you call the model.
+
+    A constant is copied into each graph, so it cannot be assigned to after the first call. Weights that an earlier
+    release saved still load: an array that such a file lacks takes its value from the ONNX file. If the file has
+    different values for two tied arrays, loading it before the first call unties them.
+
+    **Gradients.** Tied elements of a ``ReduceMax``, ``ReduceMin`` or ``GlobalMaxPool`` share the gradient equally. The
+    gradient is zero, and not NaN, where the operand of ``Sqrt``, ``Log``, ``Reciprocal`` or a ``Pow`` below 1 is zero,
+    or where a divisor that depends on the inputs is. So silence does not ruin an audio model. No gradient passes a
+    ``QuantizeLinear``. A fully masked row of attention has a gradient of zero, but of NaN in float16.
+
+    **Shapes.** Every shape must follow from constants and from the shapes of the inputs. Where a node needs a plain
+    number, calling the module raises a ``ShapeError`` that names the way out. Pass an array for an input that is a
+    shape or axes. Pass your own ``sg.input`` of fixed size for an antialiased ``Resize``, a loop whose shapes change,
+    the length of a sequence, or a ``Squeeze`` without axes when a named size is 1. ``RNN``, ``GRU``, ``LSTM``,
+    ``Scan``, ``Loop`` and ``If`` become loops in the graph. A ``Loop`` that states no bound may take 10,000 steps.
+
+    **Limits.** A model's own functions are inlined, and one error lists all its operators that are not supported.
+
+    - There are no optionals, strings or sparse tensors, and the ``Scan`` of opset 8 is refused.
+    - A sequence cannot be an input or an output. Its length and the positions in it must be known when the graph is
+      built, and a ``Loop`` that carries one is unrolled.
+    - Matrix products of integers are exact for sums of up to ``2 ** 25`` terms. Those of int64 cost ten float64
+      products. An integer division by zero raises ``BoundsError``.
+    - The random operators draw anew in each call, from the streams of ``sg.seed``, and ignore a node's own ``seed``. So
+      a seeded ``Dropout`` whose mode is an input is refused outside training.
+    - Where an index repeats, a scatter with no reduction keeps the last update.
+    - Three cases are refused because runtimes and the standard's examples disagree: ``MaxUnpool`` with an unusual
+      ``output_shape``; the last, partial window of an ``AveragePool`` with dilations, ``ceil_mode`` and
+      ``count_include_pad``; and an inverse ``DFT`` with a complex result.
+
+    Args:
+        parameters: Patterns, like those of ``Module.freeze``, for arrays that are trained in any case. A wildcard
+            passes over batch statistics and over arrays that shape the graph.
+        state: Patterns for arrays that are not trained. They win where both match.
+        tie: By default a copy or transpose of an embedding table, and a nameless transpose of any named weight, is one
+            parameter with its original. False trains them apart.
     """
     named = isinstance(path_or_proto, str | os.PathLike)
     with blaming(f"import_onnx({str(path_or_proto)!r})" if named else "import_onnx"):

@@ -2,6 +2,28 @@
 
 An array that would be a parameter gets a second look. If it is certainly a fixed table it becomes state, and if it may
 be one it stays undecided: the model runs, but asks the user before it hands out its parameters.
+
+The first of these rules that fits an array decides, also inside a branch or a loop:
+
+- An array that shapes the graph, like the scales of a Resize, is a constant.
+- The mean or variance of a BatchNormalization is state, also behind a cast.
+- An array whose role the file declares, as staticgraph and PyTorch's newer exporter do, has that role.
+- An array whose name ends in running_mean, running_var, mask or the like is state.
+- An array that no gradient reaches is a constant.
+- An attention mask, an exponent, a dropout ratio, a rotary table, the window of an STFT, class weights and a
+  quantization scale are state, or constants if they are one number.
+- The first state of a recurrence is state if it is all zeros. So are nameless ones or zeros that stand for a gain or a
+  bias that a layer lacks.
+- The weight or the bias of a layer is a parameter.
+- Zeros and ones, zeros and one number below -9999, and values that are not finite are taken for a mask, and are state.
+- A single number is a parameter if it is named like a weight, or if PyTorch's older exporter named it. Any other single
+  number is a constant, and any other array is a parameter.
+
+In the second look, tables of sines and cosines, their frequencies, and arrays that standardize an input become state.
+These stay undecided: such a table that PyTorch calls a parameter; a ramp, a window or another formula; a filter bank;
+symmetric kernels; random frequencies; an array that is only subtracted or divided by; and a nameless array that shifts
+or scales an input. Integer and bool arrays are constants. Constant nodes are members only in a model that has no float
+initializer.
 """
 
 from __future__ import annotations

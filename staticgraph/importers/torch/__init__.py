@@ -39,6 +39,30 @@ def compile_torch(
     ``optimizer.step``. The step takes the arguments of ``loss_fn`` after the model, and returns its result, detached.
     The loss is the first of a tuple, or the entry ``"loss"`` of a dict. With ``optimizer=None`` it only evaluates.
     ``clip_norm`` is that of ``clip_grad_norm_``. In both forms, ``options`` are those of ``sg.compile``.
+
+    **Results.** A result has no backward pass, so call ``backward`` inside the function. A gradient that the function
+    zeroes before it uses it is left as ``None``. ``print`` and logging happen when the step has finished. A bad value
+    in ``torch.distributions``, ``torch.normal``, ``torch.bernoulli`` or ``torch.multinomial`` raises ``BoundsError``.
+    ``nn.TransformerEncoderLayer`` always adds a float mask, as PyTorch documents, where its fused evaluation takes any
+    value but 0 for minus infinity. A mask in ``x[mask]`` must select something, and must not depend on trained weights
+    or random values.
+
+    Where PyTorch leaves a choice open, it may fall otherwise. That covers the order of equal values in ``sort`` and
+    ``topk``, and the subgradient exactly at a kink of a margin loss, of ``clamp`` with tensor bounds or of 3-D
+    ``grid_sample``. A norm with ``p < 1`` has no finite gradient at a zero.
+
+    **Changes between calls.** Whatever the function reads is checked in each call, so every change takes effect:
+
+    - New values in a weight, buffer or slot, and a new rate or momentum, cost nothing. A frozen weight is packed again.
+    - A float in an argument, an attribute or a global costs one more trace, and is an input from then on.
+    - A new batch size or length costs a plan for each range of sizes. A size of 1, another axis that varies for the
+      first time, and a size that Python branches on are traced again.
+    - A tensor that gets other memory, as by ``optimizer.load_state_dict``, costs a new function from the same trace.
+    - ``train()``, ``eval()``, ``requires_grad``, a layer, a hook and any other Python value cost a new trace. The
+      latest eight traces are kept, and the third warns and names what changed.
+
+    A frozen weight in memory that PyTorch does not own alone, such as a mapped file's, is summed in each call to see
+    whether it has changed. ``p.data = p.data.clone()`` spares that.
     """
     _require_torch("compile_torch")
     from staticgraph.importers.torch.running.short_form import training_step
@@ -56,7 +80,13 @@ def compile_torch(
 def watch_torch() -> AbstractContextManager[TorchReport]:
     """A report of what ``torch.compile(backend="staticgraph")`` runs inside the ``with`` block.
 
-    It lists the compiled ``parts``, each with a ``profile()``, what is ``left`` to PyTorch, and Dynamo's ``breaks``.
+    Print the report, or read its attributes:
+
+    - ``parts`` ran in staticgraph's kernels. Each has its ``origin``, its ``calls`` and a ``profile()``, which shows
+      the forward and the backward pass on the latest arguments.
+    - ``left`` holds the operators that PyTorch ran, each with its ``name``, its ``origin``, ``why`` it was left, and
+      its calls.
+    - ``breaks`` are the places where Dynamo ended a graph and Python went on, as at a branch on a tensor's value.
     """
     _require_torch("watch_torch")
     from staticgraph.importers.torch.backend.report import watch
@@ -68,6 +98,11 @@ def from_torch(module: Any, example_inputs: Any, *, dynamic_shapes: Any = None) 
     """A PyTorch module as an ``nn.Module``, with copies of its weights under their own names.
 
     ``.inputs`` has a placeholder for each example tensor. ``dynamic_shapes`` frees sizes, as in ``torch.export``.
+
+    Tied weights stay tied, and ``train=True`` acts as ``module.train()``. Sizes for which the trace does not hold are
+    refused. The result is a graph without the module's Python, so its random values come from ``sg.seed``, and it
+    leaves its inputs as they are. A module that updates buffers can be called once in a step. One that reads a Python
+    value and then changes it is refused.
     """
     _require_torch("from_torch")
     from staticgraph.importers.torch.module import TorchModel

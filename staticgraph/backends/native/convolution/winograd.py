@@ -3,6 +3,10 @@
 On one axis, F(m, r) gives m outputs of a kernel of r taps from m + r - 1 products, which are called points. Three small
 matrices take the pixels and the weights to the points, and the points to the outputs. With several axes, each has its
 own. A transform is printed as straight-line code for its matrices, and its vectors run along the channels.
+
+The cost model considers it for float32 convolutions of stride 1, with kernels of up to 7 on each axis. The weight
+gradient of a 7x7 kernel would round too much, so it is always computed directly. kernels/guard.h keeps outliers local,
+and tests/native/test_outliers.py holds the error to 1e-4 of the sum of magnitudes in each window.
 """
 
 from __future__ import annotations
