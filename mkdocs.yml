@@ -32,6 +32,8 @@ theme:
   highlightjs: false # The site loads nothing from other servers.
   navigation_depth: 3
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - pymdownx.highlight: { noclasses: true }
   - pymdownx.superfences

@@ -18,7 +18,7 @@ from staticgraph.importers.onnx import qlinear
 from staticgraph.importers.onnx.tracing import NEWEST_OPSET, OLDEST_OPSET, is_supported
 
 ROOT = Path(__file__).parent.parent
-CONTENT = ("README.md", "CHANGELOG.md", "docs/*.md", "docs/*.svg", "examples/**/*.*")
+CONTENT = ("README.md", "CHANGELOG.md", "docs/*.md", "docs/*.svg", "docs/*.css", "examples/**/*.*")
 REFERENCE = "docs/reference.md"
 MARKER = re.compile(r"<!-- (\w+): (.*) -->")
 EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)

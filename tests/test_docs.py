@@ -5,10 +5,13 @@ import operator
 import pkgutil
 import re
 import shlex
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import staticgraph as sg
 import staticgraph.functions as F
@@ -49,6 +52,25 @@ def test_the_python_runs(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for block in python_blocks(page):
         exec(compile(block, str(page), "exec"), namespace)
+
+
+def test_the_classifier_ships_as_c(tmp_path):
+    """That section's commands and its C, on pictures whose class is their colour."""
+    for name, colour in {"cat": (200, 20, 20), "dog": (20, 20, 200)}.items():
+        (tmp_path / "pets" / name).mkdir(parents=True)
+        for index in range(8):
+            picture = Image.new("RGB", (32, 32), colour)
+            picture.paste("white", (4 * index, 0, 4 * index + 4, 32))
+            picture.save(tmp_path / "pets" / name / f"{index}.png")
+    picture.save(tmp_path / "new.jpg")
+    page = ROOT / "docs/command.md"
+    (source,) = blocks(page, "c")
+    (tmp_path / "classify.c").write_text(source)
+    commands = [block for block in blocks(page, "sh") if "exported" in block]
+    python = f"STATICGRAPH_BACKEND=numpy {shlex.quote(sys.executable)}"
+    script = f'python() {{ {python} "$@"; }}; staticgraph() {{ python -m staticgraph "$@"; }}' + "".join(commands)
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "dog"
 
 
 def test_no_program_escapes_the_tests():
