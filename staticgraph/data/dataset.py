@@ -199,7 +199,8 @@ def load(
     larger than the memory. The first run decodes each file twice, and a later run only those that have changed. If the
     disk lacks the room, the load is refused before it decodes. Arrays of more than 256 MiB are read-only.
 
-    **Arrays.** IDX files may be gzipped, have a prefix such as ``emnist-digits-``, and lie one level down. Their names
+    **Arrays.** IDX files have names such as ``train-images-idx3-ubyte`` and ``t10k-labels-idx1-ubyte``.
+    They may be gzipped, have a prefix such as ``emnist-digits-``, and lie one level down. Their names
     may be in any case, with ``-``, ``.`` or ``_``, and with ``test`` for ``t10k``. The names in an ``.npz`` file may
     have their words in either order, with ``images``, ``img`` or ``data`` for ``x``, and ``labels`` or ``targets`` for
     ``y``. Arrays are held in memory.

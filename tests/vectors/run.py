@@ -2,7 +2,9 @@
 
     python run.py [--backend B] [--onnx] [FOLDER]
 
-operators.md describes the file format and the tolerances.
+Each JSON file is a list of calls of ``F``, with the outputs and the gradients that they must give, or the error that
+they must raise. The expected values are from float64. An element may differ by its dtype's share in ``TOLERANCES`` of
+the largest expected element, or of ``SMALLEST_SCALE`` if that is larger.
 """
 
 from __future__ import annotations
