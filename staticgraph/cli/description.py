@@ -13,6 +13,7 @@ from staticgraph.cli.schema import Finite, parse
 from staticgraph.data import Dataset
 
 CLASSES_KEY, PREPROCESSING_KEY, VERSION = "staticgraph.classes", "staticgraph.preprocessing", 1
+AXES = ("channels", "height", "width")
 STEPS = "turn upright by EXIF; lay over white; convert to grey or RGB; stretch, bilinear; map 0..255 onto black..white"
 
 
@@ -50,7 +51,7 @@ def describe(model: onnx.ModelProto, description: Description, shape: tuple[int,
         model.metadata_props.add(key=CLASSES_KEY, value=json.dumps(description.class_names, ensure_ascii=False))
     preprocessing = {
         "version": VERSION,
-        **dict(zip(("channels", "height", "width"), shape, strict=True)),
+        **dict(zip(AXES, shape, strict=True)),
         "steps": STEPS,
         "black": description.black,
         "white": description.white,
@@ -60,12 +61,13 @@ def describe(model: onnx.ModelProto, description: Description, shape: tuple[int,
     model.metadata_props.add(key=PREPROCESSING_KEY, value=json.dumps(preprocessing))
 
 
-def as_macros(description: Description | None) -> dict[str, Any]:
-    """For exported C."""
+def as_macros(description: Description | None, shape: tuple[Any, ...]) -> dict[str, Any]:
+    """For exported C, with the shape of the model's input."""
     if description is None:
         return {}
-    names = {"class_names": description.class_names} if description.class_names else {}
+    names: dict[str, Any] = {"class_names": description.class_names} if description.class_names else {}
     scores = "probabilities" if description.gives_probabilities else "logits"
+    names |= {axis: size for axis, size in zip(AXES, shape[1:], strict=False) if isinstance(size, int)}
     return names | {"preprocessing": STEPS, "black": description.black, "white": description.white, "scores": scores}
 
 

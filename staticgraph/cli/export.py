@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
             sizes=sizes,
             processor=args.processor,
             memory_limit=args.memory_limit,
-            macros=as_macros(description),
+            macros=as_macros(description, model.inputs[0].shape),
         )
     print(printable(f"wrote {', '.join(exported.files)} in {args.out}"))
     if MAIN not in exported.files:

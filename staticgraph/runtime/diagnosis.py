@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ from staticgraph.ir.tensor import Tensor
 class CheckedExecutable(Executable):
     """For a program that has one node in each kernel, and that writes its state last."""
 
-    def __init__(self, inner: Stepper) -> None:
+    def __init__(self, inner: Stepper, state: Mapping[str, Tensor]) -> None:
+        self.names: dict[Tensor | None, str] = {variable: name for name, variable in state.items()}
         self.inner, self.program = inner, inner.program
         self.first_update = self.program.first_update
         owner = weakref.proxy(self)  # A cycle would keep an outgrown arena until the next garbage collection.
@@ -39,7 +40,9 @@ class CheckedExecutable(Executable):
             return
         within = f" in {node.origin.composite}" if node.origin.composite not in ("", node.op.name) else ""
         causes = [
-            f"; its operand {x!r} already held {held}" for x, read in reads.items() if (held := self._fault(read))
+            f"; its operand {self.names.get(read.buffer.home, x)!r} already held {held}"
+            for x, read in reads.items()
+            if (held := self._fault(read))
         ]
         raise NumericsError(f"{node.op.name}{within} gave {fault} ({node.origin}){''.join(causes[:1])}")
 

@@ -248,8 +248,8 @@ class Function:
             return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
         if self.options.check_numerics and not as_planned:
             load = compile_stepper(entry.backend.compiler, entry.bound, entry.is_literal)
-            executor = entry.backend.executor
-            return lambda: CheckedExecutable(load(executor, Values()))
+            executor, state = entry.backend.executor, self.step.state
+            return lambda: CheckedExecutable(load(executor, Values()), state)
         return entry.compiled()
 
     def _check_batch(self, sizes: Mapping[str, int]) -> None:

@@ -30,6 +30,9 @@ def test_first_bad_value_names_operator_layer_and_line(backend):
             step([[1, value]])
         assert bits(step) == before
     assert step([[1, 4]]) == 3 and calls.value == 1
+    model[0].W.value = np.full((2, 2), np.nan)
+    with pytest.raises(sg.NumericsError, match=r"its operand '0\.W' already held NaN"):
+        step([[1, 4]])
 
 
 def test_bad_value_that_is_only_passed_on_is_found(backend):
