@@ -29,12 +29,15 @@ import numpy as np
 from onnx import helper
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, Array, DType
+from staticgraph.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT16, INT32, INT64, Array, DType
 from staticgraph.ir.sizes import Atom, Dim, Shape, atoms_behind, is_static, plain_name
 
 END = 2**63 - 1  # Of a slice, on any axis.
-# Runtimes have few kernels for bfloat16. Other operators work in float32, between two casts.
-TAKE_BFLOAT16 = set("Cast Shape Identity Reshape Transpose Slice Split Concat Gather Squeeze Unsqueeze Loop If".split())
+# Runtimes have few kernels for these dtypes. Most operators work in the wider one, between two casts.
+WIDER = {BFLOAT16: FLOAT32, INT16: INT32}
+TAKE_ANY_DTYPE = set(
+    "Cast Shape Identity Reshape Transpose Slice Split Concat Gather Squeeze Unsqueeze Loop If".split()
+)
 GUARD = "staticgraph.guard of operand "
 
 
@@ -142,10 +145,10 @@ class Builder:
 
     def op(self, op_type: str, /, *inputs: Value, dtype: DType | None = None, **attributes: Any) -> Value:
         """The result has the dtype of the first operand, unless given."""
-        if op_type not in TAKE_BFLOAT16 and any(x.dtype == BFLOAT16 for x in inputs):
-            wide = [self.cast(x, FLOAT32) if x.dtype == BFLOAT16 else x for x in inputs]
+        if op_type not in TAKE_ANY_DTYPE and any(x.dtype in WIDER for x in inputs):
+            wide = [self.cast(x, WIDER.get(x.dtype, x.dtype)) for x in inputs]
             result = inputs[0].dtype if dtype is None else dtype
-            made = self.op(op_type, *wide, dtype=FLOAT32 if result == BFLOAT16 else result, **attributes)
+            made = self.op(op_type, *wide, dtype=WIDER.get(result, result), **attributes)
             return self.cast(made, result)
         key = (op_type, tuple(x.node for x in inputs), repr(attributes))
         node = self._once(key, Node(self.scope + op_type, op_type, inputs, attributes))

@@ -14,7 +14,7 @@ from staticgraph.exporters.onnx_export.builder import Value
 from staticgraph.exporters.onnx_export.idioms import IDIOMS
 from staticgraph.exporters.onnx_export.translator import Rules, Translator
 from staticgraph.functions.special import erfc
-from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64
+from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, is_below_int32
 from staticgraph.ir.sizes import Dim, Shape, larger
 from staticgraph.ir.tensor import Op, Tensor
 from staticgraph.ops.broadcast import Broadcast, full
@@ -144,7 +144,7 @@ def _elementwise(onnx: Translator, node: Tensor, op: Elementwise, *xs: Tensor) -
         form = form.float32
     operands = [onnx.compact(x) for x in xs]
     shape = _joint_shape([x.shape or () for x in operands], node.shape)
-    if dtype.itemsize == 1 and not function.startswith("logical"):  # Few operators take bool or bytes.
+    if is_below_int32(dtype) and not function.startswith("logical"):
         first = int(function == "where")
         operands[first:] = [onnx.cast(x, INT32) for x in operands[first:]]
     if isinstance(form, str):

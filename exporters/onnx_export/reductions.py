@@ -8,7 +8,7 @@ from typing import Any
 
 from staticgraph.exporters.onnx_export.builder import END, Value
 from staticgraph.exporters.onnx_export.translator import Rules, Translator, expanded
-from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, is_float
+from staticgraph.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, is_below_int32, is_float
 from staticgraph.ir.sizes import Dim, at_most, positive
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Sum, SumTo, sum_over
@@ -24,7 +24,7 @@ MOST_FLOAT32_TERMS = 4096
 
 
 def _widened(onnx: Translator, x: Tensor) -> Value:
-    return onnx.cast(onnx.value(x), INT32 if x.dtype.itemsize == 1 else x.dtype)
+    return onnx.cast(onnx.value(x), INT32 if is_below_int32(x.dtype) else x.dtype)
 
 
 def may_drift(count: Dim) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from staticgraph.exporters.onnx_export.builder import axis_name
-from staticgraph.ir.dtypes import INT32, INT64
+from staticgraph.ir.dtypes import INT32, INT64, is_below_int32
 from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.origin import NO_LAYER, current_origin, inheriting
 from staticgraph.ir.sizes import Dim, Size, at_most, named, open_checks, plain_name
@@ -80,7 +80,7 @@ def with_size_checks(graph: StepGraph, margins: list[Dim]) -> StepGraph:
         one = Take()(constant(np.ones(1, INT32)), fails)
 
     def checked(y: Tensor) -> Tensor:
-        return cast(cast(y, INT32) * one, y.dtype) if y.dtype.itemsize == 1 else y * cast(one, y.dtype)
+        return cast(cast(y, INT32) * one, y.dtype) if is_below_int32(y.dtype) else y * cast(one, y.dtype)
 
     if graph.results:
         return StepGraph(map(checked, graph.results), graph.updates)

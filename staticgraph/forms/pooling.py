@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from staticgraph.forms.arithmetic import quotient_and_remainder, root
 from staticgraph.forms.windows import padded_size, sliding, with_fixed_padding, without_padding
-from staticgraph.ir.dtypes import FLOAT32, FLOAT64, INT64, is_float
+from staticgraph.ir.dtypes import FLOAT32, FLOAT64, INT64, is_below_int32, is_float
 from staticgraph.ir.sizes import Shape
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
@@ -26,7 +26,7 @@ from staticgraph.ops.window import Window
 
 def _for_maxima(x: Tensor, window: Window) -> tuple[Tensor, Window]:
     """The operators take floats, which hold every integer of up to 32 bits."""
-    floats = x if is_float(x.dtype) else cast(x, FLOAT32 if x.dtype.itemsize == 1 else FLOAT64)
+    floats = x if is_float(x.dtype) else cast(x, FLOAT32 if is_below_int32(x.dtype) else FLOAT64)
     return with_fixed_padding(floats, window, -math.inf)
 
 

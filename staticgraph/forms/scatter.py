@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from staticgraph.forms.arithmetic import floor_divide
 from staticgraph.forms.integers import multilinear
-from staticgraph.ir.dtypes import FLOAT64, INT32, is_float
+from staticgraph.ir.dtypes import FLOAT64, INT32, is_below_int32, is_float
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
@@ -31,7 +31,7 @@ def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str, with_
         order = Argsort(rows.size, False)(rows)
         last = run_ends(Take()(rows, order), order, x.shape[0])
         return where(along(last > 0, 0, x.ndim), take_from_one(updates, last, 0), x)
-    old, new = (cast(own, INT32) if x.dtype.itemsize == 1 else widen(own) for own in (x, updates))
+    old, new = (cast(own, INT32) if is_below_int32(x.dtype) else widen(own) for own in (x, updates))
     if reduction in ("add", "mean"):
         return cast(_summed(old, rows, new, reduction == "mean", with_old), x.dtype)
     return cast(_folded(old, rows, new, reduction, with_old), x.dtype)

@@ -46,6 +46,7 @@ from staticgraph.functions.contraction import *
 from staticgraph.functions.convolution import *
 from staticgraph.functions.distances import *
 from staticgraph.functions.elementary import *
+from staticgraph.functions.filled import *
 from staticgraph.functions.fourier import *
 from staticgraph.functions.indexing import *
 from staticgraph.functions.likelihoods import *

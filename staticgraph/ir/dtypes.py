@@ -20,6 +20,7 @@ FLOAT64: DType = np.dtype("float64")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 BOOL: DType = np.dtype("bool")
+INT16: DType = np.dtype("int16")
 INT8: DType = np.dtype("int8")
 UINT8: DType = np.dtype("uint8")
 
@@ -41,6 +42,7 @@ TRAITS = {
     BOOL: Traits("b", BOOL, INT64, "sg_u8"),
     UINT8: Traits("u", UINT8, INT64, "sg_u8"),
     INT8: Traits("i", INT8, INT64, "sg_i8"),
+    INT16: Traits("i", INT16, INT64, "sg_i16"),
 }
 SUPPORTED = tuple(TRAITS)
 HALVES = (FLOAT16, BFLOAT16)  # They are computed in float32, and rounded after each operator.
@@ -54,6 +56,11 @@ def kind_of(dtype: DType) -> str:
 
 def is_float(dtype: DType) -> bool:
     return kind_of(dtype) == "f"
+
+
+def is_below_int32(dtype: DType) -> bool:
+    """Bool and the integers of 8 and 16 bits, which few kernels take."""
+    return not is_float(dtype) and dtype.itemsize < INT32.itemsize
 
 
 finfo: Callable[[DType], Any] = ml_dtypes.finfo  # NumPy's does not know bfloat16.

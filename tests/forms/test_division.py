@@ -24,7 +24,7 @@ def placeholders(*arrays):
     return [sg.input(name, array.shape, array.dtype) for name, array in zip("ab", arrays)]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int8", "int32", "int64"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int8", "int16", "int32", "int64"])
 def test_every_pair_of_awkward_values(dtype, backend):
     a, b = placeholders(*(arrays := pairs(dtype)))
     with np.errstate(all="ignore"):
@@ -34,7 +34,7 @@ def test_every_pair_of_awkward_values(dtype, backend):
         assert_array_equal(np.signbit(got[got == 0]), np.signbit(wanted[wanted == 0]))
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "int64"])
 def test_the_ends_of_the_integers_through_onnxruntime(dtype, tmp_path):
     a, b = placeholders(*(arrays := pairs(dtype)))
     assert_exports(tmp_path / "division.onnx", [a, b], [a // b, a % b], list(arrays))

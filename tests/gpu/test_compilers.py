@@ -26,7 +26,10 @@ def workload_source(name):
 def other_dtypes_source():
     """What no workload has: each dtype, and names that would break out of a comment."""
     index, outputs = sg.input("*/ #error", (40,), "int64"), []
-    xs = [sg.input(dtype, (40, 9000), dtype) for dtype in ("float16", "float64", "int32", "int64", "uint8", "bool")]
+    xs = [
+        sg.input(dtype, (40, 9000), dtype)
+        for dtype in ("float16", "float64", "int32", "int64", "int16", "uint8", "bool")
+    ]
     for x in xs[:2]:
         rows = F.embed_id(index, x)
         outputs += [F.tanh(x) ** x, F.cast(x, "int32"), F.cast(x, "float16"), sg.grad(rows, x, rows)]

@@ -3,6 +3,7 @@ import pytest
 from tests.library.test_accuracy import check_sort
 from tests.library.test_functions import check_together
 from tests.library.test_random import check_same_draws
+from tests.operators.test_int16_and_fills import check_answers, function_on
 
 
 def test_the_new_primitives(backend):
@@ -20,3 +21,8 @@ def test_sorting(backend, length, dtype, descending):
 
 def test_random_values(backend):
     check_same_draws(backend)
+
+
+def test_int16_fills_and_division(backend):
+    function = function_on(backend)
+    check_answers(lambda samples: [result.get() for result in function(samples)])

@@ -119,6 +119,13 @@ def integers(d):
 
 
 @case
+def filled(d):
+    x = d.input(d.shape())
+    shaped = [F.zeros(x.shape), F.ones((2, x.shape[0]), "int32"), F.full(x.shape, F.mean(x))]
+    return [*shaped, F.zeros_like(x, "bool"), x + F.ones_like(x), F.full_like(x, -2.5)]
+
+
+@case
 def reductions(d):
     x = d.tied((d.size(), *d.shape()[1:]))
     folds = [f(x, d.axes(x.ndim), keepdims=d.flag()) for f in (F.sum, F.mean, F.max, F.min)]

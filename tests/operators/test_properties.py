@@ -5,6 +5,7 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
+from staticgraph.functions import filled
 from tests.library.cases import TESTED
 from tests.operators import sequence_cases  # noqa: F401
 from tests.operators.cases import LINEAR, MAKERS, draw_case
@@ -21,6 +22,7 @@ def seeds(name):
 def test_no_operator_is_left_out():
     tested_apart = {"accuracy", "argmax", "cast", "dropout", "equal", "not_equal", "pow", "stop_gradient"}
     assert set(F.__all__) == set(MAKERS) | TESTED | tested_apart | {
+        *filled.__all__,
         "arange",
         "gru_sequence",
         "lstm_sequence",

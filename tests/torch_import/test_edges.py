@@ -9,7 +9,7 @@ from tests.torch_import.test_operator_samples import OPERATORS, REFUSED
 
 EDGES = torch.tensor([-200, -30, -2, -1, -0.5, -1e-8, 0, 1e-8, 0.5, 1, 2, 30, 200])
 WITHOUT_DERIVATIVE = {"floor_divide", "heaviside", "igamma", "igammac"}
-OTHER_DTYPES = {"cdouble", "cfloat", "chalf", "complex", "polar", "short"}
+OTHER_DTYPES = {"cdouble", "cfloat", "chalf", "complex", "polar"}
 ELEMENTWISE = [
     info
     for info in OPERATORS

@@ -225,7 +225,7 @@ def test_a_bad_label_changes_nothing():
         (lambda model, x, y: torch.linalg.svdvals(model(x)).sum(), "svd.*not supported"),
         (lambda model, x, y: (h := model(x)).register_hook(print) and h.sum(), "register_hook"),
         (lambda model, x, y: model(x).sum() * random.random(), "random numbers"),
-        (lambda model, x, y: model(x).short().sum() * model(x).sum(), "int16"),
+        (lambda model, x, y: model(x).to(torch.uint16).sum() * model(x).sum(), "uint16"),
     ],
 )
 def test_refusals_name_the_line_and_a_way_out(loss_fn, complaint, capsys):

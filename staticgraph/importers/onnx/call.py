@@ -12,7 +12,7 @@ from staticgraph.errors import FormatError, ShapeError
 from staticgraph.functions.checks import one_axis
 from staticgraph.importers.onnx.known import FREE_SIZE, Knowledge, NotKnown, Ratio
 from staticgraph.importers.onnx.structure import Body, Node
-from staticgraph.ir.dtypes import FLOAT64, INT32, Array, is_float
+from staticgraph.ir.dtypes import FLOAT64, INT32, Array, is_below_int32, is_float
 from staticgraph.ir.sizes import Dim, Size
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, widen
@@ -108,8 +108,8 @@ def counted(name: str, values: Sequence[T], count: int) -> Sequence[T]:
 
 
 def numeric(x: Tensor) -> Tensor:
-    """In a dtype that arithmetic takes: bool and 8-bit integers as int32."""
-    return cast(x, INT32) if x.dtype.itemsize == 1 else x
+    """In a dtype that arithmetic takes: bool and short integers as int32."""
+    return cast(x, INT32) if is_below_int32(x.dtype) else x
 
 
 def floating(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
  * Compile with --fmad=false: a contracted a*b - max(a*b) is not zero at the maximum. */
 typedef signed char sg_i8;
 typedef unsigned char sg_u8;
+typedef short sg_i16;
 typedef unsigned short sg_u16;
 typedef int sg_i32;
 typedef unsigned int sg_u32;

@@ -9,6 +9,7 @@
 #endif
 typedef SG_INTEGER(int8_t, __INT8_TYPE__) sg_i8;
 typedef SG_INTEGER(uint8_t, __UINT8_TYPE__) sg_u8;
+typedef SG_INTEGER(int16_t, __INT16_TYPE__) sg_i16;
 typedef SG_INTEGER(uint16_t, __UINT16_TYPE__) sg_u16;
 typedef SG_INTEGER(int32_t, __INT32_TYPE__) sg_i32;
 typedef SG_INTEGER(uint32_t, __UINT32_TYPE__) sg_u32;

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from staticgraph.errors import ArgumentError
-from staticgraph.ir.dtypes import FLOAT32, HALVES, INT32, DType, is_float
+from staticgraph.ir.dtypes import FLOAT32, HALVES, INT32, DType, is_below_int32, is_float
 from staticgraph.ir.sizes import Shape, Size
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast
@@ -52,7 +52,7 @@ def add_rows(rows: Mapping[str, Callable[..., Any]], wrap: Callable[..., Any] = 
 
 
 def working(dtype: DType) -> DType:
-    return FLOAT32 if dtype in HALVES else INT32 if dtype.itemsize == 1 else dtype
+    return FLOAT32 if dtype in HALVES else INT32 if is_below_int32(dtype) else dtype
 
 
 def in_dtype(value: Any, dtype: DType) -> Tensor:
