@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Literal
 
 from onnx import ModelProto
 
 from staticgraph.errors import ArgumentError, DTypeError
-from staticgraph.exporters.onnx_export.model import make_model
+from staticgraph.exporters.onnx_export.model import OWN_KEYS, make_model
 from staticgraph.exporters.onnx_export.storage import save
 from staticgraph.runtime.admission import Claim
 from staticgraph.runtime.function import Function
@@ -17,8 +18,28 @@ from staticgraph.runtime.int8_step import with_int8_state
 __all__ = ["export_onnx"]
 
 
+def _checked_metadata(metadata: object) -> dict[str, str]:
+    if not isinstance(metadata, Mapping):
+        raise DTypeError(f"export_onnx: got {type(metadata).__name__} as metadata, expected a dict of strings")
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            got = f"{key!r}: {type(value).__name__}"
+            raise DTypeError(f"export_onnx: got {got} in metadata, expected two strings; json.dumps makes one")
+        if key in OWN_KEYS:
+            raise ArgumentError(f"export_onnx: got {key!r} in metadata, which the export writes itself")
+        try:
+            (key + value).encode()
+        except UnicodeEncodeError:
+            raise ArgumentError(f"export_onnx: the metadata {key!r} has a surrogate, which UTF-8 cannot hold") from None
+    return dict(metadata)
+
+
 def export_onnx(
-    function: Function, path: str | os.PathLike[str], *, state: Literal["io", "frozen"] | None = None
+    function: Function,
+    path: str | os.PathLike[str],
+    *,
+    state: Literal["io", "frozen"] | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> ModelProto:
     """Write ``function`` with its present weights to ``path``, in opset 18, and return the model.
 
@@ -46,6 +67,8 @@ def export_onnx(
     Args:
         state: What becomes of updates. ``"frozen"`` drops them. With ``"io"`` each updated state ``s`` is an
             initializer that is also an input, and has the output ``s.next``: feeding those back trains.
+        metadata: Strings by name, such as the classes or a licence, for the model's ``metadata_props``. onnxruntime
+            returns them in ``session.get_modelmeta().custom_metadata_map``.
     """
     if not isinstance(function, Function):
         raise DTypeError(f"export_onnx: got {type(function).__name__}, expected a function from sg.compile")
@@ -53,6 +76,7 @@ def export_onnx(
         raise DTypeError(f"export_onnx: got {type(path).__name__} as the path, expected a file name")
     if state not in (None, "io", "frozen"):
         raise ArgumentError(f"export_onnx: got state={state!r}, expected 'io', 'frozen' or None")
+    notes = _checked_metadata({} if metadata is None else metadata)
     step = with_int8_state(function.step) if function.options.precision == "int8" else function.step
     if step.updates and state is None:
         updated = [name for name, variable in step.state.items() if variable in step.updates]
@@ -66,6 +90,8 @@ def export_onnx(
 
     def write() -> ModelProto:
         model, arrays = make_model(step, carried)
+        for key, value in notes.items():
+            model.metadata_props.add(key=key, value=value)
         save(model, arrays, os.fsdecode(path))
         return model
 

@@ -33,6 +33,7 @@ from staticgraph.runtime.step import Step
 from staticgraph.version import VERSION
 
 OPSET, IR_VERSION = 18, 8
+ROLES_KEY, CHECKSUM_KEY = OWN_KEYS = "staticgraph.roles", "staticgraph.nodes_crc32"  # Of the metadata.
 FAMILIES = (convolution, elementwise, loops, movement, patches, pooling, products, recurrent, reductions)
 RULES = Table[Rule]("the ONNX exporter", {op: rule for family in FAMILIES for op, rule in family.RULES.items()})
 
@@ -83,10 +84,10 @@ def make_model(step: Step, carried: Collection[Variable]) -> tuple[ModelProto, d
         for variable, node in state.items()
         if node in needed and variable.doubt is None
     }
-    model.metadata_props.add(key="staticgraph.roles", value=json.dumps(roles))  # ONNX itself has no word for them.
+    model.metadata_props.add(key=ROLES_KEY, value=json.dumps(roles))  # ONNX itself has no word for them.
     # The notes of guards hold only for these very nodes, which another tool may rewrite.
     checksum = zlib.crc32(b"".join(node.SerializeToString() for node in proto.node))
-    model.metadata_props.add(key="staticgraph.nodes_crc32", value=str(checksum))
+    model.metadata_props.add(key=CHECKSUM_KEY, value=str(checksum))
     return model, {named[node]: node.array for node in initializers if node.array is not None}
 
 

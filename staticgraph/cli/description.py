@@ -46,9 +46,10 @@ def value_range(data: Dataset) -> tuple[float, float]:
     return low, high if high > low else low + 1
 
 
-def describe(model: onnx.ModelProto, description: Description, shape: tuple[int, ...], scaling: str) -> None:
+def as_metadata(description: Description, shape: tuple[int, ...], scaling: str) -> dict[str, str]:
+    metadata = {}
     if description.class_names is not None:
-        model.metadata_props.add(key=CLASSES_KEY, value=json.dumps(description.class_names, ensure_ascii=False))
+        metadata[CLASSES_KEY] = json.dumps(description.class_names, ensure_ascii=False)
     preprocessing = {
         "version": VERSION,
         **dict(zip(AXES, shape, strict=True)),
@@ -58,7 +59,7 @@ def describe(model: onnx.ModelProto, description: Description, shape: tuple[int,
         "scaling_in_graph": scaling,
         "scores": "probabilities" if description.gives_probabilities else "logits",
     }
-    model.metadata_props.add(key=PREPROCESSING_KEY, value=json.dumps(preprocessing))
+    return metadata | {PREPROCESSING_KEY: json.dumps(preprocessing)}
 
 
 def as_macros(description: Description | None, shape: tuple[Any, ...]) -> dict[str, Any]:

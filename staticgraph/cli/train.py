@@ -59,7 +59,7 @@ from typing import Any
 
 import staticgraph as sg
 from staticgraph import ArgumentError, FormatError, distributed
-from staticgraph.cli.description import Description, describe, value_range
+from staticgraph.cli.description import Description, as_metadata, value_range
 from staticgraph.cli.folder import MODEL, REPORT, STATE, RunFolder, base_of, is_among, models_in
 from staticgraph.cli.imported import Imported
 from staticgraph.cli.last_layer import WithNewLayer
@@ -230,10 +230,8 @@ def _note(trainer: Trainer) -> str:
 
 def _export(trainer: Trainer, path: Path) -> None:
     data, classifier = trainer.data, trainer.classifier
-    model = sg.export_onnx(trainer.model, path)
     description = Description(data.class_names, *value_range(data), classifier.gives_probabilities)
-    describe(model, description, data.x_train.shape[1:], classifier.scaling)
-    replace_file(path, model.SerializeToString())
+    sg.export_onnx(trainer.model, path, metadata=as_metadata(description, data.x_train.shape[1:], classifier.scaling))
 
 
 def _finish(trainer: Trainer, folder: RunFolder, profile: sg.Profile, title: str, note: str) -> dict[str, Any]:

@@ -174,3 +174,17 @@ def test_a_deep_graph_needs_no_deep_stack(tmp_path):
     for _ in range(1500):
         y = F.sin(y)
     assert len(sg.export_onnx(compiled([x], y), tmp_path / "m.onnx").graph.node) == 1500
+
+
+def test_metadata_reaches_the_runtime(tmp_path):
+    x, notes = sg.input("x", (2,)), {"classes": '["größer", "猫"]', "": "\0"}
+    sg.export_onnx(sg.compile([x], -x, backend="numpy"), tmp_path / "m.onnx", metadata=notes)
+    assert notes.items() <= session(tmp_path / "m.onnx").get_modelmeta().custom_metadata_map.items()
+
+
+@pytest.mark.parametrize("metadata", [["a"], {"epoch": 3}, {3: "a"}, {"staticgraph.roles": "{}"}, {"a": "\ud800"}])
+def test_bad_metadata_is_refused_before_anything_is_written(tmp_path, metadata):
+    x = sg.input("x", (2,))
+    with pytest.raises(sg.Error, match="metadata"):
+        sg.export_onnx(sg.compile([x], -x, backend="numpy"), tmp_path / "m.onnx", metadata=metadata)
+    assert not list(tmp_path.iterdir())
