@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph import checkpoint
+from staticgraph import checkpoint, progress
 from staticgraph.backends import backend_module, choose_backend
 from staticgraph.backends.numpy.interpreter import Interpreter
 from staticgraph.backends.options import CompileOptions
@@ -197,10 +197,11 @@ class Function:
         if entry is None:
             sizes = bind_sizes(inputs, arrays)
             self._check_batch(sizes)
-            entry = self._plans.entry(tuple(map(sizes.__getitem__, self.step.size_names)))
-            if entry.plan.code is None:  # What cannot fit is refused before any time goes into its code.
-                self._claim.run(self._make_room, entry, entry.room)
-            entry = self._compiled(entry.key)
+            with progress.stage("planning"):
+                entry = self._plans.entry(tuple(map(sizes.__getitem__, self.step.size_names)))
+                if entry.plan.code is None:  # What cannot fit is refused before any time goes into its code.
+                    self._claim.run(self._make_room, entry, entry.room)
+                entry = self._compiled(entry.key)
             entry.arguments = key
             self._plans.by_arguments[key] = entry
         return entry, arrays
@@ -221,6 +222,7 @@ class Function:
             return self._compiled(sizes, self._plans.on_numpy)
         return entry
 
+    @progress.stage("generating code")
     def _compile(self, entry: Entry) -> None:
         compiler = entry.backend.compiler
         if not self._interprets(entry.backend):
@@ -299,6 +301,7 @@ class Function:
         """
         return self._plans.entry(check_sizes(self.step.size_names, sizes)).report
 
+    @progress.stage("planning")
     def prepare(self, /, **ranges: int | tuple[int, int]) -> Plan:
         """Plan, compile and reserve the memory for all sizes in these ranges, so that no later call waits for that.
 

@@ -11,14 +11,13 @@ import contextlib
 import ctypes
 import functools
 import os
-import sys
 import tempfile
-import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from staticgraph import progress
 from staticgraph.backends.native import host
 from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.source import compose
@@ -30,7 +29,6 @@ from staticgraph.files.cache import DiskCache, digest
 
 LEAST_BUNDLE = 6  # Starting a compiler costs as much as a few small functions.
 MOST_BUNDLE = 48
-NOTICE_SECONDS = 4
 KEPT_LIBRARIES = 128  # Beyond those that loaded programs use.
 COMPILES_PER_TRIM = 20
 
@@ -112,17 +110,19 @@ def _build(bundle: Sequence[Unit], toolchain: Toolchain, folder: Path, cache: Di
 def _compile(units: Sequence[Unit], toolchain: Toolchain, cache: DiskCache) -> dict[Unit, Library]:
     global _compiles
     bundles = _bundles(units)
-    message = f"staticgraph: compiling {len(units)} C functions; later runs will find them in the cache"
-    notice = threading.Timer(NOTICE_SECONDS, print, [message], {"file": sys.stderr})
-    if sys.stderr is not None and sys.stderr.isatty():
-        notice.start()
+    libraries = []
     try:
-        with _temporary_folder() as folder, ThreadPoolExecutor(usable_cores()) as pool:
-            libraries = list(pool.map(lambda bundle: _build(bundle, toolchain, Path(folder), cache), bundles))
+        with (
+            progress.stage("compiling C, which later runs find cached", len(units)) as stage,
+            _temporary_folder() as folder,
+            ThreadPoolExecutor(usable_cores()) as pool,
+        ):
+            built = pool.map(lambda bundle: _build(bundle, toolchain, Path(folder), cache), bundles)
+            for bundle, library in zip(bundles, built, strict=True):
+                libraries.append(library)
+                stage.done += len(bundle)
     except OSError as error:
         raise BackendError(f"compiled code cannot be written or loaded: {error}") from None
-    finally:
-        notice.cancel()
     if _compiles % COMPILES_PER_TRIM == 0 or "STATICGRAPH_CACHE_LIMIT" in os.environ:
         cache.trim()
     _compiles += 1
