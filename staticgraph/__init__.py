@@ -8,6 +8,8 @@ if not _os.path.isdir(_os.path.join(__path__[0], "passes")):  # A source tree wi
     __path__.append(_os.path.dirname(__path__[0]))
 
 from staticgraph import data, functions, nn, optim, version
+from staticgraph import hints as _hints
+from staticgraph import spellings as _spellings
 from staticgraph.checkpoint import Checkpoint
 from staticgraph.checkpoint import read as read_checkpoint
 from staticgraph.errors import (
@@ -59,7 +61,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
-            raise AttributeError(f"module 'staticgraph' has no attribute {name!r}")
+            _hints.missing(__name__, _spellings.PACKAGE)(name)
         return getattr(_importlib.import_module(f"staticgraph.{_LAZY[name]}"), name)
 
 

@@ -4,6 +4,8 @@
 class Error(Exception):
     """The base of all errors that staticgraph raises. Each of its subclasses is also one of Python's own errors."""
 
+    layer: str | None = None  # The path in the model of the layer whose call raised it.
+
 
 class ArgumentError(Error, ValueError):
     """A bad value that is neither a shape nor a dtype."""

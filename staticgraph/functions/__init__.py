@@ -35,6 +35,7 @@ adds overlaps in row-major order of the offsets, so it gives the same bits on ev
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from staticgraph import hints as _hints
 from staticgraph import spellings as _spellings
 from staticgraph.functions.activation import *
 from staticgraph.functions.alignment import *
@@ -71,4 +72,5 @@ from staticgraph.functions.strided import *
 
 if not _TYPE_CHECKING:  # Each file lists its own names, which type checkers follow by themselves.
     __all__ = sorted(name for name, value in vars().items() if callable(value) and not name.startswith("_"))
-    __getattr__ = _spellings.missing(__name__, _spellings.FUNCTIONS)
+    __getattr__ = _hints.missing(__name__, _spellings.FUNCTIONS)
+    _hints.add_keyword_hints(__name__)

@@ -79,7 +79,8 @@ def transpose(x: Operand, axes: Iterable[int] | None = None) -> Tensor:
     given = range(x.ndim - 1, -1, -1) if axes is None else listed(axes)
     order = [one_axis("transpose", axis, x.ndim) for axis in given]
     if sorted(order) != list(range(x.ndim)):
-        raise ShapeError(f"transpose: got axes {axes} for shape {x.shape}, expected each axis once")
+        hint = "; F.swapaxes exchanges two" if len(order) == 2 < x.ndim else ""
+        raise ShapeError(f"transpose: got axes {axes} for shape {x.shape}, expected each axis once{hint}")
     cells = cells_of(x)
     if order == sorted(order):
         return Reshape(x.shape, seen_as=cells)(x)

@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
+from staticgraph.errors import Error
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # In a source tree, passes/ and exporters/ lie beside the package.
 _OWN_FOLDERS = (
@@ -64,6 +66,21 @@ def current_origin() -> Origin:
 
 def warn_user(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=_users_frame()[1])
+
+
+@contextmanager
+def inside(layer: Layer) -> Iterator[None]:
+    """Nodes that are built in the block belong to ``layer``, and an error names the innermost one that it left."""
+    token = current_layer.set(layer)
+    try:
+        yield
+    except Error as error:
+        if layer.path and error.layer is None and len(error.args) == 1:
+            error.layer = layer.path
+            error.args = (f"{error} (in layer {layer.path})",)
+        raise
+    finally:
+        current_layer.reset(token)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias, cast
 
 import numpy as np
 
+from staticgraph import hints, spellings
 from staticgraph.errors import DTypeError, ShapeError
 from staticgraph.ir.dtypes import BOOL, Array, DType, is_float
 from staticgraph.ir.extents import Extent
@@ -248,9 +249,11 @@ def _reduction(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
         return _meaning(name)(self, axis, keepdims=keepdims)
 
-    return method
+    method.__name__ = name
+    return hints.with_keyword_hints(method)
 
 
+@hints.missing_members(spellings.TENSOR_MEMBERS)
 class Tensor:
     """A symbolic array: one node of the graph. It is immutable, and hashed by identity.
 

@@ -11,6 +11,7 @@ the first, or in ``LocalConvolution2D`` of 1 over one window's inputs.
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from staticgraph import hints as _hints
 from staticgraph import spellings as _spellings
 from staticgraph.nn import initializers
 from staticgraph.nn.attention import KeyValueCache, MultiHeadAttention, TransformerBlock
@@ -41,7 +42,7 @@ from staticgraph.nn.normalization import (
 from staticgraph.nn.recurrent import GRU, LSTM, RNN
 
 if not _TYPE_CHECKING:
-    __getattr__ = _spellings.missing(__name__, _spellings.LAYERS)
+    __getattr__ = _hints.missing(__name__, _spellings.LAYERS)
 
 __all__ = [
     "GRU",
@@ -81,3 +82,5 @@ __all__ = [
     "find_last_layer",
     "initializers",
 ]
+
+_hints.add_keyword_hints(__name__)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
+from staticgraph import hints, spellings
 from staticgraph.errors import ArgumentError, DTypeError
 from staticgraph.files.writing import PathLike
 from staticgraph.ir.dtypes import Array, as_array
-from staticgraph.ir.origin import NO_LAYER, Layer, current_layer
+from staticgraph.ir.origin import NO_LAYER, Layer, current_layer, inside
 from staticgraph.nn.chainer_files import SavedAs
+from staticgraph.nn.loadable import joined
 from staticgraph.nn.loading import load_arrays, load_file
+from staticgraph.nn.summary import summary
 from staticgraph.runtime.state import Variable, read_variables, save_variables
 
 _training: ContextVar[bool] = ContextVar("training", default=False)
@@ -32,10 +35,12 @@ def matches(path: str, pattern: str) -> bool:
     return path == pattern or fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")
 
 
+@hints.missing_members(spellings.MODULE_MEMBERS)
 class Module:
     """Subclasses keep layers, parameters and state as attributes (lists and dicts too), and write ``forward``.
 
-    ``forward`` may take a ``train`` argument, or read ``self.training``.
+    ``forward`` may take a ``train`` argument, or read ``self.training``. ``print(model)`` lists the layers, the shapes
+    of their weights and the numbers of parameters. An error in a layer's call names the layer by its path.
     """
 
     _chainer_only: tuple[str, ...] = ()  # Arrays that Chainer saves with this layer, and that we have no use for.
@@ -68,35 +73,44 @@ class Module:
         outer = current_layer.get()
         paths = {id(module): path for path, module in self.named_modules()} if outer is NO_LAYER else _paths.get({})
         layer = Layer(paths.get(id(self), outer.path), self if outer is NO_LAYER else outer.root)
-        tokens = current_layer.set(layer), _paths.set(paths), _training.set(self.training if train is None else train)
+        tokens = _paths.set(paths), _training.set(self.training if train is None else train)
         try:
             if _takes_train(type(self).forward):
                 kwargs["train"] = self.training
-            return self.forward(*args, **kwargs)
+            with inside(layer):
+                return self.forward(*args, **kwargs)
         finally:
-            current_layer.reset(tokens[0])
-            _paths.reset(tokens[1])
-            _training.reset(tokens[2])
+            _paths.reset(tokens[0])
+            _training.reset(tokens[1])
+
+    def __repr__(self) -> str:
+        """A table of the layers, the shapes of their weights, and the numbers of parameters."""
+        return summary(self._contents())
 
     def members(self) -> Mapping[str, Any]:
         """What this module holds, by the name that it has in a path."""
         return vars(self)
 
-    def _walk(self) -> Iterator[tuple[str, Module | Variable]]:
-        """Every module and variable once, by its first path."""
+    def _contents(self) -> Iterator[tuple[str, Any]]:
+        """The modules, variables and functions by their paths. What is shared recurs, but without its own members."""
         seen: set[int] = set()
         pending: list[tuple[str, Any]] = [("", self)]
         while pending:
             path, item = pending.pop()
-            if id(item) in seen or not isinstance(item, Module | Variable | list | tuple | dict):
-                continue
-            seen.add(id(item))
-            if isinstance(item, Module) or (isinstance(item, Variable) and item.saved):
+            if callable(item) or (isinstance(item, Variable) and item.saved):
                 yield path, item
-            if not isinstance(item, Variable):
+            if id(item) not in seen and isinstance(item, Module | list | tuple | dict):
+                seen.add(id(item))
                 holder = item.members() if isinstance(item, Module) else item
                 children = holder.items() if isinstance(holder, Mapping) else enumerate(holder)
-                pending += reversed([(f"{path}.{key}" if path else str(key), child) for key, child in children])
+                pending += reversed([(joined(path, str(key)), child) for key, child in children])
+
+    def _walk(self) -> Iterable[tuple[str, Any]]:
+        """Each of the contents once, by its first path."""
+        first: dict[int, tuple[str, Any]] = {}
+        for path, item in self._contents():
+            first.setdefault(id(item), (path, item))
+        return first.values()
 
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module and all modules inside it, each by its path."""
@@ -248,9 +262,6 @@ class Sequential(Module):
         outer = current_layer.get()
         result: Any = values[0] if len(values) == 1 else values
         for place, layer in enumerate(self.layers):
-            token = current_layer.set(outer._replace(path=f"{outer.path}.{place}" if outer.path else str(place)))
-            try:
+            with inside(outer._replace(path=joined(outer.path, str(place)))):
                 result = layer(*result) if isinstance(result, tuple) else layer(result)
-            finally:
-                current_layer.reset(token)
         return result

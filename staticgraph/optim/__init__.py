@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from staticgraph import hints as _hints
 from staticgraph import spellings as _spellings
 from staticgraph.optim import schedules
 from staticgraph.optim.averaging import MovingAverage
@@ -10,7 +11,7 @@ from staticgraph.optim.gradients import clip_by_global_norm
 from staticgraph.optim.rules import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, AMSGrad, NAdam, RAdam, RMSprop
 
 if not _TYPE_CHECKING:
-    __getattr__ = _spellings.missing(__name__, _spellings.OPTIMIZERS)
+    __getattr__ = _hints.missing(__name__, _spellings.OPTIMIZERS)
 
 __all__ = [
     "SGD",
@@ -28,3 +29,5 @@ __all__ = [
     "clip_by_global_norm",
     "schedules",
 ]
+
+_hints.add_keyword_hints(__name__)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from staticgraph import hints, spellings
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.functions.checks import floats, whole, within
 from staticgraph.ir.dtypes import FLOAT32, HALVES, INT64, DType, is_float
@@ -68,6 +69,7 @@ class Group(Mapping[str, Any]):
         return 1 + len(self._options)
 
 
+@hints.missing_members(spellings.OPTIMIZER_MEMBERS)
 class Optimizer:
     """The base of all optimizers. A subclass writes ``step``, which gives one parameter's next value.
 

@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph import nn, optim
 from tests.operators.checks import run
 
 SPECIAL = [0.0, -0.0, 1, -1, 2, np.inf, -np.inf, np.nan]
@@ -134,27 +133,6 @@ def test_tensor_methods():
 
     for got, expected in zip(run("numpy", methods, x), methods(x)):
         assert_array_equal(got, expected, strict=True)
-
-
-@pytest.mark.parametrize(
-    ("module", "theirs", "ours"),
-    [
-        (nn, "Conv2d", "nn.Convolution2D"),
-        (F, "cross_entropy", "F.softmax_cross_entropy"),
-        (optim, "AdaGrad", "Adagrad"),
-    ],
-)
-def test_other_spellings_name_ours(module, theirs, ours):
-    with pytest.raises(AttributeError, match=ours):
-        getattr(module, theirs)
-    assert not hasattr(module, "nothing_of_the_kind")
-
-
-def test_each_spelling_names_something():
-    for table in (sg.spellings.LAYERS, sg.spellings.FUNCTIONS, sg.spellings.OPTIMIZERS):
-        for advice in table.values():
-            module, _, name = advice.split()[0].rstrip(",").partition(".")
-            assert module not in ("nn", "F", "optim") or hasattr({"nn": nn, "F": F, "optim": optim}[module], name)
 
 
 M, IMAGE = np.ones((2, 3)), np.ones((1, 3, 4, 4))

@@ -71,6 +71,9 @@ class ImportedModel(Module):
         count = sum(variable.trainable and not variable.frozen for _, variable in self.named_variables())
         return f"<ImportedModel({inputs}) -> {', '.join(self._body.outputs)}: {count} parameters>"
 
+    def __str__(self) -> str:
+        return f"{self!r}\n{super().__repr__()}"
+
 
 def _fitted(value: Any, declared: Tensor) -> Tensor:
     """Sizes are left to the operators, since a model saved for one image size often works for another."""
