@@ -14,7 +14,8 @@ from PIL import Image
 from staticgraph.cli.arrays import Array
 from staticgraph.cli.description import value_range
 from staticgraph.data import Dataset
-from staticgraph.files.text import escaped, html_table, shortened
+from staticgraph.files.markup import escaped, html_table
+from staticgraph.files.text import shortened
 
 MOST_CLASSES_LISTED, MOST_MISTAKES_SHOWN = 200, 24
 THUMBNAIL_SIDE = 120
@@ -42,6 +43,23 @@ def worst_class(data: Dataset, verdict: Verdict) -> tuple[str | int, int, int]:
     right = np.bincount(data.y_test[data.y_test == verdict.guesses], minlength=len(totals))
     label = int(min(np.flatnonzero(totals), key=lambda label: right[label] / totals[label]))
     return label if data.class_names is None else data.class_names[label], int(right[label]), int(totals[label])
+
+
+def most_confused(labels: Array, guesses: Array, names: Sequence[str]) -> str:
+    """A sentence on the two classes that are most often taken for each other, in either direction."""
+    wrong = labels != guesses
+    if not wrong.any():
+        return "No class is taken for another."
+    pairs, counts = np.unique(np.sort([labels[wrong], guesses[wrong]], axis=0), axis=1, return_counts=True)
+    one, other = pairs[:, counts.argmax()]
+    there, back = (np.count_nonzero((labels == a) & (guesses == b)) for a, b in ((one, other), (other, one)))
+    if back > there:
+        one, other, there, back = other, one, back, there
+    first, second = (f"<b><bdi>{escaped(shortened(names[label], 60))}</bdi></b>" for label in (one, other))
+    return (
+        f"The most confused pair is {first} and {second}: {there:,} of the first taken for the second, "
+        f"and {back:,} the other way."
+    )
 
 
 def by_class(labels: Array, guesses: Array, names: Sequence[str]) -> str:

@@ -14,8 +14,11 @@ import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import ArgumentError, optim
 from staticgraph.cli.imported import bound_sizes, import_model, keep_tables, naming
-from staticgraph.cli.report import page
-from staticgraph.files.text import write_text
+from staticgraph.files.markup import escaped, html_page
+from staticgraph.files.writing import replace_file
+
+TRAINING = "The step is forward, backward and Adam's update, with the mean square of the outputs as its loss."
+INFERENCE = "This is inference. With --train it plans a training step."
 
 
 def _check_page(path: Path, model: Path) -> None:
@@ -46,7 +49,8 @@ def run(args: argparse.Namespace) -> int:
         else:
             function = sg.compile(model.inputs, outputs, backend=args.backend, precision=args.precision)
         plan = function.plan(**bound_sizes(function, args.size))
+    note = TRAINING if args.train else INFERENCE
     if args.html is not None:
-        write_text(args.html, page(f"Plan of {args.model.name}", plan.to_html()), "plan")
-    print(plan)
+        replace_file(args.html, html_page(f"Plan of {args.model.name}", f"<p>{escaped(note)}</p>\n{plan.to_html()}"))
+    print(f"{plan}\n{note}")
     return 0

@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 from staticgraph import Profile
 from staticgraph.cli import mistakes
-from staticgraph.cli.charts import confusion, curves
+from staticgraph.cli.charts import CURVES_WIDTH, confusion, curves
 from staticgraph.cli.record import Record
 from staticgraph.data import Dataset
-from staticgraph.files.text import FAINT, FONT, INK, escaped, format_shape, html_table, shortened
+from staticgraph.files.markup import FAINT, PHONE, TABLET, at_each_width, escaped, html_page, html_table
+from staticgraph.files.text import format_shape, shortened
 
 SLOWEST_SHOWN = 12
 STYLE = f"""
-body {{ font: 15px/1.45 {FONT}; color: {INK}; background: #fff; max-width: 1100px; margin: 28px auto; padding: 0 16px }}
-h1 {{ font-size: 24px; overflow-wrap: anywhere }}
 h2 {{ font-size: 18px; margin: 32px 0 8px; padding-top: 14px; border-top: 1px solid #e4e7eb }}
 p, dt, .faint {{ color: {FAINT}; font-size: 13px; overflow-wrap: anywhere }}
-figure .faint {{ font-size: 11px }}
+figure .faint {{ font-size: 12px }}
 dl {{ display: flex; flex-wrap: wrap; gap: 10px }}
 dl div {{ background: #f5f7fa; border-radius: 6px; padding: 10px 16px }}
 dd {{ margin: 0; font-size: 22px; font-weight: 600 }}
-section {{ overflow-x: auto }}
-tr:nth-child(even) {{ background: #f5f7fa }}{mistakes.STYLE}"""
-
-
-def page(title: str, body: str) -> str:
-    return (
-        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{escaped(title)}</title><style>{STYLE}</style></head>\n"
-        f"<body><h1>{escaped(title)}</h1>\n{body}\n</body></html>\n"
-    )
+.curves {{ display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, {CURVES_WIDTH}px), 1fr));
+  gap: 12px }}{mistakes.STYLE}"""
 
 
 def _learning(record: Record) -> str:
@@ -41,17 +32,19 @@ def _learning(record: Record) -> str:
     for column, title in enumerate(("Loss", "Accuracy")):
         train = [((last - count / 2) / steps, sums[column] / count) for last, count, *sums in record.training]
         test = [(epoch + 1.0, row[column]) for epoch, row in enumerate(scored)]
-        pictures.append(curves(title, train, test, name, record.best_epoch, percent=title == "Accuracy"))
-    return "\n".join(pictures)
+        draw = functools.partial(curves, title, train, test, name, record.best_epoch, percent=title == "Accuracy")
+        pictures.append(at_each_width(draw, (PHONE, CURVES_WIDTH)))
+    return '<div class="curves">' + "\n".join(pictures) + "</div>"
 
 
 def _slowest(profile: Profile) -> str:
-    rows = [("phase", "kernel", "shape", "layer", "ms", "share", "GFLOP/s")]
+    rows = [("ms", "share", "phase", "kernel", "layer", "shape", "GFLOP/s")]
     each_step = [kernel for kernel in profile.kernels if kernel.phase != "setup"]
     for k in sorted(each_step, key=lambda kernel: -kernel.seconds)[:SLOWEST_SHOWN]:
-        figures = f"{k.seconds * 1e3:.3f}", f"{k.seconds / profile.total_seconds:.1%}", f"{k.gflops:.1f}"
-        rows.append((k.phase, k.name, format_shape(k.shape), shortened(", ".join(k.layers), 50), *figures))
-    return html_table(rows, (4, 5, 6))
+        figures = f"{k.seconds * 1e3:.3f}", f"{k.seconds / profile.total_seconds:.1%}"
+        layers = shortened(", ".join(k.layers), 50)
+        rows.append((*figures, k.phase, k.name, layers, format_shape(k.shape), f"{k.gflops:.1f}"))
+    return html_table(rows, (0, 1, 6))
 
 
 def report(
@@ -62,7 +55,7 @@ def report(
     data: Dataset,
     verdict: mistakes.Verdict,
     profile: Profile,
-) -> str:
+) -> bytes:
     cards = "".join(f"<div><dt>{escaped(name)}</dt><dd>{escaped(text)}</dd></div>" for name, text in figures.items())
     timed = f"One step has {len(profile.kernels)} kernels. Timed singly they take {profile.total_seconds * 1e3:.2f} ms."
     labels, guesses = data.y_test, verdict.guesses
@@ -73,15 +66,23 @@ def report(
     )
     sections = [
         ("Loss and accuracy", "The learning rate rises and falls in each epoch.", _learning(record)),
-        ("Confusion matrix", f"The {len(labels):,} test images, after {when}.", confusion(labels, guesses, names)),
+        (
+            "Confusion matrix",
+            f"The {len(labels):,} test images, after {when}. {mistakes.most_confused(labels, guesses, names)}",
+            at_each_width(functools.partial(confusion, labels, guesses, names), (PHONE, TABLET)),
+        ),
         ("Accuracy of each class", "On the test set, worst first.", mistakes.by_class(labels, guesses, names)),
         (
             "Most confident mistakes",
             "As the model saw them. Wrong labels often show here.",
             mistakes.most_confident(data, verdict, names),
         ),
-        ("Memory plan", "Of one training step, as fixed before the first one ran.", profile.plan.memory_svg()),
+        (
+            "Memory plan",
+            "Of one training step, as fixed before the first one ran.",
+            at_each_width(profile.plan.memory_svg),
+        ),
         ("Slowest kernels", timed, _slowest(profile)),
     ]
     body = (f"<section><h2>{heading}</h2><p>{text}</p>\n{content}</section>" for heading, text, content in sections)
-    return page(title, "\n".join([f"<p>{escaped(note)}</p><dl>{cards}</dl>", *body]))
+    return html_page(title, "\n".join([f"<p>{escaped(note)}</p><dl>{cards}</dl>", *body]), STYLE)

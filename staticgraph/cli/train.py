@@ -261,8 +261,8 @@ def _finish(trainer: Trainer, folder: RunFolder, profile: sg.Profile, title: str
     }
     with folder.writing() as staging:
         _export(trainer, staging / MODEL)
-        text = report(title, note, figures, record, trainer.data, verdict, profile)
-        replace_file(staging / REPORT, text.encode())
+        page = report(title, note, figures, record, trainer.data, verdict, profile)
+        replace_file(staging / REPORT, page)
     _say(f"worst class: {worst}, with {right:,} of {total:,} test images right")
     return results
 

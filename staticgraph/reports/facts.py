@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cached_property
 
+from staticgraph.backends.storage import Stored
 from staticgraph.ir.program import Program
-from staticgraph.passes.planning.memory import live_bytes
+from staticgraph.passes.planning.memory import blocks_of, live_bytes, live_profile
 from staticgraph.reports.kernels import KernelInfo, describe
 
 
@@ -21,6 +22,21 @@ class PlanFacts:
     @cached_property
     def live_bytes(self) -> int:
         return live_bytes(self.program)
+
+    @cached_property
+    def live_profile(self) -> list[int]:
+        """The bytes of the arena that are in use during each kernel."""
+        profile = live_profile(blocks_of(self.program))
+        return profile + [0] * (len(self.kernels) - len(profile))
+
+    @property
+    def fullest_kernel(self) -> int:
+        return self.live_profile.index(max(self.live_profile))
+
+    @property
+    def trains(self) -> bool:
+        """Whether a call updates parameters."""
+        return any(isinstance(variable, Stored) and variable.trainable for variable in self.program.updates)
 
     @cached_property
     def kernels(self) -> list[KernelInfo]:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from staticgraph.files.text import escaped, format_bytes, format_shape, shortened, svg_box, svg_document, svg_text
+from staticgraph.files.markup import BOLD, DESKTOP, GREY, TABLET, Heading, escaped, svg_box, svg_document, svg_text
+from staticgraph.files.text import format_bytes, format_shape, shortened
 from staticgraph.ir.program import Program, sources
 from staticgraph.ir.tensor import Tensor
 from staticgraph.reports.facts import PlanFacts
 from staticgraph.reports.kernels import PHASE_COLOURS, KernelInfo
-from staticgraph.reports.memory_picture import GREY, LEFT, WIDTH, legend
 
-TOP, ROW = 130, 20
-BOX, BOX_WIDTH = 230, 350
-COLUMNS = {"shape": 592, "MFLOP": 775, "layer": 790, "source": 960}
+ROW, MARGIN, LETTER = 20, 4, 6.2  # The last is the width of a character of a row.
+COLUMNS = {"shape": 12, "MFLOP": 195, "layer": 210, "source": 380}  # From the right edge of the boxes.
 MOST_ROWS = 2000
 SMALLEST_SHARE = 200  # Arcs of values below this share of the largest would only hide the others.
 
@@ -31,62 +30,80 @@ def _edges(program: Program, rows: int) -> dict[tuple[int, int], int]:
     return edges
 
 
-def _arcs(plan: PlanFacts, rows: int) -> Iterator[str]:
-    edges = _edges(plan.program, rows)
-    largest = max(edges.values(), default=1)
-    for (first, last), nbytes in edges.items():
-        if nbytes * SMALLEST_SHARE < largest and last - first > 8:
-            continue
-        top, bottom = TOP + (first + 0.65) * ROW, TOP + (last + 0.35) * ROW
-        reach = 4 + (BOX - 20) * math.sqrt((last - first) / max(rows, 40))
-        bend = min(reach, (bottom - top) / 2)
-        path = f"M{BOX} {top:.0f}q{-reach:.0f} 0 {-reach:.0f} {bend:.0f}V{bottom - bend:.0f}"
-        colour, width = PHASE_COLOURS[plan.kernels[first].phase], 0.6 + 2.4 * math.sqrt(nbytes / largest)
-        tip = escaped(f"{format_bytes(nbytes)} from kernel {first} to kernel {last}")
-        yield (
-            f'<path d="{path}Q{BOX - reach:.0f} {bottom:.0f} {BOX} {bottom:.0f}" fill="none" stroke="{colour}" '
-            f'stroke-width="{width:.1f}"><title>{tip}</title></path>'
-        )
+class GraphPicture:
+    """A narrow one leaves out the columns that the table has too."""
 
+    def __init__(self, plan: PlanFacts, width: int) -> None:
+        self.plan, self.width = plan, width
+        self.shown = plan.kernels[:MOST_ROWS]
+        self.left = width // 5  # Of the boxes. The arcs lie before it.
+        self.right = min(self.left + 350, width - MARGIN)
+        names = list(COLUMNS)[: 4 if width >= DESKTOP else 2 if width >= TABLET else 0]
+        self.columns = {name: self.right + COLUMNS[name] for name in names}
+        self.heading = self._heading()
+        self.top = self.heading.bottom + 28
+        self.height = round(self.top + ROW * (len(self.shown) + 2))
 
-def _row(index: int, kernel: KernelInfo) -> Iterator[str]:
-    y = TOP + index * ROW
-    tip = [f"{kernel.phase}: {', '.join(kernel.ops)}", *(f"layer {layer}" for layer in kernel.layers), *kernel.sources]
-    tip += [f"each step: {inner.name}" for inner in kernel.body if inner.phase != "setup"]
-    yield svg_box(BOX, y + 1, BOX_WIDTH, ROW - 2, PHASE_COLOURS[kernel.phase], tip)
-    yield svg_text(BOX + 32, y + 14, str(index), 11, "end", "pointer-events:none")
-    yield svg_text(BOX + 40, y + 14, shortened(kernel.name, 50), 11, style="pointer-events:none")
-    yield svg_text(COLUMNS["shape"], y + 14, shortened(format_shape(kernel.shape), 20), 11)
-    yield svg_text(COLUMNS["MFLOP"], y + 14, f"{kernel.flops / 1e6:.2f}", 11, "end")
-    yield svg_text(COLUMNS["layer"], y + 14, shortened(", ".join(kernel.layers), 28), 11)
-    yield svg_text(COLUMNS["source"], y + 14, shortened(kernel.sources[0], 22), 11, style=GREY)
+    def _heading(self) -> Heading:
+        heading, kernels = Heading(MARGIN, self.width - MARGIN), self.plan.kernels
+        heading.bottom = 8
+        operators = sum(len(kernel.ops) for kernel in kernels)
+        heading.text(f"The fused graph: {operators} operators in {len(kernels)} kernels", 17, BOLD)
+        for hint in (
+            "Kernels run from top to bottom. Each is one pass over its data; point at it to see what is fused.",
+            "An arc is a value that one kernel leaves in memory for a later one. Thicker is larger.",
+        ):
+            heading.text(hint, 13, GREY)
+        phases = {kernel.phase for kernel in self.shown}
+        heading.legend({phase: colour for phase, colour in PHASE_COLOURS.items() if phase in phases})
+        return heading
 
+    def _arcs(self) -> Iterator[str]:
+        rows, x = len(self.shown), self.left
+        edges = _edges(self.plan.program, rows)
+        largest = max(edges.values(), default=1)
+        for (first, last), nbytes in edges.items():
+            if nbytes * SMALLEST_SHARE < largest and last - first > 8:
+                continue
+            top, bottom = self.top + (first + 0.65) * ROW, self.top + (last + 0.35) * ROW
+            reach = 4 + (x - 10) * math.sqrt((last - first) / max(rows, 40))
+            bend = min(reach, (bottom - top) / 2)
+            path = f"M{x} {top:.0f}q{-reach:.0f} 0 {-reach:.0f} {bend:.0f}V{bottom - bend:.0f}"
+            colour, width = PHASE_COLOURS[self.shown[first].phase], 0.6 + 2.4 * math.sqrt(nbytes / largest)
+            tip = escaped(f"{format_bytes(nbytes)} from kernel {first} to kernel {last}")
+            yield (
+                f'<path d="{path}Q{x - reach:.0f} {bottom:.0f} {x} {bottom:.0f}" fill="none" stroke="{colour}" '
+                f'stroke-width="{width:.1f}"><title>{tip}</title></path>'
+            )
 
-def graph_height(plan: PlanFacts) -> int:
-    return TOP + ROW * (min(len(plan.kernels), MOST_ROWS) + 2)
+    def _cell(self, column: str, y: float, text: str, size: int = 11, style: str = "") -> str:
+        return svg_text(self.columns[column], y, text, size, "end" if column == "MFLOP" else "start", style)
 
+    def _row(self, index: int, kernel: KernelInfo) -> Iterator[str]:
+        y, room = self.top + index * ROW, int((self.right - self.left - 40) / LETTER)
+        tip = [f"{kernel.phase}: {', '.join(kernel.ops)}", *(f"layer {layer}" for layer in kernel.layers)]
+        tip += [*kernel.sources, *(f"each step: {inner.name}" for inner in kernel.body if inner.phase != "setup")]
+        yield svg_box(self.left, y + 1, self.right - self.left, ROW - 2, PHASE_COLOURS[kernel.phase], tip)
+        yield svg_text(self.left + 32, y + 14, str(index), 11, "end", "pointer-events:none")
+        yield svg_text(self.left + 40, y + 14, shortened(kernel.name, room), 11, style="pointer-events:none")
+        cells = {
+            "shape": shortened(format_shape(kernel.shape), 20),
+            "MFLOP": f"{kernel.flops / 1e6:.2f}",
+            "layer": shortened(", ".join(kernel.layers), 28),
+            "source": shortened(kernel.sources[0], 22),
+        }
+        for column in self.columns:
+            yield self._cell(column, y + 14, cells[column], style=GREY if column == "source" else "")
 
-def graph_parts(plan: PlanFacts) -> list[str]:
-    shown = plan.kernels[:MOST_ROWS]
-    operators = sum(len(kernel.ops) for kernel in plan.kernels)
-    title = f"The fused graph: {operators} operators in {len(plan.kernels)} kernels"
-    hints = (
-        "Kernels run from top to bottom. Each is one pass over its data; point at it for all that is fused into it.",
-        "An arc is a value that one kernel leaves in memory for a later one. Thicker is larger.",
-    )
-    phases = {kernel.phase for kernel in shown}
-    parts = [svg_text(LEFT, 28, title, 18, style="font-weight:600")]
-    parts += [svg_text(LEFT, 49 + 18 * line, hint, 13, style=GREY) for line, hint in enumerate(hints)]
-    parts += legend(92, {phase: colour for phase, colour in PHASE_COLOURS.items() if phase in phases})
-    for name, x in {"kernel": BOX + 40, **COLUMNS}.items():
-        parts.append(svg_text(x, TOP - 6, name, 12, "end" if name == "MFLOP" else "start", "font-weight:600"))
-    parts += _arcs(plan, len(shown))
-    for index, kernel in enumerate(shown):
-        parts += _row(index, kernel)
-    if rest := len(plan.kernels) - len(shown):
-        parts.append(svg_text(BOX, TOP + ROW * (len(shown) + 1), f"and {rest} more kernels, which str(plan) lists"))
-    return parts
+    def parts(self) -> list[str]:
+        parts = [*self.heading.parts, svg_text(self.left + 40, self.top - 6, "kernel", style=BOLD)]
+        parts += [self._cell(column, self.top - 6, column, 12, BOLD) for column in self.columns]
+        parts += self._arcs()
+        for index, kernel in enumerate(self.shown):
+            parts += self._row(index, kernel)
+        if rest := len(self.plan.kernels) - len(self.shown):
+            parts.append(svg_text(MARGIN, self.height - ROW, f"and {rest} more kernels, which str(plan) lists"))
+        return parts
 
-
-def graph_svg(plan: PlanFacts) -> str:
-    return svg_document(WIDTH, graph_height(plan), "The kernels of one call", graph_parts(plan))
+    def svg(self) -> str:
+        return svg_document(self.width, self.height, "The kernels of one call", self.parts())

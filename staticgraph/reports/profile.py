@@ -7,7 +7,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from staticgraph.files.text import Rows, as_path, format_shape, format_table, html_table, shortened, write_text
+from staticgraph.files.markup import html_table
+from staticgraph.files.text import Rows, format_shape, format_table, shortened
+from staticgraph.files.writing import replace_file
 from staticgraph.reports.kernels import KernelInfo
 from staticgraph.reports.plan import Plan
 
@@ -41,7 +43,7 @@ class Profile:
             events.append({"name": " ".join((*k.layers[:1], k.name)), "cat": k.phase, **span, "args": details})
             clock += k.seconds * 1e6
         trace = json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
-        write_text(as_path(path, "save_trace"), trace, "save_trace")
+        replace_file(path, trace.encode())
 
     @property
     def _rows(self) -> Rows:

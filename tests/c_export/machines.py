@@ -1,5 +1,6 @@
 """Builds an exported step for a machine, real or emulated, and runs it there on given arrays."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -142,3 +143,11 @@ def check_footprint(folder, stack_bytes):
     spare = defined(folder, "RAM_BYTES") - (data + bss + stack + callers)
     assert 0 <= spare <= data + 2048  # The data are pointers, which the header counts with 64 bits.
     assert text + data <= defined(folder, "FLASH_BYTES")
+
+
+def in_chromium(page):
+    """The document, once its scripts have run."""
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={page.parent / 'profile'}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    return call(page.parent, "chromium", *flags, "--virtual-time-budget=60000", "--dump-dom", page.as_uri())

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import re
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 import wasmtime
 
-from tests.c_export.machines import call, on_the_board
+from tests.c_export.machines import call, in_chromium, on_the_board
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -49,9 +48,6 @@ def test_the_page_holds_all_that_it_needs(page):
 
 @pytest.mark.cross
 def test_the_page_trains_in_chromium(page):
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={page.parent / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    shown = call(page.parent, "chromium", *flags, "--virtual-time-budget=60000", "--dump-dom", page.as_uri())
-    done, steps, accuracy = re.search(r"Step (\d+) of (\d+), .* test accuracy ([\d.]+)%", shown).groups()
+    shown = in_chromium(page)
+    done, steps, accuracy = re.search(r"Done. Step (\d+) of (\d+), .* test accuracy ([\d.]+)%", shown).groups()
     assert done == steps and float(accuracy) > 95

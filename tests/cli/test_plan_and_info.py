@@ -19,7 +19,9 @@ def test_plan_counts_flops_of_sizes_that_could_never_run(command):
     huge = command("plan", "m.onnx", "--train", "--size", "batch=1000000000", "--html", "plan.html")
     assert gigaflops(huge) == pytest.approx(2e9 * product, rel=0.02)  # The input needs no gradient.
     assert "<svg" in Path("plan.html").read_text()
-    assert "taking batch=1" in command("plan", "m.onnx").out
+    assert "a training step" in huge.out and "Adam" in Path("plan.html").read_text()
+    plain = command("plan", "m.onnx").out
+    assert "taking batch=1" in plain and "This is inference" in plain
 
 
 def test_plan_refuses_in_one_line(command):

@@ -211,6 +211,7 @@ def test_the_report_shows_each_class_and_the_most_confident_mistakes(command, tm
     assert (done.results()["worst_class"], done.results()["worst_class_accuracy"]) == (NAMES[2], 0.7)
     text = Path("run/report.html").read_text("utf-8")
     assert NAMES[0] not in text and str(tmp_path) not in text
+    assert f"The most confused pair is <b><bdi>{NAMES[2]}</bdi></b>" in text
     rows = [
         [html.unescape(cell) for cell in re.findall("<td.*?>(.*?)</td>", row)] for row in re.findall("<tr>.*", text)
     ]

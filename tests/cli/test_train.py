@@ -16,7 +16,7 @@ import safetensors.numpy
 from onnx.numpy_helper import to_array
 
 from staticgraph import data
-from staticgraph.cli import charts, trainer
+from staticgraph.cli import charts, mistakes, trainer
 from tests.cli.models import runtime_accuracy, save_linear
 from tests.cli.saved import assert_same_run, changed, contents, patterns, save_idx, save_npz
 from tests.distributed.jobs import launch, needs_launcher
@@ -294,7 +294,7 @@ def test_the_report_is_one_offline_file_and_names_stay_text(command):
         "Memory plan",
         "Slowest kernels",
     ]
-    assert len([ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", text, re.DOTALL)]) == 4
+    assert len([ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", text, re.DOTALL)]) == 3 * 2 + 3
 
 
 def test_the_confusion_matrix_counts_by_true_class():
@@ -303,6 +303,13 @@ def test_the_confusion_matrix_counts_by_true_class():
     assert cells == [("0", "0", "1"), ("0", "5", "2"), ("2", "2", "1")]
     labels = np.arange(5000)
     assert "true 4999, predicted 7: 1" in charts.confusion(labels, np.where(labels == 4999, 7, labels))
+
+
+def test_the_most_confused_pair_counts_both_directions():
+    labels, guesses = np.array([0, 0, 0, 1, 2, 2, 2]), np.array([1, 1, 1, 2, 1, 1, 1])
+    sentence = re.sub("</?b(di)?>", "", mistakes.most_confused(labels, guesses, ["ant", "<b>", "cat"]))
+    assert "pair is cat and &lt;b&gt;: 3 of the first taken for the second, and 1 the other way" in sentence
+    assert mistakes.most_confused(labels, labels, ["ant", "bee", "cat"]) == "No class is taken for another."
 
 
 def test_without_a_compiler_it_warns_once_and_trains_on_numpy(tmp_path):
