@@ -110,17 +110,19 @@ def _build(bundle: Sequence[Unit], toolchain: Toolchain, folder: Path, cache: Di
 def _compile(units: Sequence[Unit], toolchain: Toolchain, cache: DiskCache) -> dict[Unit, Library]:
     global _compiles
     bundles = _bundles(units)
-    libraries = []
     try:
         with (
-            progress.stage("compiling C, which later runs find cached", len(units)) as stage,
+            progress.stage("compiling C, which later runs find cached", len(bundles)) as stage,
             _temporary_folder() as folder,
             ThreadPoolExecutor(usable_cores()) as pool,
         ):
-            built = pool.map(lambda bundle: _build(bundle, toolchain, Path(folder), cache), bundles)
-            for bundle, library in zip(bundles, built, strict=True):
-                libraries.append(library)
-                stage.done += len(bundle)
+
+            def build(bundle: Sequence[Unit]) -> Library:
+                library = _build(bundle, toolchain, Path(folder), cache)
+                stage.done += 1
+                return library
+
+            libraries = list(pool.map(build, bundles))
     except OSError as error:
         raise BackendError(f"compiled code cannot be written or loaded: {error}") from None
     if _compiles % COMPILES_PER_TRIM == 0 or "STATICGRAPH_CACHE_LIMIT" in os.environ:
