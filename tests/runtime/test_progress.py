@@ -4,7 +4,6 @@ import io
 import re
 import sys
 import threading
-import uuid
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import progress
+from staticgraph.backends.native import library
 from staticgraph.backends.native.toolchain import Toolchain
 
 
@@ -29,11 +29,15 @@ class Terminal(io.StringIO):
         return super().write(text)
 
 
+@pytest.fixture(autouse=True)
+def no_generated_code_is_cached(monkeypatch):
+    find = library.find
+    monkeypatch.setattr(library, "find", lambda units, toolchain: find([u for u in units if not u.text], toolchain))
+
+
 def first_call():
-    """Its length is a literal in its code, so no cache has that."""
-    length = uuid.uuid4().int % 10**6 + 100
-    x = sg.state(np.ones(length))
-    assert sg.compile([], F.sum(x * x), backend="native")() == length
+    x = sg.state(np.ones(5))
+    assert sg.compile([], F.sum(x * x), backend="native")() == 5
 
 
 def test_a_terminal_sees_the_count_and_is_left_clean(monkeypatch):
