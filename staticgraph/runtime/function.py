@@ -22,7 +22,7 @@ from staticgraph.ir.extents import OutsideRange, Values
 from staticgraph.ir.origin import warn_user
 from staticgraph.ir.tensor import Kind, Op, Tensor
 from staticgraph.ops.precision import round_operands
-from staticgraph.passes.rewrites.int8_weights import dequantize_in_bodies, quantize_weights
+from staticgraph.passes.rewrites.int8_weights import dequantize_in_bodies, quantize_weights, spare_loss_gradients
 from staticgraph.passes.rewrites.specialize import expand, specialize
 from staticgraph.reports.plan import Plan
 from staticgraph.reports.profile import Profile
@@ -197,11 +197,10 @@ class Function:
         if entry is None:
             sizes = bind_sizes(inputs, arrays)
             self._check_batch(sizes)
-            with progress.stage("planning"):
-                entry = self._plans.entry(tuple(map(sizes.__getitem__, self.step.size_names)))
-                if entry.plan.code is None:  # What cannot fit is refused before any time goes into its code.
-                    self._claim.run(self._make_room, entry, entry.room)
-                entry = self._compiled(entry.key)
+            entry = self._plans.entry(tuple(map(sizes.__getitem__, self.step.size_names)))
+            if entry.plan.code is None:  # What cannot fit is refused before any time goes into its code.
+                self._claim.run(self._make_room, entry, entry.room)
+            entry = self._compiled(entry.key)
             entry.arguments = key
             self._plans.by_arguments[key] = entry
         return entry, arrays
@@ -222,7 +221,6 @@ class Function:
             return self._compiled(sizes, self._plans.on_numpy)
         return entry
 
-    @progress.stage("generating code")
     def _compile(self, entry: Entry) -> None:
         compiler = entry.backend.compiler
         if not self._interprets(entry.backend):
@@ -245,7 +243,9 @@ class Function:
         if self._interprets(entry.backend) and not as_planned:
             graph = expand(specialize(self._plans.planner.pipeline.as_written, entry.sizes))
             precision = self.options.precision
-            graph = dequantize_in_bodies(quantize_weights(graph)) if precision == "int8" else graph
+            graph = (
+                dequantize_in_bodies(spare_loss_gradients(quantize_weights(graph))) if precision == "int8" else graph
+            )
             graph = graph if precision == "float32" else round_operands(graph, precision)
             return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
         if self.options.check_numerics and not as_planned:

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import ClassVar, TypeAlias
 
+from staticgraph import progress
 from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.stepper import has_stepped_loops
 from staticgraph.errors import BoundsError, DTypeError, MemoryLimitError, ShapeError
@@ -127,6 +128,7 @@ class Planner:
             for other in droppable[: -max(1, KEPT_BYTES // plan.nbytes)]:
                 self._attempts.pop(other, None)
 
+    @progress.stage("planning")
     def _attempt(self, sizes: Sizes, bounds: Bounds, recomputes: bool) -> tuple[Attempt, SizeRange]:
         size_range = SizeRange(dict(zip(self.step.size_names, sizes, strict=True)), bounds)
         is_exact = is_one_size(bounds)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable
 
+from staticgraph import progress
 from staticgraph.backends import backend_module
 from staticgraph.backends.protocol import Backend, Code, Executable, Loader, Room
 from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
@@ -81,6 +82,7 @@ class Entry:
             return functools.partial(load, executor, Values(plan.range.values.copy()))
 
     @collector_paused()
+    @progress.stage("generating code")
     def _code(self, program: Program) -> Code:
         if has_stepped_loops(program):
             return Code(compile_stepper(self.backend.compiler, program, self.is_literal))
