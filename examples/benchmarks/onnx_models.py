@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import onnxruntime
 import torch
+from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
 import staticgraph as sg
@@ -138,6 +139,30 @@ def inference(*names, rounds=21):
         with tempfile.TemporaryDirectory() as folder:
             sg.export_onnx(function, path := f"{folder}/model.onnx")
             yield from beside_onnxruntime(name, function, path, [noise(size, work.x[1:]) for size in (1, 8)], rounds)
+
+
+def int8(*, rounds=11):
+    """MiniLM in each engine's float32 and int8. onnxruntime gets the file that its own quantizer makes."""
+    path = download_minilm()
+    model, ours = sg.import_onnx(path), {}
+    for precision in ("float32", "int8"):
+        ours[precision] = sg.compile(model.inputs, model(*model.inputs), backend="native", precision=precision)
+    with tempfile.TemporaryDirectory() as folder:
+        quantize_dynamic(path, small := f"{folder}/int8.onnx", per_channel=True, reduce_range=True)
+        theirs = [session_for(file, ours["int8"].threads) for file in (path, small)]
+    for size, length in ((1, 16), (1, 128), (16, 64)):
+        feed = sentences(size, length)
+        calls = [partial(function, **feed) for function in ours.values()]
+        calls += [lambda session=session, feed=feed: session.run(None, feed)[0] for session in theirs]
+        exact, times = calls[2](), alternate(*calls, rounds=rounds)
+        errors = (np.linalg.norm(call() - exact) / np.linalg.norm(exact) for call in calls[1::2])
+        yield {
+            "input": f"{size}x{length}",
+            "float32 and int8, ms": ", ".join(f"{seconds * 1e3:.1f}" for seconds in times[:2]),
+            "onnxruntime's, ms": ", ".join(f"{seconds * 1e3:.1f}" for seconds in times[2:]),
+            "best against best": f"{min(times[2:]) / min(times[:2]):.2f}",
+            "int8's error, ours and its": ", ".join(f"{error:.1%}" for error in errors),
+        }
 
 
 def onnx_models(*names, torchscript=False, rounds=5):

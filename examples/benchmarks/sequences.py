@@ -1,5 +1,6 @@
 """Decoding with a cache, and training on batches of varying size, beside eager PyTorch."""
 
+import functools
 import itertools
 import statistics
 from functools import partial
@@ -92,6 +93,30 @@ def decoding(*, length=128, rounds=9):
     np.testing.assert_array_equal(*(decode() for decode in decoders))
     ours, theirs = (seconds / length * 1e6 for seconds in alternate(*decoders, rounds=rounds, seconds=0))
     yield {"microseconds a token": f"{ours:.0f}", "PyTorch's": f"{theirs:.0f}", "times as fast": f"{theirs / ours:.2f}"}
+
+
+def large_decoding(*, length=64, rounds=3):
+    """Decodes with a transformer of 135M weights in each precision. The time is that of reading the weights."""
+    kinds = {"rotary": True, "kv_heads": 3, "norm": "rms", "activation": F.silu, "gated": True, "nobias": True}
+    words, blocks = nn.EmbedID(49152, 576), [nn.TransformerBlock(576, 9, 1536, causal=True, **kinds) for _ in range(30)]
+    ids, cache = sg.input("ids", (1, 1), "int32"), nn.KeyValueCache(length)
+    h = words(ids)
+    for block in blocks:
+        h = block(h, cache=cache)
+    count = sum(weight.size for layer in (words, *blocks) for weight in layer.parameters())
+    for precision, width in (("float32", 4), ("bfloat16", 2), ("int8", 1)):
+        step = sg.compile([ids], F.argmax(h @ words.W.T, 2), backend="native", precision=precision)
+
+        def decode(step=step):
+            cache.reset()
+            functools.reduce(lambda token, _: step(token), range(length), [[1]])
+
+        seconds = alternate(decode, rounds=rounds)[0] / length
+        yield {
+            "precision": precision,
+            "ms a token": f"{seconds * 1e3:.1f}",
+            "GB/s": f"{count * width / seconds / 1e9:.0f}",
+        }
 
 
 def lstm_steps():

@@ -17,6 +17,7 @@ from .harness import KEEP_HEAP, ROOT, Child, burst, chosen, empty_caches, mean_a
 from .workloads import SETS, WORKLOADS, select
 
 LOSS_TOLERANCES = (1e-4, 3e-3, 1e-2)  # For the first three steps.
+BFLOAT16_TOLERANCES = (1e-2, 3e-2, 1e-1)
 
 
 def resident_mb(field):
@@ -55,22 +56,30 @@ def measure(name, engines, rounds):
     return results
 
 
+def is_skipped(engine, work):
+    return engine.removesuffix("-bf16") in work.skip
+
+
 def training(*names, engines="native,torch,torch-cl,compile,compile-cl,jax", rounds=7, cold=False, chart=""):
     """Times a training step of each workload on staticgraph and its peers. Linux only.
 
     A name is that of a workload or of a set: nine, twelve, nine-odd or twelve-odd. The default is the first two.
+    native-bf16, torch-bf16 and compile-bf16 use bfloat16, and the faster of staticgraph's engines is compared.
     Other engines are numpy, cupy, cuda, cuda-graphs and chainer, for which CHAINER_PYTHON may name an interpreter.
     --cold starts each workload from empty caches, and --chart draws the ratios in an SVG file.
     """
     engines, ratios, growths = chosen(ENGINES, engines.split(",")), {}, {}
     for name, work in select(names).items():
         with empty_caches() if cold else contextlib.nullcontext():
-            results = measure(name, [engine for engine in engines if engine not in work.skip], rounds)
-        ours = next((result for engine, result in results.items() if engine in OURS), None)
+            results = measure(name, [engine for engine in engines if not is_skipped(engine, work)], rounds)
+        own = [result for engine, result in results.items() if engine in OURS]
+        ours = min(own, key=lambda result: result["seconds"], default=None)
         peers = [result for engine, result in results.items() if engine not in OURS]
         if ours and peers:
             best = min(peers, key=lambda result: result["seconds"])
-            triples = zip(ours["losses"], best["losses"], LOSS_TOLERANCES, strict=True)
+            rounds_operands = any("bf16" in engine for engine, result in results.items() if result in (ours, best))
+            limits = BFLOAT16_TOLERANCES if rounds_operands else LOSS_TOLERANCES
+            triples = zip(ours["losses"], best["losses"], limits, strict=True)
             if not all(abs(a - b) <= limit * max(1, abs(b)) for a, b, limit in triples):
                 raise SystemExit(f"{name}: our losses are {ours['losses']}, and the fastest peer's {best['losses']}")
             ratios[name] = best["seconds"] / ours["seconds"]

@@ -13,18 +13,21 @@ MOMENTUM = {"momentum": 0.9, "sgd": 0.0}
 # "-cl" is channels-last, and "compile" is torch.compile.
 ENGINES = {
     "native": ("StaticGraph", {"backend": "native"}),
+    "native-bf16": ("StaticGraph", {"backend": "native", "precision": "bfloat16"}),
     "numpy": ("StaticGraph", {"backend": "numpy"}),
     "cupy": ("StaticGraph", {"backend": "cupy"}),
     "torch": ("Torch", {}),
     "torch-cl": ("Torch", {"channels_last": True}),
+    "torch-bf16": ("Torch", {"channels_last": True, "autocast": True}),
     "compile": ("Torch", {"mode": "default"}),
     "compile-cl": ("Torch", {"mode": "default", "channels_last": True}),
+    "compile-bf16": ("Torch", {"mode": "default", "channels_last": True, "autocast": True}),
     "cuda": ("Torch", {"device": "cuda"}),
     "cuda-graphs": ("Torch", {"device": "cuda", "mode": "reduce-overhead"}),
     "jax": ("Jax", {}),
     "chainer": ("Chainer", {}),
 }
-OURS = ("native", "numpy", "cupy")
+OURS = ("native", "native-bf16", "numpy", "cupy")
 
 
 def make_engine(name):

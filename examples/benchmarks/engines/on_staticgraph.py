@@ -17,9 +17,9 @@ class StaticGraph(ChainerStyle):
     silu = staticmethod(F.silu)
     hard_swish = staticmethod(F.hard_swish)
 
-    def __init__(self, backend="native"):
+    def __init__(self, **options):
         super().__init__()
-        self.backend = backend
+        self.options = {"backend": "native"} | options
 
     def parameter(self, v):
         return sg.parameter(v, name=f"p{len(self.params)}")
@@ -74,11 +74,11 @@ class StaticGraph(ChainerStyle):
             optimizer = optim.Adam(self.params, RATE["adam"])
         else:
             optimizer = optim.SGD(self.params, RATE[work.optimizer], MOMENTUM[work.optimizer])
-        return sg.compile([x, t], loss, updates=self.updates(optimizer, loss), backend=self.backend, **options)
+        return sg.compile([x, t], loss, updates=self.updates(optimizer, loss), **self.options, **options)
 
     def build(self, work, x, t):
         function = self.function(work)
-        if self.backend == "cupy":
+        if self.options["backend"] == "cupy":
             import cupy  # After the backend, whose error says what to install.
 
             x, t = cupy.asarray(x), cupy.asarray(t)

@@ -1,5 +1,7 @@
 """The workloads on PyTorch."""
 
+import contextlib
+
 import torch
 import torch._dynamo  # An import, so outside the timed first step.
 from torch.nn import functional as F
@@ -15,10 +17,11 @@ class Torch(Layers):
     silu = staticmethod(F.silu)
     hard_swish = staticmethod(F.hardswish)
 
-    def __init__(self, mode=None, channels_last=False, device="cpu"):
+    def __init__(self, mode=None, channels_last=False, device="cpu", autocast=False):
         """``mode`` is that of torch.compile, or None to run eagerly."""
         super().__init__()
         self.mode, self.last, self.device = mode, channels_last, device
+        self.autocast = autocast
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cudnn.benchmark = True
 
@@ -139,7 +142,8 @@ class Torch(Layers):
             opt.zero_grad()
             if self.mode == "reduce-overhead":
                 torch.compiler.cudagraph_mark_step_begin()
-            loss = forward(x, t)
+            with torch.autocast(self.device, torch.bfloat16) if self.autocast else contextlib.nullcontext():
+                loss = forward(x, t)
             loss.backward()
             opt.step()
             return loss.item()
