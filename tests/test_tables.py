@@ -19,7 +19,7 @@ from staticgraph.exporters.onnx_export import elementwise as onnx_elementwise
 from staticgraph.exporters.onnx_export.model import RULES as ONNX
 from staticgraph.ir.dtypes import INT64
 from staticgraph.ir.tensor import Kind, Op, Result, Several, Spec
-from staticgraph.ops import broadcast, convolution, elementwise, pooling, reductions, shaping, updates
+from staticgraph.ops import broadcast, convolution, elementwise, fourier, linalg, pooling, reductions, shaping, updates
 from staticgraph.ops.cast import Saturate
 from staticgraph.ops.indexing import FirstEqual, Take
 from staticgraph.ops.loop import Loop
@@ -28,7 +28,7 @@ from staticgraph.ops.planned_loop import PlannedLoop
 MODULES = [importlib.import_module(f"{ops.__name__}.{module.name}") for module in pkgutil.iter_modules(ops.__path__)]
 BASES = {  # They only share code between operators.
     *(broadcast.Reduce, broadcast.Reduction, reductions.Extremum, shaping.View),
-    *(convolution.ConvolutionPass, pooling.Pooling, updates.AttachedUpdate),
+    *(convolution.ConvolutionPass, fourier.Fourier, linalg.MatrixOp, pooling.Pooling, updates.AttachedUpdate),
 }
 OPERATORS = [
     value

@@ -22,6 +22,7 @@ BENCHMARKS = {
     "cores": ("kernels", "An estimate for more cores than the machine has"),
     "scaling": ("scaling", "Several MPI ranks, and an estimate for many hosts"),
     "functions": ("functions", "Single functions and per-example gradients, beside PyTorch"),
+    "algebra": ("algebra", "Linear algebra, spectra, a Gaussian process and a log-mel front end, beside PyTorch"),
     "decoding": ("sequences", "Decoding with a key and value cache, beside PyTorch"),
     "large-decoding": ("sequences", "Decoding with 135M weights, in each precision"),
     "lengths": ("sequences", "Training on batches of varying size and length, beside PyTorch"),

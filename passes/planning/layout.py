@@ -225,6 +225,10 @@ class _Layout:
         self.places[view] = place
         return view
 
+    def writes_dense(self, node: Tensor) -> bool:
+        """A kernel that takes no strides for its operands takes none for its result, unless an epilogue stores it."""
+        return node.op.kind is Kind.HEAVY and node.op.reads_dense and self.target.epilogue_columns(node) is None
+
     def writer_of_part(self, part: Tensor, strides: Ints) -> tuple[Tensor, Ints] | None:
         """The node that can be computed straight into a concatenation, and its strides there."""
         has_strides = self.places[part].strides == strides
@@ -240,6 +244,8 @@ class _Layout:
             writer, strides = writer.inputs[0], behind
         if writer.op.kind in UNCOMPUTED:
             return None  # No kernel writes it.
+        if self.writes_dense(writer) and strides != dense(writer.dims):
+            return None
         if writer in self.claimed:
             return None  # It has its place elsewhere.
         return writer, strides

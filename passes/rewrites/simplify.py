@@ -92,6 +92,21 @@ def _collapse_views(node: Tensor) -> Tensor:
     return node
 
 
+def _part_of_concatenation(node: Tensor) -> Tensor:
+    """A slice that takes back one part, as from the real and imaginary parts of a spectrum."""
+    if not isinstance(node.op, Slice) or not isinstance(joined := node.inputs[0].op, Concat):
+        return node
+    starts, parts = node.op.starts, node.inputs[0].inputs
+    if set(node.op.steps) != {1} or varies(*starts, *(part.shape[joined.axis] for part in (node, *parts))):
+        return node
+    start = 0
+    for part in parts:
+        if start == starts[joined.axis]:
+            return part if part.shape == node.shape else node
+        start += part.dims[joined.axis]
+    return node
+
+
 def _before_broadcast(node: Tensor) -> Tensor:
     """Work on broadcast operands is done once, before they are repeated."""
     if node.op.kind is not Kind.MAP or not isinstance(node.op, Elementwise | Cast | CheckIndex):
@@ -166,6 +181,7 @@ def _take_before_dequantizing(node: Tensor) -> Tensor:
 RULES: tuple[Callable[[Tensor], Tensor], ...] = (
     without_empty,
     _collapse_views,
+    _part_of_concatenation,
     _before_broadcast,  # Before folding, so that a large fill stays one number.
     _drop_identities,
     _fold_constants,

@@ -17,8 +17,10 @@ from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolut
 from staticgraph.ops.einsum import Einsum, einsum
 from staticgraph.ops.elementwise import Elementwise
 from staticgraph.ops.formulas import Polynomial, WithGradient
+from staticgraph.ops.fourier import Fft, Irfft, Rfft
 from staticgraph.ops.indexing import CheckIndex, Put, ScatterAdd, Take
 from staticgraph.ops.leaves import positions
+from staticgraph.ops.linalg import Cholesky, Lu, LuSolve, TriangularSolve
 from staticgraph.ops.normalization import FixedNormalization, Normalization
 from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.patches import Col2im, Fold, Im2col, Unfold
@@ -84,6 +86,16 @@ def _einsum(node: Tensor, op: Einsum, batch: Batch) -> Tensor:
     return einsum(a, [*"n" * first, *op.a], b, [*"n" * second, *op.b], ["n", *op.out])
 
 
+def _solve(node: Tensor, op: Op, batch: Batch) -> Tensor:
+    """Examples that share a matrix are more columns of one system."""
+    a, b = batch.operands
+    if batch.mapped[0]:
+        return op(*batch.all())
+    columns = move_axis(b, 0, b.ndim - 2)
+    solved = op(a, reshape(columns, (*node.shape[:-1], batch.size * node.shape[-1])))
+    return move_axis(reshape(solved, columns.shape), b.ndim - 2, 0)
+
+
 def _in_own_table(index: Tensor, rows: Dim) -> Tensor:
     return cast(index, INT64) + positions(index.shape, 0) * rows
 
@@ -134,6 +146,7 @@ def _convolution(node: Tensor, op: ConvolutionPass, batch: Batch) -> Tensor:
 _ANY_LEADING_AXES = (
     *(Elementwise, Polynomial, Cast, Copy, Identity, Again, StopGradient, CheckIndex, Softplus, WithGradient),
     *(Argsort, VisibleSoftmax, Attention, AttentionGradient),
+    *(Cholesky, Lu, Fft, Rfft, Irfft),
 )
 _OVER_AXES = (
     *(Sum, Max, Min, Argmax, Mean, BatchMean, Variance, LogSumExp),
@@ -163,5 +176,6 @@ BATCHING = Table[Callable[[Tensor, Any, Batch], Tensor | None]](
         Take: _take,
         ScatterAdd: _scatter_add,
         Put: _put,
+        **dict.fromkeys((LuSolve, TriangularSolve), _solve),
     },
 )

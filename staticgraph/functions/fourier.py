@@ -1,110 +1,58 @@
-"""The discrete Fourier transform, as small matrix products."""
+"""Discrete Fourier transforms. A complex value is the pair ``(real, imaginary)``."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from staticgraph.errors import DTypeError, ShapeError
-from staticgraph.forms.arithmetic import quotient_and_remainder
-from staticgraph.functions.checks import Operand
-from staticgraph.ir.dtypes import FLOAT64, DType
-from staticgraph.ir.sizes import Dim, Shape
+from staticgraph.errors import ArgumentError, DTypeError, ShapeError
+from staticgraph.forms.padding import pad_with_elements
+from staticgraph.forms.spectra import frames_of, real_signal, real_spectrum
+from staticgraph.functions.checks import Operand, floats, whole
+from staticgraph.functions.products import weight
+from staticgraph.ir.dtypes import DType
+from staticgraph.ir.sizes import Dim, as_dim, below
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, expect, widen
-from staticgraph.ops.elementwise import apply, same_dtype, where
-from staticgraph.ops.leaves import positions
+from staticgraph.ops.elementwise import same_dtype
+from staticgraph.ops.fourier import Complex
+from staticgraph.ops.linalg import transposed
 from staticgraph.ops.precision import in_full_precision
-from staticgraph.ops.shaping import move_axis, reshape, resized
 from staticgraph.ops.slicing import pad
 
-__all__ = ["fft", "ifft"]
-
-MOST_RADIX = 64
-MOST_DIRECT = 512  # A length with no small factor is one product up to here.
+__all__ = ["fft", "ifft", "irfft", "rfft", "stft"]
 
 
-class _Complex(NamedTuple):
-    real: Tensor
-    imag: Tensor
-
-    def times(self, other: _Complex) -> _Complex:
-        return _Complex(
-            self.real * other.real - self.imag * other.imag, self.real * other.imag + self.imag * other.real
-        )
-
-    def swapped(self) -> _Complex:
-        """With the parts exchanged before and after, the transform runs backwards."""
-        return _Complex(self.imag, self.real)
-
-    def regrouped(self, count: int, sizes: Shape) -> _Complex:
-        """The last ``count`` axes as ``sizes``."""
-        return _Complex(*(reshape(x, (*x.shape[:-count], *sizes)) for x in self))
-
-    def turned(self) -> _Complex:
-        return _Complex(*(move_axis(x, x.ndim - 2, x.ndim - 1) for x in self))
+def _signal(name: str, given: Operand) -> Tensor:
+    x = floats(name, given)
+    if not x.ndim:
+        raise ShapeError(f"{name}: got a scalar, expected at least one axis")
+    return x
 
 
-def _roots(powers: Tensor, order: Dim, dtype: DType) -> _Complex:
-    """``exp(-2 pi i * powers / order)``."""
-    angles = cast(quotient_and_remainder(powers, order)[1], FLOAT64) * (-2 * math.pi) / order
-    return _Complex(cast(apply("cos", angles), dtype), cast(apply("sin", angles), dtype))
-
-
-def _table(rows: Dim, columns: Dim, order: Dim, dtype: DType) -> _Complex:
-    return _roots(positions((rows, columns), 0) * positions((rows, columns), 1), order, dtype)
-
-
-def _by_convolution(x: _Complex, size: int) -> _Complex:
-    """Bluestein's algorithm, for a length with no small factor."""
-    length, dtype, rank = 1 << (2 * size - 2).bit_length(), x.real.dtype, x.real.ndim
-    places = positions((length,), 0)
-    distances = where(places < size, places, length - places)
-    chirp, kernel = (
-        _roots(places[:size] * places[:size], 2 * size, dtype),
-        _roots(-distances * distances, 2 * size, dtype),
-    )
-    padded = _Complex(*(pad(part, (0,) * rank, resized(part.shape, rank - 1, length)) for part in x.times(chirp)))
-    convolved = _transform(_transform(padded).times(_transform(kernel)).swapped()).swapped()
-    return _Complex(*(part[..., :size] / length for part in convolved)).times(chirp)
-
-
-def _transform(x: _Complex) -> _Complex:
-    size, dtype = x.real.shape[-1], x.real.dtype
-    if isinstance(size, int) and size > MOST_RADIX:
-        radix = max(factor for factor in range(1, min(MOST_RADIX, math.isqrt(size)) + 1) if size % factor == 0)
-        if radix > 1:  # Cooley-Tukey.
-            rest = size // radix
-            columns = _transform(x.regrouped(1, (radix, rest)).turned()).times(_table(rest, radix, size, dtype))
-            return _transform(columns.turned()).turned().regrouped(2, (size,))
-        if size > MOST_DIRECT:
-            return _by_convolution(x, size)
-    cos, sin = _table(size, size, size, dtype)
-    return _Complex(x.real @ cos - x.imag @ sin, x.real @ sin + x.imag @ cos)
-
-
-def _parts(name: str, x: Sequence[Operand]) -> tuple[_Complex, DType]:
+def _parts(name: str, x: Sequence[Operand]) -> tuple[Complex, DType]:
     if not isinstance(x, tuple | list) or len(x) != 2:
         raise DTypeError(f"{name}: got {type(x).__name__}, expected the pair (real, imaginary)")
     real, imag = same_dtype(name, x)
-    if not real.ndim:
-        raise ShapeError(f"{name}: got scalars, expected at least one axis")
-    return _Complex(widen(real), widen(expect(imag, real.shape, f"{name}: the imaginary part"))), real.dtype
+    imag = expect(imag, _signal(name, real).shape, f"{name}: the imaginary part")
+    return Complex(widen(real), widen(imag)), real.dtype
+
+
+def _pair(x: Complex, dtype: DType) -> tuple[Tensor, Tensor]:
+    return cast(x.real, dtype), cast(x.imag, dtype)
 
 
 @in_full_precision
 def fft(x: Sequence[Operand]) -> tuple[Tensor, Tensor]:
     """The Fourier transform along the last axis, of and as the pair ``(real, imaginary)``.
 
-    A length that is a named size costs its square.
+    It takes n log n for any length. If the length is a named size, each length above 512 gets a plan of its own.
+    Shorter ones then cost their square, as do all in an ONNX file.
 
     >>> [run(part) for part in F.fft(([1.0, 2.0], [0.0, 1.0]))]
     [[3.0, -1.0], [1.0, -1.0]]
     """
     parts, dtype = _parts("fft", x)
-    real, imag = _transform(parts)
-    return cast(real, dtype), cast(imag, dtype)
+    return _pair(parts.transformed(), dtype)
 
 
 @in_full_precision
@@ -115,5 +63,66 @@ def ifft(x: Sequence[Operand]) -> tuple[Tensor, Tensor]:
     [[1.0, 2.0], [1.0, 2.0]]
     """
     parts, dtype = _parts("ifft", x)
-    imag, real = _transform(parts.swapped())
-    return cast(real / real.shape[-1], dtype), cast(imag / real.shape[-1], dtype)
+    return _pair(parts.transformed_back(divides=True), dtype)
+
+
+@in_full_precision
+def rfft(x: Operand) -> tuple[Tensor, Tensor]:
+    """The first ``n // 2 + 1`` bins of the ``fft`` of a real ``(..., n)``, as the pair ``(real, imaginary)``.
+
+    >>> [run(part) for part in F.rfft([1.0, 2.0, 3.0, 5.0])]
+    [[11.0, -2.0, -3.0], [0.0, 3.0, 0.0]]
+    """
+    x = _signal("rfft", x)
+    return _pair(real_spectrum(widen(x)), x.dtype)
+
+
+@in_full_precision
+def irfft(pair: Sequence[Operand], n: Dim | None = None) -> Tensor:
+    """The inverse of ``rfft``: the real ``(..., n)`` with these bins. By default n is ``2 * (bins - 1)``.
+
+    As in PyTorch, the bins are first cut or filled up with zeros to ``n // 2 + 1``.
+
+    >>> run(F.irfft(([11.0, -2.0, -3.0], [0.0, 3.0, 0.0]), 4))
+    [1.0, 2.0, 3.0, 5.0]
+    """
+    parts, dtype = _parts("irfft", pair)
+    length = 2 * (parts.real.shape[-1] - 1) if n is None else as_dim(n, "irfft: n")
+    if below(length, 1):
+        raise ShapeError(f"irfft: got n={length}, expected at least 1")
+    return cast(real_signal(parts, length), dtype)
+
+
+def _window(given: Operand, x: Tensor, n_fft: int) -> Tensor:
+    window = weight("stft", given, x)
+    if window.ndim != 1 or below(n_fft, window.shape[0]):
+        raise ShapeError(f"stft: got a window of shape {window.shape}, expected a vector of at most n_fft={n_fft}")
+    return pad(window, ((n_fft - window.shape[0]) // 2,), (n_fft,))
+
+
+@in_full_precision
+def stft(
+    x: Operand, n_fft: int, hop: int, *, window: Operand | None = None, center: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The ``rfft`` of frames of ``n_fft`` samples, ``hop`` apart, from ``(..., samples)`` to a pair of spectrograms.
+
+    Each is ``(..., n_fft // 2 + 1, frames)``, as in ``torch.stft``. The samples may be a named size.
+    A ``window`` multiplies each frame, and a shorter one lies in its middle. With ``center``, ``n_fft // 2`` samples
+    are first reflected at each end, so that frame t is centred on sample ``t * hop``.
+
+    >>> real, imaginary = F.stft(sg.input("x", ("batch", 16000)), 400, 160, window=np.hanning(400))
+    >>> real.shape
+    ('batch', 201, 101)
+    """
+    x = _signal("stft", x)
+    n_fft, hop = whole("stft", "n_fft", n_fft), whole("stft", "hop", hop)
+    if n_fft < 1 or hop < 1:
+        raise ArgumentError(f"stft: got n_fft={n_fft} and hop={hop}, expected at least 1")
+    least = n_fft // 2 + 1 if center else n_fft
+    if below(x.shape[-1], least):
+        raise ShapeError(f"stft: got {x.shape[-1]} samples for n_fft={n_fft}, expected at least {least}")
+    widths = (*(0,) * (x.ndim - 1), n_fft // 2 if center else 0)
+    frames = frames_of(pad_with_elements(widen(x), widths, widths, "reflect"), n_fft, hop)
+    if window is not None:
+        frames = frames * _window(window, x, n_fft)
+    return _pair(real_spectrum(frames).each(transposed), x.dtype)

@@ -1,28 +1,28 @@
-"""Determinants, inverses and factors of small matrices. Each is an ``sg.scan`` over the columns."""
+"""Determinants, inverses, factors and linear systems, of one matrix or of a stack."""
 
 from __future__ import annotations
 
-import math
+import functools
+from collections.abc import Callable
 
 from staticgraph.errors import ShapeError
 from staticgraph.functions import reduction
 from staticgraph.functions.checks import Operand, floats, widened
 from staticgraph.functions.control import scan
-from staticgraph.functions.products import matmul
-from staticgraph.ir.dtypes import BOOL, FLOAT64, INT64, DType
-from staticgraph.ir.sizes import Dim
+from staticgraph.functions.elementary import sign
+from staticgraph.ir.dtypes import FLOAT64, DType
+from staticgraph.ir.sizes import Dim, differ, product
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.broadcast import broadcast, full
-from staticgraph.ops.cast import StopGradient, cast, expect
-from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.broadcast import broadcast, common_shape
+from staticgraph.ops.cast import StopGradient, cast, expect, widen
+from staticgraph.ops.elementwise import apply, same_dtype
 from staticgraph.ops.formulas import WithGradient
-from staticgraph.ops.indexing import take, take_each
 from staticgraph.ops.leaves import positions
+from staticgraph.ops.linalg import Cholesky, Lu, LuSolve, TriangularSolve, times_transposed, transposed
 from staticgraph.ops.precision import in_full_precision
-from staticgraph.ops.shaping import move_axis
-from staticgraph.ops.slicing import Concat
+from staticgraph.ops.shaping import move_axis, reshape
 
-__all__ = ["batch_det", "batch_inv", "cholesky", "det", "inv"]
+__all__ = ["batch_det", "batch_inv", "cholesky", "det", "inv", "solve", "solve_triangular"]
 
 ROOT_STEPS = 50  # Each gains a factor of 2.25 on the least eigenvalue, so this covers what float64 can tell apart.
 
@@ -34,35 +34,41 @@ def _square(name: str, given: Operand) -> Tensor:
     return expect(a, (*a.shape[:-1], a.shape[-2]), f"{name}: a")
 
 
-def _turned(a: Tensor) -> Tensor:
-    return move_axis(a, a.ndim - 2, a.ndim - 1)
-
-
 def eye(size: Dim, dtype: DType) -> Tensor:
     return cast(apply("equal", positions((size, size), 0), positions((size, size), 1)), dtype)
 
 
-def _eliminated(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Gauss-Jordan with partial pivoting, which leaves the rows in their places.
+def _solution(a: Tensor, b: Tensor, transposes: bool = False) -> Tensor:
+    """``inv(a) @ b`` or ``inv(a).T @ b``. Equal nodes are merged, so a value and its gradients share one ``Lu``."""
+    value = LuSolve(transposes)(Lu()(a), StopGradient()(b))
+    return WithGradient("solve", _transposed_gradients if transposes else _solution_gradients)(value, a, b)
 
-    Gives the rows, and for each step on the first axis, the pivot with the sign of its exchanges and the row it is in.
-    """
-    down, places = rows.ndim - 2, positions(rows.shape, rows.ndim - 2)
 
-    def step(carry: tuple[Tensor, Tensor], k: Tensor) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
-        rows, unused = carry
-        column = take(rows, k[None], down + 1)
-        place = cast(reduction.argmax(where(unused, abs(column), -1), down), INT64)[..., None]
-        is_pivot, pivot = apply("equal", places, place), take_each(column, place, down)
-        row = take_each(rows, broadcast(place, (*place.shape[:-1], rows.shape[-1])), down)
-        row = row / where(apply("equal", pivot, 0), 1, pivot)
-        passed = reduction.sum(cast(unused & (places < place), rows.dtype), down, keepdims=True)
-        signed = pivot * (1 - 2 * apply("fmod", passed, 2))
-        return (where(is_pivot, row, rows - column * row), unused & ~is_pivot), (signed, place)
+def _solution_gradients(gy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    gb = _solution(a, gy, transposes=True)
+    return -times_transposed(gb, y), gb
 
-    start = StopGradient()(rows), full((*rows.shape[:-1], 1), True, BOOL)
-    (reduced, _), (pivots, order) = scan(step, start, positions(rows.shape[-2:-1], 0))
-    return reduced, pivots, order
+
+def _transposed_gradients(gy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    gb = _solution(a, gy)
+    return -times_transposed(y, gb), gb
+
+
+def _inverse(a: Tensor) -> Tensor:
+    value = LuSolve(transposed=False)(Lu()(a), broadcast(eye(a.shape[-1], a.dtype), a.shape))
+    return WithGradient("inv", _inverse_gradient)(value, a)
+
+
+def _inverse_gradient(gy: Tensor, y: Tensor, a: Tensor) -> Tensor:
+    return -times_transposed(transposed(y), transposed(times_transposed(gy, y)))
+
+
+def _log_det_gradient(gy: Tensor, y: Tensor, a: Tensor) -> Tensor:
+    return gy[..., None, None] * _solution(a, broadcast(eye(a.shape[-1], a.dtype), a.shape), transposes=True)
+
+
+def _signed_pivots(a: Tensor) -> Tensor:
+    return Lu()(a)[..., -1, :]
 
 
 @in_full_precision
@@ -72,26 +78,30 @@ def det(a: Operand) -> Tensor:
     >>> run(F.det([[1.0, 2.0], [3.0, 4.0]]))
     -2.0
     """
-    rule = WithGradient("det", lambda gy, y, a: (gy * y)[..., None, None] * _turned(inv(a)))
-    return widened("det", lambda a: rule(reduction.prod(_eliminated(a)[1][..., 0, 0], 0), a), _square("det", a))
+    rule = WithGradient("det", lambda gy, y, a: _log_det_gradient(gy * y, y, a))
+    return widened("det", lambda a: rule(reduction.prod(_signed_pivots(a), -1), a), _square("det", a))
+
+
+@in_full_precision
+def slogdet(a: Operand) -> tuple[Tensor, Tensor]:
+    """The sign of ``det`` and the logarithm of its magnitude, which does not overflow."""
+    a = _square("slogdet", a)
+    wide = widen(a)
+    pivots = _signed_pivots(wide)
+    logarithm = WithGradient("slogdet", _log_det_gradient)(reduction.sum(apply("log", abs(pivots)), -1), wide)
+    return cast(reduction.prod(sign(pivots), -1), a.dtype), cast(logarithm, a.dtype)
 
 
 @in_full_precision
 def inv(a: Operand) -> Tensor:
     """The inverse of each matrix of ``(..., n, n)``. That of a singular one is NaN.
 
+    ``solve(a, b)`` is faster and more accurate than ``inv(a) @ b``.
+
     >>> run(F.inv([[1.0, 2.0], [3.0, 4.0]]))
     [[-2.0, 1.0], [1.5, -0.5]]
     """
-
-    def formula(a: Tensor) -> Tensor:
-        size, down = a.shape[-1], a.ndim - 2
-        reduced, pivots, order = _eliminated(Concat(down + 1)(a, broadcast(eye(size, a.dtype), a.shape)))
-        inverse = take_each(reduced[..., size:], broadcast(move_axis(order[..., 0], 0, down), a.shape), down)
-        value = where(reduction.min(abs(pivots), 0) > 0, expect(inverse, a.shape, "inv"), math.nan)
-        return WithGradient("inv", lambda gy, y, a: -matmul(y, matmul(gy, y, transb=True), transa=True))(value, a)
-
-    return widened("inv", formula, _square("inv", a))
+    return widened("inv", _inverse, _square("inv", a))
 
 
 def batch_det(a: Operand) -> Tensor:
@@ -112,33 +122,61 @@ def batch_inv(a: Operand) -> Tensor:
     return inv(a)
 
 
-def _cholesky_gradient(gy: Tensor, y: Tensor, a: Tensor) -> Tensor:
-    inverse, inner = inv(y), matmul(y, gy, transa=True)
-    below = positions(y.shape, y.ndim - 2) - positions(y.shape, y.ndim - 1)
-    half = matmul(inverse, where(below > 0, inner, where(below < 0, 0, inner * 0.5)) @ inverse, transa=True)
-    return (half + _turned(half)) * 0.5
-
-
 @in_full_precision
 def cholesky(a: Operand) -> Tensor:
     """The lower triangle L with ``L @ L.T = a``, for symmetric ``(..., n, n)``. NaN unless a is positive definite.
 
+    It reads only the lower triangle of a. Its gradient is symmetric, as PyTorch's is.
+
     >>> run(F.cholesky([[4.0, 2.0], [2.0, 10.0]]))
     [[2.0, 0.0], [1.0, 3.0]]
     """
+    return widened("cholesky", Cholesky(), _square("cholesky", a))
 
-    def step(rest: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        column = take(rest, k, rest.ndim - 1)
-        column = where(
-            positions(column.shape[-1:], 0) < k, 0, column / apply("sqrt", take(column, k[None], column.ndim - 1))
-        )
-        return rest - column[..., None] * column[..., None, :], column
 
-    def formula(a: Tensor) -> Tensor:
-        columns = scan(step, StopGradient()(a), positions(a.shape[-1:], 0))[1]
-        return WithGradient("cholesky", _cholesky_gradient)(move_axis(columns, 0, a.ndim - 1), a)
+def _solve_stacks(name: str, solver: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Checks the operands of a ``solver``, and gives them the same leading axes."""
+    size = a.shape[-1]
+    if b.ndim == 1 and not differ(b.shape[0], size):
+        return _solve_stacks(name, solver, a, b[:, None])[..., 0]
+    if b.ndim < 2 or differ(b.shape[-2], size):
+        raise ShapeError(f"{name}: got b of shape {b.shape} for a of shape {a.shape}, expected (..., {size}, k)")
+    stack = common_shape(name, [a.shape[:-2], b.shape[:-2]])
+    columns = b.shape[-1]
+    b = broadcast(expect(b, (*b.shape[:-2], size, columns), f"{name}: b"), (*stack, size, columns), name)
+    if stack and product(a.shape[:-2]) == 1:  # One matrix, with the whole stack as its columns.
+        rows = move_axis(b, len(stack), 0)
+        solved = solver(reshape(a, (size, size)), reshape(rows, (size, product(stack) * columns)))
+        return move_axis(reshape(solved, rows.shape), 0, len(stack))
+    return solver(broadcast(a, (*stack, size, size), name), b)
 
-    return widened("cholesky", formula, _square("cholesky", a))
+
+@in_full_precision
+def solve(a: Operand, b: Operand) -> Tensor:
+    """x with ``a @ x = b``, for a of ``(..., n, n)`` and b of ``(..., n, k)`` or ``(n,)``. Leading axes broadcast.
+
+    It eliminates with partial pivoting. If that meets a pivot of zero, the matrix is singular and its x is NaN.
+    A matrix that is singular only within rounding gives huge values, as in LAPACK.
+
+    >>> run(F.solve([[0.0, 2.0], [4.0, 1.0]], [[6.0], [7.0]]))
+    [[1.0], [3.0]]
+    """
+    a, b = same_dtype("solve", [a, b])
+    return widened("solve", functools.partial(_solve_stacks, "solve", _solution), _square("solve", a), b)
+
+
+@in_full_precision
+def solve_triangular(a: Operand, b: Operand, *, upper: bool = False) -> Tensor:
+    """``solve`` for the lower or the ``upper`` triangle of a, without reading the other one.
+
+    With a zero on the diagonal, all of that matrix's x is NaN.
+
+    >>> run(F.solve_triangular([[2.0, 0.0], [1.0, 3.0]], [[4.0], [5.0]]))
+    [[2.0], [1.0]]
+    """
+    name = "solve_triangular"
+    a, b = same_dtype(name, [a, b])
+    return widened(name, functools.partial(_solve_stacks, name, TriangularSolve(bool(upper))), _square(name, a), b)
 
 
 def inverse_root(a: Tensor) -> Tensor:

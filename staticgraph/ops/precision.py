@@ -22,8 +22,8 @@ Result = TypeVar("Result")
 
 # These use products only as a means, on values that need all their digits.
 EXACT = frozenset(
-    "fft ifft det inv cholesky decorrelated_batch_normalization spatial_transformer_grid roi_average_pooling_2d "
-    "roi_average_align_2d roi_max_align_2d".split()
+    "fft ifft rfft irfft stft det slogdet inv cholesky solve solve_triangular decorrelated_batch_normalization "
+    "spatial_transformer_grid roi_average_pooling_2d roi_average_align_2d roi_max_align_2d".split()
 )
 LOSS_GRADIENT = "the loss's gradient"  # In place of a composite's name, for a product that must not quantize that.
 

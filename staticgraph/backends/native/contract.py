@@ -43,6 +43,15 @@ class BForm(enum.IntEnum):
         return self >= BForm.BY_ROWS
 
 
+class LinalgJob(enum.IntEnum):
+    CHOLESKY = 0
+    LU = 1
+    SOLVE_LOWER = 2
+    SOLVE_UPPER = 3
+    SOLVE_LU = 4
+    SOLVE_LU_TRANSPOSED = 5
+
+
 K_BLOCKS_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
 STAGED_COLUMNS = 16  # Of a transposed b, that a generated load converts at once.
 GRADIENT_STRIP = 16  # Columns of a weight gradient that are transposed into the user's layout at once.
@@ -58,6 +67,7 @@ LIMITS = {
     "GUARD_NAN_ROWS": int(Guard.NAN_ROWS),
     **{f"A_{form.name}": int(form) for form in AForm},
     **{f"B_{form.name}": int(form) for form in BForm},
+    **{f"JOB_{job.name}": int(job) for job in LinalgJob},
 }
 
 
@@ -230,6 +240,64 @@ class Sort(Record):
     capacity: int  # Of each half of the scratch.
     descending: bool
     tasks: int
+
+
+class Matrices(Record):
+    """A stack of them, with any strides."""
+
+    arg: int
+    down: int
+    across: int
+    stride: PerAxis
+
+
+class Linalg(Record):
+    job: int
+    axes: int  # Those that count the matrices.
+    extent: PerAxis
+    count: int
+    size: int
+    columns: int  # Of the result.
+    a: Matrices
+    b: Matrices | None
+    result: Matrices
+    block: int  # Rows of a step, in whole panels.
+    depth_block: int
+    column_block: int  # What a solver takes at once, in whole panels.
+    shares_matrices: bool  # The threads factor each matrix together, in the workspace. Else each has its scratch.
+    tasks: int
+    packed_at: int  # Where in that memory. The strips come first.
+    exchanges_at: int
+
+
+class Signals(Record):
+    arg: int  # -1 if there are none.
+    step: int
+    stride: PerAxis
+
+
+class Fourier(Record):
+    """Its first argument is a table of complex numbers, which starts with the roots of ``padded_points``."""
+
+    from_real: bool
+    to_real: bool
+    divides: bool
+    length: int
+    points: int  # Of the complex transform.
+    padded_points: int  # More, if that is a convolution.
+    radices: Longs
+    half_roots_at: int  # Where in the table, like the next two.
+    chirp_at: int
+    response_at: int
+    axes: int  # Those that count the signals.
+    extent: PerAxis
+    count: int
+    real_in: Signals
+    imaginary_in: Signals
+    real_out: Signals
+    imaginary_out: Signals
+    tasks: int
+    spare_at: int  # Where in the scratch.
 
 
 class Heads(Record):

@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple, cast
 
-from staticgraph.backends.native import attention, integers, matmul, scatter
+from staticgraph.backends.native import attention, fourier, integers, matmul, scatter
 from staticgraph.backends.native.convolution import forward
 from staticgraph.backends.native.convolution.gradient import GradientKernel
 from staticgraph.backends.native.cpu import Machine
 from staticgraph.backends.native.image import Builder
+from staticgraph.backends.native.linalg import LinalgKernel
 from staticgraph.backends.native.loops import LoopKernel
 from staticgraph.backends.native.microkernels import BF16, F32, F64
 from staticgraph.backends.native.put import FirstEqualKernel, PutKernel
@@ -25,7 +26,9 @@ from staticgraph.ir.tensor import Several, Tensor
 from staticgraph.ops.attention import Attention, AttentionGradient
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
+from staticgraph.ops.fourier import Fft, Irfft, Rfft
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
+from staticgraph.ops.linalg import Cholesky, Lu, LuSolve, TriangularSolve
 from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.planned_loop import PlannedLoop
 from staticgraph.ops.precision import is_product
@@ -141,6 +144,9 @@ HEAVY: Table[Lowering] = Table(
             attention.AttentionKernel, widening_loads=(2, 3), takes_narrow=attention.takes_narrow
         ),
         PlannedLoop: Lowering(functools.partial(StepsKernel, builder_of)),
+        **dict.fromkeys((Cholesky, Lu, LuSolve, TriangularSolve), Lowering(LinalgKernel)),
+        **dict.fromkeys((Fft, Rfft, Irfft), Lowering(rewrite=fourier.lower, keeps=fourier.keeps)),
+        fourier.PlannedFourier: Lowering(fourier.FourierKernel),
         Argsort: Lowering(SortKernel),
         Put: Lowering(PutKernel),
         FirstEqual: Lowering(FirstEqualKernel),

@@ -27,6 +27,7 @@ from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import LONGEST_SUM, Einsum, WeightedSum, matmul_in_pieces
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
+from staticgraph.ops.linalg import Cholesky, Lu, LuSolve, TriangularSolve
 from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.precision import int8_weight, is_product, is_rounded, may_round, round_operands
 from staticgraph.ops.shaping import ints
@@ -77,6 +78,10 @@ def _convolution_bytes(kernel: Kernel, node: Tensor) -> int:
     return _copies(kernel, node) + _totals(node) + patches + 8 * node.count * isinstance(op, FilterGradient)
 
 
+def _linalg_bytes(kernel: Kernel, node: Tensor) -> int:
+    return _copies(kernel, node) + 2 * node.nbytes
+
+
 def _by_reference(kernel: Kernel, node: Tensor, view: View) -> Step:
     operands = [view(kernel.reads[x]) for x in node.inputs]
     return functools.partial(node.op.execute, operands, {index: view(write) for index, write in kernel.results.items()})
@@ -107,6 +112,7 @@ HEAVY = Table[Lowering](
         Deconvolution: Lowering(_convolution_bytes),
         FilterGradient: Lowering(_convolution_bytes),
         Put: Lowering(lambda kernel, node: node.inputs[1].nbytes + node.inputs[2].nbytes),
+        **dict.fromkeys((Cholesky, Lu, LuSolve, TriangularSolve), Lowering(_linalg_bytes)),
         Argsort: Lowering(lambda kernel, node: 32 * node.inputs[0].count),
         FirstEqual: Lowering(lambda kernel, node: 8 * node.nbytes),
         ScatterAdd: Lowering(lambda kernel, node: 24 * node.inputs[0].count + 16 * node.count),
