@@ -39,7 +39,16 @@ def linalg_cases():
 
 
 def spectrum_cases():
-    for shape in ((1, 256), (1, 16_000), (1000, 400), (1000, 1009), (1000, 1024), (32, 16_384), (1, 65_537), (1, 2**20)):
+    for shape in (
+        (1, 256),
+        (1, 16_000),
+        (1000, 400),
+        (1000, 1009),
+        (1000, 1024),
+        (32, 16_384),
+        (1, 65_537),
+        (1, 2**20),
+    ):
         label, length = "x".join(map(str, shape)), shape[-1]
         yield f"fft {label}", lambda *xs: F.fft(xs), torch.fft.fft, normal(*shape) + 1j * normal(*shape)
         yield f"rfft {label}", F.rfft, torch.fft.rfft, normal(*shape)
@@ -76,7 +85,9 @@ def gaussian_process():
         whitened = F.solve_triangular(factor, targets)
         return 0.5 * F.sum(whitened**2) + F.sum(F.log(F.diagonal(factor))) + constant
 
-    known = {dtype: [torch.tensor(a, dtype=dtype) for a in (distances, y, unit)] for dtype in (torch.float, torch.double)}
+    known = {
+        dtype: [torch.tensor(a, dtype=dtype) for a in (distances, y, unit)] for dtype in (torch.float, torch.double)
+    }
 
     def theirs(settings):
         d, targets, identity = known[settings.dtype]

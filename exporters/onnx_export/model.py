@@ -11,6 +11,7 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 from staticgraph.exporters.onnx_export import (
     convolution,
     elementwise,
+    linalg,
     loops,
     movement,
     patches,
@@ -34,7 +35,7 @@ from staticgraph.version import VERSION
 
 OPSET, IR_VERSION = 18, 8
 ROLES_KEY, CHECKSUM_KEY = OWN_KEYS = "staticgraph.roles", "staticgraph.nodes_crc32"  # Of the metadata.
-FAMILIES = (convolution, elementwise, loops, movement, patches, pooling, products, recurrent, reductions)
+FAMILIES = (convolution, elementwise, linalg, loops, movement, patches, pooling, products, recurrent, reductions)
 RULES = Table[Rule]("the ONNX exporter", {op: rule for family in FAMILIES for op, rule in family.RULES.items()})
 
 

@@ -106,11 +106,12 @@ def _order_of_repeats(strides: Ints) -> list[int]:
 def _wishes(graph: StepGraph) -> dict[Tensor, Ints]:
     """The strides with which a value's axes can be merged as it stands, as when heads are joined again."""
     wishes: dict[Tensor, Ints] = {}
+    results = set(graph.results)  # They must be dense too.
     for node in reversed(graph.nodes):
         if isinstance(node.op, Reshape | Transpose) and node.count:
             (x,) = node.inputs
             merges = node.ndim - node.shape.count(1) < x.ndim - x.shape.count(1)
-            own = wishes.get(node, dense(node.dims) if merges else None)
+            own = wishes.get(node, dense(node.dims) if merges or node in results else None)
             if own is not None:
                 wishes[x] = _strides_behind(node, own) or dense(x.dims)
     return wishes

@@ -11,18 +11,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from staticgraph.errors import ShapeError
-from staticgraph.ir.dtypes import FLOAT64, INT64, DType
+from staticgraph.ir.dtypes import FLOAT64, INT64, Array, DType
 from staticgraph.ir.extents import highest, varies
 from staticgraph.ir.sizes import Dim, Shape, Size, below, differ, smaller
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast
 from staticgraph.ops.elementwise import apply, where
-from staticgraph.ops.leaves import as_tensor, positions
+from staticgraph.ops.leaves import as_tensor, constant, positions
 from staticgraph.ops.linalg import transposed
-from staticgraph.ops.shaping import reshape
-from staticgraph.ops.slicing import Concat, narrow, pad, split
+from staticgraph.ops.shaping import reshape, resized
+from staticgraph.ops.slicing import Concat, Slice, narrow, pad, split
 
 MOST_RADIX = 64
 MOST_DIRECT = 512  # A prime length, or one that varies, is one product up to here.
@@ -70,38 +72,106 @@ def fixed_length(length: Dim) -> int | None:
     return int(length)
 
 
-def _roots(powers: Tensor, order: Dim, dtype: DType) -> Complex:
+def roots(powers: Array, order: int) -> Array:
     """``exp(-2 pi i * powers / order)``."""
-    period = as_tensor(order, "fft", FLOAT64)
-    angles = apply("fmod", cast(powers, FLOAT64), period) * (-2 * math.pi) / period
-    return Complex(cast(apply("cos", angles), dtype), cast(apply("sin", angles), dtype))
+    return np.asarray(np.exp(-2j * np.pi * (powers % order) / order))
 
 
-def _table(rows: Dim, columns: Dim, order: Dim, dtype: DType) -> Complex:
-    return _roots(positions((rows, columns), 0) * positions((rows, columns), 1), order, dtype)
+def convolution_lengths(size: int) -> list[int]:
+    """Some with only small factors, that are long enough for Bluestein's algorithm."""
+    return [odd << ((2 * size - 2) // odd).bit_length() for odd in (1, 3, 5, 9, 15, 25)]
+
+
+def chirp_and_response(size: int, length: int) -> tuple[Array, Array]:
+    """For Bluestein's algorithm, which has a cyclic convolution of ``length`` between two products with the chirp."""
+    places = np.arange(length)
+    distances = np.minimum(places, length - places)
+    return roots(places[:size] ** 2, 2 * size), np.fft.fft(roots(-(distances**2), 2 * size)) / length
+
+
+def _as_constant(values: Array, dtype: DType) -> Complex:
+    return Complex(constant(values.real.astype(dtype)), constant(values.imag.astype(dtype)))
+
+
+def _twiddles(rows: int, columns: int, order: int, dtype: DType) -> Complex:
+    return _as_constant(roots(np.outer(np.arange(rows), np.arange(columns)), order), dtype)
 
 
 def _by_products(x: Complex) -> Complex:
     size = x.real.shape[-1]
-    cos, sin = _table(size, size, size, x.real.dtype)
+    period = as_tensor(size, "fft", FLOAT64)
+    powers = positions((size, size), 0, FLOAT64) * positions((size, size), 1, FLOAT64)
+    angles = apply("fmod", powers, period) * (-2 * math.pi) / period
+    cos, sin = (cast(apply(function, angles), x.real.dtype) for function in ("cos", "sin"))
     return Complex(x.real @ cos - x.imag @ sin, x.real @ sin + x.imag @ cos)
 
 
-def _by_factors(x: Complex, first: int, second: int) -> Complex:
-    """Cooley and Tukey's algorithm."""
-    stack: Shape = x.real.shape[:-1]
-    columns = x.each(lambda part: transposed(reshape(part, (*stack, first, second)))).transformed()
-    rows = columns.times(_table(second, first, first * second, x.real.dtype)).each(transposed).transformed()
-    return rows.each(lambda part: reshape(transposed(part), x.real.shape))
+def _factors(length: Dim) -> tuple[int, int] | None:
+    """The most equal two, unless the length is short or prime."""
+    size = fixed_length(length)
+    if size is None or size <= MOST_RADIX:
+        return None
+    factor = max(own for own in range(1, math.isqrt(size) + 1) if size % own == 0)
+    return None if factor == 1 else (size // factor, factor)
+
+
+def _as_rows(x: Tensor, rows: int, columns: int) -> Tensor:
+    """The last axis as a matrix, and that transposed."""
+    return transposed(reshape(x, (*x.shape[:-1], rows, columns)))
+
+
+def _as_vector(x: Tensor) -> Tensor:
+    """The inverse of ``_as_rows``."""
+    return reshape(transposed(x), (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+
+
+def _backwards(x: Tensor, axis: int, start: int, count: int) -> Tensor:
+    axis %= x.ndim
+    steps = tuple(-1 if other == axis else 1 for other in range(x.ndim))
+    return Slice(resized((0,) * x.ndim, axis, start), steps, resized(x.shape, axis, count))(x)
+
+
+def _with_mirror_images(x: Complex, images: Complex, axis: int) -> Complex:
+    join = Concat(axis % x.real.ndim)
+    return Complex(join(x.real, images.real), join(x.imag, -images.imag))
+
+
+def _second_stage(columns: Complex, length: int, divides: bool) -> Complex:
+    """Of Cooley and Tukey's algorithm. Element ``[i, j]`` is then bin ``i + j * first``, for the first factor."""
+    second, bins = columns.real.dims[-2:]
+    rows = columns.times(_twiddles(second, bins, length, columns.real.dtype)).each(transposed)
+    return rows.transformed(divides)
+
+
+def _by_factors(x: Complex, first: int, second: int, divides: bool) -> Complex:
+    columns = x.each(lambda part: _as_rows(part, first, second)).transformed(divides)
+    return _second_stage(columns, first * second, divides).each(_as_vector)
+
+
+def _from_real_by_factors(x: Tensor, first: int, second: int, divides: bool) -> Complex:
+    """The first stage is real, so it gives half the rows. The others are their conjugates, with both axes backwards."""
+    columns = Complex.unstacked(Rfft(divides)(_as_rows(x, first, second)))
+    rows = _second_stage(columns, first * second, divides).each(transposed)
+    kept, missing = second // 2 + 1, (first - 1) // 2
+    low = rows.each(lambda part: narrow(part, part.ndim - 2, 0, kept))
+    images = rows.each(lambda part: _backwards(_backwards(part, -2, second - 1, kept), -1, missing, missing))
+    flat = _with_mirror_images(low, images, -1).each(lambda part: reshape(part, (*x.shape[:-1], kept * first)))
+    return flat.each(lambda part: with_length(part, first * second // 2 + 1))
+
+
+def _to_real_by_factors(half: Complex, first: int, second: int, divides: bool) -> Tensor:
+    """The same steps in reverse."""
+    length, bins = first * second, first // 2 + 1
+    missing = (length - 1) // 2
+    whole = _with_mirror_images(half, half.each(lambda part: _backwards(part, -1, missing, missing)), -1)
+    rows = whole.each(lambda part: narrow(_as_rows(part, second, first), part.ndim - 1, 0, bins))
+    columns = rows.transformed_back(divides).each(transposed).times(_twiddles(second, bins, -length, half.real.dtype))
+    return _as_vector(Irfft(divides, first)(*columns))
 
 
 def _by_convolution(x: Complex, size: int) -> Complex:
-    """Bluestein's algorithm, for a prime length."""
-    length = min(odd << ((2 * size - 2) // odd).bit_length() for odd in (1, 3, 5, 9, 15))
-    places = positions((length,), 0)
-    distances = where(places < size, places, length - places)
-    chirp = _roots(places[:size] * places[:size], 2 * size, x.real.dtype)
-    response = _roots(-distances * distances, 2 * size, x.real.dtype).transformed(divides=True)
+    length = min(convolution_lengths(size))
+    chirp, response = (_as_constant(values, x.real.dtype) for values in chirp_and_response(size, length))
     spectrum = x.times(chirp).each(lambda part: with_length(part, length)).transformed()
     return spectrum.times(response).transformed_back().each(lambda part: with_length(part, size)).times(chirp)
 
@@ -128,13 +198,10 @@ class Fft(Fourier):
 
     def expand(self, real: Tensor, imag: Tensor) -> Tensor:
         x = Complex(real, imag)
+        if factors := _factors(real.shape[-1]):
+            return _by_factors(x, *factors, self.divides).stacked()
         size = fixed_length(real.shape[-1])
-        if size is None or size <= MOST_RADIX:
-            y = _by_products(x)
-        elif (factor := max(own for own in range(1, math.isqrt(size) + 1) if size % own == 0)) > 1:
-            y = _by_factors(x, factor, size // factor)
-        else:
-            y = _by_products(x) if size <= MOST_DIRECT else _by_convolution(x, size)
+        y = _by_products(x) if size is None or size <= MOST_DIRECT else _by_convolution(x, size)
         return (y.each(lambda part: part / real.shape[-1]) if self.divides else y).stacked()
 
     def gradient(self, gy: Tensor, y: Tensor, real: Tensor, imag: Tensor) -> Complex:
@@ -152,8 +219,11 @@ class Rfft(Fourier):
 
     def expand(self, x: Tensor) -> Tensor:
         length = x.shape[-1]
-        whole = Complex(x, full(x.shape, 0, x.dtype)).transformed(self.divides)
-        real, imag = whole.each(lambda part: narrow(part, x.ndim - 1, 0, length // 2 + 1))
+        if factors := _factors(length):
+            real, imag = _from_real_by_factors(x, *factors, self.divides)
+        else:
+            whole = Complex(x, full(x.shape, 0, x.dtype)).transformed(self.divides)
+            real, imag = whole.each(lambda part: narrow(part, x.ndim - 1, 0, length // 2 + 1))
         return Complex(real, where(_mirrored(length), imag, 0)).stacked()
 
     def gradient(self, gy: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor]:
@@ -180,6 +250,8 @@ class Irfft(Fourier):
 
     def expand(self, real: Tensor, imag: Tensor) -> Tensor:
         mirrored = _mirrored(self.length)
+        if factors := _factors(self.length):
+            return _to_real_by_factors(Complex(real, where(mirrored, imag, 0)), *factors, self.divides)
         half = Complex(where(mirrored, 2 * real, real), where(mirrored, 2 * imag, 0))
         return half.each(lambda part: with_length(part, self.length)).transformed_back(self.divides).real
 

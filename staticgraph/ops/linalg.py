@@ -5,6 +5,8 @@ Operands are float32 or float64, and have the same leading axes. Where there is 
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +18,7 @@ from staticgraph.ops.elementwise import where
 from staticgraph.ops.leaves import positions
 from staticgraph.ops.shaping import move_axis
 
+MOST_UNROLLED = 4  # Products of smaller matrices would leave a microkernel all but empty.
 REFERENCE_BLOCK = 32  # Rows that a reference takes one by one, between its products.
 
 
@@ -25,6 +28,10 @@ def transposed(a: Tensor) -> Tensor:
 
 def times_transposed(a: Tensor, b: Tensor) -> Tensor:
     """``a @ b.T`` for each pair of matrices."""
+    sizes = (*a.shape[-2:], b.shape[-2])
+    if a.shape[-1] == 1 or all(isinstance(size, int) and 0 < size <= MOST_UNROLLED for size in sizes):
+        terms = (a[..., :, None, k] * b[..., None, :, k] for k in range(a.dims[-1]))
+        return functools.reduce(operator.add, terms)
     stack = range(a.ndim - 2)
     return einsum(a, [*stack, *"ik"], b, [*stack, *"jk"], [*stack, *"ij"])
 

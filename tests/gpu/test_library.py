@@ -1,6 +1,7 @@
 import pytest
 
 from tests.library.test_accuracy import check_sort
+from tests.library.test_algebra import check_matrices_without_an_answer
 from tests.library.test_functions import check_together
 from tests.library.test_random import check_same_draws
 from tests.operators.test_int16_and_fills import check_answers, function_on
@@ -10,6 +11,11 @@ def test_the_new_primitives(backend):
     check_together(
         ["arctan2", "lgamma", "sinh", "fmod", "cumsum", "cumprod", "sort", "top_k", "inv"], "float32", backend
     )
+
+
+def test_linear_algebra_and_spectra(backend):
+    check_together(["cholesky", "det", "solve", "solve_triangular upper", "stft", "irfft 75"], "float32", backend)
+    check_matrices_without_an_answer(backend, 3, 2)
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,11 @@ case(
     U(-1, 1, 2, 3, 3)(np.random.default_rng(0)) + 4 * np.eye(3),
     call=lambda f, a: f(a + F.swapaxes(a, 1, 2)),
 )
+case("solve", np.linalg.solve, [NEEDS_PIVOTS, NEEDS_PIVOTS.T[::-1]], N(2, 4, 3))
+case("solve with one matrix", np.linalg.solve, NEEDS_PIVOTS, N(2, 4, 3))
+case("solve for a vector", np.linalg.solve, [NEEDS_PIVOTS, NEEDS_PIVOTS.T[::-1]], N(4))
+case("solve_triangular", lambda a, b: np.linalg.solve(np.tril(a), b), U(1, 2, 2, 5, 5), N(5, 2))
+case("solve_triangular upper", lambda a, b: np.linalg.solve(np.triu(a), b), U(1, 2, 3, 3), N(3, 1), upper=True)
 for name, length in (("fft", 6), ("ifft", 5), ("fft 130", 130), ("ifft 521", 521)):
     case(
         name,
@@ -183,6 +188,23 @@ for name, length in (("fft", 6), ("ifft", 5), ("fft 130", 130), ("ifft 521", 521
         N(2, length),
         call=lambda f, *xs: f(xs),
     )
+for length in (6, 7, 66, 75):
+    case(f"rfft {length}", lambda x: [(y := np.fft.rfft(x)).real, y.imag], N(2, length))
+for length, bins in ((6, 4), (7, 3), (66, 36), (75, 38)):
+    case(
+        f"irfft {length}",
+        lambda a, b, length=length: np.fft.irfft(a + 1j * b, length),
+        *(N(2, bins), N(2, bins)),
+        call=lambda f, *xs, n: f(xs, n),
+        n=length,
+    )
+case(
+    "stft",
+    lambda x, window: M.stft(np.pad(x, [(0, 0), (4, 4)], "reflect"), np.pad(window, (1, 2)), 3),
+    *(N(2, 20), N(5)),
+    call=lambda f, x, window: f(x, 8, 3, window=window),
+)
+case("stft with gaps", lambda x: M.stft(x, np.ones(3), 4), N(2, 20), n_fft=3, hop=4, center=False)
 
 # Convolutions, pooling and sampling.
 for n in (1, 3):

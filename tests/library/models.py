@@ -186,3 +186,9 @@ def blocks(x, size):
     windows = np.lib.stride_tricks.sliding_window_view(x, (size,) * (x.ndim - 2), range(2, x.ndim))
     windows = windows[:, :, *[slice(None, None, size)] * (x.ndim - 2)]
     return windows.reshape(*windows.shape[: x.ndim], -1)
+
+
+def stft(x, window, hop):
+    frames = np.lib.stride_tricks.sliding_window_view(x, len(window), -1)[..., ::hop, :]
+    spectra = np.fft.rfft(frames * window).swapaxes(-1, -2)
+    return [spectra.real, spectra.imag]

@@ -12,6 +12,7 @@ from staticgraph.backends.cupy.commands import Command, Launch, compose
 from staticgraph.backends.cupy.convolution import convolve
 from staticgraph.backends.cupy.device import Device, open_device
 from staticgraph.backends.cupy.executable import CupyExecutable
+from staticgraph.backends.cupy.linalg import factor, solve
 from staticgraph.backends.cupy.products import Labelled, contract
 from staticgraph.backends.cupy.scatter import argsort, first_equal, put, scatter_add
 from staticgraph.backends.cupy.script import Script
@@ -31,6 +32,7 @@ from staticgraph.ops.binding import Binder
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import CheckIndex, FirstEqual, Put, ScatterAdd
+from staticgraph.ops.linalg import Cholesky, Lu, LuSolve, TriangularSolve
 from staticgraph.ops.ordering import Argsort
 from staticgraph.ops.precision import is_product, is_rounded, may_round
 
@@ -48,6 +50,10 @@ HEAVY = Table[Callable[..., None]](
         Deconvolution: convolve,
         FilterGradient: convolve,
         ScatterAdd: scatter_add,
+        Cholesky: factor,
+        Lu: factor,
+        LuSolve: solve,
+        TriangularSolve: solve,
         Argsort: argsort,
         Put: put,
         FirstEqual: first_equal,

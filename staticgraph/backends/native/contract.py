@@ -242,10 +242,18 @@ class Sort(Record):
     tasks: int
 
 
-class Matrices(Record):
-    """A stack of them, with any strides."""
+class Stack(Record):
+    """The axes that count independent problems."""
 
-    arg: int
+    axes: int
+    extent: PerAxis
+    count: int
+
+
+class Stacked(Record):
+    """An argument with a matrix for each problem, or a single row."""
+
+    arg: int  # -1 if there is none.
     down: int
     across: int
     stride: PerAxis
@@ -253,14 +261,13 @@ class Matrices(Record):
 
 class Linalg(Record):
     job: int
-    axes: int  # Those that count the matrices.
-    extent: PerAxis
-    count: int
+    stack: Stack
     size: int
     columns: int  # Of the result.
-    a: Matrices
-    b: Matrices | None
-    result: Matrices
+    a: Stacked
+    b: Stacked | None
+    result: Stacked
+    is_lanewise: bool  # Each lane has a matrix of its own.
     block: int  # Rows of a step, in whole panels.
     depth_block: int
     column_block: int  # What a solver takes at once, in whole panels.
@@ -268,12 +275,6 @@ class Linalg(Record):
     tasks: int
     packed_at: int  # Where in that memory. The strips come first.
     exchanges_at: int
-
-
-class Signals(Record):
-    arg: int  # -1 if there are none.
-    step: int
-    stride: PerAxis
 
 
 class Fourier(Record):
@@ -289,13 +290,11 @@ class Fourier(Record):
     half_roots_at: int  # Where in the table, like the next two.
     chirp_at: int
     response_at: int
-    axes: int  # Those that count the signals.
-    extent: PerAxis
-    count: int
-    real_in: Signals
-    imaginary_in: Signals
-    real_out: Signals
-    imaginary_out: Signals
+    stack: Stack
+    real_in: Stacked
+    imaginary_in: Stacked
+    real_out: Stacked
+    imaginary_out: Stacked
     tasks: int
     spare_at: int  # Where in the scratch.
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from staticgraph.backends.native import contract
-from staticgraph.backends.native.contract import Part, Parts, Signals
+from staticgraph.backends.native.contract import Part, Parts, Stack, Stacked
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
@@ -21,7 +21,16 @@ from staticgraph.ir.dtypes import Array
 from staticgraph.ir.extents import minimum, typical
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Kind, Order, Result, Several, Spec, Tensor
-from staticgraph.ops.fourier import Complex, Fourier, Irfft, Rfft, fixed_length
+from staticgraph.ops.fourier import (
+    Complex,
+    Fourier,
+    Irfft,
+    Rfft,
+    chirp_and_response,
+    convolution_lengths,
+    fixed_length,
+    roots,
+)
 from staticgraph.ops.leaves import constant
 
 MOST_RADIX = 97  # A pass costs its radix for each point. Beyond this, a convolution costs less.
@@ -46,33 +55,28 @@ def _prime_factors(number: int) -> list[int]:
     return factors if number == 1 else [*factors, number]
 
 
+def _radices(points: int) -> list[int]:
+    factors = _prime_factors(points)
+    fours, twos = divmod(factors.count(2), 2)
+    return [4] * fours + [2] * twos + [factor for factor in factors if factor != 2]
+
+
 @functools.lru_cache(maxsize=256)
 def _design(length: int, is_real: bool) -> Design:
     points = length // 2 if is_real and length % 2 == 0 else length
-    padded = points
-    if max(_prime_factors(points), default=1) > MOST_RADIX:
-        padded = next(size for size in itertools.count(2 * points - 1) if _prime_factors(size)[-1] <= 5)
-    factors = _prime_factors(padded)
-    fours, twos = divmod(factors.count(2), 2)
-    return Design(points, padded, [4] * fours + [2] * twos + [factor for factor in factors if factor != 2])
-
-
-def _roots(powers: Array, order: int) -> Array:
-    return np.asarray(np.exp(-2j * np.pi * (powers % order) / order))
+    if max(_prime_factors(points), default=1) <= MOST_RADIX:
+        return Design(points, points, _radices(points))
+    padded = min(convolution_lengths(points), key=lambda size: size * len(_radices(size)))
+    return Design(points, padded, _radices(padded))
 
 
 @functools.lru_cache(maxsize=8)
 def _tables(length: int, is_real: bool) -> list[Array]:
     """The roots of the passes, those that mix two halves, and the chirp and the response of a convolution."""
     points, padded, _ = _design(length, is_real)
-    places = np.arange(padded)
-    roots = _roots(places, padded)
-    half_roots = _roots(places[: points // 2 + 1 if points < length else 0], length)
-    if padded == points:
-        return [roots, half_roots, roots[:0], roots[:0]]
-    distances = np.minimum(places, padded - places)
-    response = np.fft.fft(_roots(-(distances**2), 2 * points)) / padded
-    return [roots, half_roots, _roots(places[:points] ** 2, 2 * points), response]
+    half_roots = roots(np.arange(points // 2 + 1 if points < length else 0), length)
+    convolution = chirp_and_response(points, padded) if padded > points else (half_roots[:0],) * 2
+    return [roots(np.arange(padded), padded), half_roots, *convolution]
 
 
 @dataclass(frozen=True)
@@ -141,11 +145,12 @@ class FourierKernel:
 
         accesses = [*(kernel.reads[x] for x in node.inputs), *kernel.results.values()]
         signals = [
-            Signals(arg=arg, step=access.strides[-1], stride=access.strides[:-1]) for arg, access in enumerate(accesses)
+            Stacked(arg=arg, down=0, across=access.strides[-1], stride=access.strides[:-1])
+            for arg, access in enumerate(accesses)
         ]
         operands = dict(enumerate(signals[1 : len(node.inputs)]))
         results = dict(zip(kernel.results, signals[len(node.inputs) :], strict=True))
-        absent = Signals(arg=-1, step=0, stride=())
+        absent = Stacked(arg=-1, down=0, across=0, stride=())
         half_roots_at, chirp_at, response_at, _ = itertools.accumulate(map(len, _tables(op.length, op.is_real)))
         self.params = contract.Fourier(
             from_real=isinstance(op.transform, Rfft),
@@ -158,9 +163,7 @@ class FourierKernel:
             half_roots_at=half_roots_at,
             chirp_at=chirp_at,
             response_at=response_at,
-            axes=len(stack),
-            extent=stack,
-            count=count,
+            stack=Stack(axes=len(stack), extent=stack, count=count),
             real_in=operands[0],
             imaginary_in=operands.get(1, absent),
             real_out=results.get(0, absent),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from staticgraph.backends.native import contract
-from staticgraph.backends.native.contract import LinalgJob, Matrices, Part, Parts
+from staticgraph.backends.native.contract import LinalgJob, Part, Parts, Stack, Stacked
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div, round_up
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
@@ -19,6 +19,7 @@ BLOCK = 48  # Rows of a step: whole tiles, and a long enough depth for the produ
 PORTABLE_BLOCK = 8
 MOST_STRIPS = 8  # In a task of a solver. Each block of the triangle serves them all from the cache.
 LEAST_SHARED_SIZE = 160  # The steps of a smaller matrix are too short to divide among threads.
+MOST_LANEWISE_SIZE = 16
 CYCLES_PER_ROW = 40  # Of a strip, beside the products.
 INDEX_BYTES = 8
 
@@ -59,6 +60,8 @@ class LinalgKernel:
         is_solver = len(node.inputs) == 2
         shares_matrices = not is_solver and typical(size) >= LEAST_SHARED_SIZE and typical(count) < 2 * self.threads
         column_block = _column_block(typical(size), typical(columns), typical(count), self.threads, machine)
+        is_small = max(typical(size), typical(columns)) <= MOST_LANEWISE_SIZE
+        is_lanewise = is_small and machine.lanes > 1 and 2 * typical(count) > machine.lanes
         memory = Scratch()
         memory.take(size * (column_block if is_solver else round_up(size, machine.panel)) * machine.itemsize)
         packed = block * depth_block if is_solver else 2 * size * block if job is LinalgJob.LU else 0
@@ -66,23 +69,25 @@ class LinalgKernel:
         exchanges_at = memory.take(size * INDEX_BYTES if job is LinalgJob.LU else 0)
         self.workspace_bytes = memory.nbytes if shares_matrices else 0
         self.scratch_bytes = 0 if shares_matrices else memory.nbytes
+        pieces = count * ceil_div(columns, column_block) if is_solver else count
+        if is_lanewise:  # The factors with their two more rows, and the right-hand side twice.
+            self.scratch_bytes = Scratch(size * (size + 2 + 2 * columns) * machine.lanes * machine.itemsize).nbytes
+            pieces = ceil_div(count, machine.lanes)
 
         accesses = [*(kernel.reads[x] for x in node.inputs), kernel.writes[node]]
         operands = [
-            Matrices(arg=arg, down=access.strides[-2], across=access.strides[-1], stride=access.strides[:-2])
+            Stacked(arg=arg, down=access.strides[-2], across=access.strides[-1], stride=access.strides[:-2])
             for arg, access in enumerate(accesses)
         ]
-        pieces = count * ceil_div(columns, column_block) if is_solver else count
         self.params = contract.Linalg(
             job=int(job),
-            axes=len(stack),
-            extent=stack,
-            count=count,
+            stack=Stack(axes=len(stack), extent=stack, count=count),
             size=size,
             columns=columns,
             a=operands[0],
             b=operands[1] if is_solver else None,
             result=operands[-1],
+            is_lanewise=is_lanewise,
             block=block,
             depth_block=depth_block,
             column_block=column_block,

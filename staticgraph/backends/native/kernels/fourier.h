@@ -3,7 +3,7 @@
  * So the arithmetic is that of a scalar transform, and only loads and stores shuffle. It is Stockham's algorithm, whose
  * passes go back and forth between two buffers and need no reordering. A length with a large prime factor becomes a
  * convolution (Bluestein), and a real signal of even length a complex one of half that. */
-#include "gather.h"
+#include "lanes.h"
 
 typedef struct {
     vec re, im;
@@ -69,7 +69,8 @@ SG_INLINE void small_radix_pass(complex_vec *to, const complex_vec *from, const 
     for (sg_int first = 0; first < gap; first += done)
         for (sg_int at = 0; at < done; at++) {
             complex_vec x[5];
-            UNROLLED for (int j = 0; j < radix; j++) x[j] = (complex_vec){from[first + at + j * gap].re, from[first + at + j * gap].im};
+            const complex_vec *const in = from + first + at; /* Copies of whole structs would go through memory. */
+            UNROLLED for (int j = 0; j < radix; j++) x[j] = (complex_vec){in[j * gap].re, in[j * gap].im};
             if (radix == 2) butterfly_2(x);
             else if (radix == 3) butterfly_3(x);
             else if (radix == 4) butterfly_4(x);
@@ -171,70 +172,19 @@ SG_LOCAL void mix_halves(complex_vec *z, sg_int points, const complex_number *ro
     }
 }
 
-/* One signal for each lane. Lanes past the last signal repeat it. */
-typedef struct {
-    real *at;
-    sg_int step;
-    sg_int starts[LANES];
-} lane_signals;
-
-SG_LOCAL void find_signals(lane_signals *found, const sg_kernel *k, const sg_signals *signals, sg_int first) {
-    const sg_fourier *const p = k->params;
-    found->at = k->parts.entry.args[signals->arg];
-    found->step = signals->step;
-    for (sg_int lane = 0; lane < LANES; lane++) {
-        sg_int index = SG_MIN(first + lane, p->count - 1);
-        sg_int start = 0;
-        for (sg_int axis = p->axes - 1; axis > 0; axis--) {
-            start += index % p->extent[axis] * signals->stride[axis];
-            index /= p->extent[axis];
-        }
-        found->starts[lane] = start + index * signals->stride[0];
-    }
-}
-
 /* Sample i goes to to[i * pitch]. */
-SG_LOCAL void load_samples(vec *to, sg_int pitch, sg_int count, const sg_kernel *k, const sg_signals *signals, sg_int first) {
-    lane_signals from;
-    find_signals(&from, k, signals, first);
-    sg_int i = 0;
-    if (adjacent(from.starts, LANES))
-        for (; i < count; i++) to[i * pitch] = *(const vec *)(from.at + from.starts[0] + i * from.step);
-    else if (from.step == 1)
-        for (; i + 4 <= count; i += 4) {
-            real *lines[4];
-            UNROLLED for (int j = 0; j < 4; j++) lines[j] = (real *)(to + (i + j) * pitch);
-            transpose_rows(lines, from.at + i, from.starts, LANES);
-        }
-    for (; i < count; i++) {
-        vec sample;
-        UNROLLED for (int lane = 0; lane < LANES; lane++) LANE(sample, lane) = from.at[from.starts[lane] + i * from.step];
-        to[i * pitch] = sample;
-    }
+SG_INLINE void load_samples(vec *to, sg_int pitch, sg_int count, const sg_kernel *k, const sg_stacked *signals, sg_int first) {
+    lane_places from;
+    find_lanes(&from, k, &((const sg_fourier *)k->params)->stack, signals, first);
+    load_lanes(to, pitch, &from, 0, signals->across, count);
 }
 
-SG_LOCAL void store_samples(const vec *from, sg_int pitch, sg_int count, const sg_kernel *k, const sg_signals *signals,
-                            sg_int first) {
+SG_INLINE void store_samples(const vec *from, sg_int pitch, sg_int count, const sg_kernel *k, const sg_stacked *signals,
+                             sg_int first) {
     if (signals->arg < 0) return;
-    const sg_int lanes = SG_MIN(LANES, ((const sg_fourier *)k->params)->count - first);
-    lane_signals to;
-    find_signals(&to, k, signals, first);
-    sg_int done = 0;
-    if (adjacent(to.starts, LANES))
-        for (; done < count; done++) *(vec *)(to.at + to.starts[0] + done * to.step) = from[done * pitch];
-    else if (to.step == 1 && LANES >= 4) {
-        sg_int offsets[8];
-        count_by(offsets, 8, pitch * LANES);
-        done = count / 8 * 8;
-        for (sg_int lane = 0; lane < lanes; lane += 4)
-            for (sg_int i = 0; i < done; i += 8) {
-                real *lines[4];
-                UNROLLED for (int j = 0; j < 4; j++) lines[j] = to.at + to.starts[(lane + j) % LANES] + i;
-                transpose_rows(lines, (const real *)(from + i * pitch) + lane, offsets, 8);
-            }
-    }
-    for (sg_int i = done; i < count; i++)
-        for (sg_int lane = 0; lane < lanes; lane++) to.at[to.starts[lane] + i * to.step] = ((const real *)(from + i * pitch))[lane];
+    lane_places to;
+    find_lanes(&to, k, &((const sg_fourier *)k->params)->stack, signals, first);
+    store_lanes(from, pitch, &to, 0, signals->across, count);
 }
 
 SG_INLINE void load_complex(complex_vec *z, sg_int count, const sg_kernel *k, sg_int first) {
@@ -297,7 +247,7 @@ static void fourier_task(const sg_kernel *k, sg_int task, sg_int thread) {
     char *const scratch = k->scratch + thread * k->scratch_pitch;
     const buffer_pair z = {(complex_vec *)scratch, (complex_vec *)(scratch + p->spare_at)};
     const real scale = p->divides ? (real)1 / (real)p->length : 1;
-    const sg_i64 groups = (p->count + LANES - 1) / LANES;
+    const sg_i64 groups = (p->stack.count + LANES - 1) / LANES;
     const sg_int end = (sg_int)(groups * (task + 1) / p->tasks) * LANES;
     for (sg_int first = (sg_int)(groups * task / p->tasks) * LANES; first < end; first += LANES) {
         if (p->from_real) transform_from_real(k, table, z, scale, first);

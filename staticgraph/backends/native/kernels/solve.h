@@ -1,8 +1,12 @@
 /* solve.h: systems with a triangle or with LU factors. A task takes some columns of one right-hand side. */
-#include "strips.h"
+#include "solve_vector.h"
 
 static void substitute_all(const sg_linalg *p, matrix_view a, strip_list x, int is_upper, int is_unit, real *buffer) {
     const sg_int n = p->size;
+    if (x.width < LANES) {
+        substitute_vector(a, x.first.at, n, is_upper, is_unit);
+        return;
+    }
     if (a.across == 1 || n <= p->block) buffer = 0;
     if (is_upper) {
         a = reversed_view(a, n, n);
@@ -29,17 +33,14 @@ SG_INLINE void copy_row(matrix_view to, matrix_view from, sg_int columns) {
 
 static void solve_columns(const sg_linalg *p, matrix_view a, matrix_view b, matrix_view result, sg_int columns, char *scratch) {
     const sg_int n = p->size;
-    if (has_zero_pivot(a, n)) {
-        fill_matrix(result, n, columns, SG_NAN);
-        return;
-    }
-    const sg_int width = SG_MIN(PANEL, WHOLE_VECTORS(columns));
+    const int is_vector = columns == 1 && (a.across == 1 || a.down == 1);
+    const sg_int width = is_vector ? 1 : SG_MIN(PANEL, WHOLE_VECTORS(columns));
     const strip_list x = {{(real *)scratch, width, 1}, (columns + PANEL - 1) / PANEL, n * width, width};
     real *const buffer = (real *)(scratch + p->packed_at);
     for (sg_int s = 0; s < x.count; s++) {
         const sg_int count = SG_MIN(PANEL, columns - s * PANEL);
         const matrix_view from = view_from(b, 0, s * PANEL);
-        clear_padding(strip_from(&x, s, 0), n, count, width);
+        if (!is_vector) clear_padding(strip_from(&x, s, 0), n, count, width);
         if (p->job != SG_JOB_SOLVE_LU) copy_matrix(strip_from(&x, s, 0), from, n, count);
         else
             for (sg_int r = 0; r < n; r++) copy_row(strip_from(&x, s, r), view_from(from, original_row(a, n, r), 0), count);
@@ -63,12 +64,13 @@ static void solve_columns(const sg_linalg *p, matrix_view a, matrix_view b, matr
         else
             for (sg_int r = 0; r < n; r++) copy_row(view_from(to, original_row(a, n, r), 0), strip_from(&x, s, r), count);
     }
+    if (has_zero_pivot(a, n)) fill_matrix(result, n, columns, SG_NAN); /* By now the diagonal is in the cache. */
 }
 
 static void solve_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_linalg *const p = k->params;
     const sg_int blocks = (p->columns + p->column_block - 1) / p->column_block;
-    const sg_i64 total = (sg_i64)p->count * blocks;
+    const sg_i64 total = (sg_i64)p->stack.count * blocks;
     const sg_int end = (sg_int)(total * (task + 1) / p->tasks);
     for (sg_int at = (sg_int)(total * task / p->tasks); at < end; at++) {
         const sg_int index = at / blocks;

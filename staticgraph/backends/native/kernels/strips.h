@@ -2,7 +2,7 @@
  *
  * A strip is one panel of columns, with its rows one after another. So the microkernel can read it as b and add to it
  * as c, and a row operation is a few vectors. The microkernel only adds, so substitution gives the negated solution. */
-#include "gather.h"
+#include "lanes.h"
 #include "tile.h"
 
 #define MOST_UNBLOCKED_ROWS 16
@@ -16,7 +16,7 @@ typedef struct {
     matrix_view first;
     sg_int count;
     sg_int pitch; /* From one strip to the next. */
-    sg_int width; /* Whole vectors, and a panel at most. */
+    sg_int width; /* Whole vectors, and a panel at most; or 1 for solve_vector.h. */
 } strip_list;
 
 SG_INLINE real *element_at(matrix_view m, sg_int row, sg_int column) { return m.at + row * m.down + column * m.across; }
@@ -38,15 +38,10 @@ SG_INLINE matrix_view strip_from(const strip_list *strips, sg_int index, sg_int 
     return strip;
 }
 
-/* Matrix number `index` of the stack that is argument `arg`. */
-SG_INLINE matrix_view stacked_view(const sg_kernel *k, const sg_matrices *stack, sg_int index) {
+SG_INLINE matrix_view stacked_view(const sg_kernel *k, const sg_stacked *operand, sg_int index) {
     const sg_linalg *const p = k->params;
-    real *at = k->parts.entry.args[stack->arg];
-    for (sg_int axis = p->axes - 1; axis > 0; axis--) {
-        at += index % p->extent[axis] * stack->stride[axis];
-        index /= p->extent[axis];
-    }
-    return (matrix_view){at + index * stack->stride[0], stack->down, stack->across};
+    real *const at = k->parts.entry.args[operand->arg];
+    return (matrix_view){at + stacked_offset(&p->stack, operand, index), operand->down, operand->across};
 }
 
 SG_INLINE void copy_adjacent(real *to, const real *from, sg_int count) {
@@ -106,7 +101,9 @@ SG_INLINE void load_strip(matrix_view strip, matrix_view from, sg_int rows, sg_i
 }
 
 SG_INLINE void negate_strip(matrix_view strip, sg_int rows, sg_int width) {
-    for (sg_int at = 0; at < rows * width; at += LANES) *(vec *)(strip.at + at) = 0 - *(vec *)(strip.at + at);
+    sg_int at = 0;
+    for (; at + LANES <= rows * width; at += LANES) *(vec *)(strip.at + at) = 0 - *(vec *)(strip.at + at);
+    for (; at < rows * width; at++) strip.at[at] = 0 - strip.at[at];
 }
 
 /* c += a @ b, where b and c are parts of strips. */
