@@ -1,7 +1,6 @@
 """Linear algebra and spectra beside PyTorch: single functions, a Gaussian process and a log-mel front end."""
 
 import math
-import tempfile
 from functools import partial
 
 import numpy as np
@@ -10,9 +9,10 @@ import torch
 import staticgraph as sg
 import staticgraph.functions as F
 
-from .harness import KEEP_HEAP, Child, burst, chosen, take_turns, timed
+from .harness import KEEP_HEAP, Child, burst, chosen, empty_caches, take_turns, timed
 
 RNG = np.random.default_rng(0)
+NAME_WIDTH = 35
 POINTS, FEATURES = 400, 4
 RATE, N_FFT, HOP, MELS = 16_000, 400, 160, 80
 
@@ -158,7 +158,7 @@ def rows(names, rounds, dtype):
     for family in chosen(families, names).values():
         for name, ours, theirs, *arrays in family:
             arrays = [x.astype(np.result_type(dtype, 1j) if np.iscomplexobj(x) else dtype) for x in arrays]
-            row = {"function": name}
+            row = {"function".ljust(NAME_WIDTH): name}
             for label, with_gradient in (("forward", False), ("gradient", True)):
                 calls = contenders(ours, theirs, arrays, with_gradient)
                 first = timed(calls[0])
@@ -175,6 +175,5 @@ def algebra(*names, rounds=5, dtype="float32"):
 
     The cache starts empty, so the first call of the first row includes all that it compiles.
     """
-    with tempfile.TemporaryDirectory() as cache:
-        with Child(rows, names, rounds, dtype, env=KEEP_HEAP | {"STATICGRAPH_CACHE": cache}) as child:
-            yield from child
+    with empty_caches(), Child(rows, names, rounds, dtype, env=KEEP_HEAP) as child:
+        yield from child

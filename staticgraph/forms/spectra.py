@@ -11,6 +11,7 @@ from staticgraph.ops.indexing import take
 from staticgraph.ops.leaves import positions
 from staticgraph.ops.patches import Unfold
 from staticgraph.ops.shaping import move_axis, reshape
+from staticgraph.ops.slicing import pad
 
 
 def real_spectrum(x: Tensor, divides: bool = False) -> Complex:
@@ -41,3 +42,9 @@ def frames_of(x: Tensor, length: Dim, hop: Dim) -> Tensor:
     hops = reshape(with_length(x, hop_count * hop), (*stack, hop_count, hop))
     joined = reshape(_windows(hops, len(stack), hops_per_frame, 1), (*stack, count, hops_per_frame * hop))
     return with_gradient_of("stft", frames, with_length(joined, length))
+
+
+def stft_frames(x: Tensor, length: int, hop: int, window: Tensor | None) -> Tensor:
+    """A shorter window lies in the middle of each frame."""
+    frames = frames_of(x, length, hop)
+    return frames if window is None else frames * pad(window, ((length - window.shape[0]) // 2,), (length,))

@@ -6,18 +6,17 @@ from collections.abc import Sequence
 
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
 from staticgraph.forms.padding import pad_with_elements
-from staticgraph.forms.spectra import frames_of, real_signal, real_spectrum
+from staticgraph.forms.spectra import real_signal, real_spectrum, stft_frames
 from staticgraph.functions.checks import Operand, floats, whole
 from staticgraph.functions.products import weight
 from staticgraph.ir.dtypes import DType
-from staticgraph.ir.sizes import Dim, as_dim, below
+from staticgraph.ir.sizes import Dim, Size, as_dim, below, larger
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.cast import cast, expect, widen
 from staticgraph.ops.elementwise import same_dtype
 from staticgraph.ops.fourier import Complex
 from staticgraph.ops.linalg import transposed
 from staticgraph.ops.precision import in_full_precision
-from staticgraph.ops.slicing import pad
 
 __all__ = ["fft", "ifft", "irfft", "rfft", "stft"]
 
@@ -45,8 +44,8 @@ def _pair(x: Complex, dtype: DType) -> tuple[Tensor, Tensor]:
 def fft(x: Sequence[Operand]) -> tuple[Tensor, Tensor]:
     """The Fourier transform along the last axis, of and as the pair ``(real, imaginary)``.
 
-    It takes n log n for any length. If the length is a named size, each length above 512 gets a plan of its own.
-    Shorter ones then cost their square, as do all in an ONNX file.
+    It takes n log n for any length. A length that is a named size takes several times as long as a fixed one, and in
+    an ONNX file its square.
 
     >>> [run(part) for part in F.fft(([1.0, 2.0], [0.0, 1.0]))]
     [[3.0, -1.0], [1.0, -1.0]]
@@ -97,7 +96,7 @@ def _window(given: Operand, x: Tensor, n_fft: int) -> Tensor:
     window = weight("stft", given, x)
     if window.ndim != 1 or below(n_fft, window.shape[0]):
         raise ShapeError(f"stft: got a window of shape {window.shape}, expected a vector of at most n_fft={n_fft}")
-    return pad(window, ((n_fft - window.shape[0]) // 2,), (n_fft,))
+    return window
 
 
 @in_full_precision
@@ -121,8 +120,12 @@ def stft(
     least = n_fft // 2 + 1 if center else n_fft
     if below(x.shape[-1], least):
         raise ShapeError(f"stft: got {x.shape[-1]} samples for n_fft={n_fft}, expected at least {least}")
+    if isinstance(x.shape[-1], Size):  # The same check, once the size is bound.
+        enough = expect(
+            x, (*x.shape[:-1], larger(x.shape[-1], least)), f"stft: with too few samples for n_fft={n_fft}, x"
+        )
+        x = expect(enough, x.shape, "stft: x")
     widths = (*(0,) * (x.ndim - 1), n_fft // 2 if center else 0)
-    frames = frames_of(pad_with_elements(widen(x), widths, widths, "reflect"), n_fft, hop)
-    if window is not None:
-        frames = frames * _window(window, x, n_fft)
+    padded = pad_with_elements(widen(x), widths, widths, "reflect")
+    frames = stft_frames(padded, n_fft, hop, None if window is None else _window(window, x, n_fft))
     return _pair(real_spectrum(frames).each(transposed), x.dtype)

@@ -16,18 +16,19 @@ import numpy as np
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import FLOAT64, INT64, Array, DType
 from staticgraph.ir.extents import highest, varies
-from staticgraph.ir.sizes import Dim, Shape, Size, below, differ, smaller
+from staticgraph.ir.sizes import Dim, Size, below, differ, smaller
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast
 from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.indexing import take
 from staticgraph.ops.leaves import as_tensor, constant, positions
 from staticgraph.ops.linalg import transposed
 from staticgraph.ops.shaping import reshape, resized
 from staticgraph.ops.slicing import Concat, Slice, narrow, pad, split
 
 MOST_RADIX = 64
-MOST_DIRECT = 512  # A prime length, or one that varies, is one product up to here.
+MOST_DIRECT = 512  # A prime length is one product up to here.
 
 
 class Complex(NamedTuple):
@@ -65,11 +66,8 @@ def with_length(x: Tensor, length: Dim) -> Tensor:
     return pad(x, (0,) * x.ndim, (*x.shape[:-1], length))
 
 
-def fixed_length(length: Dim) -> int | None:
-    """The number to plan for. None if one product is to serve all lengths."""
-    if isinstance(length, Size) or (varies(length) and highest(length) <= MOST_DIRECT):
-        return None
-    return int(length)
+def is_fixed(length: Dim) -> bool:
+    return not isinstance(length, Size) and not varies(length)
 
 
 def roots(powers: Array, order: int) -> Array:
@@ -97,19 +95,23 @@ def _twiddles(rows: int, columns: int, order: int, dtype: DType) -> Complex:
     return _as_constant(roots(np.outer(np.arange(rows), np.arange(columns)), order), dtype)
 
 
+def _computed_roots(powers: Tensor, order: Dim, dtype: DType) -> Complex:
+    """``roots`` in the graph, for an order that may vary. The powers are whole numbers in float64."""
+    period = as_tensor(order, "fft", FLOAT64)
+    angles = cast((powers - apply("rint", powers / period) * period) * (-2 * math.pi) / period, dtype)
+    return Complex(apply("cos", angles), apply("sin", angles))
+
+
 def _by_products(x: Complex) -> Complex:
     size = x.real.shape[-1]
-    period = as_tensor(size, "fft", FLOAT64)
     powers = positions((size, size), 0, FLOAT64) * positions((size, size), 1, FLOAT64)
-    angles = apply("fmod", powers, period) * (-2 * math.pi) / period
-    cos, sin = (cast(apply(function, angles), x.real.dtype) for function in ("cos", "sin"))
+    cos, sin = _computed_roots(powers, size, FLOAT64).each(lambda part: cast(part, x.real.dtype))
     return Complex(x.real @ cos - x.imag @ sin, x.real @ sin + x.imag @ cos)
 
 
 def _factors(length: Dim) -> tuple[int, int] | None:
-    """The most equal two, unless the length is short or prime."""
-    size = fixed_length(length)
-    if size is None or size <= MOST_RADIX:
+    """The most equal two, unless the length is short, prime or not fixed."""
+    if not is_fixed(length) or (size := int(length)) <= MOST_RADIX:
         return None
     factor = max(own for own in range(1, math.isqrt(size) + 1) if size % own == 0)
     return None if factor == 1 else (size // factor, factor)
@@ -169,9 +171,25 @@ def _to_real_by_factors(half: Complex, first: int, second: int, divides: bool) -
     return _as_vector(Irfft(divides, first)(*columns))
 
 
-def _by_convolution(x: Complex, size: int) -> Complex:
-    length = min(convolution_lengths(size))
-    chirp, response = (_as_constant(values, x.real.dtype) for values in chirp_and_response(size, length))
+def _computed_chirp_and_response(size: int, length: int, dtype: DType) -> tuple[Complex, Complex]:
+    """``chirp_and_response`` in the graph."""
+    samples = positions((size,), 0, FLOAT64)
+    chirp = _computed_roots(samples * samples, 2 * size, dtype)
+    places = positions((length,), 0)
+    # No result depends on the greater distances.
+    distances = apply("minimum", apply("minimum", places, length - places), as_tensor(size - 1, "fft", INT64))
+    real, imag = chirp.each(lambda part: take(part, distances, 0))
+    return chirp, Complex(real, -imag).transformed(divides=True)
+
+
+def _by_convolution(x: Complex) -> Complex:
+    """For a prime length, and for a range of lengths, which then share one plan."""
+    size, dtype = x.real.dims[-1], x.real.dtype
+    length = min(convolution_lengths(highest(size)))
+    if varies(size):
+        chirp, response = _computed_chirp_and_response(size, length, dtype)
+    else:
+        chirp, response = (_as_constant(values, dtype) for values in chirp_and_response(size, length))
     spectrum = x.times(chirp).each(lambda part: with_length(part, length)).transformed()
     return spectrum.times(response).transformed_back().each(lambda part: with_length(part, size)).times(chirp)
 
@@ -200,8 +218,9 @@ class Fft(Fourier):
         x = Complex(real, imag)
         if factors := _factors(real.shape[-1]):
             return _by_factors(x, *factors, self.divides).stacked()
-        size = fixed_length(real.shape[-1])
-        y = _by_products(x) if size is None or size <= MOST_DIRECT else _by_convolution(x, size)
+        size = real.shape[-1]
+        is_direct = isinstance(size, Size) or highest(size) <= (MOST_RADIX if varies(size) else MOST_DIRECT)
+        y = _by_products(x) if is_direct else _by_convolution(x)
         return (y.each(lambda part: part / real.shape[-1]) if self.divides else y).stacked()
 
     def gradient(self, gy: Tensor, y: Tensor, real: Tensor, imag: Tensor) -> Complex:

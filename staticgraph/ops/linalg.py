@@ -46,7 +46,7 @@ def _diagonal(a: Array) -> Array:
 
 def _nan_unless(is_valid: Array, x: Array) -> Array:
     """``is_valid`` has an entry for each pivot."""
-    return np.where(is_valid.all(-1)[..., None, None], x, x.dtype.type(np.nan))
+    return np.where(is_valid[..., None].all(-2, keepdims=True), x, x.dtype.type(np.nan))
 
 
 def _substituted(a: Array, b: Array, upper: bool, unit: bool = False) -> Array:
@@ -77,7 +77,7 @@ class MatrixOp(Op):
 
 @dataclass(frozen=True)
 class Cholesky(MatrixOp):
-    """The lower triangle L with ``L @ L.T = a``. It reads only the lower triangle of a, and its gradient is symmetric."""
+    """The lower triangle L with ``L @ L.T = a``. It reads the lower triangle of a. Its gradient is symmetric."""
 
     def reference(self, a: Array) -> Array:
         y = np.zeros(a.shape, a.dtype)

@@ -74,6 +74,19 @@ EXACT = {
     "recurrence": lambda x: list(RECURRENT(x[0])),
     "reductions": lambda x: [x.prod(1), (x > 2).any(), x.median()],
     "matrices": lambda x: [torch.linalg.det(x[..., :5]), torch.linalg.inv(x[..., :5])],
+    "systems": lambda x: [
+        torch.linalg.solve(x[..., :5], x),
+        torch.linalg.solve(x[..., :5], x[..., 5]),
+        torch.linalg.solve(x[0, 0, :, :5], x.mT, left=False),
+        torch.linalg.solve_triangular(x[..., :5], x, upper=True),
+        torch.linalg.solve_triangular(x[..., :5], x.mT, upper=False, left=False, unitriangular=True),
+    ],
+    "factors": lambda x: [
+        torch.linalg.cholesky(x @ x.mT, upper=True),
+        *torch.linalg.cholesky_ex(x @ x.mT),
+        torch.linalg.slogdet(x[..., :5]).sign.detach(),
+        torch.linalg.slogdet(x[..., :5]).logabsdet,
+    ],
     "windows": lambda x: [
         T.fold(x.flatten(2)[..., :12], (4, 6), 2, (1, 2)),
         T.max_pool1d(x[0], 2),

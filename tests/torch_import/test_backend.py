@@ -259,7 +259,12 @@ FORMULAS = {
     "no gradient through rounding": (lambda net, x: net.a(x).round() + torch.zeros_like(net.b.bias), ()),
     "data": (lambda net, x: net.a(x) * net.b.bias.data.mul_(0.5), ()),
     "a mapped function": (lambda net, x: torch.vmap(torch.outer)(net.a(x), x), ()),
-    "complex numbers": (lambda net, x: net.b(torch.fft.fft(net.a(x).tanh()).abs()).exp(), ("fft_fft", "abs")),
+    "complex numbers": (lambda net, x: net.b(torch.fft.fft(net.a(x).tanh()).abs()).exp(), ()),
+    "the parts of a spectrum": (lambda net, x: ((z := torch.fft.fft(net.a(x))).real, net.b(z.imag)), ()),
+    "a complex value across parts": (
+        lambda net, x: net.b((torch.fft.fft(net.a(x).tanh()) * torch.linalg.svdvals(x)).abs()).exp(),
+        ("fft_fft", "linalg_svdvals", "mul", "abs"),
+    ),
     "modes": (in_modes, ("linalg_svdvals",)),
     "views across parts": (around_views, ("linalg_qr",)),
 }
@@ -269,6 +274,15 @@ FORMULAS = {
 def test_formulas(name):
     formula, left = FORMULAS[name]
     agrees(Net(formula), left=left, backend="numpy")
+
+
+def test_pytorch_makes_a_complex_result_and_takes_a_complex_argument():
+    def formula(x, z):
+        return torch.fft.rfft(x.tanh() * 2), (z * 2).abs().exp().sin()
+
+    args = torch.randn(5, 4), torch.randn(3, dtype=torch.cfloat)
+    with pytest.warns(RuntimeWarning, match="fft_rfft"):
+        torch.testing.assert_close(compiled(formula)(*args), formula(*args))
 
 
 def test_a_checkpoint_updates_statistics_once():

@@ -18,13 +18,12 @@ from tests.torch_import.samples import Formula, Sample, assert_agrees, check
 
 OUT_OF_SCOPE = ("linalg.", "fft.", "special.", "sparse.", "signal.", "masked.", "jiterator", "_", "torch.ops")
 UNSET = ("empty", "new_empty")
-FACTORIZATIONS = """cholesky cholesky_inverse cholesky_solve logdet lu lu_solve lu_unpack matrix_exp norm.nuc ormqr
-pinverse qr svd triangular_solve"""
+FACTORIZATIONS = """lu lu_solve lu_unpack matrix_exp norm.nuc ormqr pinverse qr svd triangular_solve"""
 DEPEND_ON_DATA = """argwhere combinations corrcoef cov masked_select narrow nn.functional.ctc_loss
 nn.functional.gaussian_nll_loss nonzero"""
 OTHERS = """angle as_strided_scatter cummax cummin frexp histc i0 logcumsumexp mode nanmedian nextafter
 nn.functional.embedding nn.functional.linear_cross_entropy.chunked_none nn.functional.pdist nn.functional.rrelu
-nonzero_static sgn stft"""  # The embedding's sample has max_norm.
+nonzero_static sgn"""  # The embedding's sample has max_norm.
 REFUSED = {*FACTORIZATIONS.split(), *DEPEND_ON_DATA.split(), *OTHERS.split()}
 OPERATORS = [
     info

@@ -28,7 +28,7 @@ from staticgraph.ops.fourier import (
     Rfft,
     chirp_and_response,
     convolution_lengths,
-    fixed_length,
+    is_fixed,
     roots,
 )
 from staticgraph.ops.leaves import constant
@@ -110,10 +110,10 @@ class PlannedFourier(Several):
 
 def keeps(node: Tensor) -> bool:
     x = node.inputs[0]
-    length = fixed_length(cast(Fourier, node.op).length_of(x))
-    if length is None or not x.count:
+    length = cast(Fourier, node.op).length_of(x)
+    if not is_fixed(length) or not x.count:
         return False
-    return length <= (MOST_LENGTH_OF_FEW if typical(math.prod(x.dims[:-1])) <= FEW_SIGNALS else MOST_LENGTH)
+    return int(length) <= (MOST_LENGTH_OF_FEW if typical(math.prod(x.dims[:-1])) <= FEW_SIGNALS else MOST_LENGTH)
 
 
 def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:

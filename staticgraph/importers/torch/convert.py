@@ -9,11 +9,11 @@ import torch
 
 import staticgraph.functions as F
 from staticgraph.errors import ArgumentError, Error, ShapeError
-from staticgraph.importers.torch.operators import CONVERTERS, name_of
-from staticgraph.importers.torch.operators.table import PRODUCTS, Call, in_dtype, working
+from staticgraph.importers.torch.operators import COMPLEX_CONVERTERS, CONVERTERS, name_of
+from staticgraph.importers.torch.operators.table import PRODUCTS, Call, in_dtype, require, working
 from staticgraph.importers.torch.places import DEPENDS_ON_DATA, refusal
 from staticgraph.importers.torch.sizes import NeedsNumbers, Sizes, scalar_of, value_of
-from staticgraph.importers.torch.tape import SYMBOLIC, Backward, Layout, Node, Own, Tape, mapped, nodes_behind
+from staticgraph.importers.torch.tape import SYMBOLIC, Backward, Layout, Node, Own, Tape, leaves, mapped, nodes_behind
 from staticgraph.importers.torch.tensors import array_of, dtype_of
 from staticgraph.ir.dtypes import BOOL, FLOAT32, INT32, INT64, is_float
 from staticgraph.ir.origin import Layer, current_layer, inheriting
@@ -22,6 +22,7 @@ from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import Identity, cast, expect
 from staticgraph.ops.formulas import WithGradient
+from staticgraph.ops.fourier import Complex
 from staticgraph.ops.indexing import CheckIndex
 from staticgraph.ops.leaves import Iota, constant
 from staticgraph.ops.shaping import reshape
@@ -44,6 +45,20 @@ def _parted(whole: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
         return [whole]
     parts = split(whole, 0, [x.size for x in like])
     return [cast(reshape(part, x.shape), x.dtype) for part, x in zip(parts, like, strict=True)]
+
+
+def _is_complex(x: Any) -> bool:
+    layouts = (x.layout if isinstance(x.layout, list) else [x.layout]) if isinstance(x, Node) else []
+    return isinstance(x, complex) or any(isinstance(own, Layout) and own.dtype.is_complex for own in layouts)
+
+
+def packed(z: Complex) -> Tensor:
+    """A scalar gets an axis for its parts to stand before."""
+    return z.stacked() if z.real.ndim else z.each(lambda part: reshape(part, (1,))).stacked()
+
+
+def _unpacked(x: Tensor, layout: Layout) -> Complex:
+    return Complex.unstacked(x) if layout.shape else Complex.unstacked(x).each(lambda part: reshape(part, ()))
 
 
 class Converter:
@@ -100,6 +115,8 @@ class Converter:
 
     def _convert(self, node: Node) -> Any:
         made = _OWN[node.op](self, node, *node.args) if isinstance(node.op, Own) else self._operator(node)
+        if isinstance(made, Complex):
+            made = [made]
         if isinstance(node.layout, list):
             made = [*(made if isinstance(made, list | tuple) else [made]), *[None] * len(node.layout)]
             return [self._fitted(y, layout) for y, layout in zip(made, node.layout, strict=False)]
@@ -107,20 +124,26 @@ class Converter:
         # A converter may hand back its operand, whose other uses must not count towards this one's gradient.
         return Identity()(result) if node in self._targets and result is not None else result
 
-    def _fitted(self, result: Tensor | None, layout: Layout | None) -> Tensor | None:
+    def _fitted(self, result: Tensor | Complex | None, layout: Layout | None) -> Tensor | None:
+        if isinstance(result, Complex):
+            result = packed(result) if layout is not None and layout.dtype.is_complex else result.real
         if result is None or layout is None:
             return result
         shape = self.shape(layout)
+        if layout.dtype.is_complex:
+            shape = (*shape[:-1], 2, *(shape[-1:] or (1,)))
         if result.ndim != len(shape) or any(map(differ, result.shape, shape)):
             raise ShapeError(f"these arguments are not supported: they give {result.shape}, and in PyTorch {shape}")
-        return cast(result, dtype_of(layout.dtype))
+        return cast(result, dtype_of(layout.dtype.to_real()))
 
     def _operator(self, node: Node) -> Any:
         layouts = node.layout if isinstance(node.layout, list) else [node.layout]
-        dtype = dtype_of(layouts[0].dtype)
+        dtype = dtype_of(layouts[0].dtype.to_real())
 
         def argument(x: Any) -> Any:
             value = self._value(x)
+            if isinstance(x, Node) and _is_complex(x):
+                return _unpacked(value, x.layout)
             if dtype == FLOAT32 and isinstance(x, Node) and name_of(x.op) in PRODUCTS and narrows(value):
                 return value.inputs[0]  # Rounded first, it would swallow a small addend, such as LoRA's.
             is_scalar = isinstance(x, torch.SymFloat) and isinstance(value, Tensor)
@@ -128,7 +151,12 @@ class Converter:
 
         shapes = [() if layout is None else self.shape(layout) for layout in layouts]
         call = Call(shapes, dtype, mapped(lambda x: x.layout if isinstance(x, Node) else x, node.args))
-        return CONVERTERS[name_of(node.op)](call, *mapped(argument, node.args))
+        name, args = name_of(node.op), mapped(argument, node.args)
+        if not any(map(_is_complex, (node, *leaves(node.args)))):
+            require(name in CONVERTERS, "writing through this view")
+            return CONVERTERS[name](call, *args)
+        require(name in COMPLEX_CONVERTERS and (_is_complex(node) or dtype != BOOL), "this use of a complex value")
+        return COMPLEX_CONVERTERS[name](call, *args)
 
     def _result(self, node: Node, several: Node, index: int) -> Tensor:
         result: Tensor | None = self._values[several][index]
@@ -142,6 +170,7 @@ class Converter:
 
     def _grad(self, node: Node, *nodes: Any) -> list[Tensor | None]:
         ys, xs, seeds = mapped(self._value, nodes)
+        require(not any(map(_is_complex, nodes[0])), "autograd.grad of a complex value")
         pairs = [
             (y, full(y.shape, 1, y.dtype) if seed is None else expect(cast(seed, y.dtype), y.shape, "a seed"))
             for y, seed in zip(ys, seeds, strict=True)

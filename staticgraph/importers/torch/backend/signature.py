@@ -54,7 +54,7 @@ def _reached(nodes: Sequence[Node], wanted: Sequence[Node]) -> dict[Node, int]:
         operands = _operands(node)
         if node.op in (Own.WITH_HISTORY, Own.CUSTOM):
             operands = list(leaves(node.args[1]))
-        is_float = not isinstance(node.layout, Layout) or node.layout.dtype.is_floating_point
+        is_float = not isinstance(node.layout, Layout) or node.layout.dtype.to_real().is_floating_point
         if is_float and node.op is not Own.STOP_GRADIENT and not _TAKE_ONLY_A_SHAPE.fullmatch(name_of(node.op)):
             bits[node] = functools.reduce(operator.or_, (bits.get(x, 0) for x in (node, *operands)))
     return bits

@@ -49,6 +49,17 @@ def _is_constant(node: fx.Node) -> bool:
     return not is_read and all(x.op == "placeholder" or _is_constant(x) for x in node.all_input_nodes)
 
 
+def _at_complex_borders(nodes: list[fx.Node]) -> Iterator[fx.Node]:
+    def is_complex(node: fx.Node) -> bool:
+        return any(x.is_complex() for x in tensors_in(example(node)))
+
+    inside = set(nodes)
+    for node in nodes:
+        takes = any(x not in inside and is_complex(x) for x in node.all_input_nodes)
+        if takes or (is_complex(node) and not inside.issuperset(node.users)):
+            yield node
+
+
 def _inline_checkpoints(module: fx.GraphModule) -> None:
     """The plan decides what to compute again, by ``memory_limit``."""
     graph = module.graph
@@ -95,8 +106,17 @@ class _Splitter:
             own = {}
         yield list(own), True
 
+    def _with_complex_values_inside(self) -> list[tuple[list[fx.Node], bool]]:
+        """A part neither takes a complex value nor hands one out, so PyTorch runs the nodes that would."""
+        while True:
+            stretches = list(self._stretches())
+            crossing = [node for nodes, is_ours in stretches if is_ours for node in _at_complex_borders(nodes)]
+            if not crossing:
+                return stretches
+            self._survey.refused.update(dict.fromkeys(crossing, "PyTorch makes or needs its complex value"))
+
     def module(self) -> fx.GraphModule:
-        survey, stretches = self._survey, list(self._stretches())
+        survey, stretches = self._survey, self._with_complex_values_inside()
         for nodes, is_ours in stretches:
             work = sum(node not in survey.aliases and not changes_mode(node) for node in nodes)
             if is_ours and work >= (LEAST_NODES if len(stretches) > 1 else 1):

@@ -17,11 +17,12 @@ from torch import fx
 
 from staticgraph.errors import ArgumentError
 from staticgraph.importers.torch.capture.lowering import Lowering, cause_of
-from staticgraph.importers.torch.convert import Converter
+from staticgraph.importers.torch.convert import Converter, packed
 from staticgraph.importers.torch.places import Names
 from staticgraph.importers.torch.tape import Layout, Node, Own, example_of, leaves, mapped
 from staticgraph.importers.torch.tensors import checked_dtype, dtype_of
 from staticgraph.ir.dtypes import FLOAT32, TRAITS
+from staticgraph.ops.fourier import Complex
 from staticgraph.runtime import placeholders
 
 # Between these, PyTorch is in another mode. Such a region runs on one side whole.
@@ -65,7 +66,8 @@ def regions(nodes: Sequence[fx.Node]) -> Iterator[list[fx.Node]]:
 def _check(node: fx.Node) -> None:
     """For what would be lowered without an error, but not as PyTorch runs it."""
     for x in tensors_in([example(own) for own in (node, *node.all_input_nodes)]):
-        checked_dtype(x, "a value")
+        if not x.is_complex() or x.device.type != "cpu":
+            checked_dtype(x, "a value")
     if name_of(node) in _SPEAK_TO_AUTOGRAD:
         raise ArgumentError("it speaks to autograd")
     if name_of(node) == "item" and not getattr(node.args[0].meta.get("grapharg"), "pass_arg_as_tensor", False):
@@ -103,8 +105,10 @@ class _Trial(Converter):
             return [*map(self._made_up, layout)]
         if not isinstance(layout, Layout):
             return placeholders.input("", (), "int64")
-        is_known = str(layout.dtype).removeprefix("torch.") in map(str, TRAITS)
-        return placeholders.input("", [*map(example_of, layout.shape)], dtype_of(layout.dtype) if is_known else FLOAT32)
+        dtype = layout.dtype.to_real()
+        is_known = str(dtype).removeprefix("torch.") in map(str, TRAITS)
+        x = placeholders.input("", [*map(example_of, layout.shape)], dtype_of(dtype) if is_known else FLOAT32)
+        return packed(Complex(x, x)) if layout.dtype.is_complex else x
 
 
 class Survey:
@@ -174,6 +178,8 @@ class Survey:
             is_alias = computed == recorder.computed and all(
                 recorder.alias(x).memory in memories for x in tensors_in(value)
             )
+            if any(x.is_complex() for x in tensors_in([*map(example, operands.values())])) and tensors_in(value):
+                is_alias = False  # PyTorch could not take this view again, since it does not get the complex value.
             if not is_alias and isinstance(value, torch.Tensor) and id(value) in operands:
                 node.replace_all_uses_with(operands[id(value)])  # It works in place, so one node stands for the tensor.
         if is_alias:

@@ -28,6 +28,11 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _refuse_complex(values: Sequence[Any], what: str) -> None:
+    if any(isinstance(x, torch.Tensor) and x.is_complex() for x in values):
+        raise ArgumentError(f"{what}; take its abs(), real, imag or view_as_real first")
+
+
 class Lowering:
     """It ``take``s the inputs, runs nodes while it is ``active``, and then gives the ``tape``."""
 
@@ -162,11 +167,13 @@ class Lowering:
     ) -> Any:
         """An ``autograd.Function``."""
         recorder, origin = self.recorder, self.recorder.origin
+        _refuse_complex(args, "an autograd.Function takes a complex value")
         places = [place for place, x in enumerate(args) if isinstance(x, torch.Tensor) and x.is_floating_point()]
         operands = recorder.read([args[place] for place in places])
         with torch.no_grad():
             outputs, saved = self.run(forward, args)
         ys = _listed(outputs)
+        _refuse_complex(ys, "an autograd.Function gives a complex value")
         skipped = notes["non_differentiable_idx"]
         is_float = [isinstance(y, torch.Tensor) and y.is_floating_point() for y in ys]
         moving = [y for place, y in enumerate(ys) if is_float[place] and place not in skipped]
@@ -206,8 +213,11 @@ class Lowering:
         """``known`` is Dynamo's fake of it."""
         if not isinstance(x, torch.Tensor):
             return x
+        _refuse_complex([x], "a complex value leaves the function")
         alias = self.recorder.alias(x)
         memory = alias.memory.first if alias.memory.first.op is Own.INPUT else alias.memory.value
+        if memory.layout.dtype.is_complex:  # Its parts do not lie as PyTorch's do.
+            return Output(alias.read(), alias.read(), None, known.requires_grad, known.grad_fn is None)
         view = None if alias.is_whole else Layout.of(x)._replace(offset=x.storage_offset() - memory.layout.offset)
         return Output(alias.read(), memory, view, known.requires_grad, known.grad_fn is None)
 

@@ -16,8 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from staticgraph.errors import ArgumentError
 from staticgraph.importers.torch.capture.aliasing import Alias, View
-from staticgraph.importers.torch.operators import CONVERTERS, name_of
+from staticgraph.importers.torch.operators import COMPLEX_CONVERTERS, CONVERTERS, name_of
 from staticgraph.importers.torch.operators.rewrites import REWRITES, for_each
+from staticgraph.importers.torch.operators.table import MAKE_COMPLEX
 from staticgraph.importers.torch.tape import SYMBOLIC, Layout, Node, Own, leaves, mapped, symbols_in
 from staticgraph.ir.origin import current_origin
 
@@ -50,6 +51,12 @@ def _pure_form(op: Any) -> Any:
 def _by_position(op: Any, args: Any, kwargs: Any) -> list[Any]:
     rest = op._schema.arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def _is_kept_for_complex(name: str, args: Any) -> bool:
+    if name not in COMPLEX_CONVERTERS:
+        return False
+    return name in MAKE_COMPLEX or any(isinstance(x, torch.Tensor) and x.is_complex() for x in leaves(args))
 
 
 def _layouts(result: Any) -> Any:
@@ -116,7 +123,7 @@ class Recorder(TorchDispatchMode):
                 return rewritten
         if op._schema.is_mutable and _pure_form(op) is not None:
             return self._write(op, args, kwargs)
-        if name in CONVERTERS:
+        if name in CONVERTERS or _is_kept_for_complex(name, args):
             return self._record(op, args, kwargs)
         result = self._again(_decompositions().get(op, op.decompose), *args, **kwargs)
         if result is NotImplemented:

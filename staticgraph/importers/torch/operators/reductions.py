@@ -155,7 +155,5 @@ add_rows(
             call, c, F.concat(list(a), 1), F.concat(list(b), 0), beta, alpha
         ),
         "bilinear": _bilinear,
-        "linalg_det": lambda call, x: F.det(x),
-        "linalg_inv": lambda call, x: F.inv(x),
     }
 )

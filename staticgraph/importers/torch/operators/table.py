@@ -15,6 +15,8 @@ from staticgraph.ops.leaves import as_tensor
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}
+COMPLEX_CONVERTERS: dict[str, Callable[..., Any]] = {}  # For a call with a complex operand or result.
+MAKE_COMPLEX = ("complex", "polar", "view_as_complex", "_fft_r2c")  # From real operands alone.
 PRODUCTS = ("linear", "convolution", "mm", "bmm", "addmm", "baddbmm", "matmul")
 
 
