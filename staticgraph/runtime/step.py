@@ -99,6 +99,8 @@ def _output_name(outputs: Any, path: Path) -> str | None:
 
 def arranger(outputs: Any) -> Callable[[list[Any]], Any]:
     template = filled(outputs, itertools.repeat(0))  # The caller may change its own list later.
+    if type(template) in (list, tuple) and all(leaf == 0 for leaf in template):  # Flat, so it needs no walk.
+        return list if type(template) is list else tuple
     return list.pop if template == 0 else lambda results: filled(template, iter(results))
 
 

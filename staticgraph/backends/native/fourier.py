@@ -22,6 +22,7 @@ from staticgraph.ir.extents import minimum, typical
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Kind, Order, Result, Several, Spec, Tensor
 from staticgraph.ops.fourier import (
+    MOST_DIRECT,
     Complex,
     Fourier,
     Irfft,
@@ -35,8 +36,8 @@ from staticgraph.ops.leaves import constant
 
 MOST_RADIX = 97  # A pass costs its radix for each point. Beyond this, a convolution costs less.
 # A longer transform is expanded into two short ones. Those fill the lanes and the threads, and stay in the cache.
-MOST_LENGTH_OF_FEW, MOST_LENGTH = 2048, 32768
-FEW_SIGNALS = 3
+MOST_LENGTH_OF_FEW, MOST_LENGTH = MOST_DIRECT, 32768
+FEW_SIGNALS = 2
 CYCLES_PER_FLOP = 0.6  # Of a vector.
 
 
