@@ -61,6 +61,7 @@ def test_compiles_for_the_other_architecture(tmp_path: Path):
 @pytest.mark.parametrize("dialect", [[], ["-DSG_PLAIN_C"]], ids=["gnu", "plain"])
 def test_every_driver_is_c11_when_portable(dialect):
     templates = ("matmul.h", "convolution.h", "filter_gradient.h", "attention_gradient.h", "scatter.h", "sort.h")
+    templates += ("linalg.h", "fourier.h")
     units = [Unit("", name, operand=real) for name in templates for real in ("float", "double")]
     text = compose(
         [SERIAL_RUNTIME, *(Unit("", name) for name in ("scalar_wide.h", "loop.h", "put.h")), *units],

@@ -17,7 +17,7 @@ static void store_transposed(const factoring *f, const strip_list *x, sg_int col
     for (sg_int s = 0; s < x->count; s++) {
         const sg_int own = column + s * PANEL;
         const matrix_view from = transposed_view(strip_from(x, s, first));
-        copy_matrix(view_from(f->result, own, first), from, columns_of_strip(f, own), rows);
+        copy_view(view_from(f->result, own, first), from, columns_of_strip(f, own), rows);
     }
 }
 
@@ -55,7 +55,7 @@ static void cholesky_block(const factoring *f, sg_int first) {
         if (column) add_earlier_rows(f->p, f->result, &x, column, rows, 0);
         cholesky_square(strip_from(&x, 0, column), rows, x.width);
         store_transposed(f, &x, column, column, rows);
-        if (end < n) fill_matrix(view_from(f->result, column, end), rows, n - end, 0);
+        if (end < n) fill_view(view_from(f->result, column, end), rows, n - end, 0);
     }
 }
 
@@ -73,5 +73,5 @@ static void factor_cholesky(factoring *f) {
     run_steps(f, cholesky_step);
     int is_positive = 1;
     for (sg_int r = 0; r < n; r++) is_positive &= *element_at(f->result, r, r) > 0;
-    if (!is_positive) fill_matrix(f->result, n, n, SG_NAN);
+    if (!is_positive) fill_view(f->result, n, n, SG_NAN);
 }

@@ -84,7 +84,7 @@ static void lu_block(const factoring *f, sg_int first) {
         if (column + PANEL >= n) return;
         const matrix_view lower = packed_lower(f, first);
         exchange_rows(lower, exchanges_of(f), column, column + PANEL, s * PANEL);
-        copy_matrix(view_from(lower, column, s * PANEL), view_from(strip, column, 0), n - column, PANEL);
+        copy_view(view_from(lower, column, s * PANEL), view_from(strip, column, 0), n - column, PANEL);
     }
 }
 
@@ -115,7 +115,7 @@ static void lu_finish(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED) 
         const matrix_view strip = strip_from(&x, s, 0);
         exchange_rows(strip, exchanges_of(f), column + PANEL, n, x.width);
         negate_strip(strip, column, x.width);
-        copy_matrix(view_from(f->result, 0, column), strip, n, columns_of_strip(f, column));
+        copy_view(view_from(f->result, 0, column), strip, n, columns_of_strip(f, column));
     }
 }
 

@@ -41,7 +41,7 @@ static void solve_columns(const sg_linalg *p, matrix_view a, matrix_view b, matr
         const sg_int count = SG_MIN(PANEL, columns - s * PANEL);
         const matrix_view from = view_from(b, 0, s * PANEL);
         if (!is_vector) clear_padding(strip_from(&x, s, 0), n, count, width);
-        if (p->job != SG_JOB_SOLVE_LU) copy_matrix(strip_from(&x, s, 0), from, n, count);
+        if (p->job != SG_JOB_SOLVE_LU) copy_view(strip_from(&x, s, 0), from, n, count);
         else
             for (sg_int r = 0; r < n; r++) copy_row(strip_from(&x, s, r), view_from(from, original_row(a, n, r), 0), count);
     }
@@ -60,11 +60,11 @@ static void solve_columns(const sg_linalg *p, matrix_view a, matrix_view b, matr
     for (sg_int s = 0; s < x.count; s++) {
         const sg_int count = SG_MIN(PANEL, columns - s * PANEL);
         const matrix_view to = view_from(result, 0, s * PANEL);
-        if (p->job != SG_JOB_SOLVE_LU_TRANSPOSED) copy_matrix(to, strip_from(&x, s, 0), n, count);
+        if (p->job != SG_JOB_SOLVE_LU_TRANSPOSED) copy_view(to, strip_from(&x, s, 0), n, count);
         else
             for (sg_int r = 0; r < n; r++) copy_row(view_from(to, original_row(a, n, r), 0), strip_from(&x, s, r), count);
     }
-    if (has_zero_pivot(a, n)) fill_matrix(result, n, columns, SG_NAN); /* By now the diagonal is in the cache. */
+    if (has_zero_pivot(a, n)) fill_view(result, n, columns, SG_NAN); /* By now the diagonal is in the cache. */
 }
 
 static void solve_task(const sg_kernel *k, sg_int task, sg_int thread) {

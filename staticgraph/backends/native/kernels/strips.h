@@ -54,7 +54,7 @@ SG_INLINE void copy_adjacent(real *to, const real *from, sg_int count) {
     *(vec *)(to + count - LANES) = *(const vec *)(from + count - LANES); /* It may overlap the vector before. */
 }
 
-SG_LOCAL void copy_matrix(matrix_view to, matrix_view from, sg_int rows, sg_int columns) {
+SG_LOCAL void copy_view(matrix_view to, matrix_view from, sg_int rows, sg_int columns) {
     if (to.across != 1 && to.down == 1) {
         const sg_int height = rows;
         to = transposed_view(to);
@@ -80,7 +80,7 @@ SG_LOCAL void copy_matrix(matrix_view to, matrix_view from, sg_int rows, sg_int 
         for (sg_int c = 0; c < columns; c++) *element_at(to, r, c) = *element_at(from, r, c);
 }
 
-SG_LOCAL void fill_matrix(matrix_view m, sg_int rows, sg_int columns, real value) {
+SG_LOCAL void fill_view(matrix_view m, sg_int rows, sg_int columns, real value) {
     for (sg_int r = 0; r < rows; r++) {
         real *const row = element_at(m, r, 0);
         sg_int c = 0;
@@ -97,7 +97,7 @@ SG_INLINE void clear_padding(matrix_view strip, sg_int rows, sg_int columns, sg_
 
 SG_INLINE void load_strip(matrix_view strip, matrix_view from, sg_int rows, sg_int columns, sg_int width) {
     clear_padding(strip, rows, columns, width);
-    copy_matrix(strip, from, rows, columns);
+    copy_view(strip, from, rows, columns);
 }
 
 SG_INLINE void negate_strip(matrix_view strip, sg_int rows, sg_int width) {
@@ -144,7 +144,7 @@ SG_LOCAL void substitute_block(matrix_view a, matrix_view x, sg_int rows, sg_int
 SG_INLINE matrix_view packed_view(matrix_view a, sg_int rows, sg_int depth, real *buffer) {
     if (!buffer) return a;
     const matrix_view packed = {buffer, 1, rows};
-    copy_matrix(packed, a.down < 0 ? reversed_view(a, rows, depth) : a, rows, depth);
+    copy_view(packed, a.down < 0 ? reversed_view(a, rows, depth) : a, rows, depth);
     return a.down < 0 ? reversed_view(packed, rows, depth) : packed;
 }
 
