@@ -33,6 +33,7 @@ def other_dtypes_source():
     for x in xs[:2]:
         rows = F.embed_id(index, x)
         outputs += [F.tanh(x) ** x, F.cast(x, "int32"), F.cast(x, "float16"), sg.grad(rows, x, rows)]
+    outputs += [F.inv(F.cholesky(xs[1][:, :40]))]
     outputs += [reduction(x) for x in xs[:4] for reduction in (F.sum, F.max, F.min)]
     outputs += [sg.CustomOp(abs, name="*/ #error")(F.cast(x, "float32")) for x in xs[4:]]
     return sg.compile([index, *xs], outputs, backend="numpy").source("cupy")

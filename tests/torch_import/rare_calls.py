@@ -81,9 +81,11 @@ EXACT = {
         torch.linalg.solve_triangular(x[..., :5], x, upper=True),
         torch.linalg.solve_triangular(x[..., :5], x.mT, upper=False, left=False, unitriangular=True),
     ],
+    "frequencies": lambda x: [x * torch.fft.fftfreq(6, 0.5), x[..., :4] * torch.fft.rfftfreq(6), torch.fft.fftfreq(5)],
     "factors": lambda x: [
         torch.linalg.cholesky(x @ x.mT, upper=True),
         *torch.linalg.cholesky_ex(x @ x.mT),
+        *torch.linalg.inv_ex(x @ x.mT),
         torch.linalg.slogdet(x[..., :5]).sign.detach(),
         torch.linalg.slogdet(x[..., :5]).logabsdet,
     ],

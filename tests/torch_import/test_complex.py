@@ -24,6 +24,12 @@ def spectral_layer(x):
     return [fft.irfft(spectrum, n=12)]
 
 
+def low_pass(x):
+    spectrum = fft.rfft(x)
+    spectrum[..., 4:] = 0
+    return [fft.irfft(spectrum.mul_(2))]
+
+
 def arithmetic(x):
     z, w = fft.fft(x), torch.complex(x, x.flip(0))
     sums = z + x, 2j - w, z / w, x / w, z / (1 + 2j), w / 3, z * w.conj(), -z * 1j, z**3, (1j * x).exp(), z @ w.mH
@@ -48,6 +54,8 @@ FORMULAS = {
         torch.stft(x[1], 7, 2, 6, WINDOW, pad_mode="constant", normalized=True, return_complex=True).real,
     ],
     "a spectral layer": spectral_layer,
+    "a low pass": low_pass,
+    "istft": lambda x: [torch.istft(torch.stft(x[0], 6, 2, window=WINDOW, return_complex=True) * 1j, 6, 2, 6, WINDOW)],
     "arithmetic": arithmetic,
     "movement": movement,
 }

@@ -25,6 +25,7 @@ CASES = {
     "a support": (lambda x: D.Exponential(torch.ones(2)).log_prob(x), -1.0),
     "whole numbers": (lambda x: D.Poisson(torch.ones(2)).log_prob(4 * x), 0.1),
     "behind a transform": (lambda x: D.Independent(D.LogNormal(0 * x, 1.0), 1).log_prob(x), -1.0),
+    "a covariance": (lambda x: D.MultivariateNormal(0 * x, x[:, :1] * torch.eye(2)).log_prob(x), -1.0),
     "normal": (lambda x: torch.normal(0 * x, x), -1.0),
     "bernoulli": (torch.bernoulli, 1.5),
     "multinomial": (lambda x: torch.multinomial(x, 1), -0.1),

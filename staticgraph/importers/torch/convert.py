@@ -61,6 +61,12 @@ def _unpacked(x: Tensor, layout: Layout) -> Complex:
     return Complex.unstacked(x) if layout.shape else Complex.unstacked(x).each(lambda part: reshape(part, ()))
 
 
+def _constant(x: torch.Tensor) -> Tensor | Complex:
+    if x.is_complex():
+        return Complex(*(constant(array_of(part, "a constant")) for part in (x.real, x.imag)))
+    return constant(array_of(x, "a constant"))
+
+
 class Converter:
     """``values`` has a tensor for each input that is needed, and for the places that a mask selects."""
 
@@ -206,7 +212,7 @@ class Converter:
 
 
 _OWN: dict[Own, Callable[..., Any]] = {
-    Own.CONSTANT: lambda converter, node, tensor: constant(array_of(tensor, "a constant")),
+    Own.CONSTANT: lambda converter, node, tensor: _constant(tensor),
     Own.POSITIONS: lambda converter, node: Iota(converter.shape(node.layout), INT64)(),
     Own.STOP_GRADIENT: lambda converter, node, x: F.stop_gradient(converter._value(x)),
     Own.RESULT: Converter._result,

@@ -70,7 +70,8 @@ SG_INLINE void sg_substitute(const T *a, T *x, sg_i64 n, sg_i64 pitch, bool is_u
 
 /* `work` is as large as b. With `is_lu`, `flag` says whether to transpose, and otherwise whether a is upper. */
 template <class T>
-SG_INLINE void sg_solve(const T *matrices, const T *b, T *work, T *y, sg_i64 count, sg_i64 n, sg_i64 columns, bool is_lu, bool flag) {
+SG_INLINE void sg_solve(const T *matrices, const T *b, T *work, T *y, sg_i64 count, sg_i64 n, sg_i64 columns, bool is_lu,
+                        bool flag) {
     const sg_i64 index = SG_THREAD / columns, start = index * n * columns + SG_THREAD % columns;
     if (index >= count) return;
     const T *const a = matrices + index * (is_lu ? n + 2 : n) * n;

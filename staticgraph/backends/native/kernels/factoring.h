@@ -36,7 +36,7 @@ SG_INLINE strip_list strips_from(const factoring *f, sg_int column, sg_int most)
 
 SG_INLINE sg_int columns_of_strip(const factoring *f, sg_int column) { return SG_MIN(PANEL, f->p->size - column); }
 
-/* A mask of the lanes below `count`, which may be out of range. It is a load, where first_lanes compares. */
+/* A mask of the lanes below `count`, which may be out of range. Unlike first_lanes, it is a single load. */
 SG_INLINE words lanes_below(sg_int count) {
 #ifdef SG_PORTABLE
     return MASK(count > 0);

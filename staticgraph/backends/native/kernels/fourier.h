@@ -110,8 +110,9 @@ SG_LOCAL void odd_radix_pass(complex_vec *to, complex_vec *from, const complex_n
                     cosines = complex_sum(cosines, times_real(x[low], roots[power].re));
                     sines = complex_difference(sines, times_real(x[points - low], roots[power].im));
                 }
-                out[j * done] = complex_product(complex_sum(cosines, times_minus_i(sines)), roots[first * j]);
-                out[(radix - j) * done] = complex_product(complex_difference(cosines, times_minus_i(sines)), roots[first * (radix - j)]);
+                sines = times_minus_i(sines);
+                out[j * done] = complex_product(complex_sum(cosines, sines), roots[first * j]);
+                out[(radix - j) * done] = complex_product(complex_difference(cosines, sines), roots[first * (radix - j)]);
             }
         }
 }

@@ -35,7 +35,8 @@ static void small_cholesky(const sg_kernel *k, vec *a, sg_int first, sg_int n) {
         for (sg_int r = c; r < n; r++) {
             vec rest = a[r * n + c];
             for (sg_int j = 0; j < c; j++) rest -= a[r * n + j] * a[c * n + j];
-            if (r == c) UNROLLED for (int lane = 0; lane < LANES; lane++) LANE(root, lane) = (real)SG_LIBM(sqrt)(LANE(rest, lane));
+            if (r == c)
+                UNROLLED for (int lane = 0; lane < LANES; lane++) LANE(root, lane) = (real)SG_LIBM(sqrt)(LANE(rest, lane));
             a[c * n + r] = (vec){0};
             a[r * n + c] = rest / root;
         }

@@ -56,6 +56,7 @@ SG_LOCAL void substitute_vector(matrix_view a, real *x, sg_int n, int is_upper, 
         }
 
         const sg_int later = is_upper ? 0 : first + rows;
-        if (a.across != 1 && done + rows < n) add_column_products(x + later, view_from(a, later, first), x + first, n - done - rows);
+        if (a.across != 1 && done + rows < n)
+            add_column_products(x + later, view_from(a, later, first), x + first, n - done - rows);
     }
 }

@@ -208,7 +208,11 @@ def _defines(distribution: Any, name: str) -> bool:
 
 
 def _check_constraint(constraint: Any, value: torch.Tensor, what: str) -> None:
-    torch._assert_async(constraint.check(value).all(), what)
+    if isinstance(constraint, constraints._PositiveDefinite):  # Its own check branches on the value.
+        is_symmetric = torch.isclose(value, value.mT, atol=1e-6).all()
+        torch._assert_async(is_symmetric & (torch.linalg.cholesky_ex(value).info == 0).all(), what)
+    else:
+        torch._assert_async(constraint.check(value).all(), what)
 
 
 def kl_divergence(p: Any, q: Any) -> Any:

@@ -24,7 +24,8 @@ LINEAR = {
     (0,): """alias clone _to_copy prims.convert_element_type view _unsafe_view squeeze.dim squeeze.dims unsqueeze expand
         permute flip select.int slice.Tensor split_with_sizes repeat diagonal cat index.Tensor index_select neg
         sum sum.dim_IntList mean mean.dim cumsum scalar_tensor empty_like""",
-    (0, 1): "add.Tensor add.Scalar sub.Tensor sub.Scalar slice_scatter select_scatter full full_like fill.Scalar copy",
+    (0, 1): """add.Tensor add.Scalar sub.Tensor sub.Scalar slice_scatter select_scatter copy full full_like
+        fill.Scalar fill.Tensor""",
     (0, 2): "constant_pad_nd",
     (1, 2): "where.self",
     (): "empty.memory_format empty_strided empty_permuted",

@@ -73,5 +73,6 @@ add_rows(
         "linalg_det": lambda call, a: F.det(a),
         "linalg_slogdet": lambda call, a: slogdet(a),
         "linalg_inv": lambda call, a: F.inv(a),
+        "linalg_inv_ex": lambda call, a, checks: _with_info(F.inv(a)),
     }
 )

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import staticgraph.functions as F
 from staticgraph.forms.spectra import real_signal, real_spectrum, stft_frames
-from staticgraph.importers.torch.operators.table import COMPLEX_CONVERTERS, CONVERTERS, Call, in_dtype, require
+from staticgraph.importers.torch.operators.table import COMPLEX_CONVERTERS, Call, add_rows, converts, in_dtype, require
 from staticgraph.ir.dtypes import FLOAT64
 from staticgraph.ir.sizes import Dim, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast
 from staticgraph.ops.fourier import Complex
+from staticgraph.ops.leaves import positions
 from staticgraph.ops.linalg import transposed
 from staticgraph.ops.shaping import move_axis
 
@@ -63,6 +65,14 @@ def _to_real(call: Call, z: Complex, dims: Sequence[int], normalization: int, le
     return _normalized(_back(real_signal(half, length, divides), dims[-1]), normalization, call.shape, dims)
 
 
+def _frequencies(is_whole: bool, call: Call, length: Dim, spacing: Any, *rest: Any) -> Tensor:
+    bins, count = positions(call.shape, 0, FLOAT64), in_dtype(length, FLOAT64)
+    if is_whole:
+        bins = F.where(2 * bins < count, bins, bins - count)
+    return bins / (count * in_dtype(spacing, FLOAT64))
+
+
+@converts("stft")
 def _stft(
     call: Call,
     x: Any,
@@ -90,4 +100,4 @@ def _stft(
 
 
 COMPLEX_CONVERTERS.update({"_fft_c2c": _complex, "_fft_r2c": _from_real, "_fft_c2r": _to_real, "stft": _stft})
-CONVERTERS["stft"] = _stft
+add_rows({"fft_fftfreq": functools.partial(_frequencies, True), "fft_rfftfreq": functools.partial(_frequencies, False)})
