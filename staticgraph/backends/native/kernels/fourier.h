@@ -5,6 +5,8 @@
  * convolution (Bluestein), and a real signal of even length a complex one of half that. */
 #include "lanes.h"
 
+#define SAMPLE_RUN 256
+
 typedef struct {
     vec re, im;
 } complex_vec;
@@ -173,46 +175,49 @@ SG_LOCAL void mix_halves(complex_vec *z, sg_int points, const complex_number *ro
     }
 }
 
-/* Sample i goes to to[i * pitch]. */
-SG_INLINE void load_samples(vec *to, sg_int pitch, sg_int count, const sg_kernel *k, const sg_stacked *signals, sg_int first) {
-    lane_places from;
-    find_lanes(&from, k, &((const sg_fourier *)k->params)->stack, signals, first);
-    load_lanes(to, pitch, &from, 0, signals->across, count);
-}
-
-SG_INLINE void store_samples(const vec *from, sg_int pitch, sg_int count, const sg_kernel *k, const sg_stacked *signals,
-                             sg_int first) {
-    if (signals->arg < 0) return;
-    lane_places to;
-    find_lanes(&to, k, &((const sg_fourier *)k->params)->stack, signals, first);
-    store_lanes(from, pitch, &to, 0, signals->across, count);
-}
-
-SG_INLINE void load_complex(complex_vec *z, sg_int count, const sg_kernel *k, sg_int first) {
+/* Sample i of the real part is vector `i * pitch` of z, and that of the imaginary part the next one. The parts take
+ * turns, a run at a time, so that each line of z comes into the nearest cache once. */
+SG_LOCAL void load_samples(complex_vec *z, sg_int pitch, sg_int count, const sg_kernel *k, sg_int first) {
     const sg_fourier *const p = k->params;
-    load_samples((vec *)z, 2, count, k, &p->real_in, first);
-    load_samples((vec *)z + 1, 2, count, k, &p->imaginary_in, first);
+    const sg_stacked *const parts[2] = {&p->real_in, &p->imaginary_in};
+    lane_places from[2];
+    for (int j = 0; j < 2; j++)
+        if (parts[j]->arg >= 0) find_lanes(&from[j], k, &p->stack, parts[j], first);
+    for (sg_int i = 0; i < count; i += SAMPLE_RUN)
+        for (int j = 0; j < 2; j++) {
+            const sg_int step = parts[j]->across;
+            const sg_int run = SG_MIN(SAMPLE_RUN, count - i);
+            if (parts[j]->arg >= 0) load_lanes((vec *)z + i * pitch + j, pitch, &from[j], i * step, step, run);
+        }
 }
 
-SG_INLINE void store_complex(const complex_vec *z, sg_int count, const sg_kernel *k, sg_int first) {
+SG_LOCAL void store_samples(const complex_vec *z, sg_int pitch, sg_int count, const sg_kernel *k, sg_int first) {
     const sg_fourier *const p = k->params;
-    store_samples((const vec *)z, 2, count, k, &p->real_out, first);
-    store_samples((const vec *)z + 1, 2, count, k, &p->imaginary_out, first);
+    const sg_stacked *const parts[2] = {&p->real_out, &p->imaginary_out};
+    lane_places to[2];
+    for (int j = 0; j < 2; j++)
+        if (parts[j]->arg >= 0) find_lanes(&to[j], k, &p->stack, parts[j], first);
+    for (sg_int i = 0; i < count; i += SAMPLE_RUN)
+        for (int j = 0; j < 2; j++) {
+            const sg_int step = parts[j]->across;
+            const sg_int run = SG_MIN(SAMPLE_RUN, count - i);
+            if (parts[j]->arg >= 0) store_lanes((const vec *)z + i * pitch + j, pitch, &to[j], i * step, step, run);
+        }
 }
 
 static void complex_transform(const sg_kernel *k, const complex_number *table, buffer_pair z, real scale, sg_int first) {
     const sg_fourier *const p = k->params;
-    load_complex(z.values, p->length, k, first);
+    load_samples(z.values, 2, p->length, k, first);
     transform_points(p, table, &z);
     if (p->divides) scale_points(z.values, p->length, scale, scale);
-    store_complex(z.values, p->length, k, first);
+    store_samples(z.values, 2, p->length, k, first);
 }
 
 static void transform_from_real(const sg_kernel *k, const complex_number *table, buffer_pair z, real scale, sg_int first) {
     const sg_fourier *const p = k->params;
     const int is_halved = p->points < p->length;
     if (!is_halved) clear_points(z.values, 0, p->points);
-    load_samples((vec *)z.values, is_halved ? 1 : 2, p->length, k, &p->real_in, first);
+    load_samples(z.values, is_halved ? 1 : 2, p->length, k, first);
     transform_points(p, table, &z);
     if (is_halved) {
         z.values[p->points] = z.values[0];
@@ -220,14 +225,14 @@ static void transform_from_real(const sg_kernel *k, const complex_number *table,
         z.values[p->points].im = (vec){0};
     } else if (p->divides) scale_points(z.values, p->length / 2 + 1, scale, scale);
     z.values[0].im = (vec){0};
-    store_complex(z.values, p->length / 2 + 1, k, first);
+    store_samples(z.values, 2, p->length / 2 + 1, k, first);
 }
 
 static void transform_to_real(const sg_kernel *k, const complex_number *table, buffer_pair z, real scale, sg_int first) {
     const sg_fourier *const p = k->params;
     const int is_halved = p->points < p->length;
     const sg_int bins = p->length / 2 + 1;
-    load_complex(z.values, bins, k, first);
+    load_samples(z.values, 2, bins, k, first);
     z.values[0].im = (vec){0};
     if (is_halved) {
         z.values[p->points].im = (vec){0};
@@ -239,7 +244,7 @@ static void transform_to_real(const sg_kernel *k, const complex_number *table, b
     }
     transform_points(p, table, &z);
     scale_points(z.values, p->points, scale, -scale);
-    store_samples((const vec *)z.values, is_halved ? 1 : 2, p->length, k, &p->real_out, first);
+    store_samples(z.values, is_halved ? 1 : 2, p->length, k, first);
 }
 
 static void fourier_task(const sg_kernel *k, sg_int task, sg_int thread) {
