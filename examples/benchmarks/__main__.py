@@ -21,7 +21,7 @@ BENCHMARKS = {
     "products": ("kernels", "Matrix products, as a share of the processor's peak"),
     "cores": ("kernels", "An estimate for more cores than the machine has"),
     "scaling": ("scaling", "Several MPI ranks, and an estimate for many hosts"),
-    "functions": ("functions", "Single functions and per-example gradients, beside PyTorch"),
+    "functions": ("functions", "Each function and layer, forward and gradient, beside PyTorch"),
     "algebra": ("algebra", "Linear algebra, spectra, a Gaussian process and a log-mel front end, beside PyTorch"),
     "decoding": ("sequences", "Decoding with a key and value cache, beside PyTorch"),
     "large-decoding": ("sequences", "Decoding with 135M weights, in each precision"),

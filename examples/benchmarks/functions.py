@@ -1,132 +1,173 @@
-"""Functions on about a million elements, and per-example gradients, beside PyTorch."""
+"""Times and checks the cases of ``function_cases.py``."""
 
+import statistics
+import time
 from functools import partial
 
 import numpy as np
 import torch
-from torch import special
-from torch.nn import functional as T
 
 import staticgraph as sg
 import staticgraph.functions as F
+from staticgraph import nn
 
-from .engines.on_staticgraph import StaticGraph
-from .engines.on_torch import Torch
-from .harness import KEEP_HEAP, Child, alternate, chosen
-from .models import mlp
+from .function_cases import SIZES, cases, uniform
+from .harness import KEEP_HEAP, Child, chosen, timed
 
-RNG = np.random.default_rng(0)
-SQUARE, IMAGES = (1000, 1000), (8, 32, 64, 64)
-
-
-def uniform(low, high, shape=SQUARE):
-    return RNG.uniform(low, high, shape).astype("f4")
+TURN_SECONDS = 0.012
+TOLERANCE = 2e-3  # Of the largest element. PyTorch's float32 sums of a million terms drift nearly as far.
+GOAL = 1.5
 
 
-def cases():
-    """Each name with our function, PyTorch's and the operands."""
-    x, unit, large, images = uniform(-3, 3), uniform(0.01, 0.99), uniform(1.1, 9), uniform(-3, 3, IMAGES)
-    for name in ("arctan", "arcsinh", "ceil", "cosh", "expm1", "fix", "floor", "sign", "sinh", "square", "tan"):
-        yield name, getattr(F, name), getattr(torch, name), x
-    for name in ("arccos", "arcsin", "arctanh", "log1p", "log2", "log10"):
-        yield name, getattr(F, name), getattr(torch, name), unit
-    for name in ("erfc", "erfcx", "ndtr", "log_ndtr", "digamma"):
-        yield name, getattr(F, name), getattr(special, name), x
-    for name in ("elu", "selu", "relu6", "silu"):
-        yield name, getattr(F, name), getattr(T, name), x
-    yield "hard_swish", F.hard_swish, T.hardswish, x
-    yield "hard_sigmoid", F.hard_sigmoid, T.hardsigmoid, x
-    yield "prelu", F.prelu, T.prelu, x, unit[0]
-    yield "arccosh", F.arccosh, torch.arccosh, large
-    yield "erfinv", F.erfinv, torch.erfinv, unit
-    yield "ndtri", F.ndtri, special.ndtri, unit
-    yield "lgamma", F.lgamma, torch.lgamma, large
-    yield "polygamma", lambda x: F.polygamma(1, x), lambda x: torch.polygamma(1, x), large
-    yield "zeta", F.zeta, special.zeta, large, unit
-    yield "arctan2", F.arctan2, torch.arctan2, x, x.T.copy()
-    yield "fmod", F.fmod, torch.fmod, x, unit
-    yield "tril", F.tril, torch.tril, x
-    for name in ("cumsum", "cumprod"):
-        for label, axis, values in (("down", 0, x), ("across", 1, x), ("of a vector", 0, x.ravel())):
-            ours, theirs = (lambda x, f=f, axis=axis: f(x, axis) for f in (getattr(F, name), getattr(torch, name)))
-            yield f"{name} {label}", ours, theirs, 1 + values / 1000
-    for label, size, given in (("up", 64, images[..., :32, :32].copy()), ("down", 40, images), ("odd", 77, images[:4])):
-        for mode in ("nearest", "bilinear"):
-            yield (
-                f"resize {mode} {label}",
-                lambda x, size=size, mode=mode: F.resize_images(x, size, mode=mode, align_corners=False),
-                lambda x, size=size, mode=mode: T.interpolate(x, size, mode=mode),
-                given,
-            )
-    yield "sort", F.sort, torch.sort, x
-    yield "top_k", lambda x: F.top_k(x, 10), lambda x: torch.topk(x, 10), x
-    yield "prod", lambda x: F.prod(x, 1), lambda x: x.prod(1), 1 + x / 1000
-    yield "var", lambda x: F.var(x, 1), lambda x: x.var(1), x
-    yield "take_along_axis", F.take_along_axis, lambda x, i: x.gather(1, i), x, RNG.integers(1000, size=SQUARE)
-    yield "group_normalization", lambda x: F.group_normalization(x, 8), lambda x: T.group_norm(x, 8), images
-    yield "local_response", F.local_response_normalization, lambda x: T.local_response_norm(x, 5), images
-    yield "depth2space", lambda x: F.depth2space(x, 2, mode="CRD"), lambda x: T.pixel_shuffle(x, 2), images
-    grid = uniform(-1, 1, (8, 64, 64, 2))
-    yield "grid_sample", F.grid_sample, lambda *xs: T.grid_sample(*xs, align_corners=False), images, grid
-    yield "padded_pooling", lambda x: F.max_pooling_2d(x, 3, 2, 1, False), lambda x: T.max_pool2d(x, 3, 2, 1), images
-    yield "fft", lambda *xs: F.fft(xs), lambda *xs: torch.fft.fft(torch.complex(*xs)), x, unit
-    for label, size, count in (("small", 10, 10_000), ("large", 1000, 1)):
-        matrices = uniform(-0.001, 0.001, (count, size, size)) + np.eye(size, dtype="f4")
-        for name in ("inv", "det", "cholesky"):
-            yield f"{name} {label}", getattr(F, name), getattr(torch.linalg, name), (matrices + matrices.mT) / 2
-    yield (
-        "ctc",
-        lambda x, t: F.connectionist_temporal_classification(x, t, 0),
-        lambda x, t: T.ctc_loss(x.log_softmax(2), t, [500] * 32, [80] * 32),
-        uniform(-1, 1, (500, 32, 64)),
-        RNG.integers(1, 64, (32, 80)),
-    )
+def leaves(tree):
+    return [leaf for branch in tree for leaf in leaves(branch)] if isinstance(tree, list | tuple) else [tree]
 
 
-def small_mlp(o, x):
-    return mlp(o, o.flatten(x), (256, 256, 10))
+def address(tensor):
+    return tensor.untyped_storage().data_ptr()
 
 
-def small_cnn(o, x):
-    for channels in (32, 64):
-        x = o.relu(o.conv(x, channels, 3, bias=True))
-    return o.linear(o.flatten(o.max_pool(x)), 10)
+def with_views_copied(call, operands):
+    """We return arrays of their own, so PyTorch must copy a result that is only a view of an operand."""
+    given = set(map(address, operands))
+    views = [address(y) in given or (0 in y.stride() and not y.is_contiguous()) for y in leaves(call())]
+    if not any(views):
+        return call
+    copy = partial(torch.clone, memory_format=torch.contiguous_format)
+    result = call()
+    if isinstance(result, torch.Tensor):
+        return lambda: call().contiguous() if not result.is_contiguous() else call().clone()
+    return lambda: [copy(y) if is_view else y for y, is_view in zip(leaves(call()), views, strict=True)]
 
 
-def per_example_gradients(model):
-    ours, theirs, images = StaticGraph(), Torch(), uniform(0, 1, (64, 1, 28, 28))
-    model(theirs, torch.from_numpy(images))  # Makes the weights.
+class Pair:
+    """One case as two calls without arguments, ours and PyTorch's."""
 
-    def our_gradients(x, t):
-        return sg.grad(F.softmax_cross_entropy(model(ours, x[None]), t[None]), ours.params)
+    def __init__(self, case, threads):
+        self.case, self.threads = case, threads
+        self.inputs = [sg.input(f"x{place}", array.shape, array.dtype) for place, array in enumerate(case.operands)]
+        self.tensors = list(map(torch.from_numpy, case.operands))
+        self.their_call = partial(case.theirs, *self.tensors)
+        self.parameters, self.weights = {}, {}
+        if case.is_layer:
+            layer = case.ours()
+            self.results = layer(*self.inputs, train=True)
+            self.parameters = dict(layer.named_parameters())
+            self.weights = {name: torch.tensor(variable.value) for name, variable in self.parameters.items()}
+            self.their_call = partial(case.theirs, self.weights, *self.tensors)
+        else:
+            self.results = case.ours(*self.inputs)
 
-    def their_loss(weights, x, t):
-        theirs.params, theirs.cursor = weights, 0
-        return T.cross_entropy(model(theirs, x[None]), t[None])
+    def _compiled(self, inputs, results, arrays):
+        return partial(sg.compile(inputs, results, backend="native", threads=self.threads), *arrays)
 
-    each = partial(torch.func.vmap(torch.func.grad(their_loss), (None, 0, 0)), [w.detach() for w in theirs.params])
-    return f"per-example {model.__name__}", sg.vmap(our_gradients), each, images, RNG.integers(10, size=64)
+    def forward(self):
+        ours = self._compiled(self.inputs, self.results, self.case.operands)
+        return ours, with_views_copied(self.their_call, self.tensors)
+
+    def gradient(self):
+        """The results, and the gradients of all floats for given gradients of the results. None if it has none."""
+        results = leaves(self.results)
+        places = [place for place, y in enumerate(results) if y.dtype.kind == "f"]
+        pairs = zip([*self.inputs, *self.parameters.values()], [*self.tensors, *self.weights.values()], strict=True)
+        sources = {x: tensor for x, tensor in pairs if x.dtype.kind == "f"}
+        if not (self.case.has_gradient and places and sources):
+            return None
+        seeds = [np.asarray(uniform(results[place].shape), results[place].dtype) for place in places]
+        given = [sg.input(f"g{place}", seed.shape, seed.dtype) for place, seed in enumerate(seeds)]
+        total = sum(F.cast(F.sum(results[place] * g), "float32") for place, g in zip(places, given, strict=True))
+        gradients = sg.grad(total, list(sources))
+        ours = self._compiled([*self.inputs, *given], [*results, *gradients], [*self.case.operands, *seeds])
+        wanted = [tensor.requires_grad_() for tensor in sources.values()]
+        their_seeds = list(map(torch.from_numpy, seeds))
+
+        def theirs():
+            ys = leaves(self.their_call())
+            shaped = [
+                seed if seed.ndim == ys[k].ndim else seed[None] for k, seed in zip(places, their_seeds, strict=True)
+            ]
+            return [*ys, *torch.autograd.grad([ys[place] for place in places], wanted, shaped)]
+
+        return ours, with_views_copied(theirs, [*self.tensors, *their_seeds])
 
 
-def rows(names, rounds):
+def agree(ours, theirs, is_random):
+    ours, theirs = leaves(ours), [y.detach().numpy() for y in leaves(theirs)]
+    if [y.squeeze().shape for y in ours] != [y.squeeze().shape for y in theirs]:
+        return False
+    if is_random:
+        return True
+    floor = 1e-3 * max(float(np.abs(y).max()) for y in theirs)  # For a gradient that is zero but for rounding.
+    for mine, other in zip(ours, theirs, strict=True):
+        mine, other = mine.astype("f8").ravel(), other.astype("f8").ravel()
+        if not np.abs(mine - other).max() <= TOLERANCE * max(floor, np.abs(other).max()):
+            return False
+    return True
+
+
+def least_seconds(calls, rounds):
+    """The fastest call of each, in turns. That leaves out the calls that the other's spinning threads have slowed."""
+    least = [float("inf")] * len(calls)
+    for _ in range(rounds):
+        for place, call in enumerate(calls):
+            end = time.perf_counter() + TURN_SECONDS
+            least[place] = min(least[place], timed(call))
+            while time.perf_counter() < end:
+                least[place] = min(least[place], timed(call))
+    return least
+
+
+def measured(case, threads, rounds):
+    """For each pass: its name, both times, and whether the results agree."""
+    pair = Pair(case, threads)
+    for name, make_calls in (("forward", pair.forward), ("gradient", pair.gradient)):
+        if calls := make_calls():
+            agrees = agree(*(call() for call in calls), case.is_random)
+            yield name, *least_seconds(calls, rounds), agrees
+
+
+def not_covered(families):
+    public = {name: getattr(module, name) for module in (F, nn) for name in module.__all__}
+    covered = [public[name] for name in families if name in public]
+    return [name for name, value in public.items() if callable(value) and value not in covered]
+
+
+def rows(names, threads, rounds):
+    threads = threads or torch.get_num_threads()
+    torch.set_num_threads(threads)
     families = {}
-    for case in (*cases(), *map(per_example_gradients, (small_mlp, small_cnn))):
-        families.setdefault(case[0].split()[0], []).append(case)
-    for family in chosen(families, names).values():
-        for name, ours, theirs, *arrays in family:
-            xs = [sg.input(f"x{place}", array.shape, array.dtype) for place, array in enumerate(arrays)]
-            function = sg.compile(xs, ours(*xs), backend="native")
-            calls = partial(function, *arrays), partial(theirs, *map(torch.from_numpy, arrays))
-            our_time, their_time = alternate(*calls, rounds=rounds, seconds=0.03, pause=0.03)
-            yield {
-                "function": name,
-                "ms": f"{our_time * 1e3:.2f}",
-                "PyTorch's": f"{their_time * 1e3:.2f}",
-                "multiple of its time": f"{our_time / their_time:.2f}",
-            }
+    for at_each_size in zip(*map(cases, SIZES.values()), strict=True):
+        families.setdefault(at_each_size[0].name.split()[0], []).append(at_each_size)
+    ratios, different = {}, []
+    for at_each_size in (each for family in chosen(families, names).values() for each in family):
+        row = {"function".ljust(37): at_each_size[0].name}
+        for size, case in zip(SIZES, at_each_size, strict=True):
+            row |= {f"{size} {name}".ljust(18): "" for name in ("forward", "gradient")}
+            for name, ours, theirs, agrees in measured(case, threads, rounds):
+                label = f"{case.name}, {size} {name}"
+                ratios[label] = ours / theirs
+                row[f"{size} {name}".ljust(18)] = f"{ours / theirs:5.2f} {ours * 1e6:8.1f} us"
+                if not agrees:
+                    different.append(label)
+        yield row
+    if not names:
+        yield f"Not covered: {', '.join(not_covered(families))}."
+    yield "The worst:"
+    for label in sorted(ratios, key=ratios.get, reverse=True)[:10]:
+        yield {"case".ljust(55): label, "multiple of PyTorch's time": f"{ratios[label]:.2f}"}
+    over = sum(ratio > GOAL for ratio in ratios.values())
+    mean = statistics.geometric_mean(ratios.values())
+    yield f"{len(ratios)} timings on {threads} threads: geometric mean {mean:.2f}, {over} over {GOAL}."
+    if different:
+        raise SystemExit(f"The results differ from PyTorch's: {'; '.join(different)}")
 
 
-def functions(*names, rounds=5):
-    """Times whole calls, in a process whose allocator keeps its pages, so that neither engine pays for fresh ones."""
-    with Child(rows, names, rounds, env=KEEP_HEAP) as child:
+def functions(*names, threads=0, rounds=3):
+    """Times whole calls of each function and layer, or of those named, and checks their results against PyTorch's.
+
+    A cell has our time as a multiple of PyTorch's, and then our time. A gradient's time includes the forward pass.
+    Where PyTorch returns a view of an operand, it copies that, as we do. The allocator keeps its pages, so that neither
+    engine pays for fresh ones. With threads 0, both take as many as PyTorch would.
+    """
+    with Child(rows, names, threads, rounds, env=KEEP_HEAP) as child:
         yield from child
