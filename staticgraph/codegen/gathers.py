@@ -1,7 +1,8 @@
 """Code for the operators that read their operands at computed places: padding, pooling, folding and indexing.
 
 Each runs before the elementwise part of its kernel, and leaves its value in a temporary. The branches
-are on the pinned axes, and the caller's innermost loop goes inside them, where it can be vectorized.
+are on the pinned axes, and the caller's innermost loop goes inside them, where it can be vectorized. If that loop runs
+along a pinned axis, its bounds take the place of the branch.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import NamedTuple, Protocol, cast
 from staticgraph.codegen.nest import Numbers, braces, offset
 from staticgraph.codegen.scalar import apply, loaded, value_type
 from staticgraph.ir.dtypes import FLOAT32, DType
-from staticgraph.ir.extents import known, surely_at_most
+from staticgraph.ir.extents import known, surely_at_most, typical
 from staticgraph.ir.program import Access
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Tensor
@@ -24,6 +25,25 @@ from staticgraph.ops.shaping import Ints, ints
 from staticgraph.ops.slicing import Pad
 from staticgraph.ops.window import Axis
 
+WIDE_STRIDE = 8  # From here on, a vector is better filled with the taps of one window than with one tap of many.
+
+
+class Run(Protocol):
+    """Neighbours along a pinned axis."""
+
+    @property
+    def first(self) -> str:
+        """The index of the first."""
+
+    @property
+    def count(self) -> str: ...
+
+    def reading(self, name: str, step: int, start: str, size: str, lines: Sequence[str]) -> list[str]:
+        """``lines`` for each element whose ``name = index * step + start`` is at least 0 and below ``size``."""
+
+    def written(self, name: str, step: int, start: str, size: str, lines: Sequence[str]) -> list[str]:
+        """``lines`` for each element whose index is ``name * step + start``, for a ``name`` from 0 to below ``size``."""
+
 
 class Site(Protocol):
     """The element, or the run of elements, that is being computed."""
@@ -32,6 +52,9 @@ class Site(Protocol):
 
     def index(self, axis: int) -> str:
         """The index on a pinned axis."""
+
+    def run_along(self, axis: int) -> Run | None:
+        """The run, if it goes along this pinned axis."""
 
     def element(self, access: Access, strides: Ints, extra: str = "0") -> str:
         """The place at the kernel's indices times ``strides``, plus ``extra``."""
@@ -97,16 +120,23 @@ class _Pad(Gather):
 
     def code(self, site: Site) -> tuple[list[str], str]:
         op, x, tests, places = cast(Pad, self.node.op), self.operands[0], [], []
+        each_inside = None
         for axis in self.footprint.pinned:
-            gap, step = f"({site.index(axis)} - {site.number(ints(op.starts)[axis])})", op.steps[axis]
+            start, step, size = site.number(ints(op.starts)[axis]), op.steps[axis], site.number(x.shape[axis])
+            if run := site.run_along(axis):
+                each_inside = functools.partial(run.written, "at", step, start, size)
+                places.append(("at", x.strides[axis]))
+                continue
+            gap = f"({site.index(axis)} - {start})"
             place = gap if step == 1 else f"{gap} / {step}"
-            tests += [f"{place} >= 0", f"{place} < {site.number(x.shape[axis])}"]
+            tests += [f"{place} >= 0", f"{place} < {size}"]
             tests += [] if step == 1 else [f"{gap} % {step} == 0"]
             places.append((place, x.strides[axis]))
         declaration, result = site.temporary(self.node.dtype)
-        inside = site.each([f"{result} = {self.read(site, 0, offset(places, site.number))};"])
-        outside = site.each([f"{result} = {self.read(site, 1)};"])
-        return [declaration, *braces(f"if ({' && '.join(tests) or 1})", inside), *braces("else", outside)], result
+        copy = [f"{result} = {self.read(site, 0, offset(places, site.number))};"]
+        inside = braces(f"if ({' && '.join(tests) or 1})", (each_inside or site.each)(copy))
+        fill = site.each([f"{result} = {self.read(site, 1)};"])
+        return [declaration, *(fill + inside if each_inside else inside + braces("else", fill))], result
 
 
 class _Windows(Gather):
@@ -139,32 +169,76 @@ class _Windows(Gather):
     def load_x(self, site: Site) -> str:
         return f"const {value_type(self.operands[0].dtype)} x = {self.read(site, 0, self.at(site, 0))};"
 
+    def run_of(self, site: Site) -> tuple[int, Run | None]:
+        """The pinned spatial axis that the run goes along, or else -1."""
+        runs = ((k, site.run_along(axis)) for k, axis in enumerate(self.footprint.pinned))
+        return next(((k, run) for k, run in runs if run is not None), (-1, None))
+
     def over_window(self, site: Site, lines: list[str]) -> list[str]:
         """``lines`` for each element of this position's window that is not padding, in row-major order."""
-        lines = site.each(lines)
+        along, run = self.run_of(site)
+        if run is None:
+            lines = site.each(lines)
+        else:
+            axis = self.axes[along]
+            lines = run.reading(f"at{along}", axis.stride, _reach_of_tap(along, axis), site.number(axis.size), lines)
         for k, axis in reversed(list(enumerate(self.axes))):
-            is_pinned = k < len(self.footprint.pinned)
-            index = site.index(self.footprint.pinned[k]) if is_pinned else "0"
-            head = [f"const sg_int at{k} = {index} * {axis.stride} + j{k} * {axis.dilate} - {axis.pad};"]
-            if is_pinned and (axis.pad or not site.number.literal or known(axis.reach) > known(axis.size)):
-                head.append(f"if (at{k} < 0 || at{k} >= {site.number(axis.size)}) continue;")
-            lines = braces(f"for (sg_int j{k} = 0; j{k} < {axis.kernel}; j{k}++)", head + lines)
+            head = [] if k == along else self._place_of_tap(site, k, axis)
+            lines = _over_taps(k, axis, head + lines)
+        return lines
+
+    def _place_of_tap(self, site: Site, k: int, axis: Axis) -> list[str]:
+        is_pinned = k < len(self.footprint.pinned)
+        index = site.index(self.footprint.pinned[k]) if is_pinned else "0"
+        lines = [f"const sg_int at{k} = {index} * {axis.stride} + {_reach_of_tap(k, axis)};"]
+        if is_pinned and (axis.pad or not site.number.literal or known(axis.reach) > known(axis.size)):
+            lines.append(f"if (at{k} < 0 || at{k} >= {site.number(axis.size)}) continue;")
         return lines
 
     def over_readers(self, site: Site, lines: list[str]) -> list[str]:
         """``lines`` for each position whose window reads this element, in row-major order of the offset."""
-        lines = site.each(lines)
+        along, run = self.run_of(site)
+        by_taps = run is not None and not _has_wide_windows(self.axes[along])
+        if run is None:
+            lines = site.each(lines)
+        elif by_taps:
+            axis = self.axes[along]
+            lines = run.written(f"at{along}", axis.stride, _reach_of_tap(along, axis), site.number(axis.out), lines)
+        else:
+            axis = self.axes[along]
+            lines = run.reading(f"j{along}", 1, f"{axis.pad} - at{along} * {axis.stride}", str(axis.kernel), lines)
         for k, axis in reversed(list(enumerate(self.axes))):
-            padded = f"{site.index(self.footprint.pinned[k])} + {axis.pad}"
-            last, gap = f"({padded}) / {axis.stride}", f"({padded} - at{k} * {axis.stride})"
-            head = [f"const sg_int j{k} = {gap} / {axis.dilate};", f"if (j{k} >= {axis.kernel}) break;"]
-            if axis.dilate > 1:
-                head.append(f"if ({gap} % {axis.dilate}) continue;")
-            out = site.number(axis.out)
-            lines = braces(
-                f"for (sg_int at{k} = {last} < {out} ? {last} : {out} - 1; at{k} >= 0; at{k}--)", head + lines
-            )
+            if run is None or k != along:
+                index = site.index(self.footprint.pinned[k])
+                gap = f"({index} + {axis.pad} - at{k} * {axis.stride})"
+                head = [f"const sg_int j{k} = {gap} / {axis.dilate};", f"if (j{k} >= {axis.kernel}) break;"]
+                if axis.dilate > 1:
+                    head.append(f"if ({gap} % {axis.dilate}) continue;")
+                lines = _over_positions(site, k, axis, index, head + lines)
+            elif by_taps:
+                lines = _over_taps(k, axis, lines)
+            else:
+                head = [f"if ({run.first} + {axis.pad} - at{k} * {axis.stride} >= {axis.kernel}) break;"]
+                lines = _over_positions(site, k, axis, f"{run.first} + {run.count} - 1", head + lines)
         return lines
+
+
+def _reach_of_tap(k: int, axis: Axis) -> str:
+    return f"j{k} * {axis.dilate} - {axis.pad}"
+
+
+def _has_wide_windows(axis: Axis) -> bool:
+    return axis.dilate == 1 and (axis.stride >= WIDE_STRIDE or axis.kernel > typical(axis.out))
+
+
+def _over_taps(k: int, axis: Axis, lines: list[str]) -> list[str]:
+    return braces(f"for (sg_int j{k} = 0; j{k} < {axis.kernel}; j{k}++)", lines)
+
+
+def _over_positions(site: Site, k: int, axis: Axis, index: str, lines: list[str]) -> list[str]:
+    """Backwards, from the last one whose window starts no later than ``index``."""
+    last, out = f"({index} + {axis.pad}) / {axis.stride}", site.number(axis.out)
+    return braces(f"for (sg_int at{k} = {last} < {out} ? {last} : {out} - 1; at{k} >= 0; at{k}--)", lines)
 
 
 class _Fold(_Windows):

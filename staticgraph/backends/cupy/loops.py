@@ -80,6 +80,9 @@ class _Printer:
     def index(self, axis: int) -> str:
         return next((name for loop, name in self.names.items() if axis in loop.axes), "0")
 
+    def run_along(self, axis: int) -> None:
+        return None
+
     def temporary(self, dtype: DType) -> tuple[str, str]:
         self.temporaries += 1
         return f"{value_type(dtype)} t{self.temporaries} = 0;", f"t{self.temporaries}"

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from staticgraph.backends.native.contract import Part, Parts
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.loop_plan import NO_LOOP, SUMMED_LANES, LoopPlan
+from staticgraph.backends.native.runs import Chunk
 from staticgraph.backends.native.unit import generated
 from staticgraph.codegen.body import Body
 from staticgraph.codegen.nest import Loop, Numbers, braces, offset, split_index
@@ -86,12 +87,17 @@ class _Printer:
         self.width = 1 if plan.reduces_inner else self.chunk
         self.may_split = bool(plan.reductions) and (not number.literal or known(plan.splits) > 1)
 
+    def _index_in(self, loop: Loop) -> str:
+        return f"({self.names[loop]} + i)" if loop is self.plan.inner else self.names[loop]
+
     def place(self, strides: Ints) -> str:
-        indices = {loop: f"({name} + i)" if loop is self.plan.inner else name for loop, name in self.names.items()}
-        return offset(((index, loop.stride(strides)) for loop, index in indices.items()), self.number)
+        return offset(((self._index_in(loop), loop.stride(strides)) for loop in self.names), self.number)
 
     def index(self, axis: int) -> str:
-        return next((name for loop, name in self.names.items() if axis in loop.axes), "0")
+        return next((self._index_in(loop) for loop in self.names if axis in loop.axes), "0")
+
+    def run_along(self, axis: int) -> Chunk | None:
+        return Chunk(self.names[self.plan.inner]) if axis in self.plan.inner.axes else None
 
     def element(self, access: Access, strides: Ints, extra: str = "0") -> str:
         return self.body.element(access, strides, extra)
