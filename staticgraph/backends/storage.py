@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import math
 import mmap
@@ -37,9 +38,15 @@ def _on_huge_pages(nbytes: int) -> Array:
     return raw[start:]
 
 
+def address_of(array: Array) -> int:
+    try:  # In a third of the time of the plain way.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (TypeError, ValueError, BufferError):  # It is read-only, empty, not dense, or of a dtype that C lacks.
+        return int(array.ctypes.data)
+
+
 def _aligned(raw: Array, shape: tuple[int, ...], dtype: DType) -> Array:
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
 
 
 def on_a_line(shape: tuple[int, ...], dtype: DType) -> Array:

@@ -26,13 +26,15 @@ def at_byte(offset):
         (lambda x: [x, y := x + 1, y, y.T], lambda x: [x, x + 1, x + 1, x.T + 1]),
         (lambda x: [(x + 1) @ (x + 1) / 256], lambda x: [(x + 1) @ (x + 1) / 256]),
         (lambda x: [F.concat([x * 2, x])], lambda x: [np.hstack([x * 2, x])]),
+        (lambda x: [F.put_at(x, 255, np.ones((1, 256), "f4"))], lambda x: [np.vstack([x[:255], np.ones(256)])]),
         (lambda x: [sg.scan(lambda c, _: (c * 0.5 + 1, None), x, length=2)[0]], lambda x: [x / 4 + 1.5]),
     ],
 )
 def test_any_array_gives_the_same_and_nothing_of_the_callers_changes(build, reference):
     x = sg.input("x", SHAPE)
     function, earlier = sg.compile([x], build(x), backend="native"), []
-    for given in (at_byte(0), np.asfortranarray(VALUES), at_byte(4), at_byte(1), at_byte(0)):
+    read_only = np.frombuffer(VALUES.tobytes(), np.float32).reshape(SHAPE)
+    for given in (at_byte(0), np.asfortranarray(VALUES), at_byte(4), at_byte(1), read_only, at_byte(0)):
         earlier.append(function(given))
         function.profile(-given)
         assert_array_equal(given, VALUES)

@@ -19,7 +19,7 @@ from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES, Image, S
 from staticgraph.backends.native.record import grid_offsets
 from staticgraph.backends.native.unit import RUNTIME, Unit
 from staticgraph.backends.protocol import Room
-from staticgraph.backends.storage import aligned_empty, on_a_line
+from staticgraph.backends.storage import address_of, aligned_empty, on_a_line
 from staticgraph.ir.dtypes import UINT8, Array
 from staticgraph.ir.extents import Extent, Values
 from staticgraph.ir.program import Buffer, Kernel, Program
@@ -102,7 +102,8 @@ class NativeExecutable(HostExecutable):
         self._start = words.ctypes.data
         words[code.in_image] += self._start
         words[code.at_fault] += self._fault.ctypes.data
-        self._lent_offsets = {place: words[own] for place, own in self._lent.items()}
+        self._each_word = words.data  # It sets a single one faster than the array does.
+        self._lent_words = {place: [(int(at), int(words[at])) for at in own] for place, own in self._lent.items()}
         self._step = [ctypes.c_void_p(self._start + index * KERNEL_BYTES) for index in (self.program.setup, self.end)]
 
     @functools.cached_property
@@ -117,7 +118,9 @@ class NativeExecutable(HostExecutable):
 
     def _point(self, place: int, array: Array) -> None:
         """Have the kernels find an input or a result there."""
-        self._words[self._lent[place]] = self._lent_offsets[place] + array.ctypes.data
+        address = address_of(array)
+        for at, offset in self._lent_words[place]:
+            self._each_word[at] = address + offset
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The usual call is spelled out here, since in a small step each Python call would show."""
@@ -142,7 +145,8 @@ class NativeExecutable(HostExecutable):
         """Whether the kernels now use the array itself, and not the view of the arena."""
         if place not in self._lent:
             return False
-        is_usable = array.flags.c_contiguous and array.flags.aligned
+        flags = array.flags
+        is_usable = flags.c_contiguous and flags.aligned
         self._point(place, array if is_usable else view)
         return is_usable
 
@@ -152,16 +156,18 @@ class NativeExecutable(HostExecutable):
                 view[...] = array
 
     def _finish_in_place(self, first: int) -> list[Any]:
-        places = range(len(self.input_views), len(self.input_views) + len(self.output_views))
+        results, copied = [], []
         try:
-            results = [
-                (on_a_line if place in self._lent else np.empty)(*kind)
-                for place, kind in zip(places, self.result_types, strict=True)
-            ]
+            for place, view in enumerate(self.output_views, len(self.input_views)):
+                if place in self._lent:
+                    result = on_a_line(view.shape, view.dtype)
+                    self._point(place, result)
+                else:
+                    result = np.empty(view.shape, view.dtype)
+                    copied.append((result, view))
+                results.append(result)
         except MemoryError:
             raise self.no_room_for_results() from None
-        triples = zip(places, results, self.output_views, strict=True)
-        copied = [(result, view) for place, result, view in triples if not self._lend(place, result, view)]
         self._run_in_c(first, self.end)
         for result, view in copied:
             result[...] = view

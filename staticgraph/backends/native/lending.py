@@ -10,13 +10,14 @@ from dataclasses import replace
 
 from staticgraph.ir.extents import typical
 from staticgraph.ir.program import Buffer, Program
+from staticgraph.ops.indexing import Put
 from staticgraph.ops.pause import Pause
 
 LEAST_BYTES = 128 << 10  # Below it, a copy costs less than changing the addresses.
 
 
 def with_inputs_apart(program: Program) -> Program:
-    """What a loop writes over an input gets a buffer of its own, at the same offset."""
+    """What a loop or a put writes over an input gets a buffer of its own, at the same offset."""
     inputs, offsets = {access.buffer for access in program.inputs.values()}, dict(program.offsets)
     later: dict[Buffer, Buffer] = {}
     kernels = []
@@ -26,7 +27,7 @@ def with_inputs_apart(program: Program) -> Program:
         }
         for old in inputs.intersection(write.buffer for write in kernel.writes.values()):
             inputs.remove(old)
-            if kernel.anchor is None:
+            if kernel.anchor is None or isinstance(kernel.anchor.op, Put):
                 later[old] = Buffer(old.nbytes)
                 offsets[later[old]] = offsets[old]
         writes = {x: replace(own, buffer=later[own.buffer]) for x, own in kernel.writes.items() if own.buffer in later}
