@@ -12,9 +12,36 @@ SG_INLINE int is_before(real a, real b, int descending) {
     return !(low >= high) & (low == low);
 }
 
+#ifdef SG_PORTABLE
+#define SG_FIRST_RUN 4
+#else
+#define SG_FIRST_RUN 64
+#endif
+
+/* Each item goes behind as many as come before it. Unlike a merge, that count vectorizes. */
+SG_INLINE void sort_by_counting(const item *from, item *to, sg_i32 count, int descending) {
+    real keys[SG_FIRST_RUN];
+    sg_i32 ranks[SG_FIRST_RUN];
+    for (sg_i32 i = 0; i < count; i++) {
+        keys[i] = from[i].key;
+        ranks[i] = 0;
+    }
+    for (sg_i32 j = 0; j < count; j++) {
+        const real other = keys[j];
+        SG_VECTORIZE
+        for (sg_i32 i = 0; i < count; i++)
+            ranks[i] += is_before(other, keys[i], descending) | ((j < i) & !is_before(keys[i], other, descending));
+    }
+    for (sg_i32 i = 0; i < count; i++) to[ranks[i]] = from[i];
+}
+
 /* A merge sort from the bottom up, which keeps equal keys in their order. It returns the half that has the result. */
-SG_INLINE item *merge_all(item *from, item *to, sg_int count, int descending) {
-    for (sg_int run = 1; run < count; run *= 2) {
+SG_INLINE item *merge_all(item *items, item *spare, sg_int count, int descending) {
+    for (sg_int start = 0; start < count; start += SG_FIRST_RUN)
+        sort_by_counting(items + start, spare + start, (sg_i32)SG_MIN(SG_FIRST_RUN, count - start), descending);
+    item *from = spare;
+    item *to = items;
+    for (sg_int run = SG_FIRST_RUN; run < count; run *= 2) {
         for (sg_int start = 0; start < count; start += 2 * run) {
             const sg_int middle = SG_MIN(start + run, count), end = SG_MIN(start + 2 * run, count);
             sg_int left = start, right = middle, at = start;
