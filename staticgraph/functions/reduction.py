@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from typing import Any
 
 from staticgraph.errors import ArgumentError, ShapeError
@@ -18,7 +19,7 @@ from staticgraph.ops.elementwise import NUMBERS, same_dtype, where
 from staticgraph.ops.recurrence import Accumulate
 from staticgraph.ops.reductions import Argmax, Max, Mean, Min, extent
 from staticgraph.ops.shaping import Ints, reshape, resized
-from staticgraph.ops.slicing import narrow, pad
+from staticgraph.ops.slicing import narrow, pad, split
 from staticgraph.ops.softmax import LogSumExp
 
 __all__ = [
@@ -37,6 +38,8 @@ __all__ = [
     "sum_to",
     "var",
 ]
+
+FACTORS = 8  # Each round of a product stores this much less than it reads.
 
 
 def _without(y: Tensor, axes: Ints) -> Tensor:
@@ -186,16 +189,17 @@ def batch_l2_norm_squared(x: Operand) -> Tensor:
 
 
 def _product_along(x: Tensor, axis: int) -> Tensor:
-    """By halves, or along a named size by a scan."""
+    """Of ``FACTORS`` slices at a time, or along a named size by a scan."""
     size = x.shape[axis]
     if not isinstance(size, int):
         longer = pad(x, (0,) * x.ndim, resized(x.shape, axis, size + 1), 1)
         return narrow(Accumulate("multiply", axis)(longer), axis, size, 1)
     y = full(resized(x.shape, axis, 1), 1, x.dtype)
     while size:
-        y = y * narrow(x, axis, size - 1, 1) if size % 2 else y
-        size //= 2
-        x = narrow(x, axis, 0, size) * narrow(x, axis, size, size)
+        size, rest = divmod(size, FACTORS)
+        parts = split(x, axis, [size] * FACTORS + [1] * rest)
+        x = functools.reduce(operator.mul, parts[:FACTORS])
+        y = functools.reduce(operator.mul, parts[FACTORS:], y)
     return y
 
 
