@@ -27,7 +27,7 @@ class WithGradient(Op):
 
     kind = Kind.COMPOSITE
     label: str
-    rule: Callable[..., Tensor | Sequence[Tensor]]
+    rule: Callable[..., Tensor | Sequence[Tensor | None]]
 
     @property
     def name(self) -> str:

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from staticgraph.errors import BoundsError
-from staticgraph.ir.dtypes import FLOAT64, Array
+from staticgraph.ir.dtypes import FLOAT64, Array, is_float
 from staticgraph.ir.sizes import Dim, Shape, row_major
 from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
 from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import cast, widen
+from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.formulas import WithGradient
 from staticgraph.ops.leaves import positions
-from staticgraph.ops.shaping import move_axis, reshape, transpose
+from staticgraph.ops.shaping import move_axis, reshape, resized, transpose
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,16 @@ def flat_places(shape: Shape, index: Tensor, axis: int) -> Tensor:
 
 def take_each(x: Tensor, index: Tensor, axis: int) -> Tensor:
     """``numpy.take_along_axis`` in the shape of ``index``, which is int64, in range and not negative."""
-    return Take()(reshape(x, (x.size,)), flat_places(x.shape, index, axis))
+    y = Take()(reshape(x, (x.size,)), flat_places(x.shape, index, axis))
+    if not is_float(x.dtype) or index.shape != resized(x.shape, axis, 1):
+        return y
+    from_end = axis - x.ndim
+
+    def gradient(gy: Tensor, y: Tensor, x: Tensor, index: Tensor) -> tuple[Tensor, None]:
+        """Each row has one index, so nothing adds up."""
+        return where(apply("equal", positions(x.shape, x.ndim + from_end), index), gy, 0), None
+
+    return WithGradient("take", gradient)(y, x, index)
 
 
 def scatter_add(x: Tensor, index: Tensor, rows: Dim) -> Tensor:

@@ -9,7 +9,7 @@ from staticgraph.ops.broadcast import broadcast, common_shape
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.formulas import WithGradient
 
-_GUARD = WithGradient("guard", lambda gy, y, x, pole: (where(F.equal(pole, 0), 0, gy), None))  # type: ignore[arg-type, return-value]
+_GUARD = WithGradient("guard", lambda gy, y, x, pole: (where(F.equal(pole, 0), 0, gy), None))
 
 
 def bare(x: Tensor) -> Tensor:
