@@ -317,8 +317,9 @@ class _Producers:
         sweep = _sweep_of(group)
         if not isinstance(sweep, tuple) or len(sweep) != 1 or not _suits_rows(group):
             return None
-        (axis,), read = sweep, (x for x, pointwise in group.operands() if pointwise and is_wide(x, self.places))
-        is_along_memory = all(self.places[x].strides[axis] == 1 for x in read)
+        (axis,), read = sweep, [x for x, pointwise in group.operands() if pointwise]
+        largest = [x for x in read if is_wide(x, self.places)] or read
+        is_along_memory = all(self.places[x].strides[axis] in (0, 1) for x in largest)
         return axis if typical(group.shape[axis]) in ROW_LENGTHS and is_along_memory else None
 
     def join_rows(self, group: Group, into: Group) -> bool:

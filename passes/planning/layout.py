@@ -125,8 +125,11 @@ class _Layout:
         self.next_values, self.returned = in_state(graph), set(graph.outputs)
         self.reshaped: set[Tensor] = set()  # With other strides, some reshape of them would need a copy.
         self.readers: Counter[Tensor] = Counter()  # Also those that read through views.
+        self.for_heavy: set[Tensor] = set()  # Some heavy operator follows from them.
         for node in reversed(graph.nodes):
             is_view = node.op.kind is Kind.VIEW
+            if node.op.kind is Kind.HEAVY or node in self.for_heavy:
+                self.for_heavy.update(node.inputs)
             for x in node.inputs:
                 self.readers[x] += max(1, self.readers[node]) if is_view else 1
             if is_view and (isinstance(node.op, Reshape) or node in self.reshaped or node in self.returned):
@@ -145,17 +148,19 @@ class _Layout:
         is_free = node.op.order(node) is Order.ANY or (
             isinstance(node.op, Concat) and any(map(self.is_free, node.inputs))
         )
-        return self.wishes[old] if is_free and old in self.wishes else dense(node.dims, self.order(node))
+        return self.wishes[old] if is_free and old in self.wishes else dense(node.dims, self.order(old, node))
 
     def is_free(self, x: Tensor) -> bool:
         base = self.places[x].base
         return base.op.order(base) is Order.ANY
 
-    def order(self, node: Tensor) -> Sequence[int] | None:
+    def order(self, old: Tensor, node: Tensor) -> Sequence[int] | None:
         """Most operators follow their operands, so channels stay last from one convolution to the next."""
         wish = node.op.order(node)
         if wish is Order.CHANNELS_LAST and self.target.channels_last:
-            return (0, *range(2, node.ndim), 1)
+            is_in_vain = node.op.kind is Kind.GATHER and old not in self.for_heavy
+            if not is_in_vain or self.places[node.inputs[0]].strides[1] == 1:
+                return (0, *range(2, node.ndim), 1)
         if wish is not Order.LIKE_OPERANDS:
             return None
         for x in node.inputs:
