@@ -19,7 +19,7 @@ from staticgraph.codegen.scalar import (
     stored_type,
     value_type,
 )
-from staticgraph.ir.dtypes import extremes
+from staticgraph.ir.dtypes import FLOAT16, FLOAT32, HALVES, extremes
 from staticgraph.ir.extents import varies
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.table import Table
@@ -47,6 +47,11 @@ def operand_strides(
     return strides
 
 
+def checked_at_once(index: str, low: str, high: str, number: int) -> str:
+    """The index, or 0 if it is out of range, which refuses the call."""
+    return f"SG_CHECK_INDEX({index}, {low}, {high}, {number})"
+
+
 class Body:
     """Collects statements. Every load comes before every store, so a result may overwrite an operand.
 
@@ -59,6 +64,8 @@ class Body:
         self.values: dict[Tensor, str] = {}
         self.lines: list[str] = []
         self.checks: list[CheckIndex] = []
+        self.checked: Callable[[str, str, str, int], str] = checked_at_once
+        self.store_half: Callable[[Access, str], str] | None = None  # Gives another statement that stores float16.
         self._numbering = itertools.count()
         self._uniform: list[str] = []
         self._stores: list[str] = []
@@ -122,12 +129,16 @@ class Body:
                 self.store(node, access)
 
     def store(self, node: Tensor, access: Access) -> None:
-        value = (
-            stored(node.dtype, self.value(node))
-            if access.dtype == node.dtype
-            else f"sg_keep_bfloat({self.value(node)})"
-        )
-        self._stores.append(f"{self.target(access)} = {value};")
+        if access.dtype != node.dtype:
+            self._stores.append(f"{self.target(access)} = sg_keep_bfloat({self.value(node)});")
+            return
+        value = self.value(node)
+        if isinstance(node.op, Cast) and node.dtype in HALVES and node.inputs[0].dtype == FLOAT32:
+            value = self.values.get(node.inputs[0], value)  # The store rounds it, and once is enough.
+        if node.dtype == FLOAT16 and self.store_half is not None:
+            self._stores.append(self.store_half(access, value))
+        else:
+            self._stores.append(f"{self.target(access)} = {stored(node.dtype, value)};")
 
     def target(self, access: Access) -> str:
         self._written.add(access)
@@ -149,7 +160,7 @@ def _check_index(body: Body, node: Tensor, op: CheckIndex, index: str) -> str:
     """A failure reports the check's number in its kernel, from 1."""
     body.checks.append(op)
     low, high = map(body.number, ints((op.low, op.high)))
-    return f"SG_CHECK_INDEX({index}, {low}, {high}, {len(body.checks)})"
+    return body.checked(index, low, high, len(body.checks))
 
 
 def _iota(body: Body, node: Tensor, op: Iota) -> str:

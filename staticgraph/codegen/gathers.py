@@ -42,7 +42,7 @@ class Run(Protocol):
         """``lines`` for each element whose ``name = index * step + start`` is at least 0 and below ``size``."""
 
     def written(self, name: str, step: int, start: str, size: str, lines: Sequence[str]) -> list[str]:
-        """``lines`` for each element whose index is ``name * step + start``, for a ``name`` from 0 to below ``size``."""
+        """``lines`` for each element whose index is ``name * step + start``, with ``name`` in [0, size)."""
 
 
 class Site(Protocol):

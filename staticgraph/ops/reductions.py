@@ -69,8 +69,13 @@ class Argmax(Extremum):
         return Spec(super().infer(x).shape, INT32)
 
     def expand(self, x: Tensor) -> Tensor:
-        best = apply("equal", x, Max(self.axes)(x)) | apply("not_equal", x, x)
-        return Min(self.axes)(where(best, positions(x.shape, self.axes[0], INT32), np.iinfo(INT32).max))
+        return first_maximum(x, self.axes, positions(x.shape, self.axes[0], INT32))
+
+
+def first_maximum(x: Tensor, axes: Ints, places: Tensor) -> Tensor:
+    """The least of the int32 ``places`` at which x has its maximum over ``axes``, or a NaN."""
+    best = apply("equal", x, Max(axes)(x)) | apply("not_equal", x, x)
+    return Min(axes)(where(best, places, np.iinfo(INT32).max))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from staticgraph.backends.native.cpu import STRIP, TASKS_PER_THREAD, Machine, ceil_div, even_block
 from staticgraph.codegen.nest import Loop
 from staticgraph.codegen.sweep import Sweep
+from staticgraph.ir.dtypes import FLOAT16
 from staticgraph.ir.extents import maximum, minimum, typical, varies
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Tensor
@@ -21,7 +22,7 @@ SUMMED_LANES = 32  # Where the innermost loop is itself reduced.
 PLAIN_CHUNK = 2048
 WIDE_STRIP, CROWDED_BYTES = 64, 1024  # Lines that are a multiple of the second apart share few sets of the cache.
 SHORT, LONG = 8, 16  # A short innermost loop gives way to a long one, even if that is strided.
-LEAST_RUN = 5
+LEAST_RUN = 2
 NO_LOOP = Loop((), 1)  # The innermost loop of a scalar kernel.
 
 
@@ -32,6 +33,10 @@ def estimated_cycles(nodes: Sequence[Tensor], machine: Machine) -> float:
     return elements * (2 + 0.5 * len(nodes) + 8 * costly) / machine.lanes
 
 
+def is_light(nodes: Sequence[Tensor]) -> bool:
+    return not any(isinstance(node.op, Elementwise) and not node.op.cheap for node in nodes)
+
+
 class LoopPlan(Sweep):
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel)
@@ -39,6 +44,7 @@ class LoopPlan(Sweep):
         self.threads = machine.threads_for(
             max(estimated_cycles(kernel.body, machine), typical(math.prod(kernel.shape)) / 4)
         )
+        self.is_light = is_light(kernel.body)
         self.inner = self._innermost()
         if self.inner is NO_LOOP:
             self.loops.append(NO_LOOP)
@@ -46,6 +52,10 @@ class LoopPlan(Sweep):
         self.reduces_inner = self.inner in self.swept
         # With one loop, its length is always an argument, and one function serves every size.
         self.free_length = len(self.loops) == 1 and self.inner is not NO_LOOP
+        is_vectorized = typical(self.inner.extent) >= LONG and not machine.cpu.portable
+        self.defers_checks = is_vectorized and any(node.op.may_refuse for node in kernel.body)
+        halves = [self.inner.stride(write.strides) for write in kernel.writes.values() if write.dtype == FLOAT16]
+        self.narrows_rows = is_vectorized and set(halves) == {1}
         self.chunk = self._chunk()
         if not self.swept and not self.gathers:
             self._walk_in_strips(machine.itemsize)
@@ -59,8 +69,9 @@ class LoopPlan(Sweep):
         free = [loop for loop in self.loops if loop.axes[0] not in self.pinned]
         if self.loops and self._suits_a_run(self.loops[-1]):
             return self.loops[-1]
-        is_light = not any(isinstance(node.op, Elementwise) and not node.op.cheap for node in self.kernel.body)
-        scans_far = self.scan is not None and is_light and bool(self.loops) and typical(self.loops[-1].extent) >= LONG
+        scans_far = (
+            self.scan is not None and self.is_light and bool(self.loops) and typical(self.loops[-1].extent) >= LONG
+        )
         if not free or ((self.gathers or scans_far) and self.loops[-1] not in free):
             return NO_LOOP  # Memory runs along a pinned axis.
         long = [loop for loop in free if typical(loop.extent) >= LONG]
@@ -77,7 +88,7 @@ class LoopPlan(Sweep):
         if self.reduces_inner:
             return SUMMED_LANES if self.free_length or varies(extent) else min(SUMMED_LANES, extent)
         if self.free_length:
-            return self.most_chunk if self.gathers else PLAIN_CHUNK
+            return self.most_chunk if self.gathers or self.defers_checks or self.narrows_rows else PLAIN_CHUNK
         most = self.most_chunk
         others = math.prod(loop.extent for loop in self.kept if loop is not self.inner)
         if self.scan is not None and typical(others) < self.threads:  # Only the chunks can keep the threads busy.

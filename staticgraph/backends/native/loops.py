@@ -14,19 +14,26 @@ from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.loop_plan import NO_LOOP, SUMMED_LANES, LoopPlan
 from staticgraph.backends.native.runs import Chunk
 from staticgraph.backends.native.unit import generated
-from staticgraph.codegen.body import Body
+from staticgraph.codegen.body import Body, checked_at_once
 from staticgraph.codegen.nest import Loop, Numbers, braces, offset, split_index
 from staticgraph.codegen.scalar import Accumulator, value_type
-from staticgraph.ir.dtypes import DType
+from staticgraph.ir.dtypes import FLOAT32, INT64, DType
 from staticgraph.ir.extents import known, minimum
 from staticgraph.ir.program import Access
 from staticgraph.ops.shaping import Ints
 
 RUN_STEPS = 256  # float32 is summed this many times at most before it joins a float64 total.
+MOST_UNROLLED_LINES = 6
 
 
 def vector_loop(count: object, lines: Sequence[str]) -> list[str]:
     return ["SG_VECTORIZE", *braces(f"for (sg_int i = 0; i < {count}; i++)", lines)]
+
+
+def summing_loop(count: object, lines: Sequence[str]) -> list[str]:
+    """Folds into ``SUMMED_LANES`` lanes at most. With few ``lines``, each step would wait for the last one's stores."""
+    _, *loop = vector_loop(count, lines)
+    return ["SG_VECTORIZE_SUMS" if len(lines) <= MOST_UNROLLED_LINES else "SG_VECTORIZE", *loop]
 
 
 def fold_lanes(reduction: Accumulator, run: str, lanes: int) -> list[str]:
@@ -73,6 +80,13 @@ class _Printer:
         self.names = {loop: f"i{place}" for place, loop in enumerate(plan.loops)}
         self.body = Body(self.kernel.reads, self.place, number)
         self.temporaries = 0
+        self.before: list[str] = []  # The innermost loop.
+        self.after: list[str] = []
+        self.deferred_checks: list[str] = []
+        if plan.defers_checks:
+            self.body.checked = self._checked_later
+        if plan.narrows_rows:
+            self.body.store_half = self._store_half_later
         counts = {"units": plan.units, "steps": plan.steps, "splits": plan.splits, "length": plan.inner.extent}
         number.arguments |= counts | {"tasks": minimum(plan.units, plan.tasks)}
         self.fixed_length = plan.inner is NO_LOOP or (number.literal and not plan.free_length)
@@ -115,6 +129,27 @@ class _Printer:
         self.temporaries += 1
         return [f"const sg_i64 t{self.temporaries} = {index};"], f"t{self.temporaries}"
 
+    def _checked_later(self, index: str, low: str, high: str, number: int) -> str:
+        """A check that can report does not vectorize. So the loop only notes that some index is out of range."""
+        declaration, held = self.temporary(INT64)
+        if not self.deferred_checks:
+            self.before.append("sg_i32 refuses = 0;")
+        self.before.append(declaration)
+        self.deferred_checks.append(f"{checked_at_once(held, low, high, number)};")
+        is_outside = f"({index} < {low}) | ({index} >= {high})"
+        self.body.lines += [f"{held} = {index};", f"refuses |= {is_outside};"]
+        return f"{is_outside} ? 0 : {index}"
+
+    def _refusals(self) -> list[str]:
+        return braces("for (sg_int i = 0; refuses && i < n; i++)", self.deferred_checks) if self.deferred_checks else []
+
+    def _store_half_later(self, access: Access, value: str) -> str:
+        """Compilers do not vectorize the processor's own conversion. So a whole chunk is converted after the loop."""
+        declaration, wide = self.temporary(FLOAT32)
+        self.before.append(declaration)
+        self.after += braces("", ["const sg_int i = 0;", f"sg_to_halves(&{self.body.target(access)}, &{wide}, n);"])
+        return f"{wide} = {value};"
+
     def _indices(self, loops: Sequence[Loop], flat: str) -> list[str]:
         lines = []
         for loop, index in zip(
@@ -124,12 +159,12 @@ class _Printer:
             lines.append(f"const sg_int {self.names[loop]} SG_UNUSED = {index}{scale};")
         return lines
 
-    def _one_chunk(self, lines: Sequence[str]) -> list[str]:
-        """``lines`` with ``n`` as the length of this chunk: a constant wherever it can be."""
+    def _one_chunk(self, lines: Sequence[str], if_full: Sequence[str] = ()) -> list[str]:
+        """``lines``, or ``if_full``, with ``n`` as the length of this chunk: a constant wherever it can be."""
         plan, start = self.plan, self.names[self.plan.inner]
 
         def of_length(length: object) -> list[str]:
-            return [f"const sg_int n = {length};", *lines]
+            return [f"const sg_int n = {length};", *(if_full if if_full and length == self.chunk else lines)]
 
         if self.fixed_length:
             chunk = known(plan.chunk)
@@ -142,6 +177,16 @@ class _Printer:
         else:
             return braces("", of_length(f"SG_MIN({self.chunk}, length - {start})"))
         return [*braces(f"if ({is_full})", of_length(self.chunk)), *braces("else", of_length(rest))]
+
+    def _full_chunks(self, lines: Sequence[str]) -> list[str]:
+        """This step and the next ones, for as long as they go on along the innermost loop with full chunks."""
+        start = self.names[self.plan.inner]
+        return [
+            f"const sg_int first = {start};",
+            "const sg_int chunks = SG_MIN(stop - step, (length - first) / n);",
+            *braces(f"for (sg_int {start} = first; {start} < first + chunks * n; {start} += n)", lines),
+            "step += chunks - 1;",
+        ]
 
     def _totals(self) -> list[str]:
         lines = []
@@ -195,7 +240,11 @@ class _Printer:
     def _one_unit(self) -> list[str]:
         plan, body = self.plan, self.body
         carries, gathering = body.compute_all(self.kernel, self, run="run{}[i]")
-        chunk = self._one_chunk([*gathering, *self.each(body.statements())])
+        before, statements = [*gathering, *self.before], body.statements()
+        is_summing = plan.is_light and plan.swept[-1:] == [plan.inner]
+        after = self.after + self._refusals()
+        if_full = self._full_chunks([*before, *summing_loop("n", statements), *after]) if is_summing else []
+        chunk = self._one_chunk([*before, *self.each(statements), *after], if_full)
         if plan.reductions:
             return self._reduce(chunk)
         if plan.scan is None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple, cast
 
 from staticgraph.backends.native import attention, fourier, integers, matmul, scatter
+from staticgraph.backends.native.as_reductions import product_with_a_vector
 from staticgraph.backends.native.convolution import forward
 from staticgraph.backends.native.convolution.gradient import GradientKernel
 from staticgraph.backends.native.cpu import Machine
@@ -71,6 +72,13 @@ def _unless_in_integers(rewrite: Rewrite) -> Rewrite:
     return either
 
 
+def _plain_product(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
+    """The driver keeps the products that it can speed up: by packing weights once, or in a lower precision."""
+    if invariant or machine.precision != "float32" or any(map(is_widened, node.inputs)):
+        return matmul.pack_invariant_weights(node, invariant, machine)
+    return product_with_a_vector(node)
+
+
 def machine_for(node: Tensor, machine: Machine) -> Machine:
     dtype = node.op.result(0, node).dtype if isinstance(node.op, Several) else node.dtype
     # Whoever asks for float64 wants its accuracy.
@@ -109,7 +117,7 @@ HEAVY: Table[Lowering] = Table(
     {
         Einsum: Lowering(
             matmul.MatmulKernel,
-            _unless_in_integers(matmul.pack_invariant_weights),
+            _unless_in_integers(_plain_product),
             matmul.column_axes,
             widening_loads=(0, 1),
             takes_narrow=_all,

@@ -13,8 +13,8 @@ from typing import cast
 from staticgraph.backends.native.contract import Parts
 from staticgraph.backends.native.cpu import LINE_BYTES, TASKS_PER_THREAD, Machine, round_up
 from staticgraph.backends.native.image import Launch
-from staticgraph.backends.native.loop_plan import SUMMED_LANES, estimated_cycles
-from staticgraph.backends.native.loops import as_part, declare_arguments, fold_lanes, vector_loop
+from staticgraph.backends.native.loop_plan import SUMMED_LANES, estimated_cycles, is_light
+from staticgraph.backends.native.loops import as_part, declare_arguments, fold_lanes, summing_loop, vector_loop
 from staticgraph.codegen.body import Body, operand_strides
 from staticgraph.codegen.gathers import Site, gather
 from staticgraph.codegen.nest import Numbers, braces, memory_order, merge_axes, offset, split_index
@@ -128,9 +128,8 @@ class _Printer:
         self.in_loop = False
         if is_last:
             return braces("", ["const sg_int at = 0;", *vector_loop(self.length, lines)])
-        whole = braces(
-            f"for (; at + {SUMMED_LANES} <= {self.length}; at += {SUMMED_LANES})", vector_loop(SUMMED_LANES, lines)
-        )
+        full = (summing_loop if is_light(nodes) else vector_loop)(SUMMED_LANES, lines)
+        whole = braces(f"for (; at + {SUMMED_LANES} <= {self.length}; at += {SUMMED_LANES})", full)
         code = braces("", ["sg_int at = 0;", *whole, *vector_loop(f"{self.length} % {SUMMED_LANES}", lines)])
         for node, run in runs.items():
             folder = Accumulator(node)

@@ -65,6 +65,15 @@
 #define SG_VECTORIZE _Pragma("GCC ivdep")
 #endif
 
+/* Before such a loop over the few vectors of a short sum. Unrolled, it keeps them in registers from step to step. */
+#if !defined(SG_GNU_C) || defined(SG_PORTABLE) || defined(SG_CHECKED)
+#define SG_VECTORIZE_SUMS SG_VECTORIZE
+#elif defined(__clang__)
+#define SG_VECTORIZE_SUMS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define SG_VECTORIZE_SUMS _Pragma("GCC ivdep") _Pragma("GCC unroll 4")
+#endif
+
 #ifdef SG_PORTABLE
 #define SG_PREFETCHES 0
 #define SG_PREFETCH(address) ((void)0)

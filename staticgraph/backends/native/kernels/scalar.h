@@ -60,6 +60,21 @@ SG_INLINE sg_u16 sg_to_half(float x) {
     return (sg_u16)((size >= 0x47800000 ? huge : size < 0x38800000 ? tiny : normal) | (sg_bits(x) >> 16 & 0x8000));
 }
 
+SG_INLINE void sg_to_halves(sg_u16 *to, const float *from, sg_int count) {
+    sg_int done = 0;
+#if defined(__F16C__) && !defined(SG_PORTABLE)
+    typedef sg_u16 halves __attribute__((vector_size(16), aligned(2), may_alias));
+    typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
+    for (; done + 8 <= count; done += 8) {
+        halves narrow;
+        __asm__("vcvtps2ph $0, %1, %0" : "=x"(narrow) : "x"(*(const floats *)(from + done)));
+        *(halves *)(to + done) = narrow;
+    }
+#endif
+    SG_VECTORIZE
+    for (sg_int i = done; i < count; i++) to[i] = sg_to_half(from[i]);
+}
+
 SG_INLINE float sg_round_half(float x) { return sg_from_half(sg_to_half(x)); }
 
 /* Rounds to odd, so that a second rounding to float16 gives what a single one would. */
@@ -180,21 +195,16 @@ SG_INLINE float sg_erf_f32(float x) {
 }
 
 #if defined(__FMA__) || defined(__aarch64__)
-/* Adds x * part modulo 2, where that product is exact. */
-SG_INLINE double sg_add_half_periods(double sum, float x, double part) {
-    const double product = x * part;
-    return sum + SG_LIBM(fma)(SG_LIBM(rint)(product / 2), -2, product);
-}
+/* x * part modulo 1, where that product is exact. */
+SG_INLINE double sg_fraction(float x, double part) { return SG_LIBM(fma)(x, part, -SG_LIBM(rint)(x * part)); }
 
-/* sin(x + shift * pi). 1/pi comes in parts of 28 bits, so whole periods drop out at any size of x. */
+/* sin(x + shift * pi). 1/(2 pi) comes in parts of 28 bits, so whole periods drop out at any size of x. The last part
+ * gives no whole period. The shift comes last, so that a sine and a cosine share the rest. */
 SG_INLINE float sg_shifted_sine(float x, double shift) {
-    double t = sg_add_half_periods(shift, x, 0x517CC1Bp-28);
-    t = sg_add_half_periods(t, x, 0x727220Ap-56);
-    t = sg_add_half_periods(t, x, 0x94FE13Ap-84);
-    t = sg_add_half_periods(t, x, 0xBE8FA9Ap-112);
-    t = sg_add_half_periods(t, x, 0x6EE06DBp-140);
-    t = sg_add_half_periods(t, x, 0x14ACC9Ep-168);
-    t = sg_add_half_periods(t, x, 0x21C820Fp-196);
+    const double high = sg_fraction(x, 0x517CC1Bp-29) + sg_fraction(x, 0x727220Ap-57);
+    const double middle = sg_fraction(x, 0x94FE13Ap-85) + sg_fraction(x, 0xBE8FA9Ap-113);
+    const double low = SG_LIBM(fma)(x, 0x14ACC9E21C820Fp-197, sg_fraction(x, 0x6EE06DBp-141));
+    const double t = SG_LIBM(fma)(high + (middle + low), 2, shift);
     const double whole = SG_LIBM(rint)(t), r = (t - whole) * 3.141592653589793, z = r * r;
     double p = SG_LIBM(fma)(z, SG_LIBM(fma)(z, 1 / 6227020800.0, -1 / 39916800.0), 1 / 362880.0);
     p = SG_LIBM(fma)(z, SG_LIBM(fma)(z, SG_LIBM(fma)(z, p, -1 / 5040.0), 1 / 120.0), -1 / 6.0);
