@@ -23,6 +23,7 @@ BENCHMARKS = {
     "scaling": ("scaling", "Several MPI ranks, and an estimate for many hosts"),
     "functions": ("functions", "Each function and layer, forward and gradient, beside PyTorch"),
     "algebra": ("algebra", "Linear algebra, spectra, a Gaussian process and a log-mel front end, beside PyTorch"),
+    "files": ("files", "Saving, loading, importing and exporting, beside PyTorch and onnxruntime"),
     "decoding": ("sequences", "Decoding with a key and value cache, beside PyTorch"),
     "large-decoding": ("sequences", "Decoding with 135M weights, in each precision"),
     "lengths": ("sequences", "Training on batches of varying size and length, beside PyTorch"),
