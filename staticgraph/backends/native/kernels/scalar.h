@@ -141,24 +141,6 @@ SG_INLINE float sg_sigmoid_f32(float x) {
     return 1 / sg_fma(p + 1, sg_float(n << 23), 1);
 }
 
-/* Exact for whole numbers below 2^52. The result is at most half the divisor in size. */
-SG_INLINE double sg_reduce(double x, double divisor, double inverse) { return x - SG_LIBM(rint)(x * inverse) * divisor; }
-
-/* With whole m and n, a = m 2^gap and b = n in units of b's last place. 2^gap is reduced modulo n by squaring. */
-SG_INLINE float sg_fmod_f32(float a, float b) {
-    const sg_i32 size_a = sg_bits(a) & 0x7FFFFFFF, size_b = sg_bits(b) & 0x7FFFFFFF;
-    const sg_i32 scale_a = SG_MAX(size_a >> 23, 1), scale_b = SG_MAX(size_b >> 23, 1), gap = SG_MAX(scale_a - scale_b, 0);
-    const double m = size_a - ((scale_a - 1) << 23), n = size_b - ((scale_b - 1) << 23), inverse = 1 / n;
-    double power = sg_reduce(sg_two_to(gap >> 3), n, inverse);
-    power = sg_reduce(power * power * (1 + (gap >> 2 & 1)), n, inverse);
-    power = sg_reduce(power * power * (1 + (gap >> 1 & 1)), n, inverse);
-    power = sg_reduce(power * power * (1 + (gap & 1)), n, inverse);
-    const float rest = (float)sg_reduce(power * m, n, inverse);
-    const float size = sg_select(rest < 0, rest + (float)n, rest) * 0x1p-23f * sg_two_to(scale_b - 127);
-    const int is_undefined = (size_a >= 0x7F800000) | (size_b > 0x7F800000) | (size_b == 0);
-    return sg_select(is_undefined, SG_NAN, sg_select(size_a < size_b, a, SG_LIBM(copysignf)(size, a)));
-}
-
 /* With |x| = n ln 2 / 2 + r, the rule for the tanh of a sum joins tanh r and (2^n - 1) / (2^n + 1). */
 SG_INLINE float sg_tanh_f32(float x) {
     const float size = sg_select(SG_LIBM(fabsf)(x) > 10, 10, SG_LIBM(fabsf)(x));
@@ -214,7 +196,29 @@ SG_INLINE float sg_shifted_sine(float x, double shift) {
 
 SG_INLINE float sg_sin_f32(float x) { return sg_select(x == 0, x, sg_shifted_sine(x, 0)); }
 SG_INLINE float sg_cos_f32(float x) { return sg_shifted_sine(x, 0.5); }
+
+/* Exact for whole numbers below 2^78. The result is at most half the divisor in size, plus x / 2^52. */
+SG_INLINE double sg_reduce(double x, double divisor, double inverse) {
+    return SG_LIBM(fma)(SG_LIBM(rint)(x * inverse), -divisor, x);
+}
+
+/* With whole m and n, a = m 2^gap and b = n in units of b's last place. a is the product of a head and three equal
+ * powers of two, which are reduced modulo n as a tree. */
+SG_INLINE float sg_fmod_f32(float a, float b) {
+    const sg_i32 size_a = sg_bits(a) & 0x7FFFFFFF, size_b = sg_bits(b) & 0x7FFFFFFF;
+    const sg_i32 scale_a = SG_MAX(size_a >> 23, 1), scale_b = SG_MAX(size_b >> 23, 1), gap = SG_MAX(scale_a - scale_b, 0);
+    const float m = (float)(size_a - ((scale_a - 1) << 23));
+    const double n = size_b - ((scale_b - 1) << 23), inverse = 1 / n;
+    const sg_i32 bits = gap * 69 >> 8; /* It leaves the head at most 51. */
+    const double head = sg_reduce(m * sg_two_to(gap - 3 * bits), n, inverse);
+    const double power = sg_reduce(sg_two_to(bits), n, inverse);
+    const float rest = (float)sg_reduce(sg_reduce(head * power, n, inverse) * sg_reduce(power * power, n, inverse), n, inverse);
+    const float size = sg_select(rest < 0, rest + (float)n, rest) * 0x1p-23f * sg_two_to(scale_b - 127);
+    const int is_undefined = (size_a >= 0x7F800000) | (size_b > 0x7F800000) | (size_b == 0);
+    return sg_select(is_undefined, SG_NAN, sg_select(size_a < size_b, a, SG_LIBM(copysignf)(size, a)));
+}
 #else
+#define sg_fmod_f32 SG_LIBM(fmodf)
 #define sg_sin_f32 SG_LIBM(sinf)
 #define sg_cos_f32 SG_LIBM(cosf)
 #endif
