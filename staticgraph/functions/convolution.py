@@ -186,7 +186,9 @@ def local_convolution_2d(x: Operand, W: Operand, b: Operand | None = None, strid
     fitted = expect(w, shape, f"{where}: for x of shape {x.shape}, W")
     # With the batch innermost, each position is a small matmul that reads its weights where they lie.
     patches = Unfold(window, lead=1)(Copy()(transpose(widen(x), (1, 2, 3, 0))))
-    y = transpose(einsum(fitted, "uijckl", patches, "cklijn", "uijn"), (3, 0, 1, 2))
+    # With the positions outermost, each writes its results, and the gradient of its window, in one run.
+    by_position = transpose(patches, (3, 4, 0, 1, 2, 5))
+    y = transpose(einsum(fitted, "uijckl", by_position, "ijckln", "ijun"), (3, 2, 0, 1))
     return biased(where, y, b, x, shape[:3])
 
 
