@@ -156,6 +156,11 @@ def arrangements(size):
     yield case("concat", of_a_list(torch.hstack), x, y, ours=of_a_list(F.concat))
     for name in ("stack", "hstack", "vstack", "dstack"):
         yield case(name, of_a_list(getattr(torch, name)), x, y, ours=of_a_list(getattr(F, name)))
+    yield case("arange", partial(torch.arange, x.size, dtype=torch.int32), start=x.size)
+    yield case("forget", torch.tanh, x, ours=partial(F.forget, F.tanh))
+    sequences = [y[start : start + 16 - start // 8].copy() for start in range(16)]
+    steps = of_a_list(lambda xs: torch.nn.utils.rnn.pack_sequence(xs).data.split([16] * 15 + [8]))
+    yield case("transpose_sequence", steps, *sequences, ours=of_a_list(F.transpose_sequence))
     yield case("broadcast", torch.broadcast_tensors, x, y[0])
     yield case("broadcast_to", lambda x: x.expand(rows, columns), y[0], shape=size.matrix)
     yield case("reshape", lambda x: x.reshape(-1, 8), x, shape=(-1, 8))
@@ -413,11 +418,31 @@ def normalizations(size):
         *(images, *whitening),
         groups=4,
     )
+    running = {"running_mean": sg.state(statistics[0]), "running_var": sg.state(statistics[1])}
+    theirs = partial(renormalize, *torch.from_numpy(statistics))
+    yield case("batch_renormalization", theirs, images, *channels, rmax=3, dmax=5, **running)
+    spread = images * np.arange(1, images.shape[1] + 1, dtype="f4")[:, None, None]  # eigh needs distinct eigenvalues.
+    yield case("decorrelated_batch_normalization", whiten, spread, groups=4)
     yield case("BatchNormalization", of_weights(batch_norm), images, size=images.shape[1])
     yield case("LayerNormalization", of_weights(layer_norm), x, size=x.shape[1], eps=1e-5)
     yield case("RMSNormalization", of_weights(rms_norm), x, size=x.shape[1])
     yield case("InstanceNormalization", of_weights(instance_norm), images, size=images.shape[1])
     yield case("GroupNormalization", of_weights(group_norm), images, groups=8, size=images.shape[1])
+
+
+def renormalize(old_mean, old_var, x, gamma, beta):
+    var, mean = torch.var_mean(x.detach(), (0, 2, 3), correction=0)
+    deviation = (old_var + 2e-5).sqrt()
+    factor, shift = ((var + 2e-5).sqrt() / deviation).clip(1 / 3, 3), ((mean - old_mean) / deviation).clip(-5, 5)
+    return T.batch_norm(x, None, None, gamma * factor, beta + gamma * shift, training=True, eps=2e-5)
+
+
+def whiten(x):
+    samples = x.transpose(0, 1).reshape(4, x.shape[1] // 4, -1)
+    centred = samples - samples.mean(2, keepdim=True)
+    values, vectors = torch.linalg.eigh(centred @ centred.mT / samples.shape[2])
+    white = vectors * (values[:, None] + 2e-5).rsqrt() @ vectors.mT @ centred
+    return white.reshape(x.transpose(0, 1).shape).transpose(0, 1)
 
 
 def windows(size):
@@ -511,6 +536,47 @@ def pictures(size):
         uniform((batch, 2, 3)),
         output_shape=(side, side),
     )
+
+
+def regions(size):
+    x, (batch, channels, side, _) = uniform(size.images), size.images
+    corners = RNG.integers(side // 2, size=(8 * batch, 2))
+    boxes = np.hstack([corners, corners + RNG.integers(4, side // 2, corners.shape)])
+    images, rois = RNG.integers(batch, size=len(boxes)), boxes.astype("f4")
+
+    def pooled(pool, x):
+        return torch.stack([pool(x[n, :, a:c, b:d], 4) for n, (a, b, c, d) in zip(images, boxes, strict=True)])
+
+    def aligned(pool, x):
+        low, high = torch.from_numpy(rois)[:, :, None].chunk(2, 1)
+        down, across = ((low + (high - low) * (torch.arange(8) + 0.5) / 8) * 2 / (side - 1) - 1).unbind(1)
+        grids = torch.stack(torch.broadcast_tensors(across[:, None], down[:, :, None]), 3)
+        each = [
+            T.grid_sample(x[n, None], grid[None], align_corners=True) for n, grid in zip(images, grids, strict=True)
+        ]
+        return pool(torch.cat(each), 2)
+
+    given = {"rois": rois, "roi_indices": images, "outsize": 4, "spatial_scale": 1.0}
+    for name, adaptive, pool in (
+        ("average", T.adaptive_avg_pool2d, T.avg_pool2d),
+        ("max", T.adaptive_max_pool2d, T.max_pool2d),
+    ):
+        yield case(f"roi_{name}_pooling_2d", partial(pooled, adaptive), x, **given)
+        yield case(f"roi_{name}_align_2d", partial(aligned, pool), x, sampling_ratio=2, **given)
+    inclusive = np.column_stack([images, boxes[:, [1, 0, 3, 2]] - [0, 0, 1, 1]]).astype("f4")
+    theirs = partial(pooled, T.adaptive_max_pool2d)
+    yield case("roi_pooling_2d", theirs, x, rois=inclusive, outh=4, outw=4, spatial_scale=1.0)
+    half, w = x[..., ::2, ::2].copy(), uniform((channels, channels, 3, 3))
+    yield case("deformable_convolution_2d_sampler", deformable, half, uniform((batch, 18, *half.shape[2:])), w, pad=1)
+
+
+def deformable(x, offset, w):
+    side = x.shape[2]
+    taps = torch.arange(3)[:, None] + torch.arange(side) - 1
+    across, down = offset.unflatten(1, (2, 3, 3)).unbind(1)
+    places = torch.stack([across + taps[:, None], down + taps[:, None, :, None]], -1).flatten(1, 3)
+    samples = T.grid_sample(x, places * 2 / (side - 1) - 1, align_corners=True)
+    return (w.flatten(1) @ samples.view(len(x), -1, side * side)).view(x.shape)
 
 
 def shift(x):
@@ -634,6 +700,7 @@ def cases(size):
         normalizations,
         windows,
         pictures,
+        regions,
         recurrent,
     ):
         yield from family(size)
