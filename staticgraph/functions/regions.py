@@ -1,13 +1,14 @@
-"""Pooling over regions of interest. A scan takes one region at a time, and treats each of its axes apart."""
+"""Pooling over regions of interest."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from staticgraph.errors import ShapeError
+from staticgraph.forms.resizing import nearest_inside
 from staticgraph.functions import reduction
 from staticgraph.functions.checks import (
     Operand,
@@ -20,43 +21,94 @@ from staticgraph.functions.checks import (
     number,
     per_axis,
 )
-from staticgraph.functions.control import scan
-from staticgraph.ir.dtypes import FLOAT64, INT64
+from staticgraph.functions.control import scan, while_loop
+from staticgraph.ir.dtypes import FLOAT64, INT32, INT64
 from staticgraph.ir.sizes import Dim, larger
 from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.broadcast import full
 from staticgraph.ops.cast import StopGradient, cast, expect, widen
 from staticgraph.ops.einsum import einsum
 from staticgraph.ops.elementwise import apply, where
-from staticgraph.ops.indexing import CheckIndex, Take, take_each
-from staticgraph.ops.leaves import positions
+from staticgraph.ops.indexing import CheckIndex, Take
+from staticgraph.ops.leaves import Iota, positions
 from staticgraph.ops.precision import in_full_precision
+from staticgraph.ops.shaping import move_axis, reshape
+from staticgraph.ops.slicing import pad
 
 __all__ = ["roi_average_align_2d", "roi_average_pooling_2d", "roi_max_align_2d", "roi_max_pooling_2d", "roi_pooling_2d"]
 
 
-class _Bins(NamedTuple):
-    """Along one axis of one region."""
+class _Taps(NamedTuple):
+    """The elements that a sample reads along one axis."""
 
-    members: Tensor  # (bins, samples)
-    divisor: Tensor  # Of the sum of each bin, as (bins, 1) or a scalar.
-    samples: Tensor | None = None  # Their weights, as (samples, elements). Without it they are the elements.
+    indices: list[Tensor]
+    weights: list[Tensor]  # There are none for a single element.
+    is_inside: Tensor
 
 
-Binning = Callable[[int, Tensor, Tensor, Dim, int], _Bins]  # Of the axis, the region's ends, the size and the bins.
+class _WholeElements:
+    """The bins along one axis, whose samples are the elements. ``steps`` numbers the bins."""
+
+    def __init__(self, extra: int, axis: int, low: Tensor, high: Tensor, size: Dim, steps: Tensor) -> None:
+        start = apply("rint", low)
+        width = apply("maximum", apply("rint", high) - start + extra, 1) / steps.size
+        self.size = self.most = size
+        self.first = apply("relu", start + apply("floor", steps * width))
+        self.end = apply("minimum", start - apply("floor", -(steps + 1) * width), size)
+
+    def taps(self, sample: Tensor) -> _Taps:
+        return _Taps([nearest_inside(sample, self.size)], [], sample < self.end)
+
+    def weights(self) -> Tensor:
+        """Of each element in the mean of each bin of one region."""
+        places = positions((self.size,), 0, FLOAT64)
+        members = cast((places >= self.first[:, None]) & (places < self.end[:, None]), FLOAT64)
+        return members / apply("maximum", reduction.sum(members, 1, keepdims=True), 1)
+
+
+class _AlignedSamples:
+    """The same for bilinear samples, which are counted from the start of their region."""
+
+    def __init__(
+        self, ratios: Sequence[int | None], axis: int, low: Tensor, high: Tensor, size: Dim, steps: Tensor
+    ) -> None:
+        self.low, self.size, self.steps, self.ratio = low, size, steps, ratios[axis]
+        self.width = apply("maximum", high - low, 1) / steps.size
+        self.each = -apply("floor", -self.width) if self.ratio is None else low * 0 + self.ratio
+        # Unless there is one for each bin, samples are over half an element apart. So few are inside the image.
+        self.most = 2 * size + 5 if self.ratio is None else self.ratio
+        self.skipped = apply("relu", apply("floor", (-1 - low) * self.each / self.width - 0.5))
+        self.first = apply("maximum", steps * self.each, self.skipped)
+        self.end = (steps + 1) * self.each
+
+    def _place(self, sample: Tensor) -> tuple[Tensor, Tensor]:
+        """The nearest in the image, and whether the sample counts as inside."""
+        place = self.low + (sample + 0.5) * self.width / self.each
+        return apply("minimum", apply("relu", place), self.size - 1), (place >= -1) & (place <= self.size)
+
+    def taps(self, sample: Tensor) -> _Taps:
+        place, is_inside = self._place(sample)
+        below = apply("floor", place)
+        indices = [nearest_inside(tap, self.size) for tap in (below, below + 1)]
+        return _Taps(indices, [1 - (place - below), place - below], is_inside & (sample < self.end))
+
+    def weights(self) -> Tensor:
+        count = larger(self.steps.size, self.most) if self.ratio is None else self.steps.size * self.ratio
+        sample = positions((count, 1), 0, FLOAT64) + self.skipped
+        place, is_inside = self._place(sample)
+        own = apply("equal", apply("floor", (sample + 0.5) / self.each), self.steps)
+        shares = cast((own & is_inside).T, FLOAT64) / self.each
+        return shares @ apply("relu", 1 - abs(place - positions((self.size,), 0, FLOAT64)))
+
+
+Bins = _WholeElements | _AlignedSamples
+Binning = Callable[[int, Tensor, Tensor, Dim, Tensor], Bins]  # Of the axis, the regions' ends, the size and the steps.
+# Down and across, for boxes of (..., 4). For each, the number of axes that follow that of its bins.
+BinsOf = Callable[[Tensor, tuple[int, int]], list[Bins]]
 
 
 def _whole_elements(extra: int) -> Binning:
-    def binning(axis: int, low: Tensor, high: Tensor, size: Dim, bins: int) -> _Bins:
-        start, places, steps = (
-            apply("rint", low),
-            positions((bins, size), 1, FLOAT64),
-            positions((bins, size), 0, FLOAT64),
-        )
-        width = apply("maximum", apply("rint", high) - start + extra, 1) / bins
-        members = (places - start >= apply("floor", steps * width)) & (places - start < (steps + 1) * width)
-        return _Bins(members, apply("maximum", reduction.sum(cast(members, FLOAT64), 1, keepdims=True), 1))
-
-    return binning
+    return functools.partial(_WholeElements, extra)
 
 
 def _aligned_samples(name: str, sampling_ratio: Any) -> Binning:
@@ -65,41 +117,69 @@ def _aligned_samples(name: str, sampling_ratio: Any) -> Binning:
     ]
     if len(ratios) != 2:
         raise ShapeError(f"{name}: got sampling_ratio={sampling_ratio!r}, expected None, an int, or a pair of them")
-
-    def binning(axis: int, low: Tensor, high: Tensor, size: Dim, bins: int) -> _Bins:
-        width, ratio = apply("maximum", high - low, 1) / bins, ratios[axis]
-        each = -apply("floor", -width) if ratio is None else low * 0 + ratio
-        # Unless there is one for each bin, samples are over half an element apart. So few are inside the image.
-        shape = (larger(bins, 2 * size + 5) if ratio is None else bins * ratio, 1)
-        first = apply("relu", apply("floor", (-1 - low) * each / width - 0.5)) if ratio is None else 0
-        step = positions(shape, 0, FLOAT64) + first
-        place = low + (step + 0.5) * width / each
-        own = apply("equal", apply("floor", (step + 0.5) / each), positions((bins,), 0, FLOAT64))
-        nearest = apply("minimum", apply("relu", place), size - 1)
-        samples = apply("relu", 1 - abs(nearest - positions((size,), 0, FLOAT64)))
-        return _Bins((own & (place >= -1) & (place <= size)).T, each, samples)
-
-    return binning
+    return functools.partial(_AlignedSamples, ratios)
 
 
-def _average(image: Tensor, down: _Bins, across: _Bins) -> Tensor:
-    def weights(bins: _Bins) -> Tensor:
-        shares = cast(bins.members, FLOAT64) / bins.divisor
-        return cast(shares if bins.samples is None else shares @ bins.samples, image.dtype)
+def _average(x: Tensor, boxes: Tensor, index: Tensor, bins_of: BinsOf) -> Tensor:
+    """A scan takes one region at a time, and treats each of its axes apart."""
 
-    return einsum(einsum(image, "chw", weights(down), "ih", "ciw"), "ciw", weights(across), "jw", "cij")
+    def one(_: None, region: tuple[Tensor, Tensor]) -> tuple[None, Tensor]:
+        box, image = region
+        down, across = (cast(bins.weights(), x.dtype) for bins in bins_of(box, (0, 0)))
+        return None, einsum(einsum(Take()(x, image), "chw", down, "ih", "ciw"), "ciw", across, "jw", "cij")
+
+    means: Tensor = scan(one, None, (boxes, index))[1]
+    return means
 
 
-def _maximum(image: Tensor, down: _Bins, across: _Bins, empty: float = -math.inf) -> Tensor:
-    """The gradient goes to the first maximum, in row-major order."""
-    if down.samples is not None and across.samples is not None:
-        image = einsum(cast(down.samples, image.dtype), "sh", image, "chw", "csw") @ cast(across.samples, image.dtype).T
-    for bins in (across, down):
-        choice = reduction.argmax(where(bins.members, image[:, :, None], -math.inf), 3)
-        is_filled = reduction.max(cast(bins.members, INT64), 1) > 0
-        image = take_each(image, cast(choice, INT64), 2)
-        image = where(is_filled, image, empty).transpose(0, 2, 1)
-    return image
+def _most_samples(bins: Bins) -> Tensor:
+    """In any bin. It is at least 1, also with no regions or with a NaN."""
+    counts = reshape(
+        where(bins.end > bins.first, apply("minimum", bins.end - bins.first, bins.most), 1), (bins.end.size,)
+    )
+    return reduction.max(pad(counts, (0,), (counts.size + 1,), 1))
+
+
+def _maximum(x: Tensor, boxes: Tensor, index: Tensor, bins_of: BinsOf, empty: float = -math.inf) -> Tensor:
+    """A loop takes one sample of all bins at a time, and finds the first maximum of each, in row-major order.
+
+    That one is read again, so the gradient needs no loop. Values are ``(regions, bins down, bins across, channels)``.
+    """
+    count, channels, height, width = x.shape
+    pixels = reshape(move_axis(x, 1, 3), (count * height * width, channels))
+    down, across = bins_of(boxes[:, None, None, None], (2, 1))
+    # The check refuses images without a pixel.
+    corners = CheckIndex(0, pixels.shape[0], "region pooling: pixel")(cast(index, INT64) * (height * width))
+    columns = _most_samples(across)
+
+    def sample(step: Tensor, read: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """Its value and whether it counts. ``step`` is a scalar, or has the shape of the values."""
+        row = apply("floor", (step + 0.5) / columns)
+        vertical = down.taps(down.first + row)
+        horizontal = across.taps(across.first + (step - row * columns))
+        lines = [corners[:, None, None, None] + y * width for y in vertical.indices]
+        values = [_blend([read(line + column) for column in horizontal.indices], horizontal.weights) for line in lines]
+        return _blend(values, vertical.weights), vertical.is_inside & horizontal.is_inside
+
+    def compare(carry: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        step, best, choice = carry
+        value, counts = sample(step, lambda rows: Take()(StopGradient()(pixels), rows[..., 0]))
+        wins = counts & ((choice < 0) | (~(value <= best) & apply("equal", best, best)))
+        return step + 1, where(wins, value, best), where(wins, cast(step, INT32), choice)
+
+    steps = _most_samples(down) * columns
+    shape = (*down.first.shape[:2], across.first.shape[2], channels)
+    start = full((), 0, FLOAT64), full(shape, 0, x.dtype), full(shape, -1, INT32)
+    choice = while_loop(lambda carry: carry[0] < steps, compare, start, max_steps=down.most * across.most)[2]
+    flat, own = reshape(pixels, (pixels.size,)), positions((channels,), 0)
+    value, _ = sample(cast(choice, FLOAT64), lambda rows: Take()(flat, rows * channels + own))
+    return move_axis(where(choice < 0, empty, value), 3, 1)
+
+
+def _blend(values: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    if not weights:
+        return values[0]
+    return values[0] * cast(weights[0], values[0].dtype) + values[1] * cast(weights[1], values[1].dtype)
 
 
 def _pooled(
@@ -120,14 +200,12 @@ def _pooled(
     check_image(name, x, 2)
     boxes = expect(StopGradient()(floats(name, rois)), (*index.shape[:1], 4), f"{name}: rois")
     index = CheckIndex(0, x.shape[0], f"{name}: image")(expect(index, boxes.shape[:1], f"{name}: roi_indices"))
-    wide = widen(x)
 
-    def one(_: None, region: tuple[Tensor, Tensor]) -> tuple[None, Tensor]:
-        box, image = region
-        each = (binning(axis, box[axis], box[2 + axis], x.shape[2 + axis], bins[axis]) for axis in range(2))
-        return None, pool(Take()(wide, image), *each)
+    def bins_of(boxes: Tensor, later_axes: tuple[int, int]) -> list[Bins]:
+        steps = [Iota((count, *[1] * later), FLOAT64)() for count, later in zip(bins, later_axes, strict=True)]
+        return [binning(k, boxes[..., k], boxes[..., 2 + k], x.shape[2 + k], steps[k]) for k in range(2)]
 
-    return cast(scan(one, None, (cast(boxes, FLOAT64) * number(name, "spatial_scale", scale), index))[1], x.dtype)
+    return cast(pool(widen(x), cast(boxes, FLOAT64) * number(name, "spatial_scale", scale), index, bins_of), x.dtype)
 
 
 @in_full_precision

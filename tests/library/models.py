@@ -81,7 +81,7 @@ def roi_align(is_max, x, rois, images, out, ratio=None):
             at = box[:2] + steps * (place + (np.array(list(np.ndindex(*counts))) + 0.5) / counts)
             at = at[((at >= -1) & (at <= x.shape[2:])).all(1)]
             values = sampled(x[images[k], None], [at[:, 0]], [at[:, 1]], "nearest")[0]
-            y[k, :, *place] = values.max(1) if is_max else values.sum(1) / counts.prod()
+            y[k, :, *place] = values.max(1, initial=-np.inf) if is_max else values.sum(1) / counts.prod()
     return y
 
 
