@@ -26,6 +26,7 @@ from staticgraph.ops.slicing import Concat
 
 UNCOMPUTED = (Kind.LEAF, Kind.VIEW, Kind.CONCAT)
 MOST_PARTS = 16  # Each reader of a concatenation waits for each part. With more of both, one copy stands between.
+LONG_ROW = 16  # It fills vectors as well as the channels do.
 
 
 class Place(NamedTuple):
@@ -158,7 +159,8 @@ class _Layout:
         """Most operators follow their operands, so channels stay last from one convolution to the next."""
         wish = node.op.order(node)
         if wish is Order.CHANNELS_LAST and self.target.channels_last:
-            is_in_vain = node.op.kind is Kind.GATHER and old not in self.for_heavy
+            has_long_rows = typical(node.dims[-1]) >= LONG_ROW
+            is_in_vain = node.op.kind is Kind.GATHER and has_long_rows and old not in self.for_heavy
             if not is_in_vain or self.places[node.inputs[0]].strides[1] == 1:
                 return (0, *range(2, node.ndim), 1)
         if wish is not Order.LIKE_OPERANDS:

@@ -33,7 +33,7 @@ from staticgraph.ops.indexing import CheckIndex, Take
 from staticgraph.ops.leaves import Iota, positions
 from staticgraph.ops.precision import in_full_precision
 from staticgraph.ops.shaping import move_axis, reshape
-from staticgraph.ops.slicing import pad
+from staticgraph.ops.slicing import Concat, pad
 
 __all__ = ["roi_average_align_2d", "roi_average_pooling_2d", "roi_max_align_2d", "roi_max_pooling_2d", "roi_pooling_2d"]
 
@@ -152,27 +152,33 @@ def _maximum(x: Tensor, boxes: Tensor, index: Tensor, bins_of: BinsOf, empty: fl
     corners = CheckIndex(0, pixels.shape[0], "region pooling: pixel")(cast(index, INT64) * (height * width))
     columns = _most_samples(across)
 
-    def sample(step: Tensor, read: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    def sample(step: Tensor, read: Callable[[list[Tensor]], list[Tensor]]) -> tuple[Tensor, Tensor]:
         """Its value and whether it counts. ``step`` is a scalar, or has the shape of the values."""
         row = apply("floor", (step + 0.5) / columns)
         vertical = down.taps(down.first + row)
         horizontal = across.taps(across.first + (step - row * columns))
         lines = [corners[:, None, None, None] + y * width for y in vertical.indices]
-        values = [_blend([read(line + column) for column in horizontal.indices], horizontal.weights) for line in lines]
+        taps = read([line + column for line in lines for column in horizontal.indices])
+        values = [_blend(taps[at : at + len(lines)], horizontal.weights) for at in range(0, len(taps), len(lines))]
         return _blend(values, vertical.weights), vertical.is_inside & horizontal.is_inside
 
     def compare(carry: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         step, best, choice = carry
-        value, counts = sample(step, lambda rows: Take()(StopGradient()(pixels), rows[..., 0]))
+        value, counts = sample(step, lambda rows: [Take()(StopGradient()(pixels), row[..., 0]) for row in rows])
         wins = counts & ((choice < 0) | (~(value <= best) & apply("equal", best, best)))
         return step + 1, where(wins, value, best), where(wins, cast(step, INT32), choice)
+
+    def read_each_channel(rows: list[Tensor]) -> list[Tensor]:
+        """In one lookup, so that the gradient is one scatter."""
+        places = Concat(0)(*(row[None] * channels + positions((channels,), 0) for row in rows))
+        taps = Take()(reshape(pixels, (pixels.size,)), places)
+        return [taps[tap] for tap in range(len(rows))]
 
     steps = _most_samples(down) * columns
     shape = (*down.first.shape[:2], across.first.shape[2], channels)
     start = full((), 0, FLOAT64), full(shape, 0, x.dtype), full(shape, -1, INT32)
     choice = while_loop(lambda carry: carry[0] < steps, compare, start, max_steps=down.most * across.most)[2]
-    flat, own = reshape(pixels, (pixels.size,)), positions((channels,), 0)
-    value, _ = sample(cast(choice, FLOAT64), lambda rows: Take()(flat, rows * channels + own))
+    value, _ = sample(cast(choice, FLOAT64), read_each_channel)
     return move_axis(where(choice < 0, empty, value), 3, 1)
 
 
