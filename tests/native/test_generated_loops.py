@@ -60,9 +60,11 @@ def test_windows_and_padding_along_memory(seed):
     check(build, whole_numbers((2, 2, *size), seed), general=seed % 2)
 
 
-@pytest.mark.parametrize(("kernel", "stride"), [((5, 40), None), ((2, 16), (1, 9))])
-def test_a_wide_window_takes_its_first_maximum_or_nan(kernel, stride):
-    values = whole_numbers((2, 3, 5, 40))
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dtype"), [((5, 40), None, "f4"), ((2, 16), (1, 9), "f4"), ((5, 17), None, "f2")]
+)
+def test_a_wide_window_takes_its_first_maximum_or_nan(kernel, stride, dtype):
+    values = whole_numbers((2, 3, 5, 40)).astype(dtype)
     values[0, 1, 2, 17] = values[0, 1, 3, 2] = np.nan
     values[1, 1] = -np.inf
     check(lambda x: list(F.max_pooling_2d(x, kernel, stride, cover_all=False, return_indices=True)), values)

@@ -22,7 +22,6 @@ SUMMED_LANES = 32  # Where the innermost loop is itself reduced.
 PLAIN_CHUNK = 2048
 WIDE_STRIP, CROWDED_BYTES = 64, 1024  # Lines that are a multiple of the second apart share few sets of the cache.
 SHORT, LONG = 8, 16  # A short innermost loop gives way to a long one, even if that is strided.
-LEAST_RUN = 2
 NO_LOOP = Loop((), 1)  # The innermost loop of a scalar kernel.
 
 
@@ -67,21 +66,16 @@ class LoopPlan(Sweep):
 
     def _innermost(self) -> Loop:
         free = [loop for loop in self.loops if loop.axes[0] not in self.pinned]
-        if self.loops and self._suits_a_run(self.loops[-1]):
-            return self.loops[-1]
-        scans_far = (
-            self.scan is not None and self.is_light and bool(self.loops) and typical(self.loops[-1].extent) >= LONG
-        )
-        if not free or ((self.gathers or scans_far) and self.loops[-1] not in free):
-            return NO_LOOP  # Memory runs along a pinned axis.
+        if self.loops and (last := self.loops[-1]) not in free:  # Memory runs along a pinned axis.
+            if last not in self.swept or self.scan is None:
+                return last  # Only gathers have pinned it, and they can run along it.
+            if self.gathers or (self.is_light and typical(last.extent) >= LONG):
+                return NO_LOOP
+        if not free:
+            return NO_LOOP
         long = [loop for loop in free if typical(loop.extent) >= LONG]
         short = LONG if self.reductions and free[-1] in self.swept else SHORT  # Folding a few lanes is slow too.
         return long[-1] if long and typical(free[-1].extent) < short else free[-1]
-
-    def _suits_a_run(self, loop: Loop) -> bool:
-        """Whether only gathers have pinned it. Those can run along it, which pays unless it is very short."""
-        is_scanned = self.scan is not None and self.scan.axis in loop.axes
-        return loop.axes[0] in self.pinned and not is_scanned and typical(loop.extent) >= LEAST_RUN
 
     def _chunk(self) -> int:
         extent = self.inner.extent

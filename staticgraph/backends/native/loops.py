@@ -80,7 +80,7 @@ class _Printer:
         self.names = {loop: f"i{place}" for place, loop in enumerate(plan.loops)}
         self.body = Body(self.kernel.reads, self.place, number)
         self.temporaries = 0
-        self.before: list[str] = []  # The innermost loop.
+        self.before: list[str] = []  # These two stand around the innermost loop.
         self.after: list[str] = []
         self.deferred_checks: list[str] = []
         if plan.defers_checks:
