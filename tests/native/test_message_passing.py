@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -20,7 +20,8 @@ def added(rows, target, messages):
 
 
 @settings(max_examples=EXAMPLES, deadline=None, derandomize=True, database=None)
-@given(st.sampled_from([1, 3, 40]), st.sampled_from([1, 7, 64, 300]), st.booleans(), seeds, thread_counts)
+@example(2, 2, False, 0, 2)
+@given(st.sampled_from([1, 3, 40]), st.sampled_from([1, 2, 7, 64, 300]), st.booleans(), seeds, thread_counts)
 def test_weighted_messages_and_their_gradients(heads, width, transposed, seed, threads):
     rng, nodes = np.random.default_rng(seed), 23
     given = sg.input("x", (width, heads, nodes) if transposed else (nodes, heads, width))
@@ -55,9 +56,9 @@ def test_a_table_that_sends_to_itself_is_read_before_it_is_written():
     assert_allclose(x.value, data + added(300, target, data[source] * data), atol=1e-5)
 
 
-@pytest.mark.parametrize("function", ["maximum", "minimum"])
-def test_extremes(function, backend):
-    data, (source, target) = normal(9, 5), np.random.default_rng(0).integers(8, size=(2, 30))
+@pytest.mark.parametrize(("function", "width"), [("maximum", 5), ("minimum", 20)])
+def test_extremes(function, width, backend):
+    data, (source, target) = normal(9, width), np.random.default_rng(0).integers(8, size=(2, 30))
     data[2, :3] = np.nan, np.inf, -np.inf
     x, rows = sg.input("x", data.shape), sg.input("rows", ("count",), "int64")
     y, wanted = scatter_rows(x, rows, x[source][: rows.shape[0]], function), data.copy()

@@ -218,7 +218,9 @@ class Scatter(Record):
     entries: int
     slots: int
     slot_bytes: int
+    is_sorted: int
     lists_at: int  # Where in the workspace.
+    index_at: int
 
 
 class Put(Record):

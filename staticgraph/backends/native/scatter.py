@@ -31,13 +31,14 @@ from staticgraph.codegen.gathers import footprint
 from staticgraph.codegen.nest import Numbers, braces, merge_axes, offset
 from staticgraph.codegen.scalar import apply, loaded, value_type
 from staticgraph.ir.dtypes import FLOAT64
-from staticgraph.ir.extents import minimum, typical, varies
+from staticgraph.ir.extents import minimum, surely_at_most, typical, varies
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.row_folds import ScatterExtreme
 from staticgraph.ops.shaping import Ints
 
+MOST_UNSORTED_COLUMNS = 16
 STARTS = {"add": "0", "maximum": "-SG_INFINITY", "minimum": "SG_INFINITY"}
 
 
@@ -75,6 +76,9 @@ class ScatterKernel:
         slot_bytes = totals_bytes(kernel)
         shared = Scratch(slots * slot_bytes)
         self.capacity = most
+        list_words = rows + 1 + entries
+        is_narrow = surely_at_most(columns, MOST_UNSORTED_COLUMNS)
+        self.is_sorted = not is_narrow or typical(rows * columns) > 2 * typical(list_words)
         self.params = contract.Scatter(
             rows=rows,
             columns=columns,
@@ -82,7 +86,9 @@ class ScatterKernel:
             entries=entries,
             slots=slots,
             slot_bytes=slot_bytes,
-            lists_at=shared.take(8 * (rows + 1 + 2 * entries)),
+            is_sorted=self.is_sorted,
+            lists_at=shared.take(8 * (list_words if self.is_sorted else rows * columns)),
+            index_at=shared.take(8 * entries),
         )
         self.workspace_bytes = shared.nbytes
 
@@ -107,7 +113,7 @@ class ScatterKernel:
     def _folding(self, widths: Ints, literal: bool) -> Part:
         (x, index), number = self.node.inputs, Numbers(literal)
         function = self.node.op.function if isinstance(self.node.op, ScatterExtreme) else "add"
-        dtype = FLOAT64 if function == "add" else x.dtype
+        dtype = FLOAT64 if function == "add" or not self.is_sorted else x.dtype
         run = number(self.band)
         walks = [(tuple(range(index.ndim)), "row")]
         if self.band_axes:
@@ -119,21 +125,28 @@ class ScatterKernel:
         total, value = f"totals[band * {run} + i]" if self.band_axes else "totals[i]", body.value(x)
         fold = [*body.lines, f"{total} = {apply(function, dtype, [total, value])};"]
 
-        def rows(width: object) -> list[str]:
+        def one_entry(width: object) -> list[str]:
             entry = [*before, *vector_loop(run if self.band_axes else width, fold)]
-            if self.band_axes:
-                entry = braces(f"for (sg_int band = 0; band * {run} < {width}; band++)", entry)
+            return braces(f"for (sg_int band = 0; band * {run} < {width}; band++)", entry) if self.band_axes else entry
+
+        def all_entries(width: object) -> list[str]:
+            clear = vector_loop(f"b.lines * {width}", [f"((double *)b.tile)[i] = {STARTS[function]};"])
+            entry = [f"double *const totals = (double *)b.tile + lists[row] * {width};", *one_entry(width)]
+            return [*clear, *braces("for (sg_int row = 0; row < b.rows; row++)", entry)]
+
+        def rows(width: object) -> list[str]:
             entries = "for (sg_int place = lists[b.row + r]; place < lists[b.row + r + 1]; place++)"
             row = [
                 f"{value_type(dtype)} totals[{width if widths else self.capacity}];",
                 *vector_loop(width, [f"totals[i] = {STARTS[function]};"]),
-                *braces(entries, ["const sg_int row SG_UNUSED = lists[place];", *entry]),
+                *braces(entries, ["const sg_int row SG_UNUSED = lists[place];", *one_entry(width)]),
                 *vector_loop(width, [f"(({real} *)b.tile)[r * b.pitch + i] = ({real})totals[i];"]),
             ]
             return braces("for (sg_int r = 0; r < b.rows; r++)", row)
 
         lines = [*declare_arguments(body, "part"), *body.preamble(), "const sg_block b = *block;"]
-        lines += ["const sg_int *const lists = (const sg_int *)b.totals;", *for_each_width(widths, rows)]
+        lines += ["const sg_int *const lists = (const sg_int *)b.totals;"]
+        lines += for_each_width(widths, rows if self.is_sorted else all_entries)
         return as_part("fold", braces("SG_EXPORT void @(const sg_part *part, const sg_block *block)", lines), body)
 
     def launch(self, literal: bool) -> Launch:
