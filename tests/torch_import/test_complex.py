@@ -118,3 +118,13 @@ def test_what_is_refused(formula, message, x):
     with pytest.raises(sg.ArgumentError, match=message):
         model = sg.from_torch(Formula(lambda x: [formula(x)]), x.requires_grad_())
         model(*model.inputs)
+
+
+@pytest.mark.parametrize("solver", [torch.linalg.cholesky, torch.linalg.inv, lambda a: torch.linalg.solve(a, a)])
+def test_a_matrix_that_pytorch_refuses_is_refused(solver):
+    step = sg.compile_torch(lambda a: solver(a))
+    torch.testing.assert_close(step(2 * torch.eye(3)), solver(2 * torch.eye(3)))
+    with pytest.raises(torch.linalg.LinAlgError):
+        solver(torch.ones(3, 3))
+    with pytest.raises(sg.Error, match="can be factored"):
+        step(torch.ones(3, 3))

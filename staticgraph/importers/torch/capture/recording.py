@@ -24,6 +24,15 @@ from staticgraph.ir.origin import current_origin
 
 aten = torch.ops.aten
 UNSUPPORTED = "this operator is not supported; write it with others"
+# The last two only with ``check_errors``.
+RAISE_FOR_A_MATRIX = (
+    "cholesky",
+    "linalg_cholesky",
+    "linalg_inv",
+    "linalg_solve",
+    "linalg_cholesky_ex",
+    "linalg_inv_ex",
+)
 
 
 @functools.cache
@@ -57,6 +66,15 @@ def _is_kept_for_complex(name: str, args: Any) -> bool:
     if name not in COMPLEX_CONVERTERS:
         return False
     return name in MAKE_COMPLEX or any(isinstance(x, torch.Tensor) and x.is_complex() for x in leaves(args))
+
+
+def _check_matrix(name: str, result: torch.Tensor, operands: list[Any]) -> None:
+    """Where PyTorch raises an error, our solvers give NaN."""
+    failed = result.detach().isnan().any()
+    for x in operands:
+        if isinstance(x, torch.Tensor):
+            failed = failed & x.detach().isfinite().all()
+    torch._assert_async(~failed, f"{name}: the check that the matrix can be factored")
 
 
 def _layouts(result: Any) -> Any:
@@ -158,6 +176,8 @@ class Recorder(TorchDispatchMode):
             self.define_all(result, node, torch.is_grad_enabled())
         else:
             self.define(result, node, torch.is_grad_enabled())
+        if name_of(op) in RAISE_FOR_A_MATRIX and (not is_several or operands[-1]):
+            self._again(_check_matrix, name_of(op), result[0] if is_several else result, operands)
         return result
 
     def _write(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Factorizations and linear systems. Where PyTorch raises an error for a matrix, its result here is NaN."""
+"""Factorizations and linear systems. A matrix that fails gives NaN, for which ``recording.py`` adds a check."""
 
 from __future__ import annotations
 
