@@ -52,7 +52,7 @@ def main():
     model = nn.Sequential(*unit(16, 7), *unit(32, 5), *unit(64, 3), lambda h: F.mean(h, 2), head)
     loss = F.softmax_cross_entropy(model(x, train=True), t)
     train = sg.compile([x, t], loss, updates=optim.Adam(model.parameters(), lr=3e-3).minimize(loss))
-    for windows, labels in data.batches(*record(rng, 6400, speed=6, tilt=0), size=32):
+    for windows, labels in data.batches(*record(rng, 6400, speed=6, tilt=0), size=32, seed=0):
         train(windows, labels)
 
     # One step both classifies and learns. Without a label its gradient is zero, so plain SGD changes nothing.

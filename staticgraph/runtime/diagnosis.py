@@ -15,14 +15,14 @@ from staticgraph.backends.stepper import Stepper
 from staticgraph.errors import NumericsError
 from staticgraph.ir.dtypes import Array, is_float
 from staticgraph.ir.program import Access, Kernel, Program
-from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.tensor import Kind, Tensor
 
 
 class CheckedExecutable(Executable):
     """For a program that has one node in each kernel, and that writes its state last."""
 
     def __init__(self, inner: Stepper, state: Mapping[str, Tensor]) -> None:
-        self.names: dict[Tensor | None, str] = {variable: name for name, variable in state.items()}
+        self.names = {variable: name for name, variable in state.items()}
         self.inner, self.program = inner, inner.program
         self.first_update = self.program.first_update
         owner = weakref.proxy(self)  # A cycle would keep an outgrown arena until the next garbage collection.
@@ -35,12 +35,17 @@ class CheckedExecutable(Executable):
         index = tuple(map(int, np.unravel_index(np.argmin(finite), finite.shape)))
         return f"{'NaN' if np.isnan(values[index]) else 'an infinity'} at index {index} of {values.shape}"
 
+    def _name(self, x: Tensor) -> str:
+        while x.op.kind is Kind.VIEW:
+            (x,) = x.inputs
+        return repr(self.names.get(x, x))
+
     def _check(self, node: Tensor, access: Access, reads: dict[Tensor, Access]) -> None:
         if (fault := self._fault(access)) is None:
             return
         within = f" in {node.origin.composite}" if node.origin.composite not in ("", node.op.name) else ""
         causes = [
-            f"; its operand {self.names.get(read.buffer.home, x)!r} already held {held}"
+            f"; its operand {self._name(x)} already held {held}"
             for x, read in reads.items()
             if (held := self._fault(read))
         ]

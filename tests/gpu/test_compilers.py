@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NV
 
 
 def workload_source(name):
-    return StaticGraph("numpy").function(WORKLOADS[name]).source("cupy")
+    return StaticGraph(backend="numpy").function(WORKLOADS[name]).source("cupy")
 
 
 def other_dtypes_source():

@@ -15,6 +15,7 @@ UNUSUAL = {
     "check_numerics": True,
     "winograd": False,
     "tf32": True,
+    "precision": "int8",
 }
 
 

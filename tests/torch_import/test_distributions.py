@@ -9,6 +9,12 @@ D = torch.distributions
 GOOD = torch.tensor([[0.25, 0.75], [0.5, 0.5]])
 
 
+@pytest.fixture(autouse=True)
+def validating(monkeypatch):
+    """An earlier test's ``torch.compile`` turns this off for the whole process."""
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)
+
+
 class Unconstrained(D.Distribution):
     def __init__(self, centre):
         self.centre = centre

@@ -138,7 +138,7 @@ class _Printer:
         self.deferred_checks.append(f"{checked_at_once(held, low, high, number)};")
         is_outside = f"({index} < {low}) | ({index} >= {high})"
         self.body.lines += [f"{held} = {index};", f"refuses |= {is_outside};"]
-        return f"{is_outside} ? 0 : {index}"
+        return f"({is_outside}) ? 0 : {index}"
 
     def _refusals(self) -> list[str]:
         return braces("for (sg_int i = 0; refuses && i < n; i++)", self.deferred_checks) if self.deferred_checks else []
