@@ -164,7 +164,10 @@ def test_a_function_whose_memory_pytorch_has_moved_refuses_to_run(tmp_path):
     torch.testing.assert_close(step(x), model(x))
 
 
-def test_an_interrupted_step_is_counted_if_it_was_applied():
+def test_an_interrupted_step_is_counted_if_it_was_applied(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def loss_fn(model, x):
         model.applied += 1
         return mean_square(model, x)
