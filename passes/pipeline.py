@@ -110,7 +110,7 @@ def _plan(graph: StepGraph, options: Options, bodies: BodyPlanner, limit: Limit 
         graph = rewrite(graph)
     graph, places = assign_layouts(graph, options.target)
     groups = fuse(graph, places, options.target) if options.optimize else unfused(graph)
-    setup, step = hoist(groups, graph, places) if options.optimize else ([], groups)
+    setup, step = hoist(groups, graph, places, options.is_body) if options.optimize else ([], groups)
     step = schedule(step, graph, places) if options.optimize else step
     program = bufferize(setup, step, graph, places, options.target, in_place=options.optimize)
     program = plan_memory(program if options.is_body else with_hoisted(program), options.reuse)

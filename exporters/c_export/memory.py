@@ -97,9 +97,9 @@ class Statics:
         if plan.formulas is not None:
             in_moving = {old: new for new, old in enumerate(places[moving])}
             lines += SizeTables(plan).arrays(number, in_moving.__getitem__, lambda place: bases.get(place, "0"))
-            members += [moving, *(f"sg_{kind}{number}" for kind in ("formulas", "patches", "grids", "resizing"))]
+            members += [moving, *(f"sg_{kind}{number}" for kind in ("formulas", "patches", "grids"))]
         else:
-            members += [0] * 5
+            members += [0] * 4
         return lines, f"{{{', '.join(map(str, members))}}}"
 
 

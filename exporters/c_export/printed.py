@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from staticgraph.backends.native.compiler import launches_of
 from staticgraph.backends.native.image import Image, step_writer
+from staticgraph.backends.native.sizes import patched_slots
 from staticgraph.backends.native.target import NativeTarget
-from staticgraph.ir.extents import Values, assumed_at_most, varies
+from staticgraph.ir.extents import Values, assumed_at_most
 from staticgraph.ir.formulas import Formulas
 from staticgraph.ir.program import Program, aligned
 from staticgraph.ir.tensor import Tensor
@@ -25,16 +26,9 @@ class Printed(NamedTuple):
         """Those that can be read-only, and those that loops or new sizes rewrite."""
         image = self.image
         tables = list(map(range, image.starts, [*image.starts[1:], len(image.words)]))
-        changing = [*image.rewritten, *image.grids.values(), *self.formula_places()]
+        changing = [*image.rewritten, *image.grids.values(), *patched_slots(image)]
         moving = {bisect.bisect_right(image.starts, place) - 1 for place in changing}
         return [own for number, own in enumerate(tables) if number not in moving], [tables[n] for n in sorted(moving)]
-
-    def formula_places(self) -> list[int]:
-        return [place for place, word in enumerate(self.image.words) if varies(word)]
-
-    def resizing_setup(self) -> list[int]:
-        """The setup kernels that must run again for new sizes."""
-        return sorted({index for own in self.program.hoisted.values() if own.follows_sizes for index in own.kernels})
 
 
 def print_plan(program: Program, target: NativeTarget, inputs: Sequence[Tensor], literal: bool) -> Printed:

@@ -1,13 +1,13 @@
 """Taking invariant work, such as the packing of frozen weights, out of the call.
 
 That work becomes setup kernels, which run again when the state that they read has changed. A hoisted value is named by
-how it is computed, so the plans for all sizes share it.
+how it is computed, so the plans for all sizes share it. What changes with the sizes stays in the call.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -24,8 +24,16 @@ MOST_GROWTH = 16  # A result that is much larger than its operands is not worth 
 SMALL_BYTES = 1 << 16
 
 
-def hoist(groups: Sequence[Group], graph: StepGraph, places: Places) -> tuple[list[Group], list[Group]]:
-    """Split groups, producers first, into the setup and the step."""
+def _following_sizes(values: Iterable[Tensor]) -> set[Tensor]:
+    following: set[Tensor] = set()
+    for node in nodes_behind(*values):
+        if not following.isdisjoint(node.inputs) or varies(*node.shape) or not node.op.is_fixed:
+            following.add(node)
+    return following
+
+
+def hoist(groups: Sequence[Group], graph: StepGraph, places: Places, is_body: bool) -> tuple[list[Group], list[Group]]:
+    """Split groups, producers first, into the setup and the step. All the steps of a loop have the same sizes."""
     returned = {value for output in graph.outputs for value in sources(output)}
 
     def must_run_in_each_call(group: Group) -> bool:
@@ -39,6 +47,9 @@ def hoist(groups: Sequence[Group], graph: StepGraph, places: Places) -> tuple[li
         return sum(typical(value.nbytes) for value in group.outputs) > allowance
 
     in_step = set().union(*nx.bfs_layers(dependencies(groups), list(filter(must_run_in_each_call, groups))))
+    if not is_body:
+        following = _following_sizes(value for group in groups if group not in in_step for value in group.outputs)
+        in_step.update(group for group in groups if not following.isdisjoint(group.outputs))
     return [group for group in groups if group not in in_step], [group for group in groups if group in in_step]
 
 
@@ -49,7 +60,6 @@ class Recipe:
     source: Op | Tensor  # The last operator, or a variable.
     operands: tuple[Recipe, ...]
     state: tuple[Tensor, ...]  # All that it reads.
-    follows_sizes: bool
 
     def interned(self) -> Recipe:
         return _recipes.setdefault((self.source, self.operands), self)
@@ -60,10 +70,9 @@ _recipes: weakref.WeakValueDictionary[Hashable, Recipe] = weakref.WeakValueDicti
 
 def _recipe(node: Tensor, operands: tuple[Recipe, ...]) -> Recipe:
     if isinstance(node.op, State):
-        return Recipe(node, (), (node,), follows_sizes=False).interned()
+        return Recipe(node, (), (node,)).interned()
     state = tuple(dict.fromkeys(variable for operand in operands for variable in operand.state))
-    follows_sizes = varies(*node.shape) or not node.op.is_fixed or any(operand.follows_sizes for operand in operands)
-    return Recipe(node.op, operands, state, follows_sizes).interned()
+    return Recipe(node.op, operands, state).interned()
 
 
 def with_hoisted(program: Program) -> Program:
@@ -82,5 +91,5 @@ def with_hoisted(program: Program) -> Program:
             if write.buffer in read_by_step:
                 recipe = recipes[value]
                 key = (recipe, write.strides)
-                hoisted[write.buffer] = Hoisted(key, tuple(sorted(kernels)), recipe.state, recipe.follows_sizes)
+                hoisted[write.buffer] = Hoisted(key, tuple(sorted(kernels)), recipe.state)
     return replace(program, hoisted=hoisted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
@@ -54,6 +55,9 @@ class HostExecutor(Executor):
     def has_room(self, room: Room) -> bool:
         return room.working <= self._used_bytes and not self._missing(room)
 
+    def spare(self, room: Room) -> tuple[int, int]:
+        return self._used_bytes - room.working, 0
+
     def reserve(self, room: Room) -> Collection[Hashable]:
         if (available := physical_memory()) is not None and room.arena > available:
             message = f"the plan needs an arena of {room.arena} bytes, and this machine has {available}"
@@ -101,10 +105,15 @@ class HostExecutable(Executable):
     def __init__(self, program: Program, executor: HostExecutor, values: Values) -> None:
         self.program, self.values = program, values
         self.arena, self.hoisted = executor.arena, executor.hoisted
-        self.input_views = [self.inspect(access) for access in program.inputs.values()]
-        self.output_views = [self.inspect(access) for _, access in program.outputs]
-        self.result_types = [(view.shape, view.dtype) for view in self.output_views]
         self.end = len(program.kernels)
+
+    @functools.cached_property
+    def _input_views(self) -> list[Array]:
+        return [self.inspect(access) for access in self.program.inputs.values()]
+
+    @functools.cached_property
+    def _output_views(self) -> list[Array]:
+        return [self.inspect(access) for _, access in self.program.outputs]
 
     def memory(self, buffer: Buffer) -> Array:
         """The bytes of a buffer."""
@@ -124,16 +133,16 @@ class HostExecutable(Executable):
         return np.ndarray(shape, access.dtype, self.memory(access.buffer), self.values(access.offset) * size, strides)
 
     def feed(self, inputs: Sequence[Any]) -> None:
-        for view, array in zip(self.input_views, inputs, strict=True):
+        for view, array in zip(self._input_views, inputs, strict=True):
             view[...] = array
 
     def finish(self, first: int) -> list[Any]:
         try:  # Before any update, since there may be no room for them.
-            results = [np.empty(shape, dtype) for shape, dtype in self.result_types]
+            results = [np.empty(view.shape, view.dtype) for view in self._output_views]
         except MemoryError:
             raise self.no_room_for_results() from None
         self.run_kernels(first, self.end)
-        for result, view in zip(results, self.output_views, strict=True):
+        for result, view in zip(results, self._output_views, strict=True):
             result[...] = view
         return results
 
@@ -147,4 +156,4 @@ class HostExecutable(Executable):
         self.inspect(target)[...] = 0
 
     def no_room_for_results(self) -> MemoryLimitError:
-        return refused_memory("the results", sum(view.nbytes for view in self.output_views))
+        return refused_memory("the results", sum(self.inspect(access).nbytes for _, access in self.program.outputs))

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.storage import Stored
 from staticgraph.errors import BackendError
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import Array, DType
 from staticgraph.ir.extents import Values
+from staticgraph.ir.formulas import Formulas
 from staticgraph.ir.program import Access, Program, aligned
 from staticgraph.ir.target import Target
 
@@ -25,10 +26,27 @@ class MissingCodeError(BackendError):
     """Some code is neither saved nor cached, and there is no compiler."""
 
 
+class Signature(NamedTuple):
+    """The arguments of a function that need no checks in Python."""
+
+    types: Sequence[tuple[Sequence[int], DType]]  # The shape and the dtype of each. ``~n`` is the named size ``n``.
+    used: Sequence[int]  # The argument for each input of the program.
+    formulas: Formulas | None  # Which sizes it serves, if there are names.
+    may_run_briefly: bool
+
+
 class Executable:
     """A program, loaded on the arena as it was then. Inputs come in the order of ``program.inputs``."""
 
     program: Program
+    # Whether it can run on a function's arguments as they are. If so, it has taken on their sizes.
+    takes: Callable[[tuple[Any, ...]], int] = staticmethod(lambda arguments: False)
+    # The same, and it then appends the results to the list, with no Python running meanwhile in any thread.
+    run_briefly: Callable[[tuple[Any, ...], list[Any]], int] = staticmethod(lambda arguments, results: False)
+
+    def open_gate(self, signature: Signature) -> bool:
+        """Have those two take such arguments, if the backend can."""
+        return False
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The whole call, but for the setup."""
@@ -105,6 +123,10 @@ class Executor:
 
     def has_room(self, room: Room) -> bool:
         raise NotImplementedError
+
+    def spare(self, room: Room) -> tuple[int, int]:
+        """By how many bytes the arena and the scratch of a room that it has could be larger."""
+        return 0, 0
 
     def reserve(self, room: Room) -> Collection[Hashable]:
         """The memory may move, which voids what was loaded. Returns the keys of the hoisted values that are lost."""

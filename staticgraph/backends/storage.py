@@ -45,15 +45,6 @@ def address_of(array: Array) -> int:
         return int(array.ctypes.data)
 
 
-def _aligned(raw: Array, shape: tuple[int, ...], dtype: DType) -> Array:
-    return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
-
-
-def on_a_line(shape: tuple[int, ...], dtype: DType) -> Array:
-    """An empty array that starts on a cache line."""
-    return _aligned(np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8), shape, dtype)
-
-
 def aligned_empty(shape: tuple[int, ...], dtype: DType, what: str) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     huge = nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
@@ -61,7 +52,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType, what: str) -> Array:
         raw = _on_huge_pages(nbytes) if huge else np.empty(nbytes + ALIGNMENT, np.uint8)
     except (MemoryError, OSError, OverflowError):
         raise refused_memory(what, nbytes) from None
-    return _aligned(raw, shape, dtype)
+    return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
 
 
 def copy_all(targets: Iterable[Array], sources: Iterable[Array]) -> None:

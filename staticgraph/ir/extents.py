@@ -71,11 +71,12 @@ class SizeRange:
         self.formulas = Formulas(tuple(anchor), [])
         self.values = list(anchor.values())  # At the anchor, by slot.
         self.is_sealed = False  # The plan stands. What its code assumes can only add guards.
+        self.has_own_sample = False  # Its guards may then also pass sizes of an earlier plan.
         self._points = sample_points(bounds)
         self._constants: dict[int, int] = {}
         self._locks: dict[int, threading.RLock] = {}  # By process, since a fork may come while one is held.
         for slot, (low, high) in enumerate(bounds):
-            for below, above in ((self._slot(low - 1), slot), (slot, self._slot(high + 1))) if low < high else ():
+            for below, above in ((self._slot(low - 1), slot), (slot, self._slot(high + 1))):
                 self._guard(self._add(("<", below, above), 1), 1)
 
     def start(self) -> dict[str, int]:
@@ -138,6 +139,7 @@ class SizeRange:
 
     def _sample_anchor(self) -> NoReturn:
         """It differs from all the samples."""
+        self.has_own_sample = True
         self._points = np.vstack([self.values[: len(self.formulas.names)], self._points])
         raise SamplesChanged
 

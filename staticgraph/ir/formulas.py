@@ -7,7 +7,7 @@ earlier slots, or a guard, which says that two slots are equal. A call with new 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -62,6 +62,13 @@ class Formulas:
         narrower = Formulas(self.names, self.rows.copy())
         for slot, size in enumerate(sizes):
             narrower.add((GUARD, slot, narrower.add(size)))
+        return narrower
+
+    def within(self, limits: Iterable[tuple[int, int]]) -> Formulas:
+        """For the sizes at which each of these slots is at most its limit."""
+        narrower = Formulas(self.names, self.rows.copy())
+        for slot, limit in limits:
+            narrower.add((GUARD, slot, narrower.add(("min", slot, narrower.add(limit)))))
         return narrower
 
     def evaluate(self, sizes: Sequence[int]) -> list[int] | None:

@@ -98,7 +98,6 @@ class Hoisted:
     key: Hashable  # Equal in all programs that compute the same bytes.
     kernels: tuple[int, ...]  # Those of the setup that it needs.
     state: tuple[Tensor, ...]  # The variables that it follows from.
-    follows_sizes: bool
 
 
 @dataclass(eq=False)

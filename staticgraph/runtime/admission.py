@@ -43,21 +43,21 @@ class Claim:
                 _wait_in_queue(entry, self)
                 return work(*arguments)
             finally:
-                _queue.pop(entry, None)
+                queue.pop(entry, None)
 
 
 # For each entry, in the order of arrival: its claim, its thread, and the entries that it still waits for, or None until
 # it knows those. It needs no lock, since storing an entry and copying the whole are each atomic.
-_queue: dict[Lock, tuple[Claim, int, list[Lock] | None]] = {}
+queue: dict[Lock, tuple[Claim, int, list[Lock] | None]] = {}
 _forks: dict[int, Lock] = {}  # By thread.
 _call = operator.methodcaller("__call__")
 
 
 def _wait_in_queue(entry: Lock, claim: Claim) -> None:
     thread = get_ident()
-    _queue[entry] = claim, thread, None
-    awaited = _conflicting(entry, claim) if len(_queue) > 1 else []
-    _queue[entry] = claim, thread, awaited
+    queue[entry] = claim, thread, None
+    awaited = _conflicting(entry, claim) if len(queue) > 1 else []
+    queue[entry] = claim, thread, awaited
     while awaited:
         # No bytecode runs between these two calls, and so no signal handler.
         list(map(_call, (awaited[-1].acquire, awaited[-1].release)))
@@ -70,7 +70,7 @@ def _conflicting(own: Lock, claim: Claim) -> list[Lock]:
     def in_the_way_of(later: Claim) -> list[Lock]:
         return [entry for entry, (other, _, _) in earlier.items() if other.conflicts(later)]
 
-    for entry, (other, thread, awaited) in _queue.copy().items():
+    for entry, (other, thread, awaited) in queue.copy().items():
         if entry is own:
             break
         if entry.locked():
@@ -103,14 +103,14 @@ def _before_fork() -> None:
 
 def _after_fork() -> None:
     entry = _forks.pop(get_ident())
-    _queue.pop(entry, None)
+    queue.pop(entry, None)
     entry.release()
 
 
 def _in_child() -> None:
-    for entry, (_, thread, _) in _queue.copy().items():
+    for entry, (_, thread, _) in queue.copy().items():
         if thread != get_ident():  # Only the forking thread lives on.
-            del _queue[entry]
+            del queue[entry]
     _after_fork()
 
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from staticgraph.backends.protocol import Executor
 from staticgraph.errors import ArgumentError, DTypeError, ShapeError
-from staticgraph.ir.dtypes import kind_of, refuse_masked
+from staticgraph.ir.dtypes import DType, kind_of, refuse_masked
 from staticgraph.ir.sizes import Size, evaluate, plain_name
 from staticgraph.ir.tensor import Tensor
+from staticgraph.runtime.step import Step
 
 
 class CallError(ArgumentError, TypeError):
     """Too many, too few or unknown arguments."""
 
 
-def in_order(inputs: Sequence[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def in_order(inputs: Sequence[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     names = [str(x.name) for x in inputs]
     if len(args) > len(names):
         raise CallError(f"got {len(args)} arguments, expected {len(names)}: {names}")
@@ -28,11 +29,13 @@ def in_order(inputs: Sequence[Tensor], args: Sequence[Any], kwargs: Mapping[str,
             raise CallError(f"got the input {name!r} twice" if name in names else f"got {name!r}, expected {names}")
     if missing := [name for name in rest if name not in kwargs]:
         raise CallError(f"got no value for {missing}, expected all of {names}")
-    return [*args, *(kwargs[name] for name in rest)]
+    return (*args, *[kwargs[name] for name in rest])
 
 
 def convert(x: Tensor, value: Any, executor: Executor) -> Any:
     """``value`` as an array of the dtype of ``x``, on the host or on the backend's device."""
+    if type(value) is np.ndarray and value.dtype == x.dtype:
+        return value
     where = f"input {x.name!r}"
     refuse_masked(value, where)
     array = executor.device_array(value)
@@ -60,6 +63,10 @@ def convert(x: Tensor, value: Any, executor: Executor) -> Any:
         return array.astype(x.dtype)
 
 
+def key_of(arrays: Sequence[Any]) -> Hashable:
+    return tuple([(array.shape, array.dtype) for array in arrays])
+
+
 def bind_sizes(inputs: Sequence[Tensor], arrays: Sequence[Any]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for x, array in zip(inputs, arrays, strict=True):
@@ -76,6 +83,17 @@ def bind_sizes(inputs: Sequence[Tensor], arrays: Sequence[Any]) -> dict[str, int
             bound = "" if expected == x.shape else f", which is {expected} in this call"
             raise ShapeError(f"input {x.name!r}: got shape {array.shape}, expected {x.shape}{bound}")
     return sizes
+
+
+def types_at(step: Step, sizes: Mapping[str, int]) -> list[tuple[Sequence[int], DType]]:
+    return [([evaluate(size, sizes) for size in x.shape], x.dtype) for x in step.inputs]
+
+
+def general_types(step: Step) -> list[tuple[Sequence[int], DType]] | None:
+    """Those of a ``Signature`` with names, unless the shape of an input holds a formula."""
+    if any(isinstance(size, Size) and plain_name(size) is None for x in step.inputs for size in x.shape):
+        return None
+    return types_at(step, {name: ~place for place, name in enumerate(step.size_names)})
 
 
 def check_sizes(names: Sequence[str], sizes: Mapping[str, Any]) -> tuple[int, ...]:

@@ -26,9 +26,9 @@ from staticgraph.passes.rewrites.int8_weights import dequantize_in_bodies, quant
 from staticgraph.passes.rewrites.specialize import expand, specialize
 from staticgraph.reports.plan import Plan
 from staticgraph.reports.profile import Profile
-from staticgraph.runtime.admission import Claim
+from staticgraph.runtime.admission import Claim, queue
 from staticgraph.runtime.ahead import CodeToSave, cover, highest_peak
-from staticgraph.runtime.arguments import bind_sizes, check_sizes, convert, in_order
+from staticgraph.runtime.arguments import bind_sizes, check_sizes, convert, in_order, key_of
 from staticgraph.runtime.coverage import covering
 from staticgraph.runtime.diagnosis import CheckedExecutable, time_kernels
 from staticgraph.runtime.int8_step import with_int8_state
@@ -81,7 +81,7 @@ class Function:
         self._clock = Clock()
         for variable in step.updates:
             variable.clocks.append(self._clock)
-        self._updates_state = bool(step.updates)
+        self._updates_state, self._arrange = bool(step.updates), step.arrange
         self._latest: Executable | None = None  # Its hoisted values were up to date at the write that was last seen.
         self._watched: list[Variable] = []  # What the setup kernels of any program read.
         self._seen_write: object = None
@@ -131,18 +131,50 @@ class Function:
         self._backend.executor.openmp = openmp
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.step.arrange(self._claim.run(self._run, *self._prepared(args, kwargs)))
+        if kwargs:
+            args = in_order(self.step.inputs, args, kwargs)
+        results: list[Any] = []
+        # No other thread can come between these tests and a brief call, which therefore needs no claim.
+        if (
+            queue
+            or last_write.mark is not self._seen_write
+            or not (self._latest and self._latest.run_briefly(args, results))
+        ):
+            results = self._call_with_claim(args)
+        return self._arrange(results)
 
-    def _prepared(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Entry, Sequence[Any]]:
-        # Arrays like those of an earlier call need no checks.
-        entry = self._plans.by_arguments.get(
-            tuple([(a.shape, a.dtype) if type(a) is np.ndarray else None for a in args])
-        )
-        if entry is None or kwargs:
-            entry, args = self._entry_for(args, kwargs)
+    def _call_with_claim(self, args: tuple[Any, ...]) -> list[Any]:
+        entry, arrays = self._known(args)
+        if entry is None and self._plans.by_range:
+            self._borrow()
+            if (results := self._claim.run(self._run_in_range, arrays)) is not None:
+                return results
+        return self._claim.run(self._run, *self._prepared(entry, arrays))
+
+    def _known(self, args: tuple[Any, ...]) -> tuple[Entry | None, tuple[Any, ...]]:
+        """The arguments as arrays, and their entry if an earlier call had such arrays."""
+        by_arguments, inputs = self._plans.by_arguments, self.step.inputs
+        entry = by_arguments.get(tuple([(a.shape, a.dtype) if type(a) is np.ndarray else None for a in args]))
+        if entry is not None:
+            return entry, args
+        args = args if len(args) == len(inputs) else in_order(inputs, args, {})
+        arrays = tuple([convert(x, value, self._backend.executor) for x, value in zip(inputs, args, strict=True)])
+        return by_arguments.get(key_of(arrays)), arrays
+
+    def _prepared(self, entry: Entry | None, arrays: Sequence[Any]) -> tuple[Entry, Sequence[Any]]:
+        entry = entry or self._entry_for(arrays)
+        self._borrow()
+        return entry, arrays
+
+    def _borrow(self) -> None:
         if self.lender is not None:
             self.lender(self._watched)
-        return entry, args if entry.used is None else [args[place] for place in entry.used]
+
+    def _run_in_range(self, arrays: tuple[Any, ...]) -> list[Any] | None:
+        for entry in self._plans.by_range.values():
+            if entry.executable and entry.executable.takes(arrays):
+                return self._run(entry, arrays)
+        return None
 
     def _ready(self, entry: Entry) -> Executable:
         executable = entry.executable or self._load(entry)
@@ -154,7 +186,7 @@ class Function:
         executable = self._ready(entry)
         mark = object()
         try:
-            return executable.run(arrays)
+            return executable.run(entry.inputs_among(arrays))
         finally:  # Nothing is called here, so Ctrl-C cannot come between the updates and their record.
             if self._updates_state:
                 self._clock.ticks += 1
@@ -172,7 +204,7 @@ class Function:
             self._seen_write = None
             executor.acquire(self._variables)
             entry.hoisted.suspect()
-        entry.hoisted.refresh(entry.plan.program, entry.key, executable)
+        entry.hoisted.refresh(entry.plan.program, executable)
         self._latest = executable
         self._seen_write = mark
 
@@ -180,6 +212,8 @@ class Function:
         assert entry.load is not None
         self._make_room(entry, entry.room)
         entry.executable = executable = entry.load()
+        if not (self.step.trains and self._is_empty(entry.sizes)):  # Python must refuse such a call.
+            self._plans.open_gates(entry, may_run_briefly=not self._updates_state and self.lender is None)
         return executable
 
     def _make_room(self, entry: Entry, room: Room) -> None:
@@ -188,22 +222,17 @@ class Function:
             self._plans.unload()  # First, so that the old arena is free before the new one is taken.
             entry.hoisted.reserve(entry.backend.executor, room)
 
-    def _entry_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Entry, list[Any]]:
-        """Check the arguments, and plan and compile for their sizes. Other calls go on meanwhile."""
-        inputs, executor = self.step.inputs, self._backend.executor
-        arrays = [convert(x, value, executor) for x, value in zip(inputs, in_order(inputs, args, kwargs), strict=True)]
-        key = tuple([(array.shape, array.dtype) for array in arrays])
-        entry = self._plans.by_arguments.get(key)
-        if entry is None:
-            sizes = bind_sizes(inputs, arrays)
-            self._check_batch(sizes)
-            entry = self._plans.entry(tuple(map(sizes.__getitem__, self.step.size_names)))
-            if entry.plan.code is None:  # What cannot fit is refused before any time goes into its code.
-                self._claim.run(self._make_room, entry, entry.room)
-            entry = self._compiled(entry.key)
-            entry.arguments = key
-            self._plans.by_arguments[key] = entry
-        return entry, arrays
+    def _entry_for(self, arrays: Sequence[Any]) -> Entry:
+        """Check the shapes, and plan and compile for their sizes. Other calls go on meanwhile."""
+        sizes = bind_sizes(self.step.inputs, arrays)
+        self._check_batch(sizes)
+        entry = self._plans.entry(tuple(map(sizes.__getitem__, self.step.size_names)))
+        if entry.plan.code is None:  # What cannot fit is refused before any time goes into its code.
+            self._claim.run(self._make_room, entry, entry.room)
+        entry = self._compiled(entry.key)
+        entry.arguments = key_of(arrays)
+        self._plans.by_arguments[entry.arguments] = entry
+        return entry
 
     def _compiled(self, sizes: Sizes, plans: Plans | None = None) -> Entry:
         plans = plans or self._plans
@@ -325,8 +354,6 @@ class Function:
         except MissingCodeError:  # Each plan that lacks code says so below.
             covered = covering(plans.planner, wanted, "prepare")
         entries = [self._compiled(sizes) for _, sizes in covered]
-        for entry in entries:
-            entry.plan.formulas.compiled()
         plan, room, loaded = highest_peak([entry for entry in entries if entry.backend is self._backend] or entries)
 
         def set_up() -> None:
@@ -334,8 +361,7 @@ class Function:
             for entry in loaded:
                 self._catch_up(entry, entry.executable or self._load(entry))
 
-        if self.lender is not None:
-            self.lender(self._watched)
+        self._borrow()
         self._claim.run(set_up)
         return plan
 
@@ -362,7 +388,8 @@ class Function:
         GFLOP/s. A loop is timed as a whole. Python starts the kernels one at a time, so ``profile.total_seconds`` is
         more than a call takes when they are tiny.
         """
-        entry, arrays = self._entry_for(args, kwargs)
+        entry, arrays = self._known(in_order(self.step.inputs, args, kwargs))
+        entry = entry or self._entry_for(arrays)
         by_name = {x.name: array for x, array in zip(self.step.inputs, arrays, strict=True)}
         program, load = entry.plan.program, self._loader(entry, as_planned=True)
 

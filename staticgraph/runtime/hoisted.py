@@ -13,9 +13,8 @@ from staticgraph.runtime.state import Variable
 
 class HoistedValues:
     def __init__(self) -> None:
-        self._made_from: dict[Hashable, Hashable] = {}  # By key, the sizes and the versions of the state.
-        # Programs that were checked since the last write to any state, and whose values follow no size.
-        self._checked: weakref.WeakSet[Program] = weakref.WeakSet()
+        self._made_from: dict[Hashable, Hashable] = {}  # By key, the versions of the state.
+        self._checked: weakref.WeakSet[Program] = weakref.WeakSet()  # Since the last write to any state.
 
     def suspect(self) -> None:
         """Someone may have written state."""
@@ -32,14 +31,13 @@ class HoistedValues:
         lost = set(executor.reserve(room))
         self._made_from = {key: source for key, source in made_from.items() if key not in lost}
 
-    def refresh(self, program: Program, sizes: Hashable, executable: Executable) -> None:
+    def refresh(self, program: Program, executable: Executable) -> None:
         """Run the setup kernels of those values that are missing or out of date."""
         if program in self._checked or not program.hoisted:
             return
 
         def source(value: Hoisted) -> Hashable:
-            versions = tuple([cast(Variable, variable).version for variable in value.state])
-            return (sizes, versions) if value.follows_sizes else versions
+            return tuple([cast(Variable, variable).version for variable in value.state])
 
         sources = {value: source(value) for value in program.hoisted.values()}
         stale = [value for value, own in sources.items() if self._made_from.get(value.key) != own]
@@ -51,5 +49,4 @@ class HoistedValues:
         for index in sorted(kernels):
             executable.run_kernels(index, index + 1)
         self._made_from |= {value.key: sources[value] for value in written}
-        if not any(value.follows_sizes for value in sources):
-            self._checked.add(program)
+        self._checked.add(program)

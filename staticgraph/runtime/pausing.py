@@ -51,13 +51,13 @@ class PausingFunction(Function):
 
     def start(self, arrays: Sequence[Array]) -> tuple[PausedCall, list[Array]]:
         """The call, and the operands of its pause."""
-        return self._claim.run(self._start, *self._prepared(arrays, {}))
+        return self._claim.run(self._start, *self._prepared(*self._known(tuple(arrays))))
 
     def _start(self, entry: Entry, arrays: Sequence[Any]) -> tuple[PausedCall, list[Array]]:
         self._vacate()
         executable = self._ready(entry)
-        call = PausedCall(entry, executable, arrays)
-        executable.start(arrays, call.point.kernel)
+        call = PausedCall(entry, executable, entry.inputs_among(arrays))
+        executable.start(call.inputs, call.point.kernel)
         self._in_arena = weakref.ref(call)
         return call, [executable.inspect(access).copy() for access in call.point.outputs]
 

@@ -121,6 +121,9 @@ class Planner:
         assert isinstance(plan, RangePlan)
         return plan, values
 
+    def kept(self) -> set[Attempt]:
+        return {attempt for attempts in self._attempts.copy().values() for attempt in attempts}
+
     def _keep(self, bounds: Bounds, attempts: list[Attempt]) -> None:
         self._attempts.setdefault(bounds, []).extend(attempts)
         if isinstance(plan := attempts[-1], RangePlan):
@@ -160,6 +163,7 @@ class Planner:
         if has_stepped_loops(program) and self.target.takes_extents and not is_exact:
             raise NeedsExactSizes  # Python steps through a program with numbers, which such a target would plan anew.
         places = {x.name: place for place, x in enumerate(self.step.inputs)}
+        anchor = tuple(map(known, sizes.values()))
         used = [places[x.name] for x in program.inputs]
         return RangePlan(
             size_range.formulas,
@@ -167,6 +171,7 @@ class Planner:
             program=program,
             used_inputs=None if used == list(range(len(places))) else used,
             is_exact=is_exact,
+            is_sole=not size_range.has_own_sample and size_range.bounds in self.ranges(anchor)[:1],
             outside=outside,
             nbytes=_kept_bytes(program, outside),
         )

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from staticgraph import progress
 from staticgraph.backends import backend_module
-from staticgraph.backends.protocol import Backend, Code, Executable, Loader, Room
+from staticgraph.backends.protocol import Backend, Code, Executable, Loader, Room, Signature
 from staticgraph.backends.stepper import compile_stepper, has_stepped_loops
-from staticgraph.ir.extents import Values, typical
+from staticgraph.ir.extents import Values, typical, varies
+from staticgraph.ir.formulas import Formulas
 from staticgraph.ir.program import Program
 from staticgraph.ops.binding import Binder
 from staticgraph.ops.planned_loop import all_kernels, loop_of
 from staticgraph.passes.pipeline import collector_paused
 from staticgraph.reports.plan import Plan
 from staticgraph.runtime import planner
+from staticgraph.runtime.arguments import general_types, types_at
 from staticgraph.runtime.attempts import RangePlan
 from staticgraph.runtime.hoisted import HoistedValues
 from staticgraph.runtime.plan_cache import PlanCache
@@ -40,6 +44,9 @@ class Entry:
     @property
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.plan.formulas.names, self.key, strict=True))
+
+    def inputs_among(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        return arguments if self.used is None else [arguments[place] for place in self.used]
 
     @functools.cached_property
     def bound(self) -> Program:
@@ -66,6 +73,17 @@ class Entry:
         arena = values(program.arena_bytes)
         scratch = values(self.plan.outside["scratch"]) if self.plan.outside else self.outside["scratch"]
         return Room(arena, scratch, hoisted, growth=max(0, typical(program.arena_bytes) - arena))
+
+    @property
+    def is_general(self) -> bool:
+        """Whether its code is that of all the sizes that pass the guards."""
+        return self.plan.code is not None and self.plan.is_sole and not self.is_literal
+
+    def formulas_with_room(self) -> Formulas:
+        """They refuse the sizes that would need more memory than the executor has now."""
+        needs: list[Any] = [self.plan.program.arena_bytes, self.plan.outside["scratch"]]
+        pairs = zip(needs, self.backend.executor.spare(self.room), strict=True)
+        return self.plan.formulas.within((need.slot, self.values(need) + more) for need, more in pairs if varies(need))
 
     def compiled(self) -> Callable[[], Executable]:
         """The sizes of a range share general code, if the backend takes extents."""
@@ -115,6 +133,7 @@ class Plans:
         self.hoisted = HoistedValues()
         self.by_sizes: dict[Sizes, Entry] = {}  # The one asked for longest ago comes first.
         self.by_arguments: dict[Hashable, Entry] = {}  # The compiled ones, by the shapes and dtypes of a call.
+        self.by_range: dict[RangePlan, Entry] = {}  # Their executables take all sizes that the memory has room for.
 
     @functools.cached_property
     def on_numpy(self) -> Plans:
@@ -140,7 +159,23 @@ class Plans:
         self.by_sizes.pop(entry.key, None)
         self.by_arguments.pop(entry.arguments, None)
 
+    def open_gates(self, entry: Entry, may_run_briefly: bool) -> None:
+        """For an entry that has just been loaded: let later calls find it, or its range, without Python's checks."""
+        assert entry.load is not None and entry.executable is not None
+        plan, used = entry.plan, range(len(self.step.inputs)) if entry.used is None else entry.used
+        if may_run_briefly:
+            entry.executable.open_gate(Signature(types_at(self.step, entry.sizes), used, None, True))
+        if plan in self.by_range or not entry.is_general or (types := general_types(self.step)) is None:
+            return
+        ranged = copy.copy(entry)
+        ranged.executable = entry.load()
+        if ranged.executable.open_gate(Signature(types, used, entry.formulas_with_room(), may_run_briefly)):
+            is_full = len(self.by_range) * plan.nbytes > planner.KEPT_BYTES
+            kept = self.planner.kept() if is_full else self.by_range
+            self.by_range = {other: own for other, own in self.by_range.items() if other in kept} | {plan: ranged}
+
     def unload(self) -> None:
+        self.by_range = {}
         for entry in [*self.by_sizes.copy().values(), *self.by_arguments.copy().values()]:
             entry.executable = None
         if "on_numpy" in vars(self):

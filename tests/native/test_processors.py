@@ -14,7 +14,7 @@ from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.target import NativeTarget
 from staticgraph.backends.native.toolchain import find_toolchain
-from staticgraph.backends.native.unit import SERIAL_RUNTIME, Unit
+from staticgraph.backends.native.unit import SERIAL, Unit
 from staticgraph.backends.options import CompileOptions
 from staticgraph.runtime.planner import Planner
 from tests import small_workloads
@@ -64,7 +64,7 @@ def test_every_driver_is_c11_when_portable(dialect):
     templates += ("linalg.h", "fourier.h")
     units = [Unit("", name, operand=real) for name in templates for real in ("float", "double")]
     text = compose(
-        [SERIAL_RUNTIME, *(Unit("", name) for name in ("scalar_wide.h", "loop.h", "put.h")), *units],
+        [SERIAL, *(Unit("", name) for name in ("scalar_wide.h", "loop.h", "put.h")), *units],
         PROCESSORS["portable"],
     )
 

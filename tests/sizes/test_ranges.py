@@ -69,17 +69,18 @@ def test_the_bits_of_a_size_do_not_depend_on_the_sizes_before():
     assert alone(words(3, 21)).tobytes() == later(words(3, 21)).tobytes()
 
 
-def test_thousands_of_sizes_leave_the_memory_flat():
+@pytest.mark.parametrize("backend", ["native", "numpy"])
+def test_thousands_of_sizes_leave_the_memory_flat(backend):
     x = sg.input("x", ("rows", "columns"))
-    function = sg.compile([x], F.sum(x), backend="native")
+    function = sg.compile([x], F.sum(x), backend=backend)
     function.prepare(rows=(33, 128), columns=(33, 128))
-    ones, held = np.ones((128, 128), "f4"), []
+    ones, held = np.ones((128, 128), "f4"), np.zeros(40)
     tracemalloc.start()
     try:
         for rows in range(33, 73):
             for columns in range(33, 129):
                 assert function(ones[:rows, :columns]) == rows * columns
-            held.append(tracemalloc.get_traced_memory()[0])
+            held[rows - 33] = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
     assert max(held[20:]) < 1.1 * max(held[:20])

@@ -8,7 +8,6 @@ such processor runs or ignores.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import json
 import os
@@ -34,10 +33,9 @@ REMEMBERED_TOOLCHAINS = 8
 _runtimes: dict[bytes, Library] = {}  # They are kept for good, since the threads of a pool live in each.
 
 
-def runner(runtime: Library) -> Callable[..., int]:
-    """``sg_run``. Equal copies of the runtime give way to the first, so that they share one pool."""
-    address = _runtimes.setdefault(runtime.data, runtime).address(RUNTIME.symbol)
-    return ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_void_p, ctypes.c_void_p)(address)
+def shared_runtime(runtime: Library) -> int:
+    """The address of ``RUNTIME``. Equal copies of it give way to the first, so that they share one pool."""
+    return _runtimes.setdefault(runtime.data, runtime).address(RUNTIME.symbol)
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class Binary:
 def _kernels() -> str:
     """Tells one release's kernels from another's."""
     folder = resources.files("staticgraph.backends.native") / "kernels"
-    return digest(*map(header_text, ["contract.h", *sorted(file.name for file in folder.iterdir())]))
+    return digest(*map(header_text, ["contract.h", "call_contract.h", *sorted(file.name for file in folder.iterdir())]))
 
 
 def _list_key() -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,17 +18,29 @@ from staticgraph.backends.native.toolchain import find_avx2_toolchain
 from staticgraph.backends.native.unit import RUNTIME, Unit
 from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.protocol import Code, Compiler, Loader, SavedCode
+from staticgraph.ir.extents import typical_shape
 from staticgraph.ir.program import Program
+from staticgraph.ops.planned_loop import loop_of
+
+BRIEF_ELEMENTS = 1 << 16  # That all kernels read and write.
 
 
 def launches_of(program: Program, target: NativeTarget, literal: bool) -> list[Launch | None]:
     return [None if k.on_host else builder_of(k, target.machine).launch(literal) for k in program.kernels]
 
 
+def _is_brief(program: Program) -> bool:
+    kernels = program.kernels[program.setup :]
+    accesses = (access for kernel in kernels for access in (*kernel.reads.values(), *kernel.writes.values()))
+    elements = sum(math.prod(typical_shape(access.shape)) for access in accesses)
+    return elements <= BRIEF_ELEMENTS and not any(map(loop_of, kernels))
+
+
 def image_of(program: Program, target: NativeTarget, literal: bool = True, workers: int | None = None) -> Image:
     """Hoisted values lie outside the arena, and the caller's large arrays are used where they lie."""
     image = Image(target.scratch_pitch(program), workers or target.threads)
     program = with_inputs_apart(program)
+    image.is_literal, image.is_brief = literal, _is_brief(program)
     image.lent = lendable(program)
     image.apart = {*image.lent, *program.hoisted}
     step_writer(image, program).kernels(launches_of(program, target, literal))

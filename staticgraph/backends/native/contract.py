@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
 from staticgraph.backends.native.cpu import LINE_BYTES, PORTABLE_LIMITS, USUAL_LIMITS
-from staticgraph.backends.native.record import MOST_AXES, Grid, Longs, PerAxis, Record
+from staticgraph.backends.native.record import MOST_AXES, Grid, Longs, PerAxis, Record, declarations
 from staticgraph.backends.native.unit import Unit
 from staticgraph.cores import MOST_THREADS
 from staticgraph.ir.dtypes import Array
@@ -56,7 +56,9 @@ K_BLOCKS_PER_SUM = 256  # A matmul adds this many blocks of its depth before it 
 STAGED_COLUMNS = 16  # Of a transposed b, that a generated load converts at once.
 GRADIENT_STRIP = 16  # Columns of a weight gradient that are transposed into the user's layout at once.
 INTERRUPTED = -1  # In place of the number of an index check, which counts from 1.
+NO_MEMORY = -2  # The same, if the results of a call could not be allocated.
 LIMITS = {
+    "NO_MEMORY": NO_MEMORY,
     "INTERRUPTED": INTERRUPTED,
     "AXES": MOST_AXES,
     "MOST_THREADS": MOST_THREADS,
@@ -517,11 +519,10 @@ def _defines(values: Mapping[str, int]) -> str:
 def contract_header() -> str:
     portable, usual = _defines(PORTABLE_LIMITS._asdict()), _defines(USUAL_LIMITS._asdict())
     limits = f"{_defines(LIMITS)}#ifdef SG_PORTABLE\n{portable}#else\n{usual}#endif\n"
-    structs = (record.declaration() for record in Record.__subclasses__() if record.__module__ == __name__)
     return "\n".join(
         [
             '/* contract.h: printed from contract.py, which explains each member. */\n#include "types.h"',
             limits,
-            *structs,
+            declarations(__name__),
         ]
     )

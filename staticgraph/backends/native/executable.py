@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import operator
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from itertools import starmap
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from staticgraph.backends.host import HostExecutable, HostExecutor, home_bytes
-from staticgraph.backends.native import interrupts, library
-from staticgraph.backends.native.code_loader import runner
-from staticgraph.backends.native.contract import INTERRUPTED, Memory
-from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES, Image, Symbol
-from staticgraph.backends.native.record import grid_offsets
+from staticgraph.backends.native import call_contract, cpython, library
+from staticgraph.backends.native.code_loader import shared_runtime
+from staticgraph.backends.native.contract import INTERRUPTED, NO_MEMORY, Address, Memory
+from staticgraph.backends.native.cpython import Method
+from staticgraph.backends.native.image import WORD_BYTES, Image, Symbol, step_writer
+from staticgraph.backends.native.sizes import FORMULA, formula_rows, grid_table, patched_slots
 from staticgraph.backends.native.unit import RUNTIME, Unit
-from staticgraph.backends.protocol import Room
-from staticgraph.backends.storage import address_of, aligned_empty, on_a_line
+from staticgraph.backends.protocol import Room, Signature
+from staticgraph.backends.storage import address_of, aligned_empty
 from staticgraph.ir.dtypes import UINT8, Array
 from staticgraph.ir.extents import Extent, Values
 from staticgraph.ir.program import Buffer, Kernel, Program
 from staticgraph.ir.tensor import Tensor
-
-KERNEL_BYTES = KERNEL_WORDS * WORD_BYTES
 
 
 class NativeExecutor(HostExecutor):
@@ -36,6 +34,9 @@ class NativeExecutor(HostExecutor):
     def has_room(self, room: Room) -> bool:
         return room.scratch <= self.scratch.nbytes and super().has_room(room)
 
+    def spare(self, room: Room) -> tuple[int, int]:
+        return super().spare(room)[0], self.scratch.nbytes - room.scratch
+
     def reserve(self, room: Room) -> Collection[Hashable]:
         if room.scratch > self.scratch.nbytes:
             self.generation += 1
@@ -43,27 +44,51 @@ class NativeExecutor(HostExecutor):
         return super().reserve(room)
 
 
+def _with_call(image: Image, program: Program) -> tuple[Image, int]:
+    """A copy with an ``sg_call``, and the place of that. The words that point into lent arrays are left to it."""
+    relocations = defaultdict(list, {symbol: own.copy() for symbol, own in image.relocations.items()})
+    users = {place: relocations.pop(buffer, []) for buffer, place in image.lent.items()}
+    image = replace(image, words=image.words.copy(), relocations=relocations, starts=[], apart=program.hoisted)
+    writer, passed = step_writer(image, program), []
+    for place, access in enumerate([*program.inputs.values(), *(access for _, access in program.outputs)]):
+        passed += call_contract.Passed(
+            dtype=id(access.dtype),
+            item_bytes=access.dtype.itemsize,
+            axes=len(access.shape),
+            shape=access.shape,
+            buffer=writer.address(access.buffer),
+            offset=access.offset,
+            users=[*(word for at in users.get(place, ()) for word in (at, image.words[at])), -1],
+        ).words()
+    call = call_contract.Call(
+        image=Address(Memory.IMAGE),
+        setup=program.setup,
+        end=len(program.kernels),
+        inputs=len(program.inputs),
+        results=len(program.outputs),
+        passed=passed,
+        grids=grid_table(image),
+    )
+    return image, writer.append(call.words())
+
+
 class NativeCode:
     """An image with its libraries. What all sizes share is worked out here, so that a new size costs little."""
 
     def __init__(self, program: Program, image: Image, libraries: Mapping[Unit, library.Library]) -> None:
+        image, self.call_at = _with_call(image, program)
         self.program, self.checks, self._libraries = program, image.checks, libraries
         self.threads = image.workers if image.threads > 1 else 1
-        self.run = runner(libraries[RUNTIME])
+        self.is_literal, self.is_brief = image.is_literal, image.is_brief and cpython.HAS_GIL
+        self.connect = cpython.connector(shared_runtime(libraries[RUNTIME]))
         self.host_kernels = [index for index, kernel in enumerate(program.kernels) if kernel.on_host]
-        places = {symbol: np.array(own, np.intp) for symbol, own in image.relocations.items()}
-        nowhere = np.empty(0, np.intp)
-        self.lent = {place: places.pop(buffer, nowhere) for buffer, place in image.lent.items()}  # By input or result.
-        self.in_image = places.pop(Memory.IMAGE, nowhere)
-        self.at_fault = places.pop(Memory.FAULT, nowhere)
-        self._places, self._grids = places, image.grids
+        self._places = {symbol: np.array(own, np.intp) for symbol, own in image.relocations.items()}
+        self.in_image = self._places.pop(Memory.IMAGE)
+        self.at_fault = self._places.pop(Memory.FAULT, np.empty(0, np.intp))
         self._words = np.array([0 if type(word) is Extent else word for word in image.words], np.int64)
         self._words[self.in_image] *= WORD_BYTES
-        slots = {place: word.slot for place, word in enumerate(image.words) if isinstance(word, Extent)}
-        distinct, self._slot_of_place = np.unique(list(slots.values()), return_inverse=True)
-        self._pick = operator.itemgetter(*distinct.astype(np.intp).tolist(), 0, 0)  # Always a tuple.
-        self._formula_places = np.array(list(slots), np.intp)
-        self._relocated = -1, self._words  # With the executor's generation.
+        self._slots = np.array([*patched_slots(image).items(), (-1, 0)], np.int64)
+        self._relocated = -1, self._words, self._slots  # The executor's generation, the words and the sg_patch table.
 
     def _address(self, symbol: Symbol, executor: NativeExecutor) -> int:
         if isinstance(symbol, Unit):
@@ -81,30 +106,50 @@ class NativeCode:
             words = self._words.copy()
             for symbol, places in self._places.items():
                 words[places] += self._address(symbol, executor)
-            self._relocated = executor.generation, words
-        words = self._relocated[1].copy()
-        if len(self._formula_places):
-            numbers = np.array(self._pick(values.by_slot), np.int64)
-            words[self._formula_places] += numbers[self._slot_of_place]
-        for grid, start in self._grids.items():
-            offsets = grid_offsets(tuple(map(values, grid.counts)), tuple(map(values, grid.strides)))
-            words[start : start + len(offsets)] = offsets
-        return NativeExecutable(self, words, executor, values)
+            self._relocated = executor.generation, words, np.column_stack([self._slots, words[self._slots[:, 0]]])
+        _, words, patches = self._relocated
+        return NativeExecutable(self, words.copy(), patches, executor, values)
 
 
 class NativeExecutable(HostExecutable):
-    def __init__(self, code: NativeCode, words: Array, executor: NativeExecutor, values: Values) -> None:
+    def __init__(
+        self, code: NativeCode, words: Array, patches: Array, executor: NativeExecutor, values: Values
+    ) -> None:
         super().__init__(code.program, executor, values)
-        self._code, self._words, self._scratch = code, words, executor.scratch
-        self._run, self._lent = code.run, code.lent
-        self._python = interrupts.python_record(executor.openmp, code.threads)
-        self._fault = np.array([0, 0, self._python.ctypes.data], np.int64)
-        self._start = words.ctypes.data
-        words[code.in_image] += self._start
-        words[code.at_fault] += self._fault.ctypes.data
-        self._each_word = words.data  # It sets a single one faster than the array does.
-        self._lent_words = {place: [(int(at), int(words[at])) for at in own] for place, own in self._lent.items()}
-        self._step = [ctypes.c_void_p(self._start + index * KERNEL_BYTES) for index in (self.program.setup, self.end)]
+        self._code, self._patches, self._scratch = code, patches, executor.scratch
+        self._python = cpython.python_record(executor.openmp, code.threads)
+        self._fault = np.array([0, 0, address_of(self._python)], np.int64)
+        words[code.in_image] += address_of(words)
+        words[code.at_fault] += address_of(self._fault)
+        self._call = words[code.call_at :]
+        self._run = code.connect(Method.RUN, self._call)
+        self._tables: dict[str, Array] = {}  # Those of its gate.
+        if len(patches) > 1:
+            code.connect(Method.RESIZE, self._call)(patches, np.array(values.by_slot, np.int64))
+
+    def open_gate(self, signature: Signature) -> bool:
+        formulas, is_brief = signature.formulas, self._code.is_brief and signature.may_run_briefly
+        if self._code.host_kernels or (self._code.is_literal if formulas else not is_brief):
+            return False
+        self._signature = signature
+        sizes = list(self.values.by_slot[: len(formulas.names)]) if formulas else []
+        rows = formula_rows(formulas) if formulas else []
+        types = [word for shape, dtype in signature.types for word in (id(dtype), len(shape), *shape)]
+        self._tables = {
+            "call": self._call,
+            "signature": np.array(types, np.int64),
+            "used": np.array(signature.used, np.int64),
+            "sizes": np.array(sizes * 2, np.int64),
+            "formulas": np.array([*rows, (0, 0, "")], FORMULA),
+            "values": np.empty(len(rows), np.int64),
+            "patches": self._patches,
+        }
+        addresses = {name: table.ctypes.data for name, table in self._tables.items()}
+        gate = np.array(call_contract.Gate(arguments=len(signature.types), names=len(sizes), **addresses).words())
+        self.takes = self._code.connect(Method.TAKES, gate)
+        if is_brief:
+            self.run_briefly = self._code.connect(Method.RUN_BRIEFLY, gate)
+        return True
 
     @functools.cached_property
     def _on_host(self) -> dict[int, Callable[[], None]]:
@@ -116,89 +161,39 @@ class NativeExecutable(HostExecutable):
         results = {number: self.inspect(write) for number, write in kernel.results.items()}
         return functools.partial(kernel.anchor.op.bind(self.values).execute, operands, results)
 
-    def _point(self, place: int, array: Array) -> None:
-        """Have the kernels find an input or a result there."""
-        address = address_of(array)
-        for at, offset in self._lent_words[place]:
-            self._each_word[at] = address + offset
-
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """The usual call is spelled out here, since in a small step each Python call would show."""
         if self._code.host_kernels:
             return super().run(inputs)
-        if self._lent:
-            self._lend_inputs(inputs)
-            return self._finish_in_place(self.program.setup)
-        try:
-            results = list(starmap(np.empty, self.result_types))
-        except MemoryError:
-            raise self.no_room_for_results() from None
-        for place, view in enumerate(self.input_views):
-            view[...] = inputs[place]
-        if check := self._run(*self._step):
-            self._fail(check)
-        for place, view in enumerate(self.output_views):
-            results[place][...] = view
-        return results
-
-    def _lend(self, place: int, array: Array, view: Array) -> bool:
-        """Whether the kernels now use the array itself, and not the view of the arena."""
-        if place not in self._lent:
-            return False
-        flags = array.flags
-        is_usable = flags.c_contiguous and flags.aligned
-        self._point(place, array if is_usable else view)
-        return is_usable
-
-    def _lend_inputs(self, inputs: Sequence[Any]) -> None:
-        for place, (array, view) in enumerate(zip(inputs, self.input_views, strict=True)):
-            if not self._lend(place, array, view):
-                view[...] = array
-
-    def _finish_in_place(self, first: int) -> list[Any]:
-        results, copied = [], []
-        try:
-            for place, view in enumerate(self.output_views, len(self.input_views)):
-                if place in self._lent:
-                    result = on_a_line(view.shape, view.dtype)
-                    self._point(place, result)
-                else:
-                    result = np.empty(view.shape, view.dtype)
-                    copied.append((result, view))
-                results.append(result)
-        except MemoryError:
-            raise self.no_room_for_results() from None
-        self._run_in_c(first, self.end)
-        for result, view in copied:
-            result[...] = view
+        results: list[Any] = []
+        if failure := self._run(self.program.setup, self.end, tuple(inputs), results):
+            self._fail(failure)
         return results
 
     def start(self, inputs: Sequence[Any], pause: int) -> None:
-        self._lend_inputs(inputs)
-        self._run_in_c(self.program.setup, pause)
+        self._fail(self._run(self.program.setup, pause, tuple(inputs)))
 
     def resume(self, inputs: Sequence[Any], pause: int) -> list[Any]:
-        for place, (array, view) in enumerate(zip(inputs, self.input_views, strict=True)):
-            self._lend(place, array, view)
-        return self._finish_in_place(pause + 1)
-
-    def _fail(self, check: int) -> NoReturn:
-        if check == INTERRUPTED:
-            interrupts.raise_fetched(self._python)
-        raise self._code.checks[check - 1].bind(self.values).refusal(int(self._fault[1]))
+        results: list[Any] = []
+        self._fail(self._run(pause + 1, self.end, tuple(inputs), results))
+        return results
 
     def run_kernels(self, first: int, end: int) -> None:
         """The updates come after the last kernel in Python, so one call into C applies them all."""
-        views = self.input_views + self.output_views
-        for place in self._lent if end > self.program.setup else ():  # The setup reads none of them.
-            self._point(place, views[place])
         for index, call in self._on_host.items():
             if first <= index < end:
-                self._run_in_c(first, index)
+                self._fail(self._run(first, index))
                 call()
                 first = index + 1
-        self._run_in_c(first, end)
+        self._fail(self._run(first, end))
 
-    def _run_in_c(self, first: int, end: int) -> None:
-        if check := self._run(self._start + first * KERNEL_BYTES, self._start + end * KERNEL_BYTES):
-            self._fail(check)
+    def _fail(self, failure: int) -> None:
+        """Unless it is 0."""
+        if not failure:
+            return
+        if failure == INTERRUPTED:
+            cpython.raise_fetched(self._python)
+        if self._tables and (formulas := self._signature.formulas):
+            self.values = Values(formulas.evaluate(self._tables["sizes"][: len(formulas.names)].tolist()) or ())
+        if failure == NO_MEMORY:
+            raise self.no_room_for_results()
+        raise self._code.checks[failure - 1].bind(self.values).refusal(int(self._fault[1]))

@@ -66,6 +66,8 @@ class Image:
     starts: list[int] = field(default_factory=list)  # Of each table and record.
     grids: dict[Grid, int] = field(default_factory=dict)  # Where each starts. Their words wait for the sizes.
     rewritten: list[int] = field(default_factory=list)  # The words that loops change as they run.
+    is_literal: bool = True  # Its code serves only the sizes that it was printed for.
+    is_brief: bool = False  # A call ends too soon to be worth letting other threads of Python run.
 
     @property
     def units(self) -> list[Unit]:
@@ -110,7 +112,8 @@ class Writer:
             return Address(target)
         if isinstance(target, Grid):
             if target not in self.image.grids:
-                self.image.grids[target] = self.append([0] * target.capacity)
+                axes = [number for axis in zip(target.counts, target.strides, strict=True) for number in axis]
+                self.image.grids[target] = self.append(axes + [0] * target.capacity) + len(axes)
             return Address(Memory.IMAGE, self.image.grids[target])
         if isinstance(target, np.ndarray):
             target = target.ravel().tolist()

@@ -13,7 +13,7 @@ from staticgraph.ir.program import Buffer, Program
 from staticgraph.ops.indexing import Put
 from staticgraph.ops.pause import Pause
 
-LEAST_BYTES = 128 << 10  # Below it, a copy costs less than changing the addresses.
+LEAST_BYTES = 16 << 10  # Below it, a copy costs less than an array that starts on a cache line.
 
 
 def with_inputs_apart(program: Program) -> Program:

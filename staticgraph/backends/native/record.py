@@ -92,6 +92,11 @@ class Record:
         return words
 
 
+def declarations(module: str) -> str:
+    """Of the records that it defines."""
+    return "\n".join(record.declaration() for record in Record.__subclasses__() if record.__module__ == module)
+
+
 def _member(name: str, hint: Any) -> _Member:
     if hint in (int, bool):
         return _Member(name, f"sg_int {name}", 1, False)

@@ -2,8 +2,8 @@
 
 A file starts with the scalar code. Then it has one section for each type of operand. The headers of a section are
 templates: they are pasted anew, after the constants of that type's microkernel, and macros give their functions the
-type as a suffix. Two headers are printed: ``contract.h`` from contract.py, and ``microkernel.h`` from a row of
-microkernels.py.
+type as a suffix. Three headers are printed: ``contract.h`` and ``call_contract.h`` from their modules, and
+``microkernel.h`` from a row of microkernels.py.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
+from staticgraph.backends.native import call_contract
 from staticgraph.backends.native.contract import contract_header
 from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.microkernels import Microkernel, Tile, find_microkernel
+from staticgraph.backends.native.record import declarations
 from staticgraph.backends.native.unit import Unit
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
@@ -90,6 +92,8 @@ def _microkernel_header(row: Microkernel) -> str:
 def header_text(name: str) -> str:
     if name == "contract.h":
         return contract_header()
+    if name == "call_contract.h":
+        return '#include "types.h"\n' + declarations(call_contract.__name__)
     return (resources.files("staticgraph.backends.native") / "kernels" / name).read_text(encoding="utf-8")
 
 

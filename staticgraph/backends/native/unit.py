@@ -30,5 +30,7 @@ def driver(header: str, function: str, operand: str) -> Unit:
     return Unit(f"{function}_{operand}", header, operand=operand)
 
 
-RUNTIME = Unit("sg_run", "pool.h")
-SERIAL_RUNTIME = Unit("sg_run", "serial.h")
+RUNTIME = Unit("sg_connect", "call.h")  # In Python. An export takes one of the next two, and the last.
+POOL = Unit("sg_run", "pool.h")
+SERIAL = Unit("sg_run", "serial.h")
+SIZES = Unit("sg_resize", "sizes.h")

@@ -145,11 +145,11 @@ static void sg_parallel_polling(const sg_kernel *kernel, sg_task *task, sg_int c
 typedef struct {
     const sg_kernel *kernel, *end;
     sg_int failed;
-} sg_call;
+} sg_lent_run;
 
 /* Each of OpenMP's threads runs this, and the caller is one of them. */
 static void sg_take_part(void *argument) {
-    sg_call *const call = argument;
+    sg_lent_run *const call = argument;
     if (__atomic_load_n(&sg_borrowed.borrower, __ATOMIC_RELAXED) == sg_thread_id()) {
         call->failed = sg_run_kernels(call->kernel, call->end);
         __atomic_store_n(&sg_borrowed.is_closed, 1, __ATOMIC_RELEASE);
@@ -168,7 +168,7 @@ static sg_int sg_run_with_threads(const sg_kernel *kernel, const sg_kernel *end)
         !__atomic_compare_exchange_n(&sg_borrowed.borrower, &nobody, sg_thread_id(), 0, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
         return sg_run_kernels(kernel, end);
     sg_watch_forks();
-    sg_call call = {kernel, end, 0};
+    sg_lent_run call = {kernel, end, 0};
     sg_borrowed.is_closed = 0;
     sg_borrowed.workers = 0;
     python->openmp(sg_take_part, &call, (unsigned)python->threads, 0);
