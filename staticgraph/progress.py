@@ -77,3 +77,13 @@ def stage(action: str, total: int | None = None) -> Iterator[Stage]:
             cleanup.callback(drawer.join)
             cleanup.callback(ended.set)
         yield own
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """For work in the background, whose stages would fight for the line."""
+    token = _stages.set([])
+    try:
+        yield
+    finally:
+        _stages.reset(token)

@@ -93,10 +93,9 @@ sg_int timed_run(const sg_kernel *kernel, const sg_kernel *end) {
 
 def load_c(text, contract):
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(folder, "own.c"), Path(folder, "own.so")
+        source, toolchain = Path(folder, "own.c"), find_toolchain()
         source.write_text(text)
-        find_toolchain().build(source, library, contract=contract)
-        return ctypes.CDLL(str(library))
+        return ctypes.CDLL(str(toolchain.link([toolchain.compile(source, contract)])))
 
 
 def bare_loop(threads, flops):

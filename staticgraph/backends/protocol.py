@@ -6,7 +6,7 @@ of the function's programs run in. Only the last two need a C compiler or a devi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,6 +18,7 @@ from staticgraph.ir.extents import Values
 from staticgraph.ir.formulas import Formulas
 from staticgraph.ir.program import Access, Program, aligned
 from staticgraph.ir.target import Target
+from staticgraph.ir.tensor import Tensor
 
 SavedCode: TypeAlias = Sequence[dict[str, Any]]  # Libraries and their keys, as plain values and bytes.
 
@@ -150,6 +151,9 @@ class Compiler:
     def __init__(self, saved_code: SavedCode = ()) -> None:
         self._saved_code = saved_code  # From the file that the function was loaded from.
         self.compilations = 0  # How often it has needed a C compiler.
+
+    def anticipate(self, nodes: Iterable[Tensor]) -> None:
+        """Their graph is about to be planned, which leaves the other cores free."""
 
     def compile(self, program: Program, literal: bool) -> Code:
         """The slow part, which touches neither arena nor state. It returns the quick part, which loads the program.

@@ -226,6 +226,7 @@ class Function:
         """Check the shapes, and plan and compile for their sizes. Other calls go on meanwhile."""
         sizes = bind_sizes(self.step.inputs, arrays)
         self._check_batch(sizes)
+        self._anticipate()
         entry = self._plans.entry(tuple(map(sizes.__getitem__, self.step.size_names)))
         if entry.plan.code is None:  # What cannot fit is refused before any time goes into its code.
             self._claim.run(self._make_room, entry, entry.room)
@@ -233,6 +234,10 @@ class Function:
         entry.arguments = key_of(arrays)
         self._plans.by_arguments[entry.arguments] = entry
         return entry
+
+    def _anticipate(self) -> None:
+        if not self._plans.sizes_vary:  # Nothing has been compiled yet.
+            self._backend.compiler.anticipate(self.step.graph.nodes)
 
     def _compiled(self, sizes: Sizes, plans: Plans | None = None) -> Entry:
         plans = plans or self._plans
@@ -348,6 +353,7 @@ class Function:
         """
         wanted = check_ranges(self.step.size_names, ranges, "prepare")
         plans = self._plans
+        self._anticipate()
         plans.sizes_vary |= not is_one_size(wanted)
         try:
             covered = cover(plans.planner, self._backend.compiler, wanted, not plans.sizes_vary, "prepare")

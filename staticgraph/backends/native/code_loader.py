@@ -8,20 +8,23 @@ such processor runs or ignores.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib import resources
 from typing import Any
 
+from staticgraph import progress
 from staticgraph.backends.native import host, library
 from staticgraph.backends.native.cpu import Cpu
 from staticgraph.backends.native.library import Library, source_key
 from staticgraph.backends.native.microkernels import FAST_BFLOAT16
-from staticgraph.backends.native.source import header_text
+from staticgraph.backends.native.source import header_text, tile_sources
 from staticgraph.backends.native.toolchain import Toolchain
 from staticgraph.backends.native.unit import RUNTIME, Unit
 from staticgraph.backends.protocol import MissingCodeError
@@ -98,6 +101,7 @@ class CodeLoader:
         self._held: dict[Binary, set[str]] = {}  # With the source keys of the functions in each.
         self._saved: dict[str, Binary] = {}  # By source key, those that may run here.
         self._opened: weakref.WeakValueDictionary[Binary, Library] = weakref.WeakValueDictionary()
+        self._begun: threading.Thread | None = None
         self.cpu = self._adopt(saved) or self._local_cpu()
 
     def _adopt(self, saved: Sequence[Mapping[str, Any]]) -> Cpu | None:
@@ -180,6 +184,18 @@ class CodeLoader:
             missing -= library.find(missing, toolchain).keys()
         return not missing
 
+    def begin(self, units: Sequence[Unit]) -> None:
+        """Compile them in the background, for a ``load`` that is likely to come. That reports any failure."""
+
+        def work() -> None:
+            with contextlib.suppress(BackendError), progress.hidden():
+                library.load(units, self._toolchains[0])
+
+        if not self.has_saved_code and self.can_compile and not self.has(units):
+            thread = threading.Thread(target=work)
+            thread.start()
+            self._begun = thread
+
     def load(self, units: Sequence[Unit]) -> dict[Unit, Library]:
         """The library of each, and that of ``RUNTIME``."""
         units = list(dict.fromkeys([RUNTIME, *units]))
@@ -187,6 +203,11 @@ class CodeLoader:
         if len(found) == len(units):  # It does not even look for a compiler.
             return found
         for toolchain in self._toolchains:
+            if self._begun is not None and self._begun.is_alive():  # It has the tile loops, which drivers share.
+                others = [unit for unit in units if not tile_sources(unit.header, unit.operand, self.cpu)]
+                _compile(others, toolchain)
+                if len(others) < len(units):
+                    self._begun.join()
             get = _compile if toolchain.command else library.find
             found |= self._hold(get([unit for unit in units if unit not in found], toolchain), toolchain)
         if len(found) < len(units):

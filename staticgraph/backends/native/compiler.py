@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from staticgraph.backends.native.code_loader import CodeLoader
 from staticgraph.backends.native.executable import NativeCode
 from staticgraph.backends.native.image import Image, Launch, step_writer
 from staticgraph.backends.native.lending import lendable, with_inputs_apart
-from staticgraph.backends.native.lowerings import builder_of
+from staticgraph.backends.native.lowerings import builder_of, likely_drivers
 from staticgraph.backends.native.target import NativeTarget
 from staticgraph.backends.native.toolchain import find_avx2_toolchain
 from staticgraph.backends.native.unit import RUNTIME, Unit
 from staticgraph.backends.options import CompileOptions
 from staticgraph.backends.protocol import Code, Compiler, Loader, SavedCode
+from staticgraph.cores import usable_cores
 from staticgraph.ir.extents import typical_shape
 from staticgraph.ir.program import Program
+from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.planned_loop import loop_of
 
 BRIEF_ELEMENTS = 1 << 16  # That all kernels read and write.
@@ -59,6 +61,10 @@ class NativeCompiler(Compiler):
         if not literal and (image := self._printed_ahead.pop(program, None)) is not None:
             return image
         return image_of(program, self.target, literal, self._workers)
+
+    def anticipate(self, nodes: Iterable[Tensor]) -> None:
+        if self._options.precision == "float32" and usable_cores() > 1:
+            self._loader.begin(likely_drivers(nodes))
 
     def compile(self, program: Program, literal: bool) -> Code:
         printed = functools.cache(functools.partial(self._image, program))

@@ -69,16 +69,13 @@ def compiler_call(command: Sequence[str], is_zig: bool) -> list[str]:
     return [*_zig_tool(command, "clang"), f"--target={ARCHITECTURE}-windows-msvc", *command[command.index("cc") + 1 :]]
 
 
-def build_calls(
-    command: Sequence[str], is_zig: bool, flags: Sequence[str], source: str, library: str
-) -> list[list[str]]:
-    """The programs to run, in the folder of ``source``."""
-    compiler = [*compiler_call(command, is_zig), *flags]
+def link_call(
+    command: Sequence[str], is_zig: bool, flags: Sequence[str], objects: Sequence[str], library: str
+) -> list[str]:
     if not (WINDOWS and is_zig):
-        return [[*compiler, "-shared", source, "-o", library, *(() if WINDOWS else ("-lm", "-pthread"))]]
+        return [*command, *flags, "-shared", *objects, "-o", library, *(() if WINDOWS else ("-lm", "-pthread"))]
     system = [os.path.join(os.environ["SYSTEMROOT"], "System32", name) for name in _SYSTEM_DLLS]
-    link = [*_zig_tool(command, "lld-link"), *_LINK_FLAGS, f"{source}.obj", *system, f"-out:{library}"]
-    return [[*compiler, "-c", source, "-o", f"{source}.obj"], link]
+    return [*_zig_tool(command, "lld-link"), *_LINK_FLAGS, *objects, *system, f"-out:{library}"]
 
 
 def unload(library: ctypes.CDLL) -> None:

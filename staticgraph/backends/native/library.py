@@ -10,6 +10,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import tempfile
 import weakref
@@ -20,7 +21,7 @@ from pathlib import Path
 from staticgraph import progress
 from staticgraph.backends.native import host
 from staticgraph.backends.native.cpu import Cpu
-from staticgraph.backends.native.source import compose
+from staticgraph.backends.native.source import compose, tile_sources
 from staticgraph.backends.native.toolchain import Toolchain
 from staticgraph.backends.native.unit import Unit
 from staticgraph.cores import usable_cores
@@ -96,33 +97,46 @@ def _bundles(units: Sequence[Unit]) -> list[list[Unit]]:
     return bundles
 
 
-def _build(bundle: Sequence[Unit], toolchain: Toolchain, folder: Path, cache: DiskCache) -> Library:
-    text = compose(bundle, toolchain.cpu)
-    source = folder / f"{digest(text)[:12]}.c"
+def _object(text: str, contract: bool, is_shared: bool, toolchain: Toolchain, folder: Path, cache: DiskCache) -> Path:
+    """One that several libraries share is cached by itself."""
+    key = digest(toolchain.fingerprint, text)
+    source = folder / f"{key[:12]}.c"
+    if is_shared and (data := cache.read(key)) is not None:
+        source.with_suffix(".o").write_bytes(data)
+        return source.with_suffix(".o")
     source.write_text(text, encoding="utf-8")
-    built = source.with_suffix(host.LIBRARY_SUFFIX)
-    toolchain.build(source, built, contract=bundle[0].operand is not None)
-    data = built.read_bytes()
-    cache.store((_key(unit, toolchain) for unit in bundle), data)
-    return from_bytes(data)
+    built = toolchain.compile(source, contract)
+    if is_shared:
+        cache.store([key], built.read_bytes())
+    return built
 
 
 def _compile(units: Sequence[Unit], toolchain: Toolchain, cache: DiskCache) -> dict[Unit, Library]:
     global _compiles
-    bundles = _bundles(units)
+    bundles, cpu = _bundles(units), toolchain.cpu
+    own = [compose(bundle, cpu, kinds=()) for bundle in bundles]
+    shared = [tile_sources(bundle[0].header, bundle[0].operand, cpu) for bundle in bundles]
+    contracts = dict.fromkeys(itertools.chain(*shared), True)  # For each text.
+    contracts |= {text: bundle[0].operand is not None for text, bundle in zip(own, bundles, strict=True)}
     try:
         with (
-            progress.stage("compiling C, which later runs find cached", len(bundles)) as stage,
+            progress.stage("compiling C, which later runs find cached", len(contracts)) as stage,
             _temporary_folder() as folder,
             ThreadPoolExecutor(usable_cores()) as pool,
         ):
 
-            def build(bundle: Sequence[Unit]) -> Library:
-                library = _build(bundle, toolchain, Path(folder), cache)
+            def build(text: str) -> Path:
+                built = _object(text, contracts[text], text not in own, toolchain, Path(folder), cache)
                 stage.done += 1
-                return library
+                return built
 
-            libraries = list(pool.map(build, bundles))
+            def link(bundle: Sequence[Unit], text: str, others: list[str]) -> Library:
+                data = toolchain.link([objects[part] for part in (text, *others)]).read_bytes()
+                cache.store((_key(unit, toolchain) for unit in bundle), data)
+                return from_bytes(data)
+
+            objects = dict(zip(contracts, pool.map(build, contracts), strict=True))
+            libraries = list(pool.map(link, bundles, own, shared))
     except OSError as error:
         raise BackendError(f"compiled code cannot be written or loaded: {error}") from None
     if _compiles % COMPILES_PER_TRIM == 0 or "STATICGRAPH_CACHE_LIMIT" in os.environ:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, cast
 
 from staticgraph.backends.native import attention, fourier, integers, matmul, scatter
@@ -19,6 +19,7 @@ from staticgraph.backends.native.put import FirstEqualKernel, PutKernel
 from staticgraph.backends.native.rows import RowKernel
 from staticgraph.backends.native.sort import SortKernel
 from staticgraph.backends.native.steps import StepsKernel
+from staticgraph.backends.native.unit import Unit, driver
 from staticgraph.errors import BackendError
 from staticgraph.ir.dtypes import FLOAT32
 from staticgraph.ir.program import Kernel
@@ -50,6 +51,7 @@ class Lowering(NamedTuple):
     widening_loads: Ints = ()  # As fused ones, but only from a narrow value. It has faster ways to read a plain one.
     # Whether it can read this operand, or write this result, where that is stored as bfloat16.
     takes_narrow: Callable[[Tensor, Tensor], bool] = lambda node, x: False
+    driver: str | None = None  # The header that it most likely needs, of those that take long to compile.
     keeps: Callable[[Tensor], bool] = lambda composite: True  # Otherwise a composite is expanded.
 
     def fuses_load(self, node: Tensor, operand: int) -> bool:
@@ -111,6 +113,13 @@ def builder_of(kernel: Kernel, machine: Machine) -> Builder:
     return builder(kernel, node, machine if isinstance(node.op, PlannedLoop) else machine_for(node, machine))
 
 
+def likely_drivers(nodes: Iterable[Tensor]) -> list[Unit]:
+    """For a graph that has yet to be planned, in float32."""
+    heavy = (node for node in nodes if node.op in HEAVY and node.inputs[0].dtype == FLOAT32 and node.ndim != 1)
+    stems = dict.fromkeys(filter(None, (HEAVY[node.op].driver for node in heavy)))
+    return [driver(f"{stem}.h", f"sg_run_{stem}", F32.c_type) for stem in stems]
+
+
 _SCATTER = Lowering(scatter.ScatterKernel, epilogue_columns=_all_but_the_first, fused_loads=(0,), looks_up=True)
 HEAVY: Table[Lowering] = Table(
     "the native backend",
@@ -121,6 +130,7 @@ HEAVY: Table[Lowering] = Table(
             matmul.column_axes,
             widening_loads=(0, 1),
             takes_narrow=_all,
+            driver="matmul",
         ),
         matmul.PackedEinsum: Lowering(
             matmul.MatmulKernel, epilogue_columns=matmul.column_axes, widening_loads=(0, 1), takes_narrow=_all
@@ -131,8 +141,8 @@ HEAVY: Table[Lowering] = Table(
             fused_loads=(0,),
             takes_narrow=lambda node, x: x not in node.inputs[1:],
         ),
-        Convolution: Lowering(rewrite=_unless_in_integers(forward.lower)),
-        Deconvolution: Lowering(rewrite=_unless_in_integers(forward.lower)),
+        Convolution: Lowering(rewrite=_unless_in_integers(forward.lower), driver="convolution"),
+        Deconvolution: Lowering(rewrite=_unless_in_integers(forward.lower), driver="convolution"),
         forward.PackFilters: Lowering(forward.PackKernel),
         forward.PlannedConvolution: Lowering(
             forward.ConvolutionKernel,
@@ -141,10 +151,14 @@ HEAVY: Table[Lowering] = Table(
             takes_narrow=lambda node, x: x not in node.inputs[1:],
         ),
         FilterGradient: Lowering(
-            GradientKernel, epilogue_columns=_all_but_the_first, fused_loads=(0, 1), takes_narrow=_all
+            GradientKernel,
+            epilogue_columns=_all_but_the_first,
+            fused_loads=(0, 1),
+            takes_narrow=_all,
+            driver="filter_gradient",
         ),
-        Attention: Lowering(rewrite=attention.lower, keeps=attention.keeps),
-        AttentionGradient: Lowering(rewrite=attention.lower, keeps=attention.keeps),
+        Attention: Lowering(rewrite=attention.lower, keeps=attention.keeps, driver="attention"),
+        AttentionGradient: Lowering(rewrite=attention.lower, keeps=attention.keeps, driver="attention_gradient"),
         attention.BlockedAttention: Lowering(
             attention.AttentionKernel, widening_loads=(2, 3), takes_narrow=attention.takes_narrow
         ),

@@ -21,7 +21,9 @@ from staticgraph.backends.native.record import declarations
 from staticgraph.backends.native.unit import Unit
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
-_FUNCTION_NAME = r"^(?:SG_INLINE|SG_LOCAL|SG_EXPORT|static|typedef)[\w ]*? \*?(?!__)(\w+)(?:\(| __attribute__)"
+_FUNCTION_NAME = (
+    r"^(?:SG_INLINE|SG_LOCAL|SG_LINKED|SG_EXPORT|static|typedef)[\w ]*? \*?(?!__)(\w+)(?:\(| __attribute__)"
+)
 _TYPE_NAME = r"^(?:}|typedef \w+) (\w+)[;\[]"
 _DEFINED = re.compile(f"{_FUNCTION_NAME}|{_TYPE_NAME}", re.MULTILINE)
 # GCC ignores the standard pragma, and Clang ignores GCC's.
@@ -33,10 +35,11 @@ _CONTRACT = """#if defined(__clang__)
 #pragma STDC FP_CONTRACT OFF
 #endif
 """
-_TILE_LOOP = """SG_LOCAL void {name}(const product *p, sg_int first, sg_int end) {{
+_TILE_LOOP = """ {{
     check_{kind}(p, first, end, {tile.rows});
     {function}(p, first, end, {tile.rows}, {tile.vectors});
 }}"""
+TILE_KINDS = ("gemm", "packing", "igemm", "single", "lanewise")
 
 
 def _constants(row: Microkernel) -> dict[str, object]:
@@ -68,8 +71,12 @@ def _members(row: Microkernel, tile: Tile, indirect: str) -> dict[str, tuple[str
 
 
 @functools.cache
-def _microkernel_header(row: Microkernel) -> str:
-    """Each tile loop is a function of its own, since together they leave GCC short of registers."""
+def _microkernel_header(row: Microkernel, kinds: tuple[str, ...]) -> str:
+    """Each tile loop is a function of its own, since together they leave GCC short of registers.
+
+    Only those of ``kinds`` are defined. Unless that is all of them, several files are linked.
+    """
+    storage = "SG_LOCAL" if kinds == TILE_KINDS else "SG_LINKED"
     types = row.operand.name if row.operand == row.sum else f"{row.operand.name}_{row.sum.name}"
     loops: dict[str, str] = {}
     lookups = []
@@ -80,7 +87,8 @@ def _microkernel_header(row: Microkernel) -> str:
             for member, (kind, tile) in _members(row, widest, indirect).items():
                 if function := getattr(row.loops, kind):
                     name = f"{kind}_{types}_{tile.rows}x{tile.vectors}"
-                    loops[name] = _TILE_LOOP.format(name=name, kind=kind, function=function, tile=tile)
+                    body = _TILE_LOOP.format(kind=kind, function=function, tile=tile) if kind in kinds else ";"
+                    loops[name] = f"{storage} void {name}(const product *p, sg_int first, sg_int end){body}"
                     members.append(f".{member} = {name}")
             lookups.append(f"    if (vectors == {widest.vectors}) return (tile_loops){{{', '.join(members)}}};")
         lookups.append("    return (tile_loops){0};\n}")
@@ -97,12 +105,14 @@ def header_text(name: str) -> str:
     return (resources.files("staticgraph.backends.native") / "kernels" / name).read_text(encoding="utf-8")
 
 
-def with_includes(names: Iterable[str], row: Microkernel | None = None) -> dict[str, str]:
+def with_includes(
+    names: Iterable[str], row: Microkernel | None = None, kinds: tuple[str, ...] = TILE_KINDS
+) -> dict[str, str]:
     """The text of each header, once, after those that it includes."""
     texts: dict[str, str] = {}
     for name in dict.fromkeys(names):
-        text = _microkernel_header(row) if row and name == "microkernel.h" else header_text(name)
-        texts |= with_includes(_INCLUDE.findall(text), row)
+        text = _microkernel_header(row, kinds) if row and name == "microkernel.h" else header_text(name)
+        texts |= with_includes(_INCLUDE.findall(text), row, kinds)
         texts[name] = text
     return texts
 
@@ -116,22 +126,27 @@ def _with_macros(macros: Mapping[str, object], parts: Iterable[str]) -> str:
     return "\n".join([*definitions, *parts, *(f"#undef {name}" for name in macros), ""])
 
 
-def _section(operand: str, units: Sequence[Unit], cpu: Cpu) -> str:
+def _section(operand: str, units: Sequence[Unit], cpu: Cpu, kinds: tuple[str, ...]) -> str:
     row = find_microkernel(cpu.features, operand)  # Integers have none: they are only sorted and scattered.
     shared = with_includes(["kernel.h"])
-    headers = with_includes((unit.header for unit in units), row)
+    headers = with_includes((unit.header for unit in units), row, kinds)
     own = _pasted(text for name, text in headers.items() if name not in shared)
     macros = {"real": row.sum.c_type, **_constants(row)} if row else {"real": operand}
     names = (function or type_name for function, type_name in _DEFINED.findall(own))
     return _with_macros(macros | {name: f"{name}_{operand}" for name in names}, [own, *(unit.text for unit in units)])
 
 
-def compose(units: Iterable[Unit], cpu: Cpu, pragmas: bool = False) -> str:
-    """One file that defines all ``units``. With ``pragmas`` it says itself where multiply-adds may fuse."""
+def compose(units: Iterable[Unit], cpu: Cpu, pragmas: bool = False, kinds: tuple[str, ...] = TILE_KINDS) -> str:
+    """One file that defines all ``units``. With ``pragmas`` it says itself where multiply-adds may fuse.
+
+    It defines the tile loops of these ``kinds``, and declares the others.
+    """
     units = list(dict.fromkeys(units))
     scalar = [unit for unit in units if unit.operand is None]
     operands = sorted({unit.operand for unit in units if unit.operand is not None})
-    sections = [_section(operand, [unit for unit in units if unit.operand == operand], cpu) for operand in operands]
+    sections = [
+        _section(operand, [unit for unit in units if unit.operand == operand], cpu, kinds) for operand in operands
+    ]
     if sections and pragmas and not cpu.portable:  # Portable C rounds alike on every processor.
         sections = [_CONTRACT.format("fast"), *sections, _CONTRACT.format("off")]
     return "\n".join(
@@ -143,3 +158,18 @@ def compose(units: Iterable[Unit], cpu: Cpu, pragmas: bool = False) -> str:
             *sections,
         ]
     )
+
+
+@functools.cache
+def tile_sources(header: str, operand: str | None, cpu: Cpu) -> list[str]:
+    """The files with the tile loops that a driver calls. They are half of its code, and all drivers share them."""
+    row = find_microkernel(cpu.features, operand or "")
+    headers = with_includes([header], row)
+    if row is None or headers.pop("tile.h", None) is None:
+        return []
+    is_lanewise = any(
+        "lanewise" in text for name, text in headers.items() if name not in with_includes(["tile.h"], row)
+    )
+    parts = [("gemm", "packing"), ("igemm", "single"), *([("lanewise",)] if is_lanewise else [])]
+    needed = [kinds for kinds in parts if getattr(row.loops, kinds[0])]
+    return [compose([Unit("", "microkernel.h", operand=operand)], cpu, kinds=kinds) for kinds in needed]

@@ -41,13 +41,18 @@ class Toolchain:
     def vector_bytes(self) -> int:
         return self.cpu.vector_bytes
 
-    def build(self, source: Path, library: Path, contract: bool) -> None:
+    def compile(self, source: Path, contract: bool) -> Path:
         """``contract`` allows fused multiply-adds. In elementwise code they would break ``a*b - max(a*b)``."""
+        compiler, built = host.compiler_call(self.command, _is_zig(self.command)), source.with_suffix(".o")
         contraction = f"-ffp-contract={'fast' if contract else 'off'}"
-        for call in host.build_calls(
-            self.command, _is_zig(self.command), [*self.flags, contraction], source.name, library.name
-        ):
-            _run(call, source.parent)
+        _run([*compiler, *self.flags, contraction, "-c", source.name, "-o", built.name], source.parent)
+        return built
+
+    def link(self, objects: Sequence[Path]) -> Path:
+        """They lie in one folder."""
+        library, names = objects[0].with_suffix(host.LIBRARY_SUFFIX), [path.name for path in objects]
+        _run(host.link_call(self.command, _is_zig(self.command), self.flags, names, library.name), library.parent)
+        return library
 
 
 def _is_zig(command: Sequence[str]) -> bool:

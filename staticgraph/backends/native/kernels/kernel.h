@@ -7,6 +7,11 @@
 #ifndef SG_EXPORT /* A standalone program makes this `static`. */
 #define SG_EXPORT
 #endif
+#ifdef _WIN32 /* For what the files of one library share. */
+#define SG_LINKED
+#else
+#define SG_LINKED __attribute__((visibility("hidden")))
+#endif
 #define SG_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define SG_MAX(a, b) ((a) > (b) ? (a) : (b))
 
