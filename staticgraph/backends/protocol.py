@@ -70,8 +70,11 @@ class Executable:
         self.feed(inputs)
         self.run_kernels(self.program.setup, pause)
 
-    def resume(self, inputs: Sequence[Any], pause: int) -> list[Any]:
-        """The rest of it. The arena holds again what the call had left there, and the inputs are those of its start."""
+    def resume(self, inputs: Sequence[Any], pause: int, memory: Sequence[Array | None]) -> list[Any]:
+        """The rest of it. The arena holds again what the call had left there, and the inputs are those of its start.
+
+        It may put each of the first results into those bytes of ``memory``.
+        """
         return self.finish(pause + 1)
 
     def inspect(self, access: Access) -> Array:

@@ -61,11 +61,15 @@ class PausingFunction(Function):
         self._in_arena = weakref.ref(call)
         return call, [executable.inspect(access).copy() for access in call.point.outputs]
 
-    def resume(self, call: PausedCall, answers: Sequence[Array], again: bool) -> list[Any]:
+    def resume(
+        self, call: PausedCall, answers: Sequence[Array], memory: Sequence[Array | None], again: bool
+    ) -> list[Any]:
         """The results of the step. With ``again``, the call can be resumed once more."""
-        return self._claim.run(self._resume, call, answers, again)
+        return self._claim.run(self._resume, call, answers, memory, again)
 
-    def _resume(self, call: PausedCall, answers: Sequence[Array], again: bool) -> list[Any]:
+    def _resume(
+        self, call: PausedCall, answers: Sequence[Array], memory: Sequence[Array | None], again: bool
+    ) -> list[Any]:
         if self._in_arena is None or self._in_arena() is not call:
             self._vacate()
             self._restore(call)
@@ -75,7 +79,7 @@ class PausingFunction(Function):
         for number, answer in enumerate(answers):
             if number in call.point.answers:
                 call.executable.write(call.point.answers[number], answer)
-        return call.executable.resume(call.inputs, call.point.kernel)
+        return call.executable.resume(call.inputs, call.point.kernel, memory)
 
     def _restore(self, call: PausedCall) -> None:
         assert call.kept is not None

@@ -544,3 +544,17 @@ if __name__ == "__main__":
     torch.multiprocessing.spawn(work, nprocs=2)
 """
     in_new_process(program, tmp_path)
+
+
+def test_a_gradients_memory_is_used_again_only_when_nothing_refers_to_it():
+    layer = nn.Linear(256, 256, bias=False)
+    compiled = torch.compile(lambda x: layer(x), backend="staticgraph")
+
+    def gradient(value):
+        layer.zero_grad()
+        compiled(torch.full((1, 256), float(value))).sum().backward()
+        return layer.weight.grad
+
+    held = [gradient(0), gradient(1)[3:5], gradient(2).numpy().T[1], gradient(3).detach()]
+    addresses = {gradient(9).data_ptr() for _ in range(4)}
+    assert len(addresses) == 1 and all((own == value).all() for value, own in enumerate(held))

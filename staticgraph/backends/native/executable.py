@@ -172,9 +172,10 @@ class NativeExecutable(HostExecutable):
     def start(self, inputs: Sequence[Any], pause: int) -> None:
         self._fail(self._run(self.program.setup, pause, tuple(inputs)))
 
-    def resume(self, inputs: Sequence[Any], pause: int) -> list[Any]:
+    def resume(self, inputs: Sequence[Any], pause: int, memory: Sequence[Array | None]) -> list[Any]:
         results: list[Any] = []
-        self._fail(self._run(pause + 1, self.end, tuple(inputs), results))
+        bases = (*memory, *[None] * (len(self.program.outputs) - len(memory)))
+        self._fail(self._run(pause + 1, self.end, tuple(inputs), results, bases))
         return results
 
     def run_kernels(self, first: int, end: int) -> None:

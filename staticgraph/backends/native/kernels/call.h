@@ -20,6 +20,8 @@ typedef struct {
 static sg_api sg_host;
 
 SG_INLINE sg_array *sg_array_of(void *object) { return (sg_array *)((char *)object + sg_host.header_bytes); }
+SG_INLINE int sg_is_array(void *object) { return ((void **)sg_array_of(object))[-1] == sg_host.array_type; }
+SG_INLINE sg_int sg_to_line(void *array) { return -(sg_uint)sg_array_of(array)->data % SG_LINE_BYTES; }
 
 static sg_int sg_bytes_of(const sg_passed *passed) {
     sg_int bytes = passed->item_bytes;
@@ -64,13 +66,15 @@ SG_LOCAL void *sg_new_array(void *dtype, sg_int axes, const sg_int *shape, char 
     return sg_host.new_array(sg_host.array_type, dtype, (int)axes, shape, 0, data, data ? SG_WRITABLE : 0, 0);
 }
 
-/* One that kernels write starts on a cache line. */
-static void *sg_new_result(const sg_call *call, const sg_passed *result) {
+/* One that kernels write starts on a cache line. It lies in the bytes of `offered`, if that is an array with room. */
+static void *sg_new_result(const sg_call *call, const sg_passed *result, void *offered) {
     if (!sg_is_lent(result)) return sg_new_array(result->dtype, result->axes, result->shape, 0);
-    const sg_int bytes = sg_bytes_of(result) + SG_LINE_BYTES;
-    void *const base = sg_new_array(sg_host.byte_dtype, 1, &bytes, 0);
+    const sg_int bytes = sg_bytes_of(result), padded = bytes + SG_LINE_BYTES;
+    const int fits = offered && sg_is_array(offered) && sg_to_line(offered) + bytes <= sg_array_of(offered)->shape[0];
+    void *const base = fits ? offered : sg_new_array(sg_host.byte_dtype, 1, &padded, 0);
     if (!base) return 0;
-    char *const data = sg_array_of(base)->data, *const start = data + -(sg_uint)data % SG_LINE_BYTES;
+    if (fits) sg_host.hold(base);
+    char *const start = sg_array_of(base)->data + sg_to_line(base);
     void *const array = sg_new_array(result->dtype, result->axes, result->shape, start);
     if (array) sg_array_of(array)->base = base;
     else sg_host.drop(base);
@@ -79,13 +83,13 @@ static void *sg_new_result(const sg_call *call, const sg_passed *result) {
 }
 
 /* Runs kernels on a tuple of `arguments`, and appends to a list of `results`. Without either it uses the arena. */
-SG_LOCAL sg_int sg_execute(const sg_call *call, void *arguments, const sg_int *used, void *results, sg_int first, sg_int end,
-                           int keeps_gil) {
+SG_LOCAL sg_int sg_execute(const sg_call *call, void *arguments, const sg_int *used, void *results, void *offered,
+                           sg_int first, sg_int end, int keeps_gil) {
     const sg_passed *const result = call->passed + call->inputs;
     for (sg_int i = 0; i < call->results; i++) { /* Before any update, since there may be no room for them. */
         sg_point(call, result + i, sg_own_place(result + i));
         if (!results) continue;
-        void *const array = sg_new_result(call, result + i);
+        void *const array = sg_new_result(call, result + i, offered ? sg_host.item(offered, i) : 0);
         const int failed = !array || sg_host.append(results, array);
         sg_host.drop(array);
         if (failed) return sg_host.clear_error(), SG_NO_MEMORY;
@@ -114,7 +118,7 @@ SG_LOCAL int sg_admit(const sg_gate *gate, void *arguments) {
     for (sg_int i = 0; i < gate->arguments; i++) {
         void *const argument = sg_host.item(arguments, i), *const dtype = (void *)*wanted++;
         const sg_array *const array = sg_array_of(argument);
-        if (((void **)array)[-1] != sg_host.array_type || array->axes != *wanted++) return 0;
+        if (!sg_is_array(argument) || array->axes != *wanted++) return 0;
         if (array->dtype != dtype && sg_host.compare(array->dtype, dtype, SG_EQUAL) != 1) return sg_host.clear_error(), 0;
         for (int axis = 0; axis < array->axes; axis++, wanted++) {
             if (*wanted < 0 && sizes[~*wanted] < 0) is_new |= (sizes[~*wanted] = array->shape[axis]) != gate->sizes[~*wanted];
@@ -132,10 +136,11 @@ SG_LOCAL int sg_admit(const sg_gate *gate, void *arguments) {
 #define SG_METHOD(name) static void *name(void *self, void *const *args, SG_UNUSED sg_int count)
 #define SG_SELF ((const void *)sg_array_of(self)->data)
 
-/* run(first, end, inputs, results), where the last two are optional. Returns what sg_run does. */
+/* run(first, end, inputs, results, offered), where the last three are optional. Returns what sg_run does. */
 SG_METHOD(sg_method_run) {
-    void *const inputs = count > 2 ? args[2] : 0, *const results = count > 3 ? args[3] : 0;
-    return sg_host.from_int(sg_execute(SG_SELF, inputs, 0, results, sg_host.to_int(args[0]), sg_host.to_int(args[1]), 0));
+    void *const inputs = count > 2 ? args[2] : 0, *const results = count > 3 ? args[3] : 0, *const offered = count > 4 ? args[4] : 0;
+    const sg_int first = sg_host.to_int(args[0]), end = sg_host.to_int(args[1]);
+    return sg_host.from_int(sg_execute(SG_SELF, inputs, 0, results, offered, first, end, 0));
 }
 
 /* resize(patches, values) */
@@ -152,7 +157,7 @@ SG_METHOD(sg_method_takes) { return sg_host.from_int(sg_admit(SG_SELF, args[0]))
 SG_METHOD(sg_method_run_briefly) {
     const sg_gate *const gate = SG_SELF;
     const sg_call *const call = gate->call;
-    return sg_host.from_int(sg_admit(gate, args[0]) && !sg_execute(call, args[0], gate->used, args[1], call->setup, call->end, 1));
+    return sg_host.from_int(sg_admit(gate, args[0]) && !sg_execute(call, args[0], gate->used, args[1], 0, call->setup, call->end, 1));
 }
 
 /* Returns one of those functions, by its number. */

@@ -17,6 +17,7 @@ import staticgraph.functions as F
 from staticgraph.backends import choose_backend
 from staticgraph.backends.options import CompileOptions
 from staticgraph.errors import ArgumentError
+from staticgraph.importers.torch.backend.recycling import gradient_memory
 from staticgraph.importers.torch.backend.signature import Signature
 from staticgraph.importers.torch.running.building import Built, Roles, draws, for_running
 from staticgraph.importers.torch.running.lending import Lender
@@ -217,7 +218,8 @@ class _Call:
         later = started.paused.point.read_later
         self._check_unchanged(lambda place: getattr(built.leaf_of(place), "name", None) in [x.name for x in later])
         answers = [_array(seed, built.orders[number]) for number, seed in seeds.items()]
-        arrays = started.function.resume(started.paused, answers, again=is_kept)
+        memory = [gradient_memory(self._inputs[place]) for place in started.targets]
+        arrays = started.function.resume(started.paused, answers, memory, again=is_kept)
         return {
             place: _tensor(x, built.target_orders[place]) for place, x in zip(started.targets, arrays, strict=False)
         }
