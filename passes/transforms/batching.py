@@ -16,6 +16,7 @@ from staticgraph.ops.cast import Again, Cast, Copy, Expect, Identity, StopGradie
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum, einsum
 from staticgraph.ops.elementwise import Elementwise
+from staticgraph.ops.extension import Extend
 from staticgraph.ops.formulas import Polynomial, WithGradient
 from staticgraph.ops.fourier import Fft, Irfft, Rfft
 from staticgraph.ops.indexing import CheckIndex, Put, ScatterAdd, Take
@@ -172,6 +173,7 @@ BATCHING = Table[Callable[[Tensor, Any, Batch], Tensor | None]](
         SumTo: _sum_to,
         Slice: _slice_or_pad,
         Pad: _slice_or_pad,
+        Extend: _with(before=lambda widths, size: (0, *widths), after=lambda widths, size: (0, *widths)),
         Einsum: _einsum,
         Take: _take,
         ScatterAdd: _scatter_add,

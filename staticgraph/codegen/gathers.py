@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol, cast
 
 from staticgraph.codegen.nest import Numbers, braces, offset
@@ -17,7 +18,8 @@ from staticgraph.ir.dtypes import FLOAT32, DType
 from staticgraph.ir.extents import known, surely_at_most, typical
 from staticgraph.ir.program import Access
 from staticgraph.ir.table import Table
-from staticgraph.ir.tensor import Tensor
+from staticgraph.ir.tensor import Kind, Tensor
+from staticgraph.ops.extension import Extend
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.patches import Fold
 from staticgraph.ops.pooling import MaxPooling, PoolChoice, Pooling, PoolPick, Unpool
@@ -137,6 +139,48 @@ class _Pad(Gather):
         inside = braces(f"if ({' && '.join(tests) or 1})", (each_inside or site.each)(copy))
         fill = site.each([f"{result} = {self.read(site, 1)};"])
         return [declaration, *(fill + inside if each_inside else inside + braces("else", fill))], result
+
+
+@dataclass(frozen=True)
+class Extended(Extend):
+    """In one pass, where the composite takes one for each axis."""
+
+    kind = Kind.GATHER
+
+
+class _Extended(Gather):
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return _pinning(cast(Extended, self.node.op).axes, self.operands[0].strides)
+
+    def code(self, site: Site) -> tuple[list[str], str]:
+        op, x, places = cast(Extended, self.node.op), self.operands[0], list[tuple[str, int]]()
+        declaration, result = site.temporary(self.node.dtype)
+
+        def sources(at: str, size: str) -> tuple[str, str]:
+            """For an index below 0, and for one from ``size`` on."""
+            return {
+                "edge": ("0", f"({size} - 1)"),
+                "reflect": (f"-{at}", f"(2 * {size} - 2 - {at})"),
+                "wrap": (f"({at} + {size})", f"({at} - {size})"),
+            }[op.mode]
+
+        def copy(*own: tuple[str, int]) -> list[str]:
+            return [f"{result} = {self.read(site, 0, offset([*places, *own], site.number))};"]
+
+        lines, runs = list[str](), {axis: run for axis in op.axes if (run := site.run_along(axis))}
+        for axis in (axis for axis in op.axes if axis not in runs):
+            at, size = f"({site.index(axis)} - {site.number(ints(op.before)[axis])})", site.number(x.shape[axis])
+            low, high = sources(at, size)
+            lines.append(f"const sg_int from{axis} = {at} < 0 ? {low} : {at} < {size} ? {at} : {high};")
+            places.append((f"from{axis}", x.strides[axis]))
+        lines += [] if runs else site.each(copy())
+        for axis, run in runs.items():
+            before, size, after = map(site.number, (ints(op.before)[axis], x.shape[axis], ints(op.after)[axis]))
+            low, high = sources(f"(at - {before})", size)[0], sources(f"(at + {size})", size)[1]
+            for start, count, source in ("0", before, low), (before, size, "at"), (f"{before} + {size}", after, high):
+                lines += run.written("at", 1, start, count, copy((source, x.strides[axis])))
+        return [declaration, *braces("", lines)], result
 
 
 class _Windows(Gather):
@@ -296,6 +340,7 @@ GATHERS = Table[type[Gather]](
     {
         Take: _Take,
         Pad: _Pad,
+        Extended: _Extended,
         Fold: _Fold,
         Unpool: _Unpool,
         MaxPooling: _MaxPooling,

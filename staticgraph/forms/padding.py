@@ -5,14 +5,15 @@ from __future__ import annotations
 from staticgraph.errors import ShapeError
 from staticgraph.forms.arithmetic import quotient_and_remainder
 from staticgraph.ir.dtypes import BOOL, INT64
-from staticgraph.ir.sizes import Dim, Shape, below, larger
+from staticgraph.ir.sizes import Shape, below, larger
 from staticgraph.ir.tensor import Tensor
-from staticgraph.ops.broadcast import broadcast, full
+from staticgraph.ops.broadcast import full
 from staticgraph.ops.elementwise import where
+from staticgraph.ops.extension import Extend
 from staticgraph.ops.indexing import take
 from staticgraph.ops.leaves import Constant, Iota
 from staticgraph.ops.shaping import resized
-from staticgraph.ops.slicing import Concat, Pad, Slice, narrow, pad
+from staticgraph.ops.slicing import Pad, narrow, pad
 
 
 def crop(x: Tensor, before: Shape, after: Shape) -> Tensor:
@@ -38,31 +39,14 @@ def pad_with_value(x: Tensor, before: Shape, after: Shape, fill: Tensor) -> Tens
 
 def pad_with_elements(x: Tensor, before: Shape, after: Shape, mode: str) -> Tensor:
     """A negative width does nothing, since callers differ on whether it crops first or last."""
-    for axis, (first, last) in enumerate(zip(before, after, strict=True)):
-        x = _extended(x, axis, larger(first, 0), larger(last, 0), mode)
-    return x
-
-
-def _backwards(x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
-    steps = tuple(-1 if other == axis else 1 for other in range(x.ndim))
-    return Slice(resized((0,) * x.ndim, axis, start), steps, resized(x.shape, axis, count))(x)
-
-
-def _extended(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tensor:
-    size = x.shape[axis]
-    if before == after == 0:
-        return x
-    if size == 0:
-        raise ShapeError(f"pad: got shape {x.shape}, expected an element to repeat on axis {axis}")
-    if mode == "edge":
-        first = broadcast(narrow(x, axis, 0, 1), resized(x.shape, axis, before))
-        last = broadcast(narrow(x, axis, size - 1, 1), resized(x.shape, axis, after))
-    elif below(size - 1, before) or below(size - 1, after):  # More than once around.
-        period = size if mode == "wrap" else larger(2 * size - 2, 1)
-        _, index = quotient_and_remainder(Iota((before + size + after,), INT64)() - before, period)
-        return take(x, where(index < size, index, period - index), axis)
-    elif mode == "wrap":
-        first, last = narrow(x, axis, size - before, before), narrow(x, axis, 0, after)
-    else:
-        first, last = _backwards(x, axis, before, before), _backwards(x, axis, size - 2, after)
-    return Concat(axis)(first, x, last)
+    before, after = (tuple(larger(width, 0) for width in widths) for widths in (before, after))
+    for axis, (size, first, last) in enumerate(zip(x.shape, before, after, strict=True)):
+        if size == 0 and (first, last) != (0, 0):
+            raise ShapeError(f"pad: got shape {x.shape}, expected an element to repeat on axis {axis}")
+        if mode != "edge" and size != 0 and (below(size - 1, first) or below(size - 1, last)):  # More than once around.
+            period = size if mode == "wrap" else larger(2 * size - 2, 1)
+            _, index = quotient_and_remainder(Iota((first + size + last,), INT64)() - first, period)
+            x = take(x, where(index < size, index, period - index), axis)
+            before, after = resized(before, axis, 0), resized(after, axis, 0)
+    extend = Extend(before, after, mode)
+    return extend(x) if extend.axes else x

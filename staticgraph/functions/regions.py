@@ -140,31 +140,52 @@ def _most_samples(bins: Bins) -> Tensor:
     return reduction.max(pad(counts, (0,), (counts.size + 1,), 1))
 
 
-def _maximum(x: Tensor, boxes: Tensor, index: Tensor, bins_of: BinsOf, empty: float = -math.inf) -> Tensor:
-    """A loop takes one sample of all bins at a time, and finds the first maximum of each, in row-major order.
+class _Sampler:
+    """Reads one sample of all bins at a time. Values are ``(regions, bins down, bins across, channels)``."""
 
-    That one is read again, so the gradient needs no loop. Values are ``(regions, bins down, bins across, channels)``.
-    """
-    count, channels, height, width = x.shape
-    pixels = reshape(move_axis(x, 1, 3), (count * height * width, channels))
-    down, across = bins_of(boxes[:, None, None, None], (2, 1))
-    # The check refuses images without a pixel.
-    corners = CheckIndex(0, pixels.shape[0], "region pooling: pixel")(cast(index, INT64) * (height * width))
-    columns = _most_samples(across)
+    def __init__(self, x: Tensor, boxes: Tensor, index: Tensor, bins_of: BinsOf) -> None:
+        count, channels, height, self.width = x.shape
+        self.pixels = reshape(move_axis(x, 1, 3), (count * height * self.width, channels))
+        self.down, self.across = bins_of(boxes[:, None, None, None], (2, 1))
+        # The check refuses images without a pixel.
+        check = CheckIndex(0, self.pixels.shape[0], "region pooling: pixel")
+        self.corners = check(cast(index, INT64) * (height * self.width))[:, None, None, None]
 
-    def sample(step: Tensor, read: Callable[[list[Tensor]], list[Tensor]]) -> tuple[Tensor, Tensor]:
-        """Its value and whether it counts. ``step`` is a scalar, or has the shape of the values."""
+    def sample(
+        self, step: Tensor, columns: Tensor | Dim, read: Callable[[list[Tensor]], list[Tensor]]
+    ) -> tuple[Tensor, Tensor]:
+        """Its value and whether it counts. ``step`` numbers the samples of a bin, which has so many ``columns``."""
         row = apply("floor", (step + 0.5) / columns)
-        vertical = down.taps(down.first + row)
-        horizontal = across.taps(across.first + (step - row * columns))
-        lines = [corners[:, None, None, None] + y * width for y in vertical.indices]
+        vertical = self.down.taps(self.down.first + row)
+        horizontal = self.across.taps(self.across.first + (step - row * columns))
+        lines = [self.corners + y * self.width for y in vertical.indices]
         taps = read([line + column for line in lines for column in horizontal.indices])
         values = [_blend(taps[at : at + len(lines)], horizontal.weights) for at in range(0, len(taps), len(lines))]
         return _blend(values, vertical.weights), vertical.is_inside & horizontal.is_inside
 
+
+def _average_of_samples(x: Tensor, boxes: Tensor, index: Tensor, bins_of: BinsOf) -> Tensor:
+    """With a fixed number of samples in a bin, it reads only those, however large the image is."""
+    sampler = _Sampler(x, boxes, index, bins_of)
+    count = sampler.down.most * sampler.across.most
+    steps = Iota((count, 1, 1, 1, 1), FLOAT64)()
+    value, counts = sampler.sample(
+        steps, sampler.across.most, lambda rows: [Take()(sampler.pixels, row[..., 0]) for row in rows]
+    )
+    return move_axis(reduction.sum(where(counts, value, 0), 0) / count, 3, 1)
+
+
+def _maximum(x: Tensor, boxes: Tensor, index: Tensor, bins_of: BinsOf, empty: float = -math.inf) -> Tensor:
+    """A loop finds the first maximum of each bin, in row-major order. Its gradient reads that again."""
+    sampler, channels = _Sampler(x, boxes, index, bins_of), x.shape[1]
+    pixels, down, across = sampler.pixels, sampler.down, sampler.across
+    columns = _most_samples(across)
+
     def compare(carry: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         step, best, choice = carry
-        value, counts = sample(step, lambda rows: [Take()(StopGradient()(pixels), row[..., 0]) for row in rows])
+        value, counts = sampler.sample(
+            step, columns, lambda rows: [Take()(StopGradient()(pixels), row[..., 0]) for row in rows]
+        )
         wins = counts & ((choice < 0) | (~(value <= best) & apply("equal", best, best)))
         return step + 1, where(wins, value, best), where(wins, cast(step, INT32), choice)
 
@@ -178,7 +199,7 @@ def _maximum(x: Tensor, boxes: Tensor, index: Tensor, bins_of: BinsOf, empty: fl
     shape = (*down.first.shape[:2], across.first.shape[2], channels)
     start = full((), 0, FLOAT64), full(shape, 0, x.dtype), full(shape, -1, INT32)
     choice = while_loop(lambda carry: carry[0] < steps, compare, start, max_steps=down.most * across.most)[2]
-    value, _ = sample(cast(choice, FLOAT64), read_each_channel)
+    value, _ = sampler.sample(cast(choice, FLOAT64), columns, read_each_channel)
     return move_axis(where(choice < 0, empty, value), 3, 1)
 
 
@@ -267,7 +288,8 @@ def roi_average_align_2d(
     [[[[4.0]]]]
     """
     name = "roi_average_align_2d"
-    return _pooled(name, x, rois, roi_indices, outsize, spatial_scale, _aligned_samples(name, sampling_ratio), _average)
+    pool = _average if None in listed(sampling_ratio, 2) else _average_of_samples
+    return _pooled(name, x, rois, roi_indices, outsize, spatial_scale, _aligned_samples(name, sampling_ratio), pool)
 
 
 @in_full_precision

@@ -19,9 +19,10 @@ from staticgraph.ir.dtypes import FLOAT64, DType
 from staticgraph.ir.sizes import Dim, Shape, as_shape, below, is_static, larger, product
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast, full
-from staticgraph.ops.cast import StopGradient, cast, expect, widen
+from staticgraph.ops.cast import Copy, StopGradient, cast, expect, widen
 from staticgraph.ops.einsum import einsum
 from staticgraph.ops.elementwise import apply, where
+from staticgraph.ops.formulas import WithGradient
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import positions
 from staticgraph.ops.precision import in_full_precision
@@ -113,7 +114,9 @@ def _sample(
         _, weights, are_zero = zip(*corner, strict=True)
         read = where(functools.reduce(operator.or_, are_zero)[..., None], 0, Take()(pixels, row))
         terms.append(read * functools.reduce(Tensor.__mul__, weights)[..., None])
-    return functools.reduce(Tensor.__add__, terms)
+    y = functools.reduce(Tensor.__add__, terms)
+    # Each corner's scatter reads the gradient a pixel at a time, so its channels must be adjacent.
+    return WithGradient("grid_sample", lambda gy, y, x: Copy()(gy))(y, y)
 
 
 def grid_sample(

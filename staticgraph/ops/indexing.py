@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from staticgraph.errors import BoundsError
-from staticgraph.ir.dtypes import FLOAT64, Array, is_float
+from staticgraph.ir.dtypes import FLOAT64, INT32, INT64, Array, is_float
 from staticgraph.ir.sizes import Dim, Shape, row_major
 from staticgraph.ir.tensor import Kind, Op, Order, Spec, Tensor
 from staticgraph.ops.broadcast import full
@@ -77,6 +77,9 @@ class ScatterAdd(Op):
 
     def infer(self, x: Tensor, index: Tensor) -> Spec:
         return Spec((self.rows, *x.shape[index.ndim :]), x.dtype)
+
+    def order(self, node: Tensor) -> Order:
+        return Take().order(node)
 
     def reference(self, x: Array, index: Array) -> Array:
         row = x.shape[index.ndim :]
@@ -167,7 +170,8 @@ def flat_places(shape: Shape, index: Tensor, axis: int) -> Tensor:
 
 def take_each(x: Tensor, index: Tensor, axis: int) -> Tensor:
     """``numpy.take_along_axis`` in the shape of ``index``, which is int64, in range and not negative."""
-    y = Take()(reshape(x, (x.size,)), flat_places(x.shape, index, axis))
+    is_small = isinstance(x.size, int) and x.size < 1 << 31
+    y = Take()(reshape(x, (x.size,)), cast(flat_places(x.shape, index, axis), INT32 if is_small else INT64))
     if not is_float(x.dtype) or index.shape != resized(x.shape, axis, 1):
         return y
     from_end = axis - x.ndim

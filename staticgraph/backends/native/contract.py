@@ -221,11 +221,16 @@ class Scatter(Record):
     slots: int
     slot_bytes: int
     is_sorted: int
+    is_strided: int  # The columns of an entry are not adjacent.
+    samples: int  # The first axis of the indices.
+    batches: int  # Of samples.
     lists_at: int  # Where in the workspace.
     index_at: int
+    spans_at: int
 
 
 class Put(Record):
+    tasks: int  # That copy the table.
     outer: int  # Tables, one after another.
     rows: int
     entries: int

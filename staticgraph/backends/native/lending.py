@@ -10,14 +10,14 @@ from dataclasses import replace
 
 from staticgraph.ir.extents import typical
 from staticgraph.ir.program import Buffer, Program
-from staticgraph.ops.indexing import Put
+from staticgraph.ir.tensor import Several
 from staticgraph.ops.pause import Pause
 
 LEAST_BYTES = 16 << 10  # Below it, a copy costs less than an array that starts on a cache line.
 
 
 def with_inputs_apart(program: Program) -> Program:
-    """What a loop or a put writes over an input gets a buffer of its own, at the same offset."""
+    """What a kernel with a single result writes over an input gets a buffer of its own, at the same offset."""
     inputs, offsets = {access.buffer for access in program.inputs.values()}, dict(program.offsets)
     later: dict[Buffer, Buffer] = {}
     kernels = []
@@ -27,7 +27,7 @@ def with_inputs_apart(program: Program) -> Program:
         }
         for old in inputs.intersection(write.buffer for write in kernel.writes.values()):
             inputs.remove(old)
-            if kernel.anchor is None or isinstance(kernel.anchor.op, Put):
+            if kernel.anchor is None or not isinstance(kernel.anchor.op, Several):
                 later[old] = Buffer(old.nbytes)
                 offsets[later[old]] = offsets[old]
         writes = {x: replace(own, buffer=later[own.buffer]) for x, own in kernel.writes.items() if own.buffer in later}

@@ -20,6 +20,7 @@ from staticgraph.backends.native.rows import RowKernel
 from staticgraph.backends.native.sort import SortKernel
 from staticgraph.backends.native.steps import StepsKernel
 from staticgraph.backends.native.unit import Unit, driver
+from staticgraph.codegen.gathers import Extended
 from staticgraph.errors import BackendError
 from staticgraph.ir.dtypes import FLOAT32
 from staticgraph.ir.program import Kernel
@@ -28,6 +29,7 @@ from staticgraph.ir.tensor import Several, Tensor
 from staticgraph.ops.attention import Attention, AttentionGradient
 from staticgraph.ops.convolution import Convolution, Deconvolution, FilterGradient
 from staticgraph.ops.einsum import Einsum
+from staticgraph.ops.extension import Extend
 from staticgraph.ops.fourier import Fft, Irfft, Rfft
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 from staticgraph.ops.linalg import Cholesky, Lu, LuSolve, TriangularSolve
@@ -79,6 +81,11 @@ def _plain_product(node: Tensor, invariant: Collection[int], machine: Machine) -
     if invariant or machine.precision != "float32" or any(map(is_widened, node.inputs)):
         return matmul.pack_invariant_weights(node, invariant, machine)
     return product_with_a_vector(node)
+
+
+def _in_one_pass(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
+    op = cast(Extend, node.op)
+    return Extended(op.before, op.after, op.mode)(*node.inputs)
 
 
 def machine_for(node: Tensor, machine: Machine) -> Machine:
@@ -169,6 +176,7 @@ HEAVY: Table[Lowering] = Table(
         **dict.fromkeys((Cholesky, Lu, LuSolve, TriangularSolve), Lowering(LinalgKernel)),
         **dict.fromkeys((Fft, Rfft, Irfft), Lowering(rewrite=fourier.lower, keeps=fourier.keeps)),
         fourier.PlannedFourier: Lowering(fourier.FourierKernel),
+        Extend: Lowering(rewrite=_in_one_pass, keeps=lambda node: node.inputs[0].count != 0),
         Argsort: Lowering(SortKernel),
         Put: Lowering(PutKernel),
         FirstEqual: Lowering(FirstEqualKernel),

@@ -22,9 +22,9 @@ from staticgraph.backends.native.blocks import (
     totals_bytes,
 )
 from staticgraph.backends.native.contract import Part, Parts
-from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch
+from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.image import Launch
-from staticgraph.backends.native.loops import as_part, declare_arguments, vector_loop
+from staticgraph.backends.native.loops import RUN_STEPS, as_part, declare_arguments, vector_loop
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.body import Body, operand_strides
 from staticgraph.codegen.gathers import footprint
@@ -39,6 +39,8 @@ from staticgraph.ops.row_folds import ScatterExtreme
 from staticgraph.ops.shaping import Ints
 
 MOST_UNSORTED_COLUMNS = 16
+STRIDED_COLUMNS = 32  # Each takes a line of its own, and they must stay in the nearest cache for the next entry.
+BATCH_ENTRIES = 8192
 STARTS = {"add": "0", "maximum": "-SG_INFINITY", "minimum": "SG_INFINITY"}
 
 
@@ -69,16 +71,19 @@ class ScatterKernel:
         if len(loops) > 1 and not varies(loops[-1].extent) and loops[-1].extent <= most:
             self.band_axes = tuple(axis for loop in loops[:-1] for axis in loop.axes)
             self.column_axes, self.band = loops[-1].axes, loops[-1].extent
-        width = most // self.band * self.band
+        is_strided = any(loop.stride(own) not in (0, 1, -1) for loop in loops[-1:] for own in self.strides)
+        width = max(1, (min(most, STRIDED_COLUMNS) if is_strided else most) // self.band) * self.band
 
         self.threads = machine.threads_for(typical(rows + entries) * (8 + typical(columns) / 2))
-        slots = minimum(rows, self.threads * TASKS_PER_THREAD)
+        slots = minimum(rows, self.threads * (1 if is_strided else TASKS_PER_THREAD))
         slot_bytes = totals_bytes(kernel)
         shared = Scratch(slots * slot_bytes)
         self.capacity = most
         list_words = rows + 1 + entries
         is_narrow = surely_at_most(columns, MOST_UNSORTED_COLUMNS)
         self.is_sorted = not is_narrow or typical(rows * columns) > 2 * typical(list_words)
+        samples = index.dims[0] if index.ndim > 1 and not self.is_sorted and surely_at_most(rows, (1 << 31) - 1) else 1
+        batches = minimum(samples, ceil_div(entries, BATCH_ENTRIES))
         self.params = contract.Scatter(
             rows=rows,
             columns=columns,
@@ -87,6 +92,10 @@ class ScatterKernel:
             slots=slots,
             slot_bytes=slot_bytes,
             is_sorted=self.is_sorted,
+            is_strided=is_strided,
+            samples=samples,
+            batches=batches,
+            spans_at=shared.take(16 * batches),
             lists_at=shared.take(8 * (list_words if self.is_sorted else rows * columns)),
             index_at=shared.take(8 * entries),
         )
@@ -113,7 +122,7 @@ class ScatterKernel:
     def _folding(self, widths: Ints, literal: bool) -> Part:
         (x, index), number = self.node.inputs, Numbers(literal)
         function = self.node.op.function if isinstance(self.node.op, ScatterExtreme) else "add"
-        dtype = FLOAT64 if function == "add" or not self.is_sorted else x.dtype
+        dtype = x.dtype if self.is_sorted else FLOAT64
         run = number(self.band)
         walks = [(tuple(range(index.ndim)), "row")]
         if self.band_axes:
@@ -130,18 +139,28 @@ class ScatterKernel:
             return braces(f"for (sg_int band = 0; band * {run} < {width}; band++)", entry) if self.band_axes else entry
 
         def all_entries(width: object) -> list[str]:
-            clear = vector_loop(f"b.lines * {width}", [f"((double *)b.tile)[i] = {STARTS[function]};"])
-            entry = [f"double *const totals = (double *)b.tile + lists[row] * {width};", *one_entry(width)]
-            return [*clear, *braces("for (sg_int row = 0; row < b.rows; row++)", entry)]
+            clear = vector_loop(f"(b.lines - b.line_step) * {width}", [f"((double *)b.tile)[i] = {STARTS[function]};"])
+            entry = [
+                f"double *const totals = (double *)b.tile + (lists[row] - b.line_step) * {width};",
+                *one_entry(width),
+            ]
+            return [*clear, *braces("for (sg_int row = b.row; row < b.row + b.rows; row++)", entry)]
 
         def rows(width: object) -> list[str]:
-            entries = "for (sg_int place = lists[b.row + r]; place < lists[b.row + r + 1]; place++)"
-            row = [
-                f"{value_type(dtype)} totals[{width if widths else self.capacity}];",
+            """A long list is folded in runs, which join totals in float64."""
+            room, result = width if widths else self.capacity, f"(({real} *)b.tile)[r * b.pitch + i]"
+            joined = apply(function, FLOAT64, ["earlier[i]", "totals[i]"])
+            join = f"earlier[i] = place > first + {RUN_STEPS} ? {joined} : totals[i];"
+            entries = f"for (const sg_int stop = SG_MIN(end, place + {RUN_STEPS}); place < stop; place++)"
+            one_run = [
+                f"{real} totals[{room}];",
                 *vector_loop(width, [f"totals[i] = {STARTS[function]};"]),
                 *braces(entries, ["const sg_int row SG_UNUSED = lists[place];", *one_entry(width)]),
-                *vector_loop(width, [f"(({real} *)b.tile)[r * b.pitch + i] = ({real})totals[i];"]),
+                *braces(f"if (end - first <= {RUN_STEPS})", vector_loop(width, [f"{result} = totals[i];"])),
+                *braces("else", vector_loop(width, [join, f"{result} = ({real})earlier[i];"])),
             ]
+            row = ["const sg_int first = lists[b.row + r], end = lists[b.row + r + 1];", "sg_int place = first;"]
+            row += [f"double earlier[{room}];", *braces("do", one_run), "while (place < end);"]
             return braces("for (sg_int r = 0; r < b.rows; r++)", row)
 
         lines = [*declare_arguments(body, "part"), *body.preamble(), "const sg_block b = *block;"]

@@ -1,16 +1,23 @@
-/* put.h: writing rows by index, and finding the indices that repeat. Both only move memory, on one thread. */
+/* put.h: writing rows by index, and finding the indices that repeat. Both only move memory. */
 #include "kernel.h"
 
 #define SG_PREFETCH_ROWS 8
 
+static void copy_table(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED) {
+    const sg_put *const p = k->params;
+    const sg_int rows = p->outer * p->rows, start = rows * task / p->tasks * p->row_bytes;
+    void *const *const args = k->parts.entry.args;
+    sg_memcpy((char *)args[3] + start, (char *)args[0] + start, rows * (task + 1) / p->tasks * p->row_bytes - start);
+}
+
 /* args: x, the indices, the values and the result, all dense. The result may be x itself. */
-SG_EXPORT void sg_run_put(const sg_kernel *k, const sg_runner *runner SG_UNUSED) {
+SG_EXPORT void sg_run_put(const sg_kernel *k, const sg_runner *runner) {
     const sg_put *const p = k->params;
     void *const *const args = k->parts.entry.args;
     const sg_i64 *const index = args[1];
     const char *values = args[2];
     char *y = args[3];
-    if (y != args[0]) sg_memcpy(y, args[0], p->outer * p->rows * p->row_bytes);
+    if (y != args[0]) runner->parallel(k, copy_table, p->tasks);
     for (sg_int outer = 0; outer < p->outer; outer++) {
         for (sg_int entry = 0; entry < p->entries; entry++) {
             if (entry + SG_PREFETCH_ROWS < p->entries)
