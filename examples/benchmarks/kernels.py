@@ -5,13 +5,12 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.backends.native import executable
+from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.native.unit import Unit
@@ -141,12 +140,16 @@ def dealt_seconds(runtime, work, threads):
     """Of a step that is planned for so many threads: on one core, on all, and while only one works."""
     seconds = np.ctypeslib.as_array((ctypes.c_double * 3 * MOST_KERNELS).in_dll(runtime, "seconds"))
     step, batch, turns = StaticGraph().function(work, threads=threads), work.batch(), []
-    with mock.patch.object(executable, "runner", return_value=runtime.timed_run):
-        for _ in range(6):
-            seconds[:] = 0
-            step(*batch)
-            turns.append(seconds.copy())
-    return np.min(turns[1:], axis=0).sum(axis=0)  # The first call runs the setup kernels too.
+    step(*batch)
+    loaded, by_name = step._latest, {x.name: array for x, array in zip(step.inputs, batch, strict=True)}
+    image, kernel_bytes = int(loaded._call[0]), KERNEL_WORDS * WORD_BYTES
+    for _ in range(5):
+        seconds[:] = 0
+        loaded.feed([by_name[x.name] for x in loaded.program.inputs])
+        loaded.run_kernels(0, 0)  # The kernels now read the arena's copy of the batch.
+        runtime.timed_run(image + loaded.program.setup * kernel_bytes, image + loaded.end * kernel_bytes)
+        turns.append(seconds.copy())
+    return np.min(turns, axis=0).sum(axis=0)
 
 
 def cores(*names, threads=16):

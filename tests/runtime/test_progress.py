@@ -41,13 +41,13 @@ def first_call():
 
 
 def test_a_terminal_sees_the_count_and_is_left_clean(monkeypatch):
-    terminal, build, threads = Terminal(), Toolchain.build, set(threading.enumerate())
+    terminal, build, threads = Terminal(), Toolchain.compile, set(threading.enumerate())
 
     def slow_build(*args, **options):
         assert terminal.shows_compiling.wait(60)
         return build(*args, **options)
 
-    monkeypatch.setattr(Toolchain, "build", slow_build)
+    monkeypatch.setattr(Toolchain, "compile", slow_build)
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setattr(sys, "stderr", terminal)
     first_call()

@@ -204,7 +204,7 @@ class CodeLoader:
             return found
         for toolchain in self._toolchains:
             if self._begun is not None and self._begun.is_alive():  # It has the tile loops, which drivers share.
-                others = [unit for unit in units if not tile_sources(unit.header, unit.operand, self.cpu)]
+                others = [unit for unit in units if not tile_sources(unit, self.cpu)]
                 _compile(others, toolchain)
                 if len(others) < len(units):
                     self._begun.join()

@@ -115,7 +115,7 @@ def _compile(units: Sequence[Unit], toolchain: Toolchain, cache: DiskCache) -> d
     global _compiles
     bundles, cpu = _bundles(units), toolchain.cpu
     own = [compose(bundle, cpu, kinds=()) for bundle in bundles]
-    shared = [tile_sources(bundle[0].header, bundle[0].operand, cpu) for bundle in bundles]
+    shared = [tile_sources(bundle[0], cpu) for bundle in bundles]
     contracts = dict.fromkeys(itertools.chain(*shared), True)  # For each text.
     contracts |= {text: bundle[0].operand is not None for text, bundle in zip(own, bundles, strict=True)}
     try:

@@ -160,12 +160,14 @@ def compose(units: Iterable[Unit], cpu: Cpu, pragmas: bool = False, kinds: tuple
     )
 
 
-@functools.cache
-def tile_sources(header: str, operand: str | None, cpu: Cpu) -> list[str]:
+def tile_sources(unit: Unit, cpu: Cpu) -> list[str]:
     """The files with the tile loops that a driver calls. They are half of its code, and all drivers share them."""
-    row = find_microkernel(cpu.features, operand or "")
+    header, operand = unit.header, unit.operand
+    row = None if unit.text else find_microkernel(cpu.features, operand or "")
+    if row is None:
+        return []
     headers = with_includes([header], row)
-    if row is None or headers.pop("tile.h", None) is None:
+    if headers.pop("tile.h", None) is None:
         return []
     is_lanewise = any(
         "lanewise" in text for name, text in headers.items() if name not in with_includes(["tile.h"], row)

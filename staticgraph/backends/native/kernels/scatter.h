@@ -8,7 +8,9 @@
  *    before, as when each sample indexes its own row of a matrix, threads share the batches. */
 #include "kernel.h"
 
-typedef struct { sg_int lowest, highest; } row_span;
+typedef struct {
+    sg_int lowest, highest;
+} row_span;
 
 SG_INLINE sg_int *indices_of(const sg_kernel *k, const sg_scatter *p) { return (sg_int *)(k->workspace + p->index_at); }
 SG_INLINE row_span *spans_of(const sg_kernel *k, const sg_scatter *p) { return (row_span *)(k->workspace + p->spans_at); }
