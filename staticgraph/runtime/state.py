@@ -62,7 +62,7 @@ class Variable(Stored):
         where = f"assigning to {self!r}"
         if isinstance(value, np.ndarray) and is_float(value.dtype) != is_float(self.dtype):
             raise DTypeError(f"{where}: got dtype {value.dtype}, expected {self.dtype}")
-        array = as_array(value, where, self.dtype)
+        array = as_array(value, where, self.dtype, copy=False)
         if array.shape != self.shape:
             raise ShapeError(f"{where}: got shape {array.shape}, expected {self.shape}")
         return array

@@ -30,6 +30,7 @@ from staticgraph.importers.torch.capture.stand_ins import begin, finish
 from staticgraph.importers.torch.places import DEPENDS_ON_DATA, Names, innermost, refusal
 from staticgraph.importers.torch.sizes import conditions_of
 from staticgraph.importers.torch.tape import Tape
+from staticgraph.passes.pipeline import collector_paused
 
 SETTINGS = {
     "trace_autograd_ops": True,
@@ -122,6 +123,7 @@ class Trace:
             self.carried = [] if replays else carried_values(output, names)
 
         with (
+            collector_paused(),  # It would take a tenth of the time, and find little.
             standing_in(at_the_end=inspect),
             torch._dynamo.config.patch(**SETTINGS, replay_side_effects=replays),
             torch.fx.experimental._config.patch(backed_size_oblivious=allows_ones),
