@@ -14,6 +14,7 @@ from staticgraph.ir.graph import StepGraph
 from staticgraph.ir.program import Program
 from staticgraph.ir.target import Target
 from staticgraph.ops.loop import Loop
+from staticgraph.ops.precision import round_operands
 from staticgraph.passes.loops.blocks import run_chains_in_blocks, run_in_blocks
 from staticgraph.passes.loops.bodies import BodyPlanner, plan_bodies
 from staticgraph.passes.loops.motion import move_products
@@ -92,6 +93,13 @@ class Pipeline:
         if self._options.optimize and self._has_loops:
             yield (as_written := specialize(self.as_written, sizes))
             yield segment_scans(as_written)
+
+    def for_the_oracle(self, sizes: Mapping[str, int]) -> StepGraph:
+        """Primitives as they were written, which round what a lower precision lets any backend round."""
+        graph, precision = expand(specialize(self.as_written, sizes)), self._options.target.lowest_precision
+        if precision == "int8":
+            graph = dequantize_in_bodies(spare_loss_gradients(quantize_weights(graph)))
+        return graph if precision == "float32" else round_operands(graph, precision)
 
     @collector_paused()
     def program(self, sizes: Mapping[str, int], limit: Limit | None = None) -> Program:

@@ -120,7 +120,7 @@ def apply(function: str, dtype: DType, operands: Sequence[str]) -> str:
 def horner(coefficients: Sequence[float], dtype: DType, x: str) -> str:
     *rest, text = (f"({value_type(dtype)}){coefficient!r}" for coefficient in coefficients)
     for coefficient in reversed(rest):
-        text = f"({text}) * {x} + {coefficient}"
+        text = f"sg_fma({text}, {x}, {coefficient})" if dtype == FLOAT32 else f"({text}) * {x} + {coefficient}"
     return text
 
 

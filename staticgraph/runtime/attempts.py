@@ -28,7 +28,7 @@ class RangePlan(Attempt):
     program: Program
     used_inputs: list[int] | None  # The places of those that the program takes, unless that is all of them in order.
     is_exact: bool  # It has no extents.
-    is_sole: bool  # No other plan serves sizes that pass its guards.
+    may_have_gate: bool  # No other plan serves sizes that pass its guards, and its backend has not declined.
     outside: dict[str, int]  # Formulas, if the target takes extents. Otherwise it is empty.
     nbytes: int  # About what it takes to keep.
     code: Loader | None = None  # For all its sizes.

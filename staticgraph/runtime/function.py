@@ -21,9 +21,6 @@ from staticgraph.files.writing import PathLike
 from staticgraph.ir.extents import OutsideRange, Values
 from staticgraph.ir.origin import warn_user
 from staticgraph.ir.tensor import Kind, Op, Tensor
-from staticgraph.ops.precision import round_operands
-from staticgraph.passes.rewrites.int8_weights import dequantize_in_bodies, quantize_weights, spare_loss_gradients
-from staticgraph.passes.rewrites.specialize import expand, specialize
 from staticgraph.reports.plan import Plan
 from staticgraph.reports.profile import Profile
 from staticgraph.runtime.admission import Claim, queue
@@ -275,12 +272,7 @@ class Function:
     def _loader(self, entry: Entry, as_planned: bool) -> Callable[[], Executable]:
         """Compile a plan. ``as_planned`` asks for its plain kernels, whatever the options of the function."""
         if self._interprets(entry.backend) and not as_planned:
-            graph = expand(specialize(self._plans.planner.pipeline.as_written, entry.sizes))
-            precision = self.options.precision
-            graph = (
-                dequantize_in_bodies(spare_loss_gradients(quantize_weights(graph))) if precision == "int8" else graph
-            )
-            graph = graph if precision == "float32" else round_operands(graph, precision)
+            graph = self._plans.planner.pipeline.for_the_oracle(entry.sizes)
             return lambda: Interpreter(graph, [str(x.name) for x in self.step.inputs])
         if self.options.check_numerics and not as_planned:
             load = compile_stepper(entry.backend.compiler, entry.bound, entry.is_literal)

@@ -16,10 +16,11 @@ from staticgraph.backends.stepper import has_stepped_loops
 from staticgraph.errors import BoundsError, DTypeError, MemoryLimitError, ShapeError
 from staticgraph.ir.extents import Bounds, NeedsExactSizes, SamplesChanged, SizeRange, Values, known, largest
 from staticgraph.ir.program import Program
-from staticgraph.ir.sizes import Binding, product
+from staticgraph.ir.sizes import Binding, plain_name, product
 from staticgraph.ir.target import Target
 from staticgraph.ops.binding import Binder
 from staticgraph.ops.leaves import Constant
+from staticgraph.ops.loop import Loop
 from staticgraph.ops.planned_loop import all_kernels, loop_of
 from staticgraph.passes.pipeline import Limit, Options, Pipeline
 from staticgraph.runtime.attempts import Attempt, RangePlan
@@ -74,6 +75,12 @@ class Planner:
         stepped = options.check_numerics and self.CAN_STEP
         return Pipeline(self.step.graph, Options(self.target, optimize, options.optimize, stepped))
 
+    @functools.cached_property
+    def _count_steps(self) -> list[bool]:
+        """For each named size, whether it is the length of a loop."""
+        lengths = {plain_name(node.op.length) for node in self.step.graph.nodes if isinstance(node.op, Loop)}
+        return [name in lengths for name in self.step.size_names]
+
     def outside(self, sizes: Mapping[str, int], program: Program) -> dict[str, int]:
         return memory_outside(self.step, self.target, sizes, program)
 
@@ -82,11 +89,14 @@ class Planner:
         if not self.options.optimize or self.options.check_numerics:
             return []
         parts = (1,) if self.options.memory_limit is None else (1, PARTS)
-        return [tuple(range_of(size, count) for size in sizes) for count in parts]
+        return [
+            tuple(range_of(size, count, own) for size, own in zip(sizes, self._count_steps, strict=True))
+            for count in parts
+        ]
 
     def pieces(self, wanted: Bounds) -> Iterator[Bounds]:
         """``wanted``, cut wherever its widest ranges end."""
-        return ranges_over(wanted)
+        return ranges_over(wanted, self._count_steps)
 
     def attempts(self, sizes: Sizes, keep: bool = False, whole: bool = False) -> Iterator[tuple[Attempt, Values]]:
         """Those that hold for these sizes. The last is their plan: with ``whole``, not just its outline."""
@@ -171,7 +181,7 @@ class Planner:
             program=program,
             used_inputs=None if used == list(range(len(places))) else used,
             is_exact=is_exact,
-            is_sole=not size_range.has_own_sample and size_range.bounds in self.ranges(anchor)[:1],
+            may_have_gate=not size_range.has_own_sample and size_range.bounds in self.ranges(anchor)[:1],
             outside=outside,
             nbytes=_kept_bytes(program, outside),
         )

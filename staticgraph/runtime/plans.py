@@ -77,7 +77,7 @@ class Entry:
     @property
     def is_general(self) -> bool:
         """Whether its code is that of all the sizes that pass the guards."""
-        return self.plan.code is not None and self.plan.is_sole and not self.is_literal
+        return self.plan.code is not None and self.plan.may_have_gate and not self.is_literal
 
     def formulas_with_room(self) -> Formulas:
         """They refuse the sizes that would need more memory than the executor has now."""
@@ -169,7 +169,10 @@ class Plans:
             return
         ranged = copy.copy(entry)
         ranged.executable = entry.load()
-        if ranged.executable.open_gate(Signature(types, used, entry.formulas_with_room(), may_run_briefly)):
+        plan.may_have_gate = ranged.executable.open_gate(
+            Signature(types, used, entry.formulas_with_room(), may_run_briefly)
+        )
+        if plan.may_have_gate:
             is_full = len(self.by_range) * plan.nbytes > planner.KEPT_BYTES
             kept = self.planner.kept() if is_full else self.by_range
             self.by_range = {other: own for other, own in self.by_range.items() if other in kept} | {plan: ranged}

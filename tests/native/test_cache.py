@@ -5,11 +5,12 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.backends.native.toolchain import find_toolchain
+from staticgraph.backends.native.toolchain import Toolchain, find_toolchain
 
 SCRIPT = """
 import numpy as np, staticgraph as sg, staticgraph.functions as F
@@ -136,3 +137,15 @@ def test_source_is_one_text_that_compiles(tmp_path):
     command = [*find_toolchain().command, "-Wall", "-Werror", "-c", "step.c", "-o", "step.o"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[:2000]
+
+
+def test_drivers_share_their_tile_loops(tmp_path, monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_CACHE", str(tmp_path))
+    monkeypatch.setenv("STATICGRAPH_CFLAGS", "-O0 -DTILES", prepend=" ")
+    texts, compile_file = [], Toolchain.compile
+    monkeypatch.setattr(Toolchain, "compile", lambda *args: (texts.append(args[1].read_text()), compile_file(*args))[1])
+    x = sg.input("x", (1, 2, 8, 8))
+    assert (sg.compile([x], x @ x, backend="native")(np.ones(x.shape)) == 8).all()
+    attends = sg.compile([x], F.scaled_dot_product_attention(x, x, x), backend="native")
+    assert (attends(np.ones(x.shape)) == 1).all()
+    assert sum("    check_igemm(p, first, end, 4);" in text for text in texts) == 1

@@ -1,4 +1,4 @@
-"""Scatters, padding and pooling at the sizes where the native backend takes another way, against NumPy."""
+"""Scatters, padding, pooling and transposing loads at the sizes where the native backend takes another way."""
 
 import numpy as np
 import pytest
@@ -62,3 +62,15 @@ def test_overlapping_maxima_keep_nan(kernel, stride):
     padded = np.pad(array, [(0, 0), (0, 0), *zip(pad, pad)], constant_values=-np.inf)
     maxima = sliding_window_view(padded, kernel, axes).max(tuple(range(-len(kernel), 0)))
     assert_array_equal(function(array), maxima[(..., *[slice(None, None, stride)] * len(kernel))])
+
+
+@pytest.mark.parametrize(("channels", "groups", "kernel", "stride"), [(19, 1, 1, 1), (24, 24, 3, 1), (16, 1, 3, 2)])
+def test_large_images_with_their_channels_first(channels, groups, kernel, stride):
+    rng = np.random.default_rng(channels)
+    w, b = (rng.normal(size=shape).astype("f4") for shape in ((channels, channels // groups, kernel, kernel), channels))
+    x = sg.input("x", ("n", channels, "height", "width"))
+    y = F.relu(F.convolution_2d(x * 2, w, b, stride, kernel // 2, groups=groups))
+    function, oracle = sg.compile([x], y, backend="native"), sg.compile([x], y, backend="numpy", optimize=False)
+    for shape in (2, channels, 77, 91), (2, channels, 70, 67):
+        array = rng.normal(size=shape).astype("f4")
+        assert_allclose(function(array), oracle(array), atol=2e-4)

@@ -107,3 +107,15 @@ def test_ranges_that_need_too_many_plans_are_refused_at_once(monkeypatch):
     with pytest.raises(sg.ArgumentError, match="more than 2000 plans"):
         encoder().prepare(batch=(1, 2**50), time=(1, 2**50))
     assert not work
+
+
+def test_the_lengths_of_a_loop_share_wide_ranges(monkeypatch):
+    x = sg.input("x", ("time", 4))
+    total, _ = sg.scan(lambda carry, row: (F.tanh(carry) + row, None), F.zeros((4,)), x)
+    function, work = sg.compile([x], total, backend="native"), count_work(monkeypatch)
+    for time in 3, 32, 33, 100, 512:
+        array, expected = np.random.default_rng(time).normal(size=(time, 4)).astype("f4"), 0
+        for row in array:
+            expected = np.tanh(expected) + row
+        np.testing.assert_allclose(function(array), expected, atol=1e-5)
+    assert work["plans"] == 2

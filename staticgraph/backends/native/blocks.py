@@ -9,7 +9,7 @@ vectorizes.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,6 +101,36 @@ def _lies_by_columns(access: Access, tile: Tile) -> bool:
     )
 
 
+class _Squares:
+    """Where every array that differs among rows has its rows adjacent, vectors run down eight of them at a time."""
+
+    def __init__(self, shape: Ints, tile: Tile, strides: Sequence[Ints], arrays: Iterable[Access], kind: str) -> None:
+        self._loops = merge_axes(shape, tile.row_axes, strides)[-1:]
+        is_plain = kind == "float" and tile.interleave == 1 and max(tile.widths, default=0) > STRIP
+        self._suits = is_plain and any(_lies_by_columns(access, tile) for access in arrays)
+        self._suits &= all(loop.stride(own) in (0, 1) for loop in self._loops for own in strides)
+
+    def placer(self, place: Callable[[Ints], str]) -> Callable[[Ints], str]:
+        return lambda own: place(own) + (" + down" if self._suits and self._loops[0].stride(own) else "")
+
+    def code(self, body: Body, lines: Sequence[str], into_tile: bool) -> Callable[[object], list[str]]:
+        """For a width, what comes before the code of a single row. ``lines`` are those of that row's loop."""
+        if not self._suits:
+            return lambda width: []
+        height = body.number(self._loops[0].extent)
+        down = braces(
+            "for (sg_int down = 0; down < 8; down++)", [x.replace("tile[i]", "cells[i * 8 + down]") for x in lines]
+        )
+        square = braces("UNROLLED for (sg_int i = 0; i < 8; i++)", ["SG_VECTORIZE", *down])
+        if into_tile:
+            square = [*square, "sg_transpose_eight(tile, b.pitch, cells, 8);"]
+        else:
+            square = ["sg_transpose_eight(cells, 8, tile, b.pitch);", *square]
+        head = f"if (b.row_step == 1 && r + 8 <= b.rows && row % {height} + 8 <= {height})"
+        whole = braces(head, ["float cells[64];", *square, "r += 7;", "continue;"])
+        return lambda width: whole if width == STRIP else []
+
+
 def _in_strips(width: int, nest: Callable[[int], list[str]]) -> list[str]:
     def strips(first: int, end: int, step: int) -> list[str]:
         head = f"for (sg_int first = {first}; first < {end}; first += {step})"
@@ -133,7 +163,11 @@ def _function(stem: str, body: Body, kind: str, tile: Tile, nest: Callable[[obje
 
     cases = for_each_width(tile.widths, code)
     lines = [*declare_arguments(body, "part"), *body.preamble()]
-    lines += ["const sg_block b = *block;", "const sg_int column SG_UNUSED = b.column, first SG_UNUSED = 0;", *cases]
+    lines += [
+        "const sg_block b = *block;",
+        "const sg_int column SG_UNUSED = b.column, first SG_UNUSED = 0, down SG_UNUSED = 0;",
+        *cases,
+    ]
     function = braces("SG_EXPORT void @(const sg_part *part, const sg_block *block)", lines)
     return as_part(stem, function, body, _streams(args, tile))
 
@@ -183,7 +217,8 @@ def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: b
     reads = kernel.reads
     strides = operand_strides(nodes, reads, {}) if nodes else [reads[operand].strides]
     number = Numbers(literal)
-    body = Body(reads, placer(operand.dims, tile.walks, strides, number), number)
+    squares = _Squares(operand.dims, tile, strides, map(reads.__getitem__, stored), kind)
+    body = Body(reads, squares.placer(placer(operand.dims, tile.walks, strides, number)), number)
 
     def is_row_of_halves(x: Tensor) -> bool:
         loops = merge_axes(operand.dims, tile.column_axes, [reads[x].strides])
@@ -197,10 +232,13 @@ def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: b
     for node in nodes:
         body.compute(node)
     value = body.value(operand)
+    in_squares = squares.code(body, [*body.lines, f"tile[i] = {value};"], into_tile=True)
 
     def nest(width: object, start: list[str]) -> list[str]:
         if halves is not None:
             start = [*start, *braces("", ["const sg_int i = 0;", f"sg_from_halves(tile, &{first_half}, {width});"])]
+        else:
+            start = [*start, *in_squares(width)]
         if tile.interleave == 1:
             return _every_row([*start, *vector_loop(width, [*body.lines, f"tile[i] = {value};"])])
         fill = vector_loop(width, [*body.lines, f"cells[i] = {value};"])
@@ -219,10 +257,13 @@ class Epilogue:
         self.columns = math.prod(kernel.shape[axis] for axis in tile.column_axes)
         self.reads = {x: read for x, read in kernel.reads.items() if x is not self.anchor}
         self.strides = operand_strides(kernel.body, self.reads, kernel.writes)
+        written = () if self.reductions else kernel.writes.values()
+        self._squares = _Squares(kernel.shape, tile, self.strides, written, value_type(self.anchor.dtype))
 
     def _body(self) -> Body:
         number = Numbers(self.literal)
-        return Body(self.reads, placer(self.kernel.shape, self.tile.walks, self.strides, number), number)
+        place = placer(self.kernel.shape, self.tile.walks, self.strides, number)
+        return Body(self.reads, self._squares.placer(place), number)
 
     def _total(self, k: int, memory: str, start: str, columns: str) -> str:
         return f"(({self.reductions[k].total_type} *){memory})[{start} + {k} * {columns} + i]"
@@ -262,10 +303,17 @@ class Epilogue:
                 body.define(node, f"sg_from_bfloat(sg_keep_bfloat({body.value(node)}))")
         body.fold_and_store(self.kernel, run="run{}[i]")
         columns, streamed = body.number(self.columns), self._streamed_writes(body) if self.literal else []
+        in_squares = self._squares.code(body, body.statements(), into_tile=False)
 
         def nest(width: object, start: list[str]) -> list[str]:
             shuffle = [f"{kind} cells[{width}];", *_shuffle(tile, width, False)] if tile.interleave > 1 else []
-            row = [*_prefetch_writes(streamed, width), *start, *shuffle, *vector_loop(width, body.statements())]
+            row = [
+                *_prefetch_writes(streamed, width),
+                *start,
+                *in_squares(width),
+                *shuffle,
+                *vector_loop(width, body.statements()),
+            ]
             return self._in_runs(row, width, columns) if self.reductions else _every_row(row)
 
         return _function("store", body, kind, tile, nest)

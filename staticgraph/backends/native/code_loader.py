@@ -188,7 +188,7 @@ class CodeLoader:
         """Compile them in the background, for a ``load`` that is likely to come. That reports any failure."""
 
         def work() -> None:
-            with contextlib.suppress(BackendError), progress.hidden():
+            with contextlib.suppress(BackendError, RuntimeError), progress.hidden():  # The second, if Python is ending.
                 library.load(units, self._toolchains[0])
 
         if not self.has_saved_code and self.can_compile and not self.has(units):
@@ -204,10 +204,8 @@ class CodeLoader:
             return found
         for toolchain in self._toolchains:
             if self._begun is not None and self._begun.is_alive():  # It has the tile loops, which drivers share.
-                others = [unit for unit in units if not tile_sources(unit, self.cpu)]
-                _compile(others, toolchain)
-                if len(others) < len(units):
-                    self._begun.join()
+                _compile([unit for unit in units if not tile_sources(unit, self.cpu)], toolchain)
+                self._begun.join()
             get = _compile if toolchain.command else library.find
             found |= self._hold(get([unit for unit in units if unit not in found], toolchain), toolchain)
         if len(found) < len(units):

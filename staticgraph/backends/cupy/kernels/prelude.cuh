@@ -87,6 +87,7 @@ template <int LANES, int PITCH, class T, class Fold> SG_INLINE T sg_fold_lanes(T
 }
 
 /* CUDA's own functions serve for all. */
+#define sg_fma fmaf
 #define SG_LIBM(name) name
 #define SG_VECTORIZED(name) name##f
 #define SG_VECTORIZED_F64(name) name

@@ -100,6 +100,29 @@ SG_INLINE sg_i32 sg_scramble(sg_i32 a, sg_i32 b) {
     return (sg_i32)(bits ^ bits >> 16);
 }
 
+SG_INLINE void sg_transpose_eight(float *to, sg_int to_pitch, const float *from, sg_int from_pitch) {
+#if defined(__AVX__) && !defined(SG_PORTABLE) && (defined(__clang__) || __GNUC__ >= 12)
+    typedef float eight __attribute__((vector_size(32), aligned(4), may_alias));
+    eight rows[8], pairs[8], fours[8];
+    UNROLLED for (int i = 0; i < 8; i++) rows[i] = *(const eight *)(from + i * from_pitch);
+    UNROLLED for (int i = 0; i < 8; i += 2) {
+        pairs[i] = __builtin_shufflevector(rows[i], rows[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+        pairs[i + 1] = __builtin_shufflevector(rows[i], rows[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    UNROLLED for (int i = 0; i < 4; i++) {
+        const eight low = pairs[i / 2 * 4 + i % 2], high = pairs[i / 2 * 4 + i % 2 + 2];
+        fours[2 * i] = __builtin_shufflevector(low, high, 0, 1, 8, 9, 4, 5, 12, 13);
+        fours[2 * i + 1] = __builtin_shufflevector(low, high, 2, 3, 10, 11, 6, 7, 14, 15);
+    }
+    UNROLLED for (int i = 0; i < 4; i++) {
+        *(eight *)(to + i * to_pitch) = __builtin_shufflevector(fours[i], fours[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        *(eight *)(to + (i + 4) * to_pitch) = __builtin_shufflevector(fours[i], fours[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+#else
+    for (int i = 0; i < 64; i++) to[i / 8 * to_pitch + i % 8] = from[i % 8 * from_pitch + i / 8];
+#endif
+}
+
 SG_INLINE sg_i64 sg_check_index(sg_i64 index, sg_i64 low, sg_i64 high, sg_i64 *fault, sg_i64 number) {
     if (SG_LIKELY(index >= low && index < high)) return index;
     if (SG_SET_IF_ZERO(fault, number)) fault[1] = index;
