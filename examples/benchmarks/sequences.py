@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import statistics
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import nn, optim
 
-from .harness import alternate, empty_caches, take_turns, timed
+from .harness import Child, alternate, empty_caches, take_turns, timed
 
 WIDTH, HEADS, LAYERS, WORDS = 192, 6, 4, 96
 FEATURES, UNITS, CLASSES = 64, 128, 16
@@ -141,11 +140,23 @@ def lstm_steps():
     return sg.compile([x, t], loss, updates=updates, backend="native"), torch_step
 
 
-def lengths(*, batches=100, epochs=4):
-    """Trains an LSTM from an empty cache, on batches that each have their own size and length."""
+def _varied_batches(count):
     rng = np.random.default_rng(0)
-    sizes = [(int(rng.integers(2, 33)), int(rng.integers(5, 126))) for _ in range(batches)]
-    data = [(rng.normal(size=(*size, FEATURES)).astype("f4"), rng.integers(CLASSES, size=size)) for size in sizes]
+    sizes = [(int(rng.integers(2, 33)), int(rng.integers(5, 126))) for _ in range(count)]
+    return [(rng.normal(size=(*size, FEATURES)).astype("f4"), rng.integers(CLASSES, size=size)) for size in sizes]
+
+
+def _first_epochs(batches):
+    data = _varied_batches(batches)
+    yield [timed(list, itertools.starmap(step, data)) for step in lstm_steps()]
+
+
+def lengths(*, batches=100, epochs=4):
+    """Trains an LSTM from an empty cache, on batches that each have their own size and length.
+
+    The last row is the first epoch of a new process, which finds the cache warm.
+    """
+    data = _varied_batches(batches)
 
     def epoch(step, losses):
         return timed(losses.extend, itertools.starmap(step, data))
@@ -153,15 +164,14 @@ def lengths(*, batches=100, epochs=4):
     with empty_caches():
         losses = [], []
         times = take_turns([partial(epoch, *own) for own in zip(lstm_steps(), losses, strict=True)], epochs)
-        fresh = lstm_steps()[0]
-        planning = [timed(partial(fresh.plan, batch=size, time=length)) for size, length in dict.fromkeys(sizes)]
+        with Child(_first_epochs, batches) as child:
+            warm = next(child)
     for first in range(0, epochs * batches, batches):
         np.testing.assert_allclose(*(own[first : first + 3] for own in losses), rtol=1e-2)
-    for number, (ours, theirs) in enumerate(zip(*times, strict=True), 1):
+    for number, (ours, theirs) in [*enumerate(zip(*times, strict=True), 1), ("1, warm", warm)]:
         yield {
             "epoch": number,
             "s": f"{ours:.2f}",
             "PyTorch's": f"{theirs:.2f}",
             "times as fast": f"{theirs / ours:.2f}",
         }
-    yield f"planning a new size: {statistics.median(planning) * 1e3:.0f} ms, as the median"

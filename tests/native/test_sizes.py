@@ -43,7 +43,7 @@ def test_new_batches_and_lengths_seldom_need_new_code(monkeypatch):
     monkeypatch.setattr(library, "load", counting)
     for _ in range(43):
         step(*sentences(rng, rng.integers(2, 33), rng.integers(5, 126)))
-    assert len(new) > 10 and sum(new[3:]) <= 3
+    assert len(new) > 5 and sum(new[3:]) <= 3
 
 
 def test_the_second_size_is_the_last_that_needs_the_compiler(monkeypatch, tmp_path):

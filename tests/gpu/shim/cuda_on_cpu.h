@@ -22,6 +22,7 @@ MATH(expm1)
     double name(double, double); \
     float name##f(float, float);
 MATH2(pow) MATH2(fmod) MATH2(copysign)
+float fmaf(float, float, float);
 }
 
 static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
