@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import itertools
 import math
 import mmap
@@ -38,13 +37,6 @@ def _on_huge_pages(nbytes: int) -> Array:
     return raw[start:]
 
 
-def address_of(array: Array) -> int:
-    try:  # In a third of the time of the plain way.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
-    except (TypeError, ValueError, BufferError):  # It is read-only, empty, not dense, or of a dtype that C lacks.
-        return int(array.ctypes.data)
-
-
 def aligned_empty(shape: tuple[int, ...], dtype: DType, what: str) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     huge = nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
@@ -52,7 +44,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType, what: str) -> Array:
         raw = _on_huge_pages(nbytes) if huge else np.empty(nbytes + ALIGNMENT, np.uint8)
     except (MemoryError, OSError, OverflowError):
         raise refused_memory(what, nbytes) from None
-    return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
 
 
 def copy_all(targets: Iterable[Array], sources: Iterable[Array]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from staticgraph.errors import ShapeError
 from staticgraph.forms.indexing import from_either_end
-from staticgraph.functions.checks import Operand, floats, integers, one_axis, whole
+from staticgraph.functions.checks import Operand, integers, one_axis, whole
 from staticgraph.functions.indexing import get_item
 from staticgraph.ir.dtypes import INT64, as_dtype
 from staticgraph.ir.sizes import Dim, as_dim, larger, smaller
@@ -17,7 +17,7 @@ from staticgraph.ops.elementwise import apply, same_dtype, where
 from staticgraph.ops.indexing import CheckIndex, take, take_each
 from staticgraph.ops.leaves import as_tensor, positions
 from staticgraph.ops.ordering import Argsort
-from staticgraph.ops.shaping import reshape, resized, transpose
+from staticgraph.ops.shaping import placed_back, reshape, resized, transpose
 from staticgraph.ops.slicing import Slice
 
 __all__ = ["diagonal", "one_hot", "permutate", "scatter_add", "select_item", "take_along_axis", "tril", "triu"]
@@ -81,10 +81,7 @@ def scatter_add(a: Operand, slices: Any, b: Operand) -> Tensor:
     """
     a, b = same_dtype("scatter_add", (a, b))
     part = get_item(whole_of_a := Identity()(a), slices)
-    spread = broadcast(b, part.shape, "scatter_add: b")
-    while part is not whole_of_a:  # Adding is the transpose of picking, which is what each step's gradient is.
-        spread, part = floats("scatter_add", part.op.gradient(spread, part, *part.inputs)[0]), part.inputs[0]
-    return a + spread
+    return a + placed_back(broadcast(b, part.shape, "scatter_add: b"), part, whole_of_a)
 
 
 def one_hot(x: Operand, n: Dim, dtype: Any = "float32") -> Tensor:

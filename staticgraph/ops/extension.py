@@ -11,7 +11,7 @@ from staticgraph.ir.dtypes import Array
 from staticgraph.ir.sizes import Dim, Shape, below
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import broadcast
-from staticgraph.ops.shaping import ints, resized
+from staticgraph.ops.shaping import ints, placed_back, resized
 from staticgraph.ops.slicing import Concat, Slice, narrow, split
 
 
@@ -72,7 +72,5 @@ class Extend(Op):
             first, middle, last = split(gy, axis, (self.before[axis], x.shape[axis], self.after[axis]))
             gy = middle
             for part, view in zip((first, last), self._ends(middle, axis), strict=True):
-                while view is not middle:
-                    part, view = view.op.gradient(part, view, *view.inputs)[0], view.inputs[0]  # type: ignore[assignment]
-                gy = gy + part
+                gy = gy + placed_back(part, view, middle)
         return (gy,)

@@ -106,3 +106,12 @@ def move_axis(x: Tensor, source: int, target: int) -> Tensor:
 def along(x: Tensor, axis: int, ndim: int) -> Tensor:
     """A vector that lies along one of ``ndim`` axes."""
     return reshape(x, resized((1,) * ndim, axis, x.size))
+
+
+def placed_back(values: Tensor, part: Tensor, whole: Tensor) -> Tensor:
+    """The transpose of picking ``part`` from ``whole``, which is what each step's gradient is."""
+    while part is not whole:
+        earlier = part.op.gradient(values, part, *part.inputs)[0]
+        assert earlier is not None
+        values, part = earlier, part.inputs[0]
+    return values

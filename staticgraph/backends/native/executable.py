@@ -19,7 +19,7 @@ from staticgraph.backends.native.image import WORD_BYTES, Image, Symbol, step_wr
 from staticgraph.backends.native.sizes import FORMULA, formula_rows, grid_table, patched_slots
 from staticgraph.backends.native.unit import RUNTIME, Unit
 from staticgraph.backends.protocol import Room, Signature
-from staticgraph.backends.storage import address_of, aligned_empty
+from staticgraph.backends.storage import aligned_empty
 from staticgraph.ir.dtypes import UINT8, Array
 from staticgraph.ir.extents import Extent, Values
 from staticgraph.ir.program import Buffer, Kernel, Program
@@ -118,9 +118,9 @@ class NativeExecutable(HostExecutable):
         super().__init__(code.program, executor, values)
         self._code, self._patches, self._scratch = code, patches, executor.scratch
         self._python = cpython.python_record(executor.openmp, code.threads)
-        self._fault = np.array([0, 0, address_of(self._python)], np.int64)
-        words[code.in_image] += address_of(words)
-        words[code.at_fault] += address_of(self._fault)
+        self._fault = np.array([0, 0, self._python.ctypes.data], np.int64)
+        words[code.in_image] += words.ctypes.data
+        words[code.at_fault] += self._fault.ctypes.data
         self._call = words[code.call_at :]
         self._run = code.connect(Method.RUN, self._call)
         self._tables: dict[str, Array] = {}  # Those of its gate.
