@@ -17,13 +17,14 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo import symbolic_convert, trace_rules, variables
+from torch._dynamo import output_graph, symbolic_convert, trace_rules, variables
 from torch._dynamo.variables.builtin import SetAttrBuiltinVariable
 
 from staticgraph.errors import ArgumentError
 from staticgraph.importers.torch import optimizer_kinds
 from staticgraph.importers.torch.capture import stand_ins
 from staticgraph.importers.torch.capture.corrections import CORRECTIONS, drawn_once
+from staticgraph.importers.torch.capture.memos import MEMOS
 from staticgraph.importers.torch.capture.primitives import (
     NONE,
     PRIMITIVES,
@@ -144,6 +145,15 @@ def _is_skipped(filename: str | None, *rest: Any, **options: Any) -> Any:
     return trace_rules.SkipResult(False, "plain Python") if filename in _ENTERED else None
 
 
+def _note_lines(tracer: Any, tx: Tracer, node: torch.fx.Node) -> None:
+    """Dynamo would also quote each line, and parse it to underline the call."""
+    lines = []
+    while tx is not None:
+        lines.append(f'File "{tx.f_code.co_filename}", line {tx.lineno}')
+        tx = tx.parent
+    node.meta["stack_trace"] = "\n".join(reversed(lines))
+
+
 _HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
     (symbolic_convert.InstructionTranslatorBase, "inline_user_function_return", _python_call),
     (variables.TorchInGraphFunctionVariable, "call_function", _library_call),
@@ -152,7 +162,9 @@ _HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
     (variables.TensorVariable, "call_method", _method_call),
     (SetAttrBuiltinVariable, "call_function", _set_attribute),
     (trace_rules, "check_file", _is_skipped),
+    (output_graph.SubgraphTracer, "_maybe_preserve_original_meta", _note_lines),
     *CORRECTIONS,
+    *MEMOS,
 ]
 
 
@@ -190,7 +202,7 @@ def keeping_layers_whole() -> contextlib.AbstractContextManager[None]:
         return _library_call(callee, *args) if is_ours else _for_any_size(callee, *args)
 
     ours: dict[Any, Callable[..., Any]] = {_python_call: python_call, _library_call: library_call}
-    return _hooked([(owner, name, ours[hook]) for owner, name, hook in _HOOKS if hook in ours])
+    return _hooked([*((owner, name, ours[hook]) for owner, name, hook in _HOOKS if hook in ours), *MEMOS])
 
 
 @contextlib.contextmanager

@@ -40,6 +40,8 @@ SETTINGS = {
     "capture_profiler_record_function": True,  # Or it logs that it ignores one in each optimizer.
     "enable_dynamo_decompositions": False,
     "record_runtime_overhead": False,
+    "side_effect_replay_policy": "silent",  # Or it formats a message for each, which nobody reads.
+    "use_lamba_guard_for_object_aliasing": False,  # In C++ they are quicker to build and to check.
     "reorderable_logging_functions": {print},
     # Whatever changes becomes an input, and no guard is left out to save time.
     "assume_static_by_default": True,

@@ -20,6 +20,7 @@ from staticgraph.importers.torch.capture.tracing import Trace, new_entry
 from staticgraph.importers.torch.running.building import Built
 from staticgraph.importers.torch.running.runner import Runner
 from staticgraph.ir.origin import warn_user
+from staticgraph.passes.pipeline import collector_paused
 from staticgraph.runtime.function import Function
 
 KEPT = 8  # Of the traces of one function.
@@ -66,8 +67,10 @@ class TorchStep:
         call = {"function": self._function, "args": args, "kwargs": kwargs}
         try:
             with self._lock:
-                is_latest = self._traced and self._traced[0].trace.guards.holds(call)
-                return (self._traced[0] if is_latest else self._find(call)).run(self._function, args, kwargs)
+                if self._traced and self._traced[0].trace.guards.holds(call):
+                    return self._traced[0].run(self._function, args, kwargs)
+                with collector_paused():  # Between tracing, converting and planning too.
+                    return self._find(call).run(self._function, args, kwargs)
         except KeyboardInterrupt:  # On Python 3.14 it can land after `with` has taken the lock, but before the block.
             with contextlib.suppress(RuntimeError):
                 self._lock.release()
