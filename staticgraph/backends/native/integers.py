@@ -31,7 +31,7 @@ from staticgraph.ir.dtypes import FLOAT32, INT8, INT32, UINT8, Array, extremes
 from staticgraph.ir.extents import varies
 from staticgraph.ir.graph import Graph, evaluate
 from staticgraph.ir.tensor import Kind, Spec, Tensor
-from staticgraph.ops.broadcast import Broadcast, broadcast, full
+from staticgraph.ops.broadcast import Broadcast, Sum, broadcast, full
 from staticgraph.ops.cast import Cast, Copy, Saturate
 from staticgraph.ops.cast import cast as converted
 from staticgraph.ops.convolution import ConvolutionPass, Deconvolution
@@ -46,11 +46,12 @@ from staticgraph.ops.slicing import pad
 
 LEAST_SCALED_CHANNELS = 16  # With fewer to a scale, floats are faster.
 LEAST_GROUP_CHANNELS = 8
+MOST_TERMS = 1 << 16  # Of a sum that fits 32 bits.
 
 
 @dataclass(frozen=True)
 class IntegerEinsum(Einsum, Planned):
-    """Of the activation, the packed weights and the activation's least value."""
+    """Of the activation, the packed weights, the activation's least value, and perhaps the weights' sums."""
 
     shape: Ints
 
@@ -99,7 +100,7 @@ def _matmul(node: Tensor, place: int, machine: Machine) -> _Layer:
     rows = math.prod(node.dims[op.out.index(label)] for label in row_labels)
     order = [op.b.index(label) for label in column_labels + depth_labels]
     return _Layer(
-        Problem((Sweep(1, 1), Sweep(rows, rows)), 1, depth, columns, machine),
+        Problem((Sweep(1, 1), Sweep(rows, rows)), 1, depth, columns, machine, is_matrix=True),
         lambda x: reshape(transpose(x, order), (1, columns, depth, 1)),
         lambda x: _relabelled(x, op.b, op.out),
         lambda x: _relabelled(x, op.b, op.a),
@@ -188,25 +189,30 @@ def _signed(w: Quantized) -> Quantized:
     return Quantized(values, w.scale, None if known is not None and (known == middle).all() else zero - middle)
 
 
-def _packed(filters: Tensor, problem: Problem, design: Design) -> Tensor:
-    """As convolution.h and gemm_integer.h read them."""
+def _packed(filters: Tensor, problem: Problem, design: Design) -> list[Tensor]:
+    """As convolution.h and gemm_integer.h read them, and for words of bytes their sums over each tap or run."""
     groups, outputs, channels, taps = filters.dims
     by_taps, order = transpose(filters, (3, 0, 1, 2)), taps_in_use(problem)
     if not np.array_equal(order, np.arange(taps)):
         by_taps = Take()(by_taps, constant(order))
     if design.lanewise:
-        return Copy()(transpose(by_taps, (2, 1, 0, 3)))
+        return [Copy()(transpose(by_taps, (2, 1, 0, 3)))]
     machine = problem.machine
     panel, word = machine.panel, 1 if machine.cpu.portable else machine.microkernel.depth_interleave
     panels, channels = ceil_div(outputs, panel), problem.packed_channels
     whole = pad(by_taps, (0,) * 4, (taps, groups, panels * panel, channels))
-    return Copy()(transpose(reshape(whole, (taps, groups, panels, panel, channels // word, word)), (1, 2, 0, 4, 3, 5)))
+    words = reshape(whole, (taps, groups, panels, panel, channels // word, word))
+    runs = reshape(whole, (taps, groups, panels, panel, problem.runs, channels // problem.runs))
+    parts = [words, Sum((5,))(converted(runs, INT32))] if word == 4 else [words]
+    return [Copy()(transpose(part, (1, 2, 0, 4, 3, 5))) for part in parts]
 
 
 def _gains(problem: Problem, in_floats: Machine) -> bool:
     """On a small processor the flash counts most. Elsewhere, narrow groups are faster as lanes of floats."""
     if problem.machine.cpu.portable:
         return not problem.run or problem.groups == 1
+    if not problem.run and problem.in_channels * problem.taps > MOST_TERMS:
+        return False
     is_narrow = problem.groups > 1 and min(problem.in_channels, problem.out_channels) < LEAST_GROUP_CHANNELS
     if is_narrow or problem.in_channels < (LEAST_SCALED_CHANNELS if problem.run else 2):
         return False
@@ -250,7 +256,8 @@ def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
 
     def product(weights: Tensor) -> Tensor:
         design = choose(problem.usual, True)
-        return layer.planned(problem, design)(x, _packed(layer.as_filters(weights), problem, design), least)
+        packed, *sums = _packed(layer.as_filters(weights), problem, design)
+        return layer.planned(problem, design)(x, packed, least, *sums)
 
     y = product(w.values)
     if zero is not None:

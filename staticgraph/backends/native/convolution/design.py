@@ -30,7 +30,8 @@ from staticgraph.ops.shaping import Ints
 GATHER_CYCLES = 0.6  # For each weight.
 INTERLEAVE_CYCLES = 0.4  # For each element of a box of lanewise groups with several channels.
 LISTING_CYCLES = 100  # For each lanewise product of integers.
-PAIR_CYCLES = 4  # To round a vector to bfloat16.
+PAIR_CYCLES = 4  # To round a vector to bfloat16,
+WHOLE_CYCLES, SCALE_CYCLES = 3, 4  # to whole numbers, and before that to find its scale.
 MEMORY_BYTES_PER_CYCLE = 4  # For each core.
 CACHE_BYTES_PER_CYCLE = 64
 SHARED_CACHE_BYTES = 8 << 20
@@ -135,6 +136,10 @@ def _direct_cycles(problem: Problem, box: Box, held: Sizes, columns: int) -> flo
     traffic = (held.image * ceil_div(columns, machine.panel) + 2 * held.results) * item
     total = box.phases * machine.product_cycles(box.tiles, columns, ceil_div(depth, box.phases))
     total += spill_cycles(weight_bytes, weight_bytes + held_bytes, machine) + weight_bytes / CACHE_BYTES_PER_CYCLE
+    if machine.is_integer:
+        total += (
+            box.pixels_in * machine.vectors(problem.in_channels) * (WHOLE_CYCLES + SCALE_CYCLES * bool(problem.run))
+        )
     return total + spill_cycles(traffic, held_bytes, machine) + pairing_cycles(held.image, machine)
 
 
@@ -222,14 +227,14 @@ def candidates(problem: Problem) -> Iterator[tuple[Design, Box]]:
         for parts in sorted({1, threads, 2 * threads} if few else {1}):
             yield block, ceil_div(blocks, ceil_div(blocks, parts))
 
-    for box in shrinking_boxes(problem.sweeps, ones):
+    for box in shrinking_boxes(problem, ones):
         is_depthwise = machine.is_integer and problem.in_channels == 1 and group_blocks(problem)  # Else it is padded.
         for block, parts in () if is_depthwise else dict.fromkeys([*column_splits(box, 64), *column_splits(box, 256)]):
             yield Design(box.positions, ones, block, parts), box
         for groups in group_blocks(problem):
             yield Design(box.positions, ones, outputs, lanewise=True, group_block=groups), box
     for tile in winograd_tiles(problem):
-        for box in shrinking_boxes(problem.sweeps, tile):
+        for box in shrinking_boxes(problem, tile):
             if box.tiles > 256:
                 continue
             for block, parts in dict.fromkeys([*column_splits(box, 32), *column_splits(box, 64)]):

@@ -52,7 +52,7 @@ from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution
 from staticgraph.ops.shaping import Ints
 
-STAGED_VALUES, MOST_SCALED_TAPS = 2048, 16  # The second is that of gemm_integer.h.
+STAGED_VALUES = 2048
 GUARD_WEIGHTS = 8192  # That the guard packs at once. A panel of one channel always fits.
 
 
@@ -256,7 +256,9 @@ class ConvolutionKernel:
         most_depth = machine.words(machine.most_depth(1 if lanewise else problem.out_channels))
         if problem.run:
             taps = [[tap + run * (depth + 1) for tap in phase for run in range(problem.runs)] for phase in taps]
-            most_depth = min(max(most_depth, depth), MOST_SCALED_TAPS * depth)
+            most_depth = max(most_depth, depth)
+        if machine.is_integer and not machine.cpu.portable:
+            most_depth = depth * sum(map(len, taps))
         last = sweeps[-1]
         # Taps along a row are one run of memory, which matters most where there are few channels.
         if len(phases) == 1 and last.reach == last.taps and pitch == depth * self.op.design.group_block:

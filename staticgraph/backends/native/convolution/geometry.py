@@ -110,6 +110,7 @@ class Problem:
     out_channels: int
     machine: Machine
     run: int = 0  # For a microkernel of integers, the channels that share a scale, unless the input needs none.
+    is_matrix: bool = False  # Its rows are the pixels of one line.
 
     @property
     def runs(self) -> int:
@@ -135,8 +136,14 @@ class Problem:
 
     def box(self, positions: Ints, tile: Ints) -> Box:
         """That of a design. On an axis whose size varies, it shrinks with the size."""
-        each = zip(self.sweeps, positions, tile, strict=True)
-        return Box(self.sweeps, tuple(fitted_block(s.positions, q, s.period(m)) for s, q, m in each), tile)
+        each = zip(self.sweeps, positions, self.periods(tile), strict=True)
+        return Box(self.sweeps, tuple(fitted_block(sweep.positions, q, period) for sweep, q, period in each), tile)
+
+    def periods(self, tile: Ints) -> Ints:
+        """A box has a multiple of these positions. That of a matrix has whole tiles of the microkernel."""
+        if self.is_matrix and not self.machine.cpu.portable:
+            return 1, self.machine.tile_rows
+        return tuple(sweep.period(m) for sweep, m in zip(self.sweeps, tile, strict=True))
 
     @property
     def threads(self) -> int:
@@ -222,9 +229,9 @@ def spans(sweeps: Sequence[Sweep], tile: Ints) -> Ints:
     return tuple(m + sweep.taps - 1 for sweep, m in zip(sweeps[1:], tile[1:], strict=True))
 
 
-def shrinking_boxes(sweeps: Sequence[Sweep], tile: Ints) -> Iterator[Box]:
+def shrinking_boxes(problem: Problem, tile: Ints) -> Iterator[Box]:
     """From large to small: fewer images first, then towards a cube that is twice as long along its rows."""
-    periods = [sweep.period(m) for sweep, m in zip(sweeps, tile, strict=True)]
+    sweeps, periods = problem.sweeps, problem.periods(tile)
     totals = [ceil_div(sweep.positions, m) for sweep, m in zip(sweeps, periods, strict=True)]
     tiles = list(totals)
     while True:

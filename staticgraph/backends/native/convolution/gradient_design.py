@@ -198,7 +198,7 @@ def candidates(problem: Problem) -> Iterator[tuple[GradientDesign, Box]]:
     accurate = math.prod(sorted(problem.kernel)[-2:]) <= MOST_PLANE_TAPS
     for tile in (ones, *(winograd_tiles(problem) if accurate else ())):
         least, most = (48, 2048) if tile is ones else (12, 192)
-        boxes = [box for box in shrinking_boxes(problem.sweeps, tile) if box.tiles <= most]
+        boxes = [box for box in shrinking_boxes(problem, tile) if box.tiles <= most]
         boxes = [box for box in boxes if box.positions[-1] % machine.microkernel.depth_interleave == 0]
         for box in [box for box in boxes if box.tiles >= least] or boxes[:1]:
             for in_block in in_blocks:

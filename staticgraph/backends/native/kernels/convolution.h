@@ -13,23 +13,34 @@
  *                are transformed back, and guard.h mends those that the transforms have spoilt.
  *
  * For a microkernel of bfloat16, a direct convolution pairs neighbouring channels. Its tables then count pairs.
- * For one of integers they count words, each run of channels with a scale is a tap, and panels are always whole. The last
- * argument is then the least value of the input. A matmul of integers is a convolution with one tap. */
+ * For one of integers they count words, each run of channels with a scale is a tap, and panels are always whole. The next
+ * arguments are then the least value of the input, and for words of bytes the sums of the weights of each tap. A matmul of
+ * integers is a convolution with one tap. */
 #include "guard.h"
 #include "quantize.h"
 
+/* Up to the last position whose result lies in the tensor. */
+SG_INLINE sg_int rows_in_use(const sg_convolution *p, const box_bounds *bounds) {
+    if (p->direct.phases != 1) return p->rows;
+    sg_int last = 0;
+    for (sg_int axis = 0; axis < p->output.axes; axis++) last = last * p->output.extent[axis] + bounds->high[axis] - 1;
+    return last + 1;
+}
+
 /* One panel, for all phases. */
-SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const gemm_weight *filters, real *results,
-                              sg_int columns, sg_u32 zero, prefetch_queue *prefetches) {
+SG_LOCAL void direct_products(const sg_kernel *k, const real *image, sg_int filters_at, real *results, sg_int rows,
+                              sg_int columns, sg_i32 zero, prefetch_queue *prefetches) {
     enum { FIRST_TAP, TAPS, RESULTS_OFFSET, PHASE_WORDS };
+    const sg_convolution *const p = k->params;
     const sg_direct_convolution *const d = &p->direct;
     product m = product_of_rows(&d->a_rows, &d->c_rows);
     m.a = image;
-    m.rows = p->rows;
+    m.rows = rows;
     m.depth = d->depth;
     m.a_step = p->lanewise ? p->group_block : 1;
     m.b_step = p->lanewise ? LANES : SG_OPERAND_BYTES == 1 ? PANEL * SG_DEPTH_INTERLEAVE : WHOLE_VECTORS(columns);
-    m.zero = zero * 0x01010101u;
+    m.zero = zero;
+    m.summed_steps = WORDS_OF(p->quantizing.run ? p->quantizing.run : p->filters.depth);
     m.is_scaled = p->quantizing.run > 0;
     m.b_across = p->filters.taps * p->filters.depth * LANES;
     m.prefetches = prefetches;
@@ -37,7 +48,9 @@ SG_LOCAL void direct_products(const sg_convolution *p, const real *image, const 
         const sg_int *const phase = d->phase_table + i * PHASE_WORDS;
         m.a_taps = d->a_taps + phase[FIRST_TAP];
         m.taps = phase[TAPS];
-        m.b = filters + phase[FIRST_TAP] * d->depth * m.b_step;
+        const sg_int b_at = filters_at + phase[FIRST_TAP] * d->depth * m.b_step;
+        m.b = (const gemm_weight *)k->parts.entry.args[0] + b_at;
+        if (SG_DEPTH_INTERLEAVE == 4) m.weight_sums = (const sg_i32 *)k->parts.entry.args[2] + b_at / (4 * m.summed_steps);
         m.c = results + phase[RESULTS_OFFSET];
         multiply_in_k_blocks(&m, columns, d->most_depth, p->lanewise);
     }
@@ -106,11 +119,10 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_int part_end = SG_MIN(p->out_channels, (part + 1) * p->part_columns);
     const sg_int panel_depth = f->taps * f->depth;
     const sg_int plane_columns = WHOLE_VECTORS(f->columns);
-    const gemm_weight *const packed = k->parts.entry.args[0];
 #if SG_OPERAND_BYTES == 1
-    const sg_u32 zero = zero_part(*(const real *)k->parts.entry.args[1]);
+    const sg_i32 zero = zero_part(*(const real *)k->parts.entry.args[1]);
 #else
-    const sg_u32 zero = 0;
+    const sg_i32 zero = 0;
 #endif
     char *const scratch = k->scratch + thread * k->scratch_pitch;
     real *const image = (real *)scratch;
@@ -122,6 +134,7 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
     for (sg_int box = p->boxes * slot / p->slots; box < p->boxes * (slot + 1) / p->slots; box++) {
         box_bounds bounds;
         locate_box(&p->output, box, &bounds);
+        const sg_int rows = rows_in_use(p, &bounds);
 #if SG_OPERAND_BYTES == 1
         load_quantized(&k->parts.load, p, box, scratch, in_column, in_columns, zero);
 #else
@@ -137,9 +150,9 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
             prefetch_box(&prefetches, &k->parts.store, &p->output, box, results, out_column, out_columns);
             for (sg_int output = 0; output < p->out_channels; output++)
                 for (sg_int g = 0; g < groups; g += LANEWISE_COLUMNS) {
-                    const gemm_weight *const filters = packed + (output * plane_columns + group + g) * panel_depth;
+                    const sg_int filters_at = (output * plane_columns + group + g) * panel_depth;
                     const sg_int width = SG_MIN(LANEWISE_COLUMNS, groups - g);
-                    direct_products(p, image + g, filters, results + output * p->group_block + g, width, zero, &prefetches);
+                    direct_products(k, image + g, filters_at, results + output * p->group_block + g, rows, width, zero, &prefetches);
                 }
             store_box(&k->parts.store, &p->output, &bounds, results, out_column, out_columns, totals);
             continue;
@@ -153,8 +166,8 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
                 IF_WINOGRAD(winograd_products(k, p, scratch, box, group, column, columns, &prefetches));
             } else {
                 for (sg_int n = 0; n < columns; n += PANEL) {
-                    const gemm_weight *const filters = packed + (group * plane_columns + column + n) * panel_depth;
-                    direct_products(p, image, filters, results + n, SG_MIN(PANEL, columns - n), zero, &prefetches);
+                    const sg_int filters_at = (group * plane_columns + column + n) * panel_depth;
+                    direct_products(k, image, filters_at, results + n, rows, SG_MIN(PANEL, columns - n), zero, &prefetches);
                 }
             }
             store_box(&k->parts.store, &p->output, &bounds, results, out_column + column, columns, totals);

@@ -1,15 +1,15 @@
 /* gemm_integer.h: the microkernel for weights of one byte.
  *
  * A word of a holds SG_DEPTH_INTERLEAVE neighbours along the depth: four bytes for an instruction that multiplies those,
- * or else two numbers of 16 bits. b is [step][column][neighbour], and is widened as it is loaded. Sums are
- * exact in 32 bits, and become floats as they are added to c: after the last tap, or after each one if it has a scale.
+ * or else two numbers of 16 bits. b is [step][column][neighbour], and is widened as it is loaded. A product is never
+ * divided into k blocks, so its sums are exact in 32 bits. They become floats in c: after the last tap, or after each
+ * one if it has a scale.
  *
- * A byte cannot hold a difference from the zero point. So bytes come with the word that stands for zeros, and each sum
- * starts from minus that word's products. */
+ * A byte cannot hold a difference from the zero point. So with bytes, each sum starts from minus the zero point times the
+ * sum of its weights. */
 #include "product.h"
 
-#define MOST_SCALED_TAPS 16 /* In one product. */
-#define BYTES_AHEAD 2048    /* A few rows go as fast as b comes from memory. */
+#define BYTES_AHEAD 2048 /* A few rows go as fast as b comes from memory. */
 
 typedef sg_i32 ints __attribute__((vector_size(SG_VECTOR_BYTES), aligned(1), may_alias));
 SG_INLINE vec to_floats(ints x) { return __builtin_convertvector(x, vec); }
@@ -63,61 +63,67 @@ SG_INLINE ints repeated_word(const sg_packed *from) {
     return (ints){0} + word;
 }
 
-typedef ints integer_sums[SG_PANEL_VECTORS];
-
-/* What the sums of each tap start from. Without scales there is one start, for all taps. */
-SG_INLINE void find_starts(integer_sums starts[], const product *p, const int vectors) {
-    const ints zero = (ints){0} + (sg_i32)p->zero;
-    const sg_int count = p->is_scaled ? p->taps : 1, steps = p->is_scaled ? p->depth : p->taps * p->depth;
-    const sg_i8 *b = p->b;
-    SG_ASSERT(count <= MOST_SCALED_TAPS && !p->b_taps);
-    for (sg_int tap = 0; tap < count; tap++) {
-        integer_sums sums = {0};
-        for (sg_int step = 0; step < steps; step++, b += p->b_step)
-            UNROLLED for (int j = 0; j < vectors; j++) sums[j] = add_products(sums[j], zero, load_weights(b + j * SG_VECTOR_BYTES));
-        UNROLLED for (int j = 0; j < vectors; j++) starts[tap][j] = -sums[j];
-    }
+/* Of the sums of `count` runs of weights, from that of `tap` on. */
+SG_INLINE void find_starts(ints starts[], const product *p, sg_int tap, sg_int count, const int vectors) {
+    UNROLLED for (int j = 0; j < vectors; j++) starts[j] = (ints){0};
+    if (SG_DEPTH_INTERLEAVE != 4) return;
+    for (const sg_i32 *sums = p->weight_sums + tap * PANEL; count; count--, sums += PANEL)
+        UNROLLED for (int j = 0; j < vectors; j++) starts[j] += ((const ints *)sums)[j];
+    UNROLLED for (int j = 0; j < vectors; j++) starts[j] *= -p->zero;
 }
 
-SG_INLINE void integer_tile(const product *p, sg_int first, integer_sums starts[], const int height, const int vectors) {
+/* It prefetches what lies `ahead` bytes after each step of b. */
+SG_INLINE void integer_tile(const product *p, sg_int first, ints starts[], sg_int ahead, const int height, const int vectors) {
     const sg_int b_across = LANES * SG_DEPTH_INTERLEAVE, b_step = SG_PANEL_VECTORS * b_across;
     const sg_int taps = p->taps, tap_bytes = p->depth * b_step, *const a_taps = p->a_taps;
     const int is_scaled = p->is_scaled && taps;
     const sg_packed *rows[SG_MOST_TILE_ROWS];
     find_rows(rows, p, first, height);
-    vec spare[SG_PANEL_VECTORS] = {0}, *outs[SG_MOST_TILE_ROWS]; /* The rows that do not exist go to the spare one. */
+    vec spare[SG_PANEL_VECTORS], *outs[SG_MOST_TILE_ROWS]; /* The rows that do not exist go to the spare one. */
     UNROLLED for (int i = 0; i < height; i++)
         outs[i] = first + i >= p->rows ? spare : (vec *)(p->c + (p->c_rows ? p->c_rows[first + i] : (first + i) * p->c_pitch));
-    if (!p->accumulate)
-        UNROLLED for (int i = 0; i < height; i++)
-            UNROLLED for (int j = 0; j < vectors; j++) outs[i][j] = (vec){0};
     const sg_i8 *b = p->b;
-    for (sg_int tap = 0; tap < taps;) {
-        integer_sums sums[SG_MOST_TILE_ROWS];
+    sg_int tap = 0;
+    do { /* At least once: a sum of no taps still clears c. */
+        if (is_scaled) find_starts(starts, p, tap, 1, vectors);
+        ints sums[SG_MOST_TILE_ROWS][SG_PANEL_VECTORS];
         UNROLLED for (int i = 0; i < height; i++)
-            UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = SG_DEPTH_INTERLEAVE == 4 ? starts[tap][j] : (ints){0};
+            UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = SG_DEPTH_INTERLEAVE == 4 ? starts[j] : (ints){0};
+        const int adds = tap > 0;
         sg_int at = 0;
         for (const sg_int end = is_scaled ? tap + 1 : taps; tap < end; tap++) {
             at = a_taps ? a_taps[tap] : 0;
-            for (const sg_i8 *const stop = b + tap_bytes; b != stop; b += b_step, at++) {
+            const sg_i8 *const stop = b + tap_bytes;
+            do {
                 SG_OPAQUE(at); /* Keeps one index for all rows. */
-                if (height < SG_TILE_ROWS) SG_PREFETCH(b + BYTES_AHEAD);
+                SG_PREFETCH(b + ahead);
                 ints columns[SG_PANEL_VECTORS];
                 UNROLLED for (int j = 0; j < vectors; j++) columns[j] = load_weights(b + j * b_across);
                 UNROLLED for (int i = 0; i < height; i++)
                     UNROLLED for (int j = 0; j < vectors; j++)
                         sums[i][j] = add_products(sums[i][j], repeated_word(rows[i] + at), columns[j]);
+                at++;
+            } while ((b += b_step) != stop);
+        }
+        if (adds)
+            UNROLLED for (int i = 0; i < height; i++)
+                UNROLLED for (int j = 0; j < vectors; j++) outs[i][j] += to_floats(sums[i][j]) * rows[i][at];
+        else
+            UNROLLED for (int i = 0; i < height; i++) {
+                const real scale = is_scaled ? rows[i][at] : 1;
+                UNROLLED for (int j = 0; j < vectors; j++) outs[i][j] = to_floats(sums[i][j]) * scale;
             }
-        }
-        UNROLLED for (int i = 0; i < height; i++) {
-            const real scale = is_scaled ? rows[i][at] : 1;
-            UNROLLED for (int j = 0; j < vectors; j++) outs[i][j] += to_floats(sums[i][j]) * scale;
-        }
-    }
+    } while (tap < taps);
 }
 
+/* The next panel follows this one in memory. Each tile fetches another line of its steps. */
 SG_INLINE void integer_igemm(const product *p, sg_int first, sg_int end, const int height, const int vectors) {
-    integer_sums starts[SG_DEPTH_INTERLEAVE == 4 ? MOST_SCALED_TAPS : 1];
-    if (SG_DEPTH_INTERLEAVE == 4) find_starts(starts, p, vectors);
-    for (; first < end; first += height) integer_tile(p, first, starts, height, vectors);
+    SG_ASSERT(!p->accumulate && !p->b_taps);
+    const sg_int b_step = PANEL * SG_DEPTH_INTERLEAVE, steps = p->taps * p->depth;
+    ints starts[SG_PANEL_VECTORS];
+    find_starts(starts, p, 0, p->is_scaled ? 0 : steps / p->summed_steps, vectors);
+    for (; first < end; first += height) {
+        const sg_int line = first / SG_TILE_ROWS * SG_LINE_BYTES % b_step;
+        integer_tile(p, first, starts, p->rows <= SG_TILE_ROWS ? BYTES_AHEAD : steps * b_step + line, height, vectors);
+    }
 }

@@ -48,8 +48,10 @@ typedef struct {
     sg_int rows, taps, depth;
     int accumulate;
     int in_tiles; /* In spite of a_rows, the rows within each SG_TILE_ROWS are evenly spaced. */
-    sg_u32 zero;   /* Of integers: the word of a that stands for zeros, */
-    int is_scaled; /* and whether the words of each tap are followed by their scale. */
+    int is_scaled;             /* Of integers: whether the words of each tap are followed by their scale, */
+    sg_i32 zero;               /* the byte of a that stands for zero, */
+    const sg_i32 *weight_sums; /* and a panel with the sums of b */
+    sg_int summed_steps;       /* for each so many steps. */
     prefetch_queue *prefetches;
     const tiled_copy *copy; /* What a packing loop fills, */
     sg_int copy_step;       /* and the distance between the steps of its source. */

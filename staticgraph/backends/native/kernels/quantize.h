@@ -20,11 +20,11 @@ typedef struct {
 } quantizer;
 
 /* `least` is the least whole number that the load can give. Wider parts are signed, and need no zero point. */
-SG_INLINE sg_u32 zero_part(real least) {
+SG_INLINE sg_i32 zero_part(real least) {
 #if defined(__aarch64__)
     least += 128;
 #endif
-    return SG_DEPTH_INTERLEAVE == 4 ? (sg_u32)(sg_i32)-least & 255 : 0;
+    return SG_DEPTH_INTERLEAVE == 4 ? (sg_i32)-least : 0;
 }
 
 SG_INLINE void round_run(void *to, const real *from, sg_int count, real factor, sg_u32 zero) {
@@ -42,14 +42,17 @@ SG_INLINE real largest_magnitude(const real *from, sg_int count) {
     return most < 0x7F800000 ? sg_float(most) : SG_NAN;
 }
 
-SG_INLINE void quantize_pixel(sg_packed *to, const real *from, sg_int channels, sg_int run, sg_u32 zero) {
-    if (!run) round_run(to, from, channels, 1, zero);
-    for (sg_int first = 0; run && first < channels; first += run, to += run / SG_DEPTH_INTERLEAVE + 1) {
-        const sg_int count = SG_MIN(run, channels - first);
-        const real most = largest_magnitude(from + first, count);
-        round_run(to, from + first, count, 127 / most, zero);
-        to[run / SG_DEPTH_INTERLEAVE] = most * (1.0f / 127);
-    }
+/* All magnitudes come first, so that no rounding waits for one. */
+SG_INLINE void quantize_runs(sg_packed *to, sg_int pitch, const real *from, sg_int rows, sg_int channels, sg_int run, sg_u32 zero) {
+    const sg_int words = run / SG_DEPTH_INTERLEAVE;
+    UNROLLED for (int rounds = 0; rounds < 2; rounds++)
+        for (sg_int r = 0; r < rows; r++)
+            for (sg_int first = 0, at = r * pitch; first < channels; first += run, at += words + 1) {
+                const real *const values = from + r * channels + first;
+                const sg_int count = SG_MIN(run, channels - first);
+                if (rounds) round_run(to + at, values, count, 127 / to[at + words], zero);
+                to[at + words] = rounds ? to[at + words] * (1.0f / 127) : largest_magnitude(values, count);
+            }
 }
 
 static void quantize_block(const sg_part *part, const sg_block *block) {
@@ -65,8 +68,9 @@ static void quantize_block(const sg_part *part, const sg_block *block) {
             some.rows = SG_MIN(most_rows, block->rows - done);
             sg_run_block(q->load, &some);
             sg_packed *const to = (sg_packed *)block->tile + line * block->line_pitch + done * block->pitch;
-            if (!run && block->pitch * SG_DEPTH_INTERLEAVE == channels) round_run(to, q->staged, some.rows * channels, 1, q->zero);
-            else for (sg_int r = 0; r < some.rows; r++) quantize_pixel(to + r * block->pitch, q->staged + r * channels, channels, run, q->zero);
+            if (run) quantize_runs(to, block->pitch, q->staged, some.rows, channels, run, q->zero);
+            else if (block->pitch * SG_DEPTH_INTERLEAVE == channels) round_run(to, q->staged, some.rows * channels, 1, q->zero);
+            else for (sg_int r = 0; r < some.rows; r++) round_run(to + r * block->pitch, q->staged + r * channels, channels, 1, q->zero);
         }
 }
 
