@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,6 +20,7 @@ from staticgraph.backends.native.blocks import Tile, largest_read, load_part, ne
 from staticgraph.backends.native.contract import Heads, Part, Parts
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.image import Launch
+from staticgraph.backends.native.microkernels import BF16
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import BFLOAT16
@@ -36,6 +37,7 @@ from staticgraph.ops.shaping import Ints, Reshape, ints, reshape
 MOST_WIDTH = 1024  # The products of a tile are not blocked along it.
 MOST_BIAS_BYTES = 16 << 20  # The gradient of larger scores is left to the formula, which runs in blocks.
 MOST_FORMULA_DEPTH = 8
+LEAST_PAIRED_SIDE = 16
 GRADIENTS = ("q", "k", "v", "bias")
 
 
@@ -53,6 +55,7 @@ class BlockedAttention(Several):
     kind = Kind.HEAVY
     attention: Attention
     formulas: tuple[Formula | int, ...]
+    in_pairs: bool  # Of bfloat16.
 
     @property
     def name(self) -> str:
@@ -89,9 +92,13 @@ def _products(node: Tensor) -> int:
     return math.prod(heads) * (side * (side + 1) + 2 * (queries - side) * keys if causal else 2 * queries * keys)
 
 
+def _heads(node: Tensor) -> tuple[Tensor, ...]:
+    """q, k and v."""
+    return node.inputs[1:4] if isinstance(node.op, AttentionGradient) else node.inputs[:3]
+
+
 def keeps(node: Tensor) -> bool:
-    op = node.op
-    q, k, v = node.inputs[1:4] if isinstance(op, AttentionGradient) else node.inputs[:3]
+    op, (q, k, v) = node.op, _heads(node)
     if isinstance(op, AttentionGradient) and (
         op.of == "factor" or (op.of == "bias" and typical(node.nbytes) > MOST_BIAS_BYTES)
     ):
@@ -105,7 +112,7 @@ def takes_narrow(node: Tensor, x: Tensor) -> bool:
     return is_y or (x in node.inputs[1:4] and x not in node.inputs[4:])
 
 
-def _forward(op: Attention, q: Tensor, k: Tensor, v: Tensor, *terms: Tensor) -> Tensor:
+def _forward(op: Attention, in_pairs: bool, q: Tensor, k: Tensor, v: Tensor, *terms: Tensor) -> Tensor:
     shape = score_shape(q, k)
     read: dict[tuple[Tensor, Shape], int] = {}
 
@@ -126,7 +133,7 @@ def _forward(op: Attention, q: Tensor, k: Tensor, v: Tensor, *terms: Tensor) -> 
 
     formulas = tuple(formula(term, shape, MOST_FORMULA_DEPTH) for term in terms)
     operands = (reshape(broadcast(reshape(x, _trimmed(x)), frame), shape) for x, frame in read)
-    return BlockedAttention(op, formulas)(constant(np.array(op.scale, q.dtype)), q, k, v, *operands)
+    return BlockedAttention(op, formulas, in_pairs)(constant(np.array(op.scale, q.dtype)), q, k, v, *operands)
 
 
 def _trimmed(x: Tensor) -> Ints:
@@ -136,11 +143,14 @@ def _trimmed(x: Tensor) -> Ints:
 
 def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     """Equal nodes are merged afterwards, so one forward and one backward kernel serve all the gradients."""
+    q, k, v = _heads(node)
+    is_large = min(typical_shape((*q.dims[-2:], *v.dims[-2:]))) >= LEAST_PAIRED_SIDE
+    in_pairs = is_large and machine.for_product(node, (q, k, v)) is not None
     if isinstance(node.op, Attention):
-        return Result(0)(_forward(node.op, *node.inputs))
+        return Result(0)(_forward(node.op, in_pairs, *node.inputs))
     op, (gy, *operands) = cast(AttentionGradient, node.op), node.inputs
-    forward = _forward(op.attention, *operands)
-    backward = BlockedAttentionGradient(op.attention, cast(BlockedAttention, forward.op).formulas)
+    forward = _forward(op.attention, in_pairs, *operands)
+    backward = BlockedAttentionGradient(op.attention, cast(BlockedAttention, forward.op).formulas, in_pairs)
     return Result(GRADIENTS.index(op.of))(backward(*forward.inputs, Result(0)(forward), Result(1)(forward), gy))
 
 
@@ -174,12 +184,13 @@ def _lies_along_keys(access: Access) -> bool:
 
 class AttentionKernel:
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
-        self.kernel, self.node, self.machine = kernel, node, machine
+        self.kernel, self.node = kernel, node
         self.op = cast(BlockedAttention, node.op)
         self.backward = isinstance(self.op, BlockedAttentionGradient)
         *self.batch, queries, width = node.inputs[1].dims
         keys, value_width = node.inputs[3].dims[-2:]
         self.extents = Extents(math.prod(self.batch), queries, keys, width, value_width)
+        self.machine = replace(machine, operand=BF16) if self.op.in_pairs else machine
         self.design = choose(Extents(*typical_shape(self.extents)), self.backward, machine)
 
     @property
@@ -273,7 +284,7 @@ class AttentionKernel:
             **members,
         )
         stem = "attention_gradient" if self.backward else "attention_single" if self._is_single else "attention"
-        function = driver(f"{stem}.h", f"sg_run_{stem}", value_type(self.node.inputs[1].dtype))
+        function = driver(f"{stem}.h", f"sg_run_{stem}", self.machine.operand.c_type)
         entry = Part(function=function, args=list(accesses.values()))
         load_keys, load_values = (self._load(x, literal) for x in self.node.inputs[2:4])
         return Launch(Parts(entry=entry, load=load_keys, second_load=load_values), params, self.design.threads)

@@ -28,7 +28,7 @@ from staticgraph.backends.native.blocks import (
 from staticgraph.backends.native.contract import K_BLOCKS_PER_SUM, STAGED_COLUMNS, AForm, AxisGroup, BForm, Part, Parts
 from staticgraph.backends.native.cpu import STREAMED_BYTES, TASKS_PER_THREAD, Machine, Scratch, ceil_div, round_up
 from staticgraph.backends.native.image import Launch
-from staticgraph.backends.native.matmul_design import Design, Problem, choose, gains_from_pairs
+from staticgraph.backends.native.matmul_design import LEAST_PAIRED_SIDE, Design, Problem, choose, gains_from_pairs
 from staticgraph.backends.native.microkernels import BF16, F32
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.nest import Loop, merge_axes
@@ -40,7 +40,7 @@ from staticgraph.ir.tensor import Kind, Spec, Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast
 from staticgraph.ops.cast import Cast, Copy
 from staticgraph.ops.einsum import Einsum
-from staticgraph.ops.precision import may_round
+from staticgraph.ops.precision import int8_weight, may_round
 from staticgraph.ops.shaping import Ints, reshape, transpose
 from staticgraph.ops.slicing import narrow, pad
 from staticgraph.ops.widening import is_widened, scales_of, view_strides, views_first
@@ -83,7 +83,7 @@ def column_axes(node: Tensor) -> Ints:
 
 @dataclass(frozen=True)
 class PackedEinsum(Einsum):
-    """b is ``(panels, depth, panel)``, as the microkernel reads it."""
+    """b is ``(panels, depth, panel)``, as the microkernel reads it. In pairs it is ``(panels, depth / 2, panel, 2)``."""
 
     shape: Ints
 
@@ -131,6 +131,17 @@ def _scale_in_panels(x: Tensor, panel: int) -> Tensor:
     return _in_panels(x, panel)
 
 
+def _in_pairs(matrix: Tensor, panel: int) -> Tensor:
+    depth, columns = matrix.dims
+    words, panels = ceil_div(depth, 2), ceil_div(columns, panel)
+    whole = pad(Cast(BFLOAT16)(matrix), (0, 0), (2 * words, panels * panel))
+    return Copy()(transpose(reshape(whole, (words, 2, panels, panel)), (2, 0, 3, 1)))
+
+
+def _has_packed_pairs(node: Tensor) -> bool:
+    return isinstance(node.op, PackedEinsum) and node.inputs[1].ndim == 4
+
+
 def pack_invariant_weights(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     op, (a, b) = cast(Einsum, node.op), node.inputs
     if (
@@ -145,6 +156,8 @@ def pack_invariant_weights(node: Tensor, invariant: Collection[int], machine: Ma
         transpose(b, [op.b.index(label) for label in op.roles.depth + op.roles.columns]), (depth, b.count // depth)
     )
     is_streamed = surely_at_most(a.count // depth, FEW_ROWS) and b.nbytes >= 2 * LEAST_STREAMED_BYTES
+    if not is_streamed and machine.for_product(node) and min(matrix.dims) >= LEAST_PAIRED_SIDE and int8_weight(node) is None:
+        return PackedEinsum(op.a, op.b, op.out, node.dims)(a, _in_pairs(matrix, machine.panel))
     if is_streamed and machine.precision != "float32" and may_round(node) and not is_widened(b):
         matrix = Cast(FLOAT32)(Cast(BFLOAT16)(matrix))
     return PackedEinsum(op.a, op.b, op.out, node.dims)(a, _in_panels(views_first(matrix), machine.panel))
@@ -182,7 +195,7 @@ def _axes(labels: Ints, role: Ints) -> Ints:
     return tuple(labels.index(label) for label in role if label in labels)
 
 
-def _problem(kernel: Kernel, node: Tensor, roles: Roles, loads_both: bool = False) -> Problem:
+def _problem(kernel: Kernel, node: Tensor, roles: Roles, in_pairs: bool = False) -> Problem:
     op = cast(Einsum, node.op)
     is_prepacked = isinstance(op, PackedEinsum)
     assert not (is_prepacked and isinstance(roles.b.op, Broadcast)), "the driver reads prepacked panels as dense"
@@ -193,16 +206,19 @@ def _problem(kernel: Kernel, node: Tensor, roles: Roles, loads_both: bool = Fals
 
     sizes = by_label(op.a + op.out, node.inputs[0].dims + node.dims, 1)
 
-    def strides_of(operand: Tensor, labels: Ints) -> Ints:
+    loads_a = in_pairs or needs_load(kernel, roles.a)
+    loads_b = (in_pairs and not _has_packed_pairs(node)) or needs_load(kernel, roles.b)
+
+    def strides_of(operand: Tensor, labels: Ints, is_loaded: bool) -> Ints:
         strides = list(by_label(labels, largest_read(kernel, operand).strides, 0))
-        if loads_both or needs_load(kernel, operand):  # Its load is given the number of a matrix.
+        if is_loaded:  # Its load is given the number of a matrix.
             stack = [label for label in roles.batch if label in labels]
             for place, label in enumerate(stack):
                 strides[label] = math.prod(sizes[inner] for inner in stack[place + 1 :])
         return tuple(strides)
 
-    a_strides = strides_of(roles.a, roles.a_labels)
-    b_strides = strides_of(roles.b, () if is_prepacked else roles.b_labels)
+    a_strides = strides_of(roles.a, roles.a_labels, loads_a)
+    b_strides = strides_of(roles.b, () if is_prepacked else roles.b_labels, loads_b)
 
     def group(labels: Iterable[int]) -> AxisGroup:
         loops = merge_axes(sizes, labels, (a_strides, b_strides)) or [Loop((), 1)]
@@ -221,8 +237,8 @@ def _problem(kernel: Kernel, node: Tensor, roles: Roles, loads_both: bool = Fals
         columns=group(roles.columns),
         a_step=depth.a_stride[-1] if has_even_steps else None,
         a_buffer_bytes=largest_read(kernel, roles.a).buffer.nbytes,
-        loads_a=loads_both or needs_load(kernel, roles.a),
-        loads_b=loads_both or needs_load(kernel, roles.b),
+        loads_a=loads_a,
+        loads_b=loads_b,
         b_is_prepacked=is_prepacked,
         epilogue_nodes=len(kernel.body),
         streams=sum(typical(access.buffer.nbytes) > STREAMED_BYTES for access in epilogue_arrays),
@@ -317,8 +333,8 @@ class MatmulKernel:
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
         self.roles = _roles(kernel, node)
         problem = _problem(kernel, node, self.roles)
-        if (in_pairs := machine.for_product(node)) is not None and gains_from_pairs(problem):
-            machine, problem = in_pairs, _problem(kernel, node, self.roles, loads_both=True)
+        if machine.in_pairs and (_has_packed_pairs(node) or (machine.for_product(node) and gains_from_pairs(problem))):
+            machine, problem = machine.in_pairs, _problem(kernel, node, self.roles, in_pairs=True)
         self.kernel, self.node, self.machine = kernel, node, machine
         self.design = choose(problem, machine)
         scratch, workspace = Scratch(PACKING_STATE_BYTES), Scratch()

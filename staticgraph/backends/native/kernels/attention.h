@@ -87,8 +87,7 @@ SG_LOCAL void copy_matrix(matrix to, matrix from, sg_int rows, sg_int columns) {
     }
 }
 
-/* c (+)= a b, where the rows of b and c are whole vectors. */
-SG_LOCAL void multiply_matrices(matrix c, matrix a, matrix b, sg_int rows, sg_int depth, sg_int columns, int accumulate) {
+SG_LOCAL void multiply_words(matrix c, matrix a, matrix b, sg_int rows, sg_int depth, sg_int columns, int accumulate) {
     prefetch_queue nothing;
     clear_prefetches(&nothing);
     product m = {.a = a.data, .a_pitch = a.down, .a_step = a.across, .b_step = b.down, .c_pitch = c.down, .rows = rows,
@@ -98,6 +97,41 @@ SG_LOCAL void multiply_matrices(matrix c, matrix a, matrix b, sg_int rows, sg_in
         m.c = c.data + n;
         multiply(&m, SG_MIN(PANEL, columns - n));
     }
+}
+
+#if SG_OPERAND_BYTES == 2
+/* At most a tile of `m`, with its neighbours along the rows paired. Vectors may be read only where they are whole. */
+SG_LOCAL matrix paired_rows(real *to, matrix m, sg_int rows, sg_int columns) {
+    const int lies_down = m.across != 1 && m.down == 1;
+    if ((lies_down ? rows : columns) % LANES || (!lies_down && m.across != 1)) {
+        const matrix copy = lies_down ? transposed(by_queries(to)) : by_queries(to);
+        copy_matrix(copy, m, rows, columns);
+        m = copy;
+    }
+    if (lies_down) pair_across(to, QUERIES, m.data, m.across, columns, rows);
+    for (sg_int r = 0; r < rows && !lies_down; r++) pair_along(to + r * QUERIES, from_row(m, r).data, columns);
+    return lies_down ? transposed(by_queries(to)) : by_queries(to);
+}
+#endif
+
+/* c (+)= a b, where the rows of b and c are whole vectors. For pairs, the operands are rounded a tile at a time. */
+SG_LOCAL void multiply_matrices(matrix c, matrix a, matrix b, sg_int rows, sg_int depth, sg_int columns, int accumulate) {
+#if SG_OPERAND_BYTES == 2
+    _Alignas(64) real a_pairs[TILE], b_pairs[TILE / 2];
+    for (sg_int k = 0; k < depth; k += QUERIES)
+        for (sg_int n = 0; n < columns; n += QUERIES) {
+            const sg_int steps = SG_MIN(QUERIES, depth - k), width = SG_MIN(QUERIES, columns - n);
+            const matrix panels = {b_pairs, WHOLE_VECTORS(width), 1};
+            pair_across(b_pairs, panels.down, from_row(b, k).data + n, b.down, steps, width);
+            for (sg_int r = 0; r < rows; r += QUERIES) {
+                const sg_int height = SG_MIN(QUERIES, rows - r);
+                const matrix pairs = paired_rows(a_pairs, shifted(a, r * a.down + k * a.across), height, steps);
+                multiply_words(shifted(c, r * c.down + n), pairs, panels, height, WORDS_OF(steps), width, accumulate || k);
+            }
+        }
+#else
+    multiply_words(c, a, b, rows, depth, columns, accumulate);
+#endif
 }
 
 SG_LOCAL int is_finite(matrix m, sg_int rows, sg_int columns) {

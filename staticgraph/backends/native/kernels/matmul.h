@@ -5,7 +5,7 @@
  * ranges of the depth. Within a k block, the microkernel multiplies all the rows of a by one panel of b at a time. Both
  * are read where they lie or packed first, as `a_form` and `b_form` say, so a transposed operand costs no pass of its own.
  * An operand that is stored in another type is packed by a generated load: `load` for a, and `second_load` for b.
- * For a microkernel of bfloat16 both are, and the driver rounds them into pairs.
+ * For a microkernel of bfloat16 both are, unless b was packed in pairs, and the driver rounds them into pairs.
  * While one k block is multiplied, the operands of the next are prefetched.
  *
  * An item is one block of rows of one matrix of the batch, and a slot is a range of items. A task is one slot in one block
@@ -77,7 +77,7 @@ SG_INLINE const real *matrix_b(const sg_kernel *k, const k_block *w) { return (c
 
 SG_INLINE const real *prepacked_panel(const sg_kernel *k, const k_block *w, sg_int n) {
     const sg_matmul *p = k->params;
-    return matrix_b(k, w) + (w->column + n) * p->depth.count + w->step * PANEL;
+    return matrix_b(k, w) + (w->column + n) * WORDS_OF(p->depth.count) + WORDS_OF(w->step) * PANEL;
 }
 
 SG_INLINE sg_block plain_block(sg_int row, sg_int rows, sg_int column, sg_int columns) {
@@ -174,7 +174,7 @@ SG_LOCAL void prefetch_b(prefetch_queue *prefetches, const sg_kernel *k, const k
         const sg_block block = loaded_b(p, w, n, columns);
         prefetch_block(prefetches, &k->parts.second_load, &block);
     } else if (p->b_form == SG_B_PREPACKED) {
-        prefetch_matrix(prefetches, prepacked_panel(k, w, n), PANEL, 1, w->depth, PANEL);
+        prefetch_matrix(prefetches, prepacked_panel(k, w, n), PANEL, 1, WORDS_OF(w->depth), PANEL);
     } else {
         prefetch_matrix(prefetches, matrix_b(k, w) + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
     }
@@ -321,7 +321,7 @@ SG_LOCAL void sum_k_blocks(const sg_kernel *k, char *scratch, k_block *w, sg_int
             prefetch_span(&prefetches, panels + (is_last ? 0 : done + 1) * p->k_block_pitch, p->k_block_pitch * sizeof(real), 0, 1);
         if (has_next) prefetch_a(&prefetches, k, &next);
         if (is_last && block) prefetch_block(&prefetches, &k->parts.store, block);
-        const sg_int bytes_to_come = prefetches_by_panels(p, packs_b) ? w->depth * w->columns * (sg_int)sizeof(real) : 0;
+        const sg_int bytes_to_come = prefetches_by_panels(p, packs_b) ? w->depth * w->columns * (p->b_form == SG_B_PREPACKED ? SG_OPERAND_BYTES : (sg_int)sizeof(real)) : 0;
         if (bytes_to_come || prefetches.size)
             pace_prefetches(&prefetches, bytes_to_come, w->rows / SG_TILE_ROWS * m.depth * WHOLE_VECTORS(w->columns) / PANEL);
 

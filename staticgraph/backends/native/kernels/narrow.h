@@ -25,39 +25,62 @@ SG_INLINE void narrow_row(sg_u16 *to, sg_int step, const real *from, sg_int coun
 #define WORDS_OF(steps) (((steps) + SG_DEPTH_INTERLEAVE - 1) / SG_DEPTH_INTERLEAVE)
 
 #if SG_OPERAND_BYTES == 2
-SG_INLINE sg_pair paired(float earlier, float later) {
-    return sg_float(sg_bfloat_bits(earlier) >> 16 | (sg_bfloat_bits(later) & 0xFFFF0000u));
+/* The three instructions. Without them, as in the tests, the second form of each is what it is documented to do. */
+#if defined(__AVX512F__) && SG_VECTOR_BYTES == 64 && !defined(SG_PAIR_MODEL)
+SG_INLINE vec add_pairs(vec sum, words a, words b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
 }
 
-/* Of neighbours in one row. `to` may be `from`. */
-SG_LOCAL void pair_along(sg_pair *to, const real *from, sg_int count) {
-    SG_VECTORIZE
-    for (sg_int i = 0; i < count / 2; i++) to[i] = paired(from[2 * i], from[2 * i + 1]);
-    if (count % 2) to[count / 2] = paired(from[count - 1], 0);
+SG_INLINE vec paired_in_order(vec first, vec second) {
+    __asm__("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
+    return first;
 }
 
-/* Of each two rows. `to` may be `from`, with the same pitch. */
+SG_INLINE vec paired_by_lanes(vec earlier, vec later) {
+    const words places = (words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+    vec pairs = paired_in_order(earlier, later);
+    __asm__("vpermw %0, %1, %0" : "+v"(pairs) : "v"(places));
+    return pairs;
+}
+#else
+SG_INLINE vec add_pairs(vec sum, words a, words b) {
+    return sum + (vec)(a & 0xFFFF0000u) * (vec)(b & 0xFFFF0000u) + (vec)(a << 16) * (vec)(b << 16);
+}
+
+SG_INLINE vec paired_by_lanes(vec earlier, vec later) {
+    words pairs;
+    for (int i = 0; i < LANES; i++) pairs[i] = sg_to_bfloat(earlier[i]) | (sg_u32)sg_to_bfloat(later[i]) << 16;
+    return (vec)pairs;
+}
+
+SG_INLINE vec paired_in_order(vec first, vec second) {
+    vec halves[2];
+    for (int i = 0; i < 2 * LANES; i++) halves[i % 2][i / 2] = i < LANES ? first[i] : second[i - LANES];
+    return paired_by_lanes(halves[0], halves[1]);
+}
+#endif
+
+/* The functions below write whole vectors. `to` may be `from`, with the same pitch. */
+
+/* Of neighbours in one row. It reads whole vectors too. */
+SG_INLINE void pair_along(sg_pair *to, const real *from, sg_int count) {
+    for (; count >= 2 * LANES; count -= 2 * LANES, from += 2 * LANES, to += LANES)
+        *(vec *)to = paired_in_order(*(const vec *)from, *(const vec *)(from + LANES));
+    if (!count) return;
+    const vec second = count > LANES ? *(const vec *)(from + LANES) : (vec){0};
+    *(vec *)to = paired_in_order(blend(first_lanes(count), *(const vec *)from, (vec){0}), blend(first_lanes(count - LANES), second, (vec){0}));
+}
+
+/* Of each two rows. */
 SG_LOCAL void pair_across(sg_pair *to, sg_int to_pitch, const real *from, sg_int pitch, sg_int rows, sg_int columns) {
-    for (; rows > 1; rows -= 2, to += to_pitch, from += 2 * pitch) {
-        SG_VECTORIZE
-        for (sg_int i = 0; i < columns; i++) to[i] = paired(from[i], from[pitch + i]);
-    }
-    for (sg_int i = 0; rows && i < columns; i++) to[i] = paired(from[i], 0);
+    for (; rows > 1; rows -= 2, to += to_pitch, from += 2 * pitch)
+        for (sg_int i = 0; i < columns; i += LANES) *(vec *)(to + i) = paired_by_lanes(*(const vec *)(from + i), *(const vec *)(from + pitch + i));
+    for (sg_int i = 0; rows && i < columns; i += LANES) *(vec *)(to + i) = paired_by_lanes(*(const vec *)(from + i), (vec){0});
 }
 
 /* In place, of each element and the one that lies `step` later. */
 SG_LOCAL void pair_with_next(real *values, sg_int step, sg_int count) {
-    SG_VECTORIZE
-    for (sg_int i = 0; i < count - step; i++) values[i] = paired(values[i], values[i + step]);
-}
-
-/* Without the instruction, as in the tests, this is what it is documented to do. */
-SG_INLINE vec add_pairs(vec sum, words a, words b) {
-#if defined(__AVX512F__) && SG_VECTOR_BYTES == 64 && !defined(SG_PAIR_MODEL)
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-#else
-    return sum + (vec)(a & 0xFFFF0000u) * (vec)(b & 0xFFFF0000u) + (vec)(a << 16) * (vec)(b << 16);
-#endif
+    for (sg_int i = 0; i < count - step; i += LANES) *(vec *)(values + i) = paired_by_lanes(*(vec *)(values + i), *(vec *)(values + i + step));
 }
 #endif
