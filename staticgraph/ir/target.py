@@ -31,6 +31,11 @@ class Target:
         """Of one core, if it pays to cut work into blocks that stay there."""
         return 0
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether it has faster products for operands of bfloat16."""
+        return False
+
     def partitions(self, rows: int, shared_bytes: int, flops: int) -> int:
         """Into how many parts to cut the independent rows of a loop. Each reads all ``shared_bytes`` in each step."""
         return 1

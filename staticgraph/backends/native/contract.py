@@ -54,6 +54,7 @@ class LinalgJob(enum.IntEnum):
 
 K_BLOCKS_PER_SUM = 256  # A matmul adds this many blocks of its depth before it starts a new sum.
 STAGED_COLUMNS = 16  # Of a transposed b, that a generated load converts at once.
+PAIRED_CHANNELS = 16  # Of filters, that are gathered at once and then rounded into pairs.
 GRADIENT_STRIP = 16  # Columns of a weight gradient that are transposed into the user's layout at once.
 INTERRUPTED = -1  # In place of the number of an index check, which counts from 1.
 NO_MEMORY = -2  # The same, if the results of a call could not be allocated.
@@ -65,6 +66,7 @@ LIMITS = {
     "LINE_BYTES": LINE_BYTES,
     "K_BLOCKS_PER_SUM": K_BLOCKS_PER_SUM,
     "STAGED_COLUMNS": STAGED_COLUMNS,
+    "PAIRED_CHANNELS": PAIRED_CHANNELS,
     "GRADIENT_STRIP": GRADIENT_STRIP,
     "GUARD_NAN_ROWS": int(Guard.NAN_ROWS),
     **{f"A_{form.name}": int(form) for form in AForm},

@@ -34,7 +34,7 @@ from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.nest import Loop, merge_axes
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import BFLOAT16, FLOAT32, Array
-from staticgraph.ir.extents import largest, minimum, surely_at_most, typical, varies
+from staticgraph.ir.extents import largest, minimum, surely_at_most, surely_divides, typical, varies
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Kind, Spec, Tensor
 from staticgraph.ops.broadcast import Broadcast, broadcast
@@ -83,7 +83,7 @@ def column_axes(node: Tensor) -> Ints:
 
 @dataclass(frozen=True)
 class PackedEinsum(Einsum):
-    """b is ``(panels, depth, panel)``, as the microkernel reads it. In pairs it is ``(panels, depth / 2, panel, 2)``."""
+    """b is ``(panels, depth, panel)``, as the microkernel reads it, or in pairs ``(panels, depth / 2, panel, 2)``."""
 
     shape: Ints
 
@@ -156,7 +156,12 @@ def pack_invariant_weights(node: Tensor, invariant: Collection[int], machine: Ma
         transpose(b, [op.b.index(label) for label in op.roles.depth + op.roles.columns]), (depth, b.count // depth)
     )
     is_streamed = surely_at_most(a.count // depth, FEW_ROWS) and b.nbytes >= 2 * LEAST_STREAMED_BYTES
-    if not is_streamed and machine.for_product(node) and min(matrix.dims) >= LEAST_PAIRED_SIDE and int8_weight(node) is None:
+    if (
+        not is_streamed
+        and machine.for_product(node)
+        and min(matrix.dims) >= LEAST_PAIRED_SIDE
+        and int8_weight(node) is None
+    ):
         return PackedEinsum(op.a, op.b, op.out, node.dims)(a, _in_pairs(matrix, machine.panel))
     if is_streamed and machine.precision != "float32" and may_round(node) and not is_widened(b):
         matrix = Cast(FLOAT32)(Cast(BFLOAT16)(matrix))
@@ -195,6 +200,23 @@ def _axes(labels: Ints, role: Ints) -> Ints:
     return tuple(labels.index(label) for label in role if label in labels)
 
 
+def _is_plainly_narrow(kernel: Kernel, x: Tensor) -> bool:
+    """Whether it is just what lies in memory as bfloat16."""
+    is_cast = x not in kernel.loads or (
+        isinstance(x.op, Cast) and x.inputs[0].dtype == BFLOAT16 and x.inputs[0] in kernel.reads
+    )
+    return is_cast and largest_read(kernel, x).dtype == BFLOAT16
+
+
+def _lies_in_pairs(kernel: Kernel, x: Tensor, labels: Ints, depth: Ints) -> bool:
+    """Then the driver reads it as a matrix of words."""
+    if len(depth) != 1 or not labels or not _is_plainly_narrow(kernel, x):
+        return False
+    access, axis = largest_read(kernel, x), labels.index(depth[0])
+    evens = (x.dims[axis], access.offset, *access.strides[:axis], *access.strides[axis + 1 :])
+    return not varies(access.strides[axis]) and access.strides[axis] == 1 and all(surely_divides(2, n) for n in evens)
+
+
 def _problem(kernel: Kernel, node: Tensor, roles: Roles, in_pairs: bool = False) -> Problem:
     op = cast(Einsum, node.op)
     is_prepacked = isinstance(op, PackedEinsum)
@@ -206,8 +228,11 @@ def _problem(kernel: Kernel, node: Tensor, roles: Roles, in_pairs: bool = False)
 
     sizes = by_label(op.a + op.out, node.inputs[0].dims + node.dims, 1)
 
-    loads_a = in_pairs or needs_load(kernel, roles.a)
-    loads_b = (in_pairs and not _has_packed_pairs(node)) or needs_load(kernel, roles.b)
+    b_labels = () if is_prepacked else roles.b_labels
+    loads_a, loads_b = needs_load(kernel, roles.a), needs_load(kernel, roles.b)
+    if in_pairs:
+        loads_a = not _lies_in_pairs(kernel, roles.a, roles.a_labels, roles.depth)
+        loads_b = not _lies_in_pairs(kernel, roles.b, b_labels, roles.depth) and not _has_packed_pairs(node)
 
     def strides_of(operand: Tensor, labels: Ints, is_loaded: bool) -> Ints:
         strides = list(by_label(labels, largest_read(kernel, operand).strides, 0))
@@ -215,10 +240,12 @@ def _problem(kernel: Kernel, node: Tensor, roles: Roles, in_pairs: bool = False)
             stack = [label for label in roles.batch if label in labels]
             for place, label in enumerate(stack):
                 strides[label] = math.prod(sizes[inner] for inner in stack[place + 1 :])
+        elif in_pairs:
+            strides = [ceil_div(stride, 2) for stride in strides]
         return tuple(strides)
 
     a_strides = strides_of(roles.a, roles.a_labels, loads_a)
-    b_strides = strides_of(roles.b, () if is_prepacked else roles.b_labels, loads_b)
+    b_strides = strides_of(roles.b, b_labels, loads_b)
 
     def group(labels: Iterable[int]) -> AxisGroup:
         loops = merge_axes(sizes, labels, (a_strides, b_strides)) or [Loop((), 1)]
@@ -353,9 +380,7 @@ class MatmulKernel:
         ):
             return False
         stored = largest_read(self.kernel, b)
-        is_plain = b not in self.kernel.loads or (
-            isinstance(b.op, Cast) and b.inputs[0].dtype == stored.dtype == BFLOAT16
-        )
+        is_plain = b not in self.kernel.loads or _is_plainly_narrow(self.kernel, b)
         is_large = stored.buffer.nbytes >= LEAST_STREAMED_BYTES and params.depth.count <= MOST_STREAMED_DEPTH
         is_even = params.rows.axes == 1 and self.design.a_form is AForm.IN_PLACE
         return is_plain and is_large and is_even and surely_at_most(params.rows.count, FEW_ROWS)

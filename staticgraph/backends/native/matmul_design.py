@@ -45,7 +45,7 @@ SPLIT_CYCLES, MEETING_CYCLES = 1.0, 4000  # For each partial sum of split-k that
 MOST_PACKED_STEPS = 128  # Of a transposed a.
 LARGEST_SPLIT = 1 << 16  # Elements of a result for which split-k is tried.
 MOST_HELD_BYTES = 2 << 20  # Of packed b. It is read in order, which the cache that cores share does fast enough.
-LEAST_PAIRED_SIDE = 32
+LEAST_PAIRED_SIDE = 20
 
 
 class Problem(NamedTuple):

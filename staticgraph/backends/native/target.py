@@ -46,6 +46,10 @@ class NativeTarget(Target):
         return Machine(self.cpu, F32, self.threads, self._winograd, precision=self.lowest_precision)
 
     @property
+    def multiplies_pairs(self) -> bool:
+        return self.machine.in_pairs is not None
+
+    @property
     def cache_bytes(self) -> int:
         return self.cpu.cache_bytes
 

@@ -30,7 +30,7 @@ from staticgraph.ops.shaping import Ints
 GATHER_CYCLES = 0.6  # For each weight.
 INTERLEAVE_CYCLES = 0.4  # For each element of a box of lanewise groups with several channels.
 LISTING_CYCLES = 100  # For each lanewise product of integers.
-PAIR_CYCLES = 4  # To round a vector to bfloat16,
+PAIR_CYCLES = 1  # To round a vector to bfloat16,
 WHOLE_CYCLES, SCALE_CYCLES = 3, 4  # to whole numbers, and before that to find its scale.
 MEMORY_BYTES_PER_CYCLE = 4  # For each core.
 CACHE_BYTES_PER_CYCLE = 64
@@ -75,6 +75,8 @@ class Sizes(NamedTuple):
 def sizes(problem: Problem, design: Design, box: Box) -> Sizes:
     machine = problem.machine
     in_pitch = machine.padded(problem.in_channels) if design.winograd else problem.in_channels * design.group_block
+    if machine.operand == BF16:
+        in_pitch = problem.packed_channels
     if machine.is_integer and not design.lanewise:
         in_pitch = machine.words(problem.packed_channels) + problem.runs * bool(problem.run)
     out_pitch = problem.out_channels * design.group_block if design.lanewise else design.column_block
@@ -103,7 +105,7 @@ def packed_elements(problem: Problem, design: Design) -> int:
         return blocks * (points * machine.odd_lines(problem.in_channels * design.column_block) + gains)
     planes = problem.out_channels if design.lanewise else problem.groups
     columns = problem.groups if design.lanewise else problem.out_channels
-    return planes * machine.padded(columns) * problem.in_channels * problem.taps
+    return planes * machine.padded(columns) * machine.words(problem.in_channels) * problem.taps
 
 
 def part_columns(problem: Problem, design: Design) -> int:
@@ -130,7 +132,7 @@ def _lanewise_cycles(problem: Problem, design: Design, box: Box, held: Sizes) ->
 
 def _direct_cycles(problem: Problem, box: Box, held: Sizes, columns: int) -> float:
     machine, item = problem.machine, problem.machine.itemsize
-    depth = problem.in_channels * problem.taps
+    depth = problem.packed_channels * problem.taps
     weight_bytes = machine.padded(columns) * depth * machine.operand.itemsize
     held_bytes = held.total * item
     traffic = (held.image * ceil_div(columns, machine.panel) + 2 * held.results) * item

@@ -42,6 +42,7 @@ from staticgraph.backends.native.convolution.geometry import (
 )
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div, round_up
 from staticgraph.backends.native.image import WORD_BYTES, Launch
+from staticgraph.backends.native.microkernels import BF16
 from staticgraph.backends.native.record import Grid
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
@@ -53,6 +54,7 @@ from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolut
 from staticgraph.ops.shaping import Ints
 
 STAGED_VALUES = 2048
+WINOGRAD_SHARE = 0.87  # Of its estimate, that it takes beside a direct convolution in a narrower type.
 GUARD_WEIGHTS = 8192  # That the guard packs at once. A panel of one channel always fits.
 
 
@@ -105,7 +107,8 @@ def _packing(problem: Problem, design: Design, backward: bool) -> PackFilters:
 
 def least_cycles(problem: Problem, hoisted: bool) -> float:
     problem, design = problem.usual, choose(problem.usual, hoisted)
-    return cycles(problem, design, problem.box(design.positions, design.tile), hoisted)
+    estimate = cycles(problem, design, problem.box(design.positions, design.tile), hoisted)
+    return estimate * WINOGRAD_SHARE if design.winograd else estimate
 
 
 def problem_of(node: Tensor, machine: Machine) -> Problem:
@@ -119,7 +122,7 @@ def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     op = cast(ConvolutionPass, node.op)
     x, w = node.inputs
     backward, problem = isinstance(op, Deconvolution), problem_of(node, machine)
-    in_pairs = machine.for_product(node) if problem.in_channels % 2 == 0 else None
+    in_pairs = machine.for_product(node)
     problems = [problem] if in_pairs is None else [problem, replace(problem, machine=in_pairs)]
     problem = min(problems, key=lambda own: least_cycles(own, 1 in invariant)) if in_pairs else problem
     design = choose(problem.usual, 1 in invariant)
@@ -161,7 +164,7 @@ def _filter_layout(op: Planned, weights: Access | None) -> contract.FilterLayout
     span = spans(problem.sweeps, design.tile) if design.winograd else ()
     return contract.FilterLayout(
         planes=planes,
-        depth=problem.in_channels if design.lanewise else problem.packed_channels,
+        depth=problem.packed_channels if problem.machine.is_integer and not design.lanewise else problem.in_channels,
         columns=columns,
         taps=problem.taps,
         panel=problem.machine.lanes if design.lanewise else problem.machine.panel,
@@ -189,12 +192,15 @@ def packed_filters(op: PackFilters, w: Array) -> Array:
 
 
 class PackKernel:
-    workspace_bytes = scratch_bytes = 0
+    workspace_bytes = 0
 
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
         self.node = node
         self.op = cast(PackFilters, node.op)
         self.threads = machine.threads_for(node.count * GATHER_CYCLES)
+        own = self.op.problem.machine
+        staged = self.op.problem.taps * contract.PAIRED_CHANNELS * own.panel if own.operand == BF16 else 0
+        self.scratch_bytes = staged * own.itemsize
         self.arrays = [kernel.reads[node.inputs[0]], kernel.writes[node]]
 
     def launch(self, literal: bool) -> Launch:

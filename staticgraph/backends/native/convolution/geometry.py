@@ -110,7 +110,7 @@ class Problem:
     out_channels: int
     machine: Machine
     run: int = 0  # For a microkernel of integers, the channels that share a scale, unless the input needs none.
-    is_matrix: bool = False  # Its rows are the pixels of one line.
+    units: Ints = ()  # If given, a box has a multiple of these positions.
 
     @property
     def runs(self) -> int:
@@ -140,10 +140,7 @@ class Problem:
         return Box(self.sweeps, tuple(fitted_block(sweep.positions, q, period) for sweep, q, period in each), tile)
 
     def periods(self, tile: Ints) -> Ints:
-        """A box has a multiple of these positions. That of a matrix has whole tiles of the microkernel."""
-        if self.is_matrix and not self.machine.cpu.portable:
-            return 1, self.machine.tile_rows
-        return tuple(sweep.period(m) for sweep, m in zip(self.sweeps, tile, strict=True))
+        return self.units or tuple(sweep.period(m) for sweep, m in zip(self.sweeps, tile, strict=True))
 
     @property
     def threads(self) -> int:

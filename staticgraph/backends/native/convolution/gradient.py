@@ -22,8 +22,6 @@ from staticgraph.backends.native.convolution.geometry import (
 )
 from staticgraph.backends.native.convolution.gradient_design import (
     BLOCK_POSITIONS,
-    GradientDesign,
-    candidates,
     choose,
     count_items,
     cycles,
@@ -33,10 +31,18 @@ from staticgraph.backends.native.cpu import LINE_BYTES, Machine, Scratch, ceil_d
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
-from staticgraph.ir.extents import maximum, minimum, surely_at_most, varies
+from staticgraph.ir.extents import maximum, minimum, surely_at_most
 from staticgraph.ir.program import Kernel
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.convolution import FilterGradient
+
+WINOGRAD_SHARE = 0.75  # Of its estimate, that it takes beside direct sums of pairs.
+
+
+def _least_cycles(problem: Problem) -> float:
+    problem, design = problem.usual, choose(problem.usual)
+    estimate = cycles(problem, design, problem.box(design.positions, design.tile))
+    return estimate * WINOGRAD_SHARE if design.winograd else estimate
 
 
 class GradientKernel:
@@ -46,26 +52,16 @@ class GradientKernel:
         batch = node.inputs[0].dims[0]
         sweeps = (Sweep(batch, batch), *map(forward_sweep, op.window.axes))
         self.problem = Problem(sweeps, op.groups, int(node.dims[1]), int(node.dims[0]) // op.groups, machine)
+        in_pairs = machine.for_product(node)
+        if in_pairs and self.problem.in_channels * self.problem.taps >= machine.lanes:  # Images pair by whole vectors.
+            paired = replace(self.problem, machine=in_pairs, units=(2, *[1] * len(op.window.axes)))
+            self.problem = min(self.problem, paired, key=_least_cycles)
         self.design = choose(self.problem.usual)
-        if (in_pairs := machine.for_product(node)) is not None:
-            self._consider(replace(self.problem, machine=in_pairs))
         self.machine = self.problem.machine
         self.box = self.problem.box(self.design.positions, self.design.tile)
         self.splits = minimum(self.design.splits, self.box.count)
         self.held = sizes(self.problem, self.design, self.box)
         self._lay_out_memory()
-
-    def _consider(self, paired: Problem) -> None:
-        """Positions are paired along a line, so all lines of all boxes must be even."""
-
-        def cost(problem: Problem, design: GradientDesign) -> float:
-            return cycles(problem.usual, design, problem.usual.box(design.positions, design.tile))
-
-        line = paired.sweeps[-1].positions
-        if varies(line) or line % 2 or next(candidates(paired.usual), None) is None:
-            return
-        if cost(paired, design := choose(paired.usual)) < cost(self.problem, self.design):
-            self.problem, self.design = paired, design
 
     def _lay_out_memory(self) -> None:
         problem, design, held = self.problem, self.design, self.held

@@ -30,7 +30,7 @@ from staticgraph.backends.native.convolution.geometry import (
     spill_cycles,
 )
 from staticgraph.backends.native.convolution.winograd import transform_cycles
-from staticgraph.backends.native.cpu import ceil_div, even_block
+from staticgraph.backends.native.cpu import ceil_div, even_block, round_up
 from staticgraph.ops.shaping import Ints
 
 BLOCK_POSITIONS = 128  # The steps of a k block of the direct sums.
@@ -126,17 +126,16 @@ def _loading_cycles(problem: Problem, design: GradientDesign, box: Box) -> float
 def _direct_cycles(problem: Problem, design: GradientDesign, box: Box, held: Sizes) -> float:
     machine = problem.machine
     rows, outputs = design.in_block * problem.taps, design.out_block
-    mean_positions = math.prod(sweep.positions for sweep in problem.sweeps) / box.count
+    batch, *image = (sweep.positions for sweep in problem.sweeps)
+    mean_positions = round_up(batch, machine.microkernel.depth_interleave) * math.prod(image) / box.count
     if design.lanewise:
         interleaved = held.image if design.in_block > 1 else 0
         interleaved += held.gradient if outputs > 1 else 0
         total = machine.lanewise_cycles(rows, machine.vectors(design.group_block) * outputs, mean_positions, 40)
         total += INTERLEAVE_CYCLES * interleaved
     else:
-        total = machine.product_cycles(rows, outputs, round(mean_positions)) * (
-            1 + 0.5 / machine.words(box.positions[-1])
-        )
-        total += pairing_cycles(2 * held.image + held.gradient, machine)
+        total = machine.product_cycles(rows, outputs, round(mean_positions)) * (1 + 0.5 / box.positions[-1])
+        total += pairing_cycles(held.boxes, machine)
     k_blocks = ceil_div(box.tiles, machine.most_depth(outputs))
     traffic = (2 * held.sums * k_blocks + held.boxes) * machine.itemsize
     held_bytes = (held.sums + held.boxes) * machine.itemsize
@@ -199,7 +198,6 @@ def candidates(problem: Problem) -> Iterator[tuple[GradientDesign, Box]]:
     for tile in (ones, *(winograd_tiles(problem) if accurate else ())):
         least, most = (48, 2048) if tile is ones else (12, 192)
         boxes = [box for box in shrinking_boxes(problem, tile) if box.tiles <= most]
-        boxes = [box for box in boxes if box.positions[-1] % machine.microkernel.depth_interleave == 0]
         for box in [box for box in boxes if box.tiles >= least] or boxes[:1]:
             for in_block in in_blocks:
                 for out_block in out_blocks:

@@ -12,7 +12,7 @@
  *     Winograd   Each tile of pixels is transformed into points, and is a row in one product for each point. The results
  *                are transformed back, and guard.h mends those that the transforms have spoilt.
  *
- * For a microkernel of bfloat16, a direct convolution pairs neighbouring channels. Its tables then count pairs.
+ * For a microkernel of bfloat16, a direct convolution pairs neighbouring channels, and an odd one with zero. Its tables then count pairs.
  * For one of integers they count words, each run of channels with a scale is a tap, and panels are always whole. The next
  * arguments are then the least value of the input, and for words of bytes the sums of the weights of each tap. A matmul of
  * integers is a convolution with one tap. */
@@ -117,7 +117,7 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_int in_column = group * p->in_channels, in_columns = groups * p->in_channels;
     const sg_int out_column = group * p->out_channels;
     const sg_int part_end = SG_MIN(p->out_channels, (part + 1) * p->part_columns);
-    const sg_int panel_depth = f->taps * f->depth;
+    const sg_int panel_depth = f->taps * (SG_OPERAND_BYTES == 2 ? WORDS_OF(f->depth) : f->depth);
     const sg_int plane_columns = WHOLE_VECTORS(f->columns);
 #if SG_OPERAND_BYTES == 1
     const sg_i32 zero = zero_part(*(const real *)k->parts.entry.args[1]);
@@ -141,6 +141,7 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
 #endif
 #if SG_OPERAND_BYTES == 2
+        for (sg_int at = in_columns; in_columns % 2 && at < box_elements(&p->input); at += p->input.pitch) image[at] = 0;
         pair_along(image, image, box_elements(&p->input));
 #endif
         clear_prefetches(&prefetches);

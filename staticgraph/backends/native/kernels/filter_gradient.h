@@ -10,7 +10,7 @@
  * Sums lie as [plane][input channel][tap][column]. A column is an output channel. With lanewise groups it is a group,
  * and the plane is the output within it.
  *
- * For a microkernel of bfloat16, each position is paired with the next one of its line, whose length is even. */
+ * For a microkernel of bfloat16, each image of a box is paired with the next one, or with zeros. */
 #include "box.h"
 #include "gather.h"
 #include "tile.h"
@@ -65,9 +65,6 @@ static void add_direct(const sg_gradient *p, const gradient_item *it, const box_
         x--;
         m.depth *= b->high[x];
     }
-    m.a_step *= SG_DEPTH_INTERLEAVE;
-    m.b_step *= SG_DEPTH_INTERLEAVE;
-    m.depth /= SG_DEPTH_INTERLEAVE;
     sg_int line[SG_AXES] = {0};
     for (int has_lines = 1; has_lines;) {
         for (m.taps = 0; has_lines && m.taps < SG_LISTED_ROWS; m.taps++) {
@@ -146,11 +143,12 @@ SG_LOCAL void sum_boxes(const sg_kernel *k, gradient_item it, sg_int split, char
         box_bounds bounds;
         locate_box(&p->output, box, &bounds);
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
-        load_box(&k->parts.second_load, &p->output, box, gradient, out_column, out_columns, points != 0);
+        load_box(&k->parts.second_load, &p->output, box, gradient, out_column, out_columns, points || bounds.high[0] % SG_DEPTH_INTERLEAVE);
 #if SG_OPERAND_BYTES == 2
-        const sg_int pitch = p->output.pitch;
-        pair_with_next(image, p->direct.in_steps[p->output.axes - 1], box_elements(&p->input));
-        pair_across(gradient, 2 * pitch, gradient, pitch, box_elements(&p->output) / pitch, WHOLE_VECTORS(out_columns));
+        const sg_int in_size = p->direct.in_steps[0], out_size = p->direct.out_steps[0];
+        bounds.high[0] = WORDS_OF(bounds.high[0]);
+        pair_across(image, in_size, image, in_size, 2 * bounds.high[0], in_size);
+        pair_across(gradient, out_size, gradient, out_size, 2 * bounds.high[0], out_size);
 #endif
         clear_prefetches(&prefetches);
         if (box + 1 < end) {

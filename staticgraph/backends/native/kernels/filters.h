@@ -128,7 +128,6 @@ SG_INLINE sg_int gains_start(const sg_filter_layout *f, sg_int block) {
 
 /* With too few blocks of columns for the threads, their summed channels are divided too. */
 SG_INLINE sg_int depth_parts(const sg_kernel *k, const sg_filter_layout *f) {
-    if (SG_OPERAND_BYTES == 2) return 1; /* A whole panel is paired in place. */
     return SG_MAX(1, SG_MIN(f->depth / 4, 3 * (k->threads - 1) / (f->planes * blocks_in_plane(f))));
 }
 
@@ -139,8 +138,8 @@ static void pack_task(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED) 
     const sg_int plane = block / blocks_in_plane(f);
     const sg_int column = block % blocks_in_plane(f) * block_width(f);
     const sg_int width = SG_MIN(block_width(f), f->columns - column);
-    const sg_int first = f->depth * part / parts;
-    const sg_int count = f->depth * (part + 1) / parts - first;
+    const sg_int depth = WORDS_OF(f->depth), first = depth * part / parts * SG_DEPTH_INTERLEAVE;
+    const sg_int count = SG_MIN(f->depth, depth * (part + 1) / parts * SG_DEPTH_INTERLEAVE) - first;
     const real *const from = (const real *)k->parts.entry.args[0] + plane * f->plane_stride;
     real *const to = k->parts.entry.args[1];
     if (USES_WINOGRAD(f->points)) {
@@ -148,10 +147,18 @@ static void pack_task(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED) 
         real *const gains = to + gains_start(f, block);
         transform_filters(k, f, from, first, count, column, width, to + block * f->points * pitch, pitch, 1, gains);
     } else {
-        real *const panel = to + (plane * WHOLE_VECTORS(f->columns) + column) * f->taps * f->depth;
-        gather_filters(f, from, first, count, column, width, panel + first * WHOLE_VECTORS(width), f->depth);
+        const sg_int pitch = WHOLE_VECTORS(width);
+        real *const panel = to + (plane * WHOLE_VECTORS(f->columns) + column) * f->taps * depth + WORDS_OF(first) * pitch;
 #if SG_OPERAND_BYTES == 2
-        pair_across(panel, WHOLE_VECTORS(width), panel, WHOLE_VECTORS(width), f->taps * f->depth, WHOLE_VECTORS(width));
+        real *const staged = (real *)(k->scratch + thread * k->scratch_pitch);
+        for (sg_int done = 0; done < count; done += SG_PAIRED_CHANNELS) {
+            const sg_int now = SG_MIN(SG_PAIRED_CHANNELS, count - done);
+            gather_filters(f, from, first + done, now, column, width, staged, now);
+            for (sg_int tap = 0; tap < f->taps; tap++)
+                pair_across(panel + (tap * depth + done / 2) * pitch, pitch, staged + tap * now * pitch, pitch, now, width);
+        }
+#else
+        gather_filters(f, from, first, count, column, width, panel, depth);
 #endif
     }
 }

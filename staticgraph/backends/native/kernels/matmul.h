@@ -5,7 +5,8 @@
  * ranges of the depth. Within a k block, the microkernel multiplies all the rows of a by one panel of b at a time. Both
  * are read where they lie or packed first, as `a_form` and `b_form` say, so a transposed operand costs no pass of its own.
  * An operand that is stored in another type is packed by a generated load: `load` for a, and `second_load` for b.
- * For a microkernel of bfloat16 both are, unless b was packed in pairs, and the driver rounds them into pairs.
+ * For a microkernel of bfloat16, the driver rounds what the loads give into pairs. An operand that lies in pairs already
+ * needs no load, and its strides count words.
  * While one k block is multiplied, the operands of the next are prefetched.
  *
  * An item is one block of rows of one matrix of the batch, and a slot is a range of items. A task is one slot in one block
@@ -162,7 +163,7 @@ SG_INLINE void prefetch_a(prefetch_queue *prefetches, const sg_kernel *k, const 
         const sg_block block = loaded_a(p, w);
         prefetch_block(prefetches, &k->parts.load, &block);
     } else {
-        prefetch_matrix(prefetches, matrix_a(k, w) + w->row * down + w->step * across, down, across, w->rows, w->depth);
+        prefetch_matrix(prefetches, matrix_a(k, w) + w->row * down + WORDS_OF(w->step) * across, down, across, w->rows, WORDS_OF(w->depth));
     }
 }
 
@@ -176,7 +177,7 @@ SG_LOCAL void prefetch_b(prefetch_queue *prefetches, const sg_kernel *k, const k
     } else if (p->b_form == SG_B_PREPACKED) {
         prefetch_matrix(prefetches, prepacked_panel(k, w, n), PANEL, 1, WORDS_OF(w->depth), PANEL);
     } else {
-        prefetch_matrix(prefetches, matrix_b(k, w) + w->step * down + (w->column + n) * across, down, across, w->depth, columns);
+        prefetch_matrix(prefetches, matrix_b(k, w) + WORDS_OF(w->step) * down + (w->column + n) * across, down, across, WORDS_OF(w->depth), columns);
     }
 }
 
@@ -202,7 +203,7 @@ SG_LOCAL void prepare_a(product *m, const sg_kernel *k, const k_block *w, char *
     real *const packed = (real *)(scratch + p->a_at);
     sg_int steps[SG_MOST_SIDE];
     if (p->a_form == SG_A_IN_PLACE) {
-        m->a = matrix_a(k, w) + w->step * p->a_step;
+        m->a = matrix_a(k, w) + WORDS_OF(w->step) * p->a_step;
         m->a_pitch = p->rows.a_stride[0];
         m->a_step = p->a_step;
         if (p->rows.axes > 1) {
@@ -213,8 +214,8 @@ SG_LOCAL void prepare_a(product *m, const sg_kernel *k, const k_block *w, char *
         }
     } else if (p->a_form == SG_A_GATHERED) {
         list_offsets(rows, &p->rows, p->rows.a_stride, w->row, w->rows);
-        list_offsets(steps, &p->depth, p->depth.a_stride, w->step, w->depth);
-        gather(packed, 0, p->a_pitch, matrix_a(k, w), rows, w->rows, steps, w->depth);
+        list_offsets(steps, &p->depth, p->depth.a_stride, WORDS_OF(w->step), m->depth);
+        gather(packed, 0, p->a_pitch, matrix_a(k, w), rows, w->rows, steps, m->depth);
         m->a = packed;
         m->a_pitch = p->a_pitch;
         m->a_step = 1;
@@ -260,9 +261,9 @@ SG_LOCAL void add_k_block(product *m, const sg_kernel *k, const k_block *w, cons
     const int loads_b = p->b_form >= SG_B_LOADED;
     sg_int steps[SG_MOST_SIDE], columns[PANEL];
     real *const result = m->c;
-    if (packs_b && !loads_b) list_offsets(steps, &p->depth, p->depth.b_stride, w->step, w->depth);
+    if (packs_b && !loads_b) list_offsets(steps, &p->depth, p->depth.b_stride, WORDS_OF(w->step), m->depth);
     if (packs_b && p->b_form == SG_B_BY_ROWS)
-        pack_panels(panels, p->panel_pitch, matrix_b(k, w) + w->column, steps, w->depth, w->columns);
+        pack_panels(panels, p->panel_pitch, matrix_b(k, w) + w->column, steps, m->depth, w->columns);
     for (sg_int n = 0; n < w->columns; n += PANEL, panels += p->panel_pitch) {
         const sg_int width = SG_MIN(PANEL, w->columns - n);
         m->c = result + n;
@@ -271,14 +272,14 @@ SG_LOCAL void add_k_block(product *m, const sg_kernel *k, const k_block *w, cons
             m->b_step = PANEL;
         } else if (p->b_form == SG_B_IN_PLACE) {
             m->b_step = p->depth.b_stride[0];
-            m->b = matrix_b(k, w) + w->step * m->b_step + w->column + n;
+            m->b = matrix_b(k, w) + WORDS_OF(w->step) * m->b_step + w->column + n;
         } else {
             m->b = panels;
             m->b_step = WHOLE_VECTORS(width);
         }
         if (packs_b && p->b_form == SG_B_GATHERED) {
             list_offsets(columns, &p->columns, p->columns.b_stride, w->column + n, width);
-            gather(panels, 0, m->b_step, matrix_b(k, w), steps, w->depth, columns, width);
+            gather(panels, 0, m->b_step, matrix_b(k, w), steps, m->depth, columns, width);
         }
         if (packs_b && loads_b) load_panel(k, w, n, width, panels, scratch);
         if (prefetches_by_panels(p, packs_b)) { /* The next panel is needed before all else. */
@@ -321,7 +322,7 @@ SG_LOCAL void sum_k_blocks(const sg_kernel *k, char *scratch, k_block *w, sg_int
             prefetch_span(&prefetches, panels + (is_last ? 0 : done + 1) * p->k_block_pitch, p->k_block_pitch * sizeof(real), 0, 1);
         if (has_next) prefetch_a(&prefetches, k, &next);
         if (is_last && block) prefetch_block(&prefetches, &k->parts.store, block);
-        const sg_int bytes_to_come = prefetches_by_panels(p, packs_b) ? w->depth * w->columns * (p->b_form == SG_B_PREPACKED ? SG_OPERAND_BYTES : (sg_int)sizeof(real)) : 0;
+        const sg_int bytes_to_come = prefetches_by_panels(p, packs_b) ? (p->b_form >= SG_B_LOADED ? w->depth : m.depth) * w->columns * (sg_int)sizeof(real) : 0;
         if (bytes_to_come || prefetches.size)
             pace_prefetches(&prefetches, bytes_to_come, w->rows / SG_TILE_ROWS * m.depth * WHOLE_VECTORS(w->columns) / PANEL);
 

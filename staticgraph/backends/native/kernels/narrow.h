@@ -78,9 +78,4 @@ SG_LOCAL void pair_across(sg_pair *to, sg_int to_pitch, const real *from, sg_int
         for (sg_int i = 0; i < columns; i += LANES) *(vec *)(to + i) = paired_by_lanes(*(const vec *)(from + i), *(const vec *)(from + pitch + i));
     for (sg_int i = 0; rows && i < columns; i += LANES) *(vec *)(to + i) = paired_by_lanes(*(const vec *)(from + i), (vec){0});
 }
-
-/* In place, of each element and the one that lies `step` later. */
-SG_LOCAL void pair_with_next(real *values, sg_int step, sg_int count) {
-    for (sg_int i = 0; i < count - step; i += LANES) *(vec *)(values + i) = paired_by_lanes(*(vec *)(values + i), *(vec *)(values + i + step));
-}
 #endif
