@@ -27,6 +27,7 @@ from staticgraph.ir.program import sources
 from staticgraph.ir.target import Target
 from staticgraph.ir.tensor import Kind, Op, Several, Tensor
 from staticgraph.ops.broadcast import Broadcast, Reduce
+from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import Iota
 from staticgraph.ops.shaping import Ints, resized
@@ -152,8 +153,12 @@ class _Consumers:
 
     def add(self, node: Tensor, group: Group, use: Use) -> None:
         (group.loads if use is Use.LOAD else group.body)[node] = None
+        # A matmul loads an operand once for each block of the other, and may read a narrow one where it lies.
+        ends_load = (
+            use is Use.LOAD and widens(node) and group.anchor is not None and isinstance(group.anchor.op, Einsum)
+        )
         for x in node.inputs:
-            self.readers[x][_Reader(group, Use.MEMORY if node.op.kind is Kind.GATHER else use)] = None
+            self.readers[x][_Reader(group, Use.MEMORY if node.op.kind is Kind.GATHER or ends_load else use)] = None
 
     def repeat(self, node: Tensor, readers: list[_Reader]) -> bool:
         """Compute a cheap node in each reader that can. True if that is all of them."""

@@ -68,7 +68,11 @@ def int8_weight(product: Tensor) -> int | None:
 
 
 def may_round(node: Tensor) -> bool:
-    return node.dtype == FLOAT32 and node.origin.composite not in EXACT and node.origin.composite != LOSS_GRADIENT
+    return node.dtype == FLOAT32 and node.origin.composite not in EXACT
+
+
+def may_quantize(node: Tensor) -> bool:
+    return may_round(node) and node.origin.composite != LOSS_GRADIENT
 
 
 def is_rounded(x: Tensor) -> bool:
@@ -86,7 +90,7 @@ def round_operands(graph: AnyGraph, precision: str) -> AnyGraph:
             return with_bodies(node, lambda body: round_operands(body, precision))(*node.inputs)
         if not is_product(node) or not may_round(node):
             return node
-        if precision == "int8" and (weight := int8_weight(node)) is not None:
+        if precision == "int8" and may_quantize(node) and (weight := int8_weight(node)) is not None:
             operands, x = list(node.inputs), node.inputs[1 - weight]
             if as_quantized(x) is None and x.count and (axis := _summed_axis(node, 1 - weight)) < x.ndim:
                 operands[1 - weight] = rounded_in_runs(x, axis)

@@ -39,7 +39,7 @@ from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.elementwise import is_function
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import Constant, constant
-from staticgraph.ops.precision import int8_weight, may_round
+from staticgraph.ops.precision import int8_weight, may_quantize
 from staticgraph.ops.quantized import BYTES, Quantized, as_quantized, run_length, varying_axes
 from staticgraph.ops.shaping import Ints, reshape, transpose
 from staticgraph.ops.slicing import pad
@@ -222,7 +222,7 @@ def _gains(problem: Problem, in_floats: Machine) -> bool:
 
 
 def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
-    place = int8_weight(node) if may_round(node) else None
+    place = int8_weight(node) if may_quantize(node) else None
     if place is None or place not in invariant or varies(*node.inputs[place].shape):
         return node
     in_floats, machine = machine, replace(machine, operand=I8, winograd=False)

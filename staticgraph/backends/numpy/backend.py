@@ -29,7 +29,7 @@ from staticgraph.ops.einsum import LONGEST_SUM, Einsum, WeightedSum, matmul_in_p
 from staticgraph.ops.indexing import FirstEqual, Put, ScatterAdd
 from staticgraph.ops.linalg import Cholesky, Lu, LuSolve, TriangularSolve
 from staticgraph.ops.ordering import Argsort
-from staticgraph.ops.precision import int8_weight, is_product, is_rounded, may_round, round_operands
+from staticgraph.ops.precision import int8_weight, is_product, is_rounded, may_quantize, may_round, round_operands
 from staticgraph.ops.shaping import ints
 
 View = Callable[[Access], Array]
@@ -135,7 +135,7 @@ class NumpyTarget(Target):
     def precision(self, kernel: Kernel) -> str | None:
         if (node := kernel.anchor) is None or not is_product(node):
             return None
-        if self.lowest_precision == "int8" and may_round(node) and int8_weight(node) is not None:
+        if self.lowest_precision == "int8" and may_quantize(node) and int8_weight(node) is not None:
             return "int8"
         return "bfloat16" if all(map(is_rounded, node.inputs)) or (self.rounds and may_round(node)) else node.dtype.name
 

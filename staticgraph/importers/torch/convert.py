@@ -67,6 +67,12 @@ def _constant(x: torch.Tensor) -> Tensor | Complex:
     return constant(array_of(x, "a constant"))
 
 
+def _unrounded(product: Tensor) -> Tensor:
+    """Rounded first, it would swallow a small addend, such as LoRA's. Its gradient is rounded as PyTorch's is."""
+    (wide,) = product.inputs
+    return WithGradient("cast", lambda gy, y, x: cast(cast(gy, product.dtype), x.dtype))(wide, wide)
+
+
 class Converter:
     """``values`` has a tensor for each input that is needed, and for the places that a mask selects."""
 
@@ -151,7 +157,7 @@ class Converter:
             if isinstance(x, Node) and _is_complex(x):
                 return _unpacked(value, x.layout)
             if dtype == FLOAT32 and isinstance(x, Node) and name_of(x.op) in PRODUCTS and narrows(value):
-                return value.inputs[0]  # Rounded first, it would swallow a small addend, such as LoRA's.
+                return _unrounded(value)
             is_scalar = isinstance(x, torch.SymFloat) and isinstance(value, Tensor)
             return cast(value, working(dtype)) if is_scalar and is_float(dtype) else value
 
