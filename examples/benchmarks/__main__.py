@@ -40,6 +40,7 @@ BENCHMARKS = {
     "torch-call": ("torch_steps", "The cost of one call of compile_torch"),
     "graphs": ("graphs", "GCN, GraphSAGE and GAT on a whole graph, beside PyTorch"),
     "torch-models": ("torch_models", "Five published models under compile_torch"),
+    "torch-frozen": ("torch_models", "A new head on resnet50, and LoRA, with the frozen weights in int8"),
     "torch-first-step": ("torch_models", "Their first step from empty caches, beside torch.compile"),
     "torch-architectures": ("torch_architectures", "Forty published architectures, checked against PyTorch"),
 }

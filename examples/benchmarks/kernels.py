@@ -11,6 +11,7 @@ import numpy as np
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph.backends.native.image import KERNEL_WORDS, WORD_BYTES
+from staticgraph.backends.native.microkernels import FAST_BFLOAT16
 from staticgraph.backends.native.source import compose
 from staticgraph.backends.native.toolchain import find_toolchain
 from staticgraph.backends.native.unit import Unit
@@ -28,7 +29,7 @@ float spin(long steps, float factor) {
     vec sums[CHAINS];
     EACH for (int i = 0; i < CHAINS; i++) sums[i] = (vec){0} + factor * i;
     for (long step = 0; step < steps; step++) {
-        EACH for (int i = 0; i < CHAINS; i++) sums[i] = sums[i] * factor + factor;
+        EACH for (int i = 0; i < CHAINS; i++) %s;
     }
     EACH for (int i = 1; i < CHAINS; i++) sums[0] += sums[i];
     float total = 0;
@@ -36,6 +37,10 @@ float spin(long steps, float factor) {
     return total;
 }
 """.replace("CHAINS", str(CHAINS))
+STEPS = {  # With their operations for each lane.
+    "float32": ("sums[i] = sums[i] * factor + factor", 2),
+    "bfloat16": ('__asm__("vdpbf16ps %1, %1, %0" : "+v"(sums[i]) : "v"((vec){0} + factor))', 4),
+}
 # Of a layer's result, of the gradient of its input, and of the gradient of its weights.
 TRANSPOSITIONS = {"a b'": (False, True), "a b": (False, False), "a' b": (True, False)}
 
@@ -97,15 +102,16 @@ def load_c(text, contract):
         return ctypes.CDLL(str(toolchain.link([toolchain.compile(source, contract)])))
 
 
-def bare_loop(threads, flops):
+def bare_loop(threads, flops, precision):
     """A function that does so many floating-point operations."""
     vector_bytes, pool = find_toolchain().cpu.vector_bytes, ThreadPoolExecutor(threads)
-    spin = load_c(BARE_LOOP % vector_bytes, contract=True).spin
-    steps = ctypes.c_long(flops // (threads * CHAINS * vector_bytes // 2))
+    step, operations = STEPS[precision]
+    spin = load_c(BARE_LOOP % (vector_bytes, step), contract=True).spin
+    steps = ctypes.c_long(flops // (threads * CHAINS * operations * vector_bytes // 4))
     return lambda: list(pool.map(lambda _: spin(steps, ctypes.c_float(0.5)), range(threads)))
 
 
-def product(rows, depth, columns, transa, transb, threads):
+def product(rows, depth, columns, transa, transb, **options):
     shapes = (depth, rows) if transa else (rows, depth), (columns, depth) if transb else (depth, columns)
     arrays = [aligned_empty(shape, np.dtype("float32"), "an operand") for shape in shapes]
     for array in arrays:
@@ -113,20 +119,28 @@ def product(rows, depth, columns, transa, transb, threads):
     a, b = sg.input("a", shapes[0]), sg.input("b", shapes[1])
     result = sg.state(np.zeros((rows, columns), "float32"))  # As within a step, it needs no fresh pages.
     updates = {result: F.matmul(a, b, transa=transa, transb=transb)}
-    function = sg.compile([a, b], [], updates=updates, backend="native", threads=threads)
+    function = sg.compile([a, b], [], updates=updates, backend="native", **options)
     function(*arrays)
     return partial(function, *arrays)
 
 
-def products(*shapes, threads=0, rounds=15):
-    """Products of ROWSxDEPTHxCOLUMNS, as a share of a bare loop of fused multiply-adds on the same cores."""
+def products(*shapes, threads=0, rounds=15, precision="float32"):
+    """Products of ROWSxDEPTHxCOLUMNS, as a share of a bare loop of fused multiply-adds on the same cores.
+
+    With --precision bfloat16, the loop is one of vdpbf16ps.
+    """
+    if precision == "bfloat16" and FAST_BFLOAT16 not in find_toolchain().cpu.features:
+        raise SystemExit("this processor has no fast bfloat16")
     for shape in shapes or ("1024x768x192", "2048x2048x2048"):
         rows, depth, columns = map(int, shape.split("x"))
         repeats = max(1, 10**9 // (rows * depth * columns))
         flops = 2 * rows * depth * columns * repeats
         for form, flags in TRANSPOSITIONS.items():
-            call = product(rows, depth, columns, *flags, threads or None)
-            calls = lambda calls=[call] * repeats: [call() for call in calls], bare_loop(call.func.threads, flops)
+            call = product(rows, depth, columns, *flags, threads=threads or None, precision=precision)
+            calls = (
+                lambda calls=[call] * repeats: [call() for call in calls],
+                bare_loop(call.func.threads, flops, precision),
+            )
             ours, bare = take_turns([partial(timed, call) for call in calls], rounds, pause=0.002)
             yield {
                 "product": f"{shape} {form}",

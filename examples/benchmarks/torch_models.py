@@ -1,13 +1,17 @@
 """Models of timm and transformers, in the short form of sg.compile_torch. Published weights are downloaded."""
 
 import copy
+import time
 from functools import partial
 from importlib.metadata import version
+from pydoc_data.topics import topics
 
+import numpy as np
 import torch
 from torch import nn
 
 import staticgraph as sg
+from staticgraph import data
 
 from .harness import Child, alternate, chosen, empty_caches, mean_and_least, timed
 from .torch_steps import Job, check_agreement, classify, eager
@@ -120,6 +124,50 @@ def torch_models(*names, rounds=5, backend=False):
             "times as fast": f"{ratios[-1]:.2f}",
         }
     yield mean_and_least(ratios)
+
+
+def new_head(steps):
+    model = timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=10).requires_grad_(False).eval()
+    model.fc.requires_grad_(True)
+    digits = data.load()
+    x, t = torch.tensor(digits.x_train), torch.tensor(digits.y_train).long()
+    x = nn.functional.interpolate((x - x.mean()) / x.std(), 128, mode="bilinear").expand(-1, 3, -1, -1)
+    return model, classify, [(x[rows], t[rows]) for rows in torch.randint(len(x), (steps, 16))]
+
+
+def lora(steps):
+    import peft
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32", use_cache=False, use_kernels=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
+    text = transformers.AutoTokenizer.from_pretrained(name)("\n".join(topics.values()), verbose=False)
+    windows = torch.tensor(text.input_ids).unfold(0, 128, 128)
+    return model, own_loss, [(ids, None, ids) for ids in windows[torch.randint(len(windows), (steps, 2))]]
+
+
+def torch_frozen(*names, steps=60):
+    """Trains on the same batches in both precisions, in turns. The loss is the mean over the second half."""
+    for name, make in chosen({"resnet50": new_head, "lora": lora}, names).items():
+        torch.manual_seed(0)
+        (model, loss_fn, batches), runs = make(steps), {}
+        for precision in ("float32", "int8"):
+            own = copy.deepcopy(model)
+            optimizer = torch.optim.AdamW([p for p in own.parameters() if p.requires_grad], 1e-3)
+            runs[sg.compile_torch(own, optimizer, loss_fn, precision=precision)] = []
+        for batch in batches:
+            for step, results in runs.items():
+                start = time.perf_counter()
+                results.append((float(step(*batch)), time.perf_counter() - start))
+        (loss, seconds), (int8_loss, int8_seconds) = (np.mean(own[steps // 2 :], 0) for own in runs.values())
+        yield {
+            "model": name,
+            "float32, ms": f"{seconds * 1e3:.0f}",
+            "int8, ms": f"{int8_seconds * 1e3:.0f}",
+            "times as fast": f"{seconds / int8_seconds:.2f}",
+            "float32's loss": f"{loss:.4f}",
+            "int8's": f"{int8_loss:.4f}",
+        }
 
 
 def first_step(name, is_ours):

@@ -5,8 +5,9 @@ The products stay in float32 here. A backend sees that an operand is quantized, 
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from staticgraph.ir.extents import varies
@@ -14,6 +15,7 @@ from staticgraph.ir.graph import Graph, StepGraph, moved
 from staticgraph.ir.origin import inheriting
 from staticgraph.ir.sizes import Size
 from staticgraph.ir.tensor import Tensor
+from staticgraph.ops.convolution import ConvolutionPass
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import State
 from staticgraph.ops.loop import Body, Loop, Port, Role, role_of
@@ -24,6 +26,7 @@ from staticgraph.passes.rewrites.invariants import invariant_nodes
 
 LEAST_WEIGHTS, LEAST_SHARING = 512, 8  # In all, and for each scale.
 LEAST_TABLE_WEIGHTS = 1 << 14
+FIRST_SHARE = 0.005  # Of all weights.
 
 
 def _untransposed(x: Tensor, axes: Ints) -> tuple[Tensor, Ints]:
@@ -51,8 +54,19 @@ def _weights(graph: Graph, still: Callable[[Tensor], bool]) -> Iterator[tuple[Te
                 yield table, (0,)
 
 
+def _is_fixed(x: Tensor) -> bool:
+    return not varies(*x.shape) and not any(isinstance(size, Size) for size in x.shape)
+
+
+def _first_layers(weights: Sequence[Tensor]) -> set[Tensor]:
+    """They stay in float32. Later layers amplify their errors, in a published resnet50 to the size of its signal."""
+    counts = [weight.count for weight in weights]
+    most = FIRST_SHARE * sum(counts)
+    return {weight for weight, so_far in zip(weights, itertools.accumulate(counts), strict=True) if so_far <= most}
+
+
 def _is_worth_it(x: Tensor, axes: Ints) -> bool:
-    if varies(*x.shape) or any(isinstance(size, Size) for size in x.shape) or as_quantized(x) is not None:
+    if not _is_fixed(x) or as_quantized(x) is not None:
         return False
     return x.count >= max(LEAST_WEIGHTS, LEAST_SHARING * math.prod(x.dims[axis] for axis in axes))
 
@@ -65,11 +79,13 @@ def quantize_weights(
     frozen, chosen = invariant_nodes(graph) & stored, dict[Tensor, Ints]()
     for weight, axes in _weights(graph, frozen.__contains__):
         chosen.setdefault(weight, axes)
-    chosen = {weight: axes for weight, axes in chosen.items() if _is_worth_it(weight, axes)}
+    first = _first_layers([weight for weight in chosen if _is_fixed(weight)])
+    chosen = {weight: axes for weight, axes in chosen.items() if _is_worth_it(weight, axes) and weight not in first}
+    filters = {node.inputs[1] for node in graph.nodes if isinstance(node.op, ConvolutionPass)}
 
     def build(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
         node = moved(old, inputs)
-        return store(old, quantize(node, chosen[old])).dequantized() if old in chosen else node
+        return store(old, quantize(node, chosen[old], old in filters)).dequantized() if old in chosen else node
 
     return graph.rebuild(build) if chosen else graph
 

@@ -6,6 +6,7 @@ They need no operator of their own: ``(cast(x) - zero) * scale`` is one, whether
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Collection
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import broadcast
 from staticgraph.ops.cast import Cast, cast
 from staticgraph.ops.elementwise import apply, is_function
+from staticgraph.ops.recurrence import Accumulate
 from staticgraph.ops.reductions import Max
 from staticgraph.ops.shaping import Ints, move_axis, reshape
 from staticgraph.ops.slicing import Slice, narrow, pad
@@ -62,11 +64,22 @@ def as_quantized(x: Tensor) -> Quantized | None:
     return Quantized(x.inputs[0], functools.reduce(operator.mul, scales) if scales else None, zero)
 
 
-def quantize(x: Tensor, scaled_axes: Collection[int]) -> Quantized:
+def _rounded_filters(w: Tensor) -> Tensor:
+    """Each tap passes its error on to the next. Neighbouring pixels are alike, so the errors then cancel."""
+    taps = reshape(w, (*w.dims[:2], math.prod(w.dims[2:])))
+    rest = taps - apply("rint", taps)
+    so_far = Accumulate("add", 2)(rest)
+    whole = apply("rint", taps) + (apply("rint", so_far) - apply("rint", so_far - rest))
+    return reshape(apply("minimum", apply("maximum", whole, -127), 127), w.shape)
+
+
+def quantize(x: Tensor, scaled_axes: Collection[int], is_filter: bool = False) -> Quantized:
     """To int8, with a scale for each place along these axes. What shares a scale with an infinity is NaN."""
     others: Ints = tuple(axis for axis in range(x.ndim) if axis not in scaled_axes)
     scale = apply("maximum", Max(others)(abs(x)), LEAST_MAGNITUDE) * (1 / 127)
-    return Quantized(cast(apply("rint", x / broadcast(scale, x.shape)), INT8), scale)
+    steps = x / broadcast(scale, x.shape)
+    has_taps = is_filter and math.prod(x.dims[2:]) > 1
+    return Quantized(cast(_rounded_filters(steps) if has_taps else apply("rint", steps), INT8), scale)
 
 
 def run_length(channels: int) -> int:

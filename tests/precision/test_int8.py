@@ -61,6 +61,21 @@ def test_the_rounding_is_that_of_the_manual(optimize):
         close(function(data), wanted, 1e-5 if optimize or backend == "numpy" else 0.03)
 
 
+def test_the_errors_of_a_filters_taps_cancel_on_a_smooth_image(backend):
+    w, x = normal(40, 16, 5, 5), sg.input("x", (1, 16, 5, 5))
+    function = sg.compile([x], F.convolution_2d(x, sg.parameter(w), stride=2), backend=backend, precision="int8")
+    steps = (np.ravel(function(np.ones(x.shape, "f4")).tolist()) - w.sum((1, 2, 3))) / np.abs(w).max((1, 2, 3)) * 127
+    assert steps.std() < 1.5 * (16 / 12) ** 0.5  # One rounding for each channel, and not 25.
+
+
+def test_small_first_layers_stay_in_float32():
+    sg.seed(0)
+    x, model = sg.input("x", (4, 32)), nn.Sequential(nn.Linear(32), nn.Linear(512), nn.Linear(512))
+    small = sg.compile([x], model(x), backend="native", precision="int8").quantized()
+    assert [name for name in small.state if name.endswith("int8")] == ["1.W.int8", "2.W.int8"]
+    assert precisions(small) == ["float32", "int8", "int8"]
+
+
 def test_a_head_trains_on_a_frozen_body_and_gradients_pass_through_it(backend):
     results = []
     for precision in ("float32", "int8"):
