@@ -87,19 +87,55 @@ def test_matrix_products(rows, depth, columns, turned, batch, narrow, is_frozen,
 
 
 @settings(max_examples=EXAMPLES)
-@given(windows(st.integers(1, 2), st.integers(1, 20).map(lambda n: 2 * n)), subsets, seeds, thread_counts)
+@given(windows(st.integers(1, 2), st.integers(1, 40)), subsets, seeds, thread_counts)
 def test_convolutions(case, narrow, seed, threads):
     shapes, options = case
     used = check(lambda x, w: F.convolution_nd(x, w, **options), shapes, seed, threads, narrow)
     assert used[:2] == ["bfloat16"] * 2
 
 
-@pytest.mark.parametrize(("size", "kernel", "stride"), [(12, 1, 1), (12, 3, 1), (20, 3, 2), (8, 1, 2), (64, 5, 1)])
+@pytest.mark.parametrize(("size", "kernel", "stride"), [(12, 1, 1), (7, 3, 1), (21, 3, 2), (8, 1, 2), (64, 5, 1)])
 def test_all_three_passes_of_a_convolution(size, kernel, stride):
     def build(x, w):
         return F.convolution_2d(x, w, stride=stride, pad=kernel // 2)
 
-    assert check(build, [(3, 18, size - 1, size), (34, 18, kernel, kernel)], size, 2) == ["bfloat16"] * 3
+    assert check(build, [(size % 5, 19, size - 1, size), (34, 19, kernel, kernel)], size, 2) == ["bfloat16"] * 3
+
+
+@settings(max_examples=EXAMPLES)
+@given(*[st.integers(16, 150)] * 4, st.booleans(), st.permutations(range(3)), seeds, thread_counts)
+def test_attention(queries, keys, width, value_width, causal, order, seed, threads):
+    """A masked key and its value hold NaN."""
+    rng, seen = np.random.default_rng(seed), np.arange(keys) != keys // 2
+    shapes = (2, queries, width), (2, keys, width), (2, keys, value_width), (2, queries, value_width)
+    arrays = [rng.standard_normal(shape, "f4") for shape in shapes]
+
+    def attended(q, k, v, gy):
+        y = F.scaled_dot_product_attention(q, k, v, mask=seen, causal=causal)
+        return [y, *sg.grad(y, [q, k, v], gy)]
+
+    wanted = sg.compile([], attended(*(sg.constant(x.astype("f8")) for x in arrays)), backend="numpy")()
+    arrays[1][:, ~seen] = arrays[2][:, ~seen] = np.nan
+    stored = [np.ascontiguousarray(x.transpose(order)) for x in arrays]
+    xs = [sg.input(f"x{place}", x.shape) for place, x in enumerate(stored)]
+    results = attended(*(x.transpose(*np.argsort(order).tolist()) for x in xs))
+    function = sg.compile(xs, results, backend="native", threads=threads, precision="bfloat16")
+    for got, exact in zip(function(*stored), wanted):
+        # Each of at most six operands is off by 2^-9 or less, and their errors are independent.
+        assert np.linalg.norm(got - exact) < 2**-9 * 6**0.5 * np.linalg.norm(exact)
+    assert [kernel.precision for kernel in function.plan().kernels if kernel.precision] == ["bfloat16"] * 2
+
+
+def test_a_loop_multiplies_by_weights_that_are_paired_once():
+    rng = np.random.default_rng(0)
+    w, start = np.eye(45, dtype="f4")[rng.permutation(45)] * 2, rng.integers(-9, 9, (7, 45)).astype("f4")
+    h = sg.input("h", start.shape)
+    last, _ = sg.scan(lambda h, _: (h @ sg.parameter(w), None), h, length=9)
+    function = sg.compile([h], last, backend="native", precision="bfloat16")
+    np.testing.assert_array_equal(function(start), start @ np.linalg.matrix_power(w, 9))
+    body = [kernel for loop in function.plan().kernels for kernel in loop.body]
+    assert [kernel.precision for kernel in body if kernel.precision] == ["bfloat16"]
+    assert [kernel.phase for kernel in body if "cast" in kernel.ops] == ["setup"]
 
 
 def test_a_nan_or_an_infinity_reaches_only_its_own_sums():
@@ -108,6 +144,14 @@ def test_a_nan_or_an_infinity_reaches_only_its_own_sums():
     x, y = sg.input("a", a.shape), sg.input("b", b.shape)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(sg.compile([x, y], x @ y, backend="native", precision="bfloat16")(a, b), a @ b)
+
+
+def test_a_value_that_only_products_read_is_stored_narrow():
+    x, w = sg.input("x", (600, 500)), sg.input("w", (500, 30))
+    function = sg.compile([x, w], F.sum(F.sin(x) @ w), backend="native", precision="bfloat16")
+    assert "sg_keep_bfloat(v" in function.source()
+    data = np.full(x.shape, np.pi / 6, "f4")
+    assert function(data, np.ones(w.shape, "f4")) == 600 * 500 * 30 / 2
 
 
 def test_operands_of_bfloat16_need_no_option_and_a_range_needs_one_plan():
