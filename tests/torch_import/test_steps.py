@@ -174,7 +174,11 @@ def test_a_constant_that_is_made_while_tracing():
     Pair(network(), loss_fn=loss_fn).step(*batch())
 
 
-def test_distributions():
+def test_distributions(monkeypatch):
+    monkeypatch.setattr(
+        torch.distributions.Distribution, "_validate_args", True
+    )  # torch.compile turns it off for good.
+
     def loss_fn(model, x, y):
         h, D = model(x), torch.distributions
         choice, normal = D.Categorical(logits=h), D.Normal(h, h.exp())
