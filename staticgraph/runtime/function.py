@@ -549,9 +549,10 @@ def compile(
         precision (str): The lowest precision that products may use: ``"float32"``, ``"bfloat16"`` or ``"int8"``. With
             ``"bfloat16"`` their operands may be rounded to that, and so may the values that are kept for the backward
             pass. ``"int8"`` also holds the weights that are not updated as int8, and quantizes their activations as
-            they come. Weights of fewer than 512 elements, and embedding tables of fewer than 16,384, are not quantized.
-            float64 never changes. Nor do functions that need all the digits of their products: FFTs, ``det``, ``inv``,
-            ``cholesky``, decorrelated batch normalization, sampling grids and pooling over regions.
+            they come. Weights of fewer than 512 elements, embedding tables of fewer than 16,384, and first layers that
+            hold 0.5% of all weights are not quantized. float64 never changes. Nor do functions that need all the digits
+            of their products: FFTs, ``det``, ``inv``, ``cholesky``, decorrelated batch normalization, sampling grids
+            and pooling over regions.
         tf32 (bool): True lets a GPU multiply in TensorFloat-32. The default is ``STATICGRAPH_TF32``, else False.
     """
     chosen, step = CompileOptions.checked("compile", **options), make_step(inputs, outputs, updates)

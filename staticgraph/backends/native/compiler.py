@@ -63,8 +63,8 @@ class NativeCompiler(Compiler):
         return image_of(program, self.target, literal, self._workers)
 
     def anticipate(self, nodes: Iterable[Tensor]) -> None:
-        if self._options.precision == "float32" and usable_cores() > 1:
-            self._loader.begin(likely_drivers(nodes))
+        if usable_cores() > 1:
+            self._loader.begin(likely_drivers(nodes, self.target.machine))
 
     def compile(self, program: Program, literal: bool) -> Code:
         printed = functools.cache(functools.partial(self._image, program))

@@ -120,11 +120,12 @@ def builder_of(kernel: Kernel, machine: Machine) -> Builder:
     return builder(kernel, node, machine if isinstance(node.op, PlannedLoop) else machine_for(node, machine))
 
 
-def likely_drivers(nodes: Iterable[Tensor]) -> list[Unit]:
-    """For a graph that has yet to be planned, in float32."""
+def likely_drivers(nodes: Iterable[Tensor], machine: Machine) -> list[Unit]:
+    """For a graph that has yet to be planned. Under int8, few products stay with the driver of their operator."""
     heavy = (node for node in nodes if node.op in HEAVY and node.inputs[0].dtype == FLOAT32 and node.ndim != 1)
     stems = dict.fromkeys(filter(None, (HEAVY[node.op].driver for node in heavy)))
-    return [driver(f"{stem}.h", f"sg_run_{stem}", F32.c_type) for stem in stems]
+    operand = {"float32": F32, "bfloat16": (machine.in_pairs or machine).operand}.get(machine.precision)
+    return [driver(f"{stem}.h", f"sg_run_{stem}", operand.c_type) for stem in stems if operand]
 
 
 _SCATTER = Lowering(scatter.ScatterKernel, epilogue_columns=_all_but_the_first, fused_loads=(0,), looks_up=True)

@@ -129,7 +129,9 @@ SMALL_INTEGERS = Loops("gemm_small_integer.h", "small_igemm", lanewise="small_la
 FAST_BFLOAT16 = "fast bfloat16"  # The processor has vdpbf16ps, and does more with it than in float32.
 
 MICROKERNELS = [
-    Microkernel(("avx512f", FAST_BFLOAT16), BF16, F32, 64, Tile(6, 4), PAIRS, depth_interleave=2),
+    Microkernel(
+        ("avx512f", FAST_BFLOAT16), BF16, F32, 64, Tile(6, 4), PAIRS, depth_interleave=2, costs=Costs(latency=6)
+    ),
     Microkernel(("avx512f",), F32, F32, 64, Tile(6, 4), PAIRED),
     Microkernel(("avx512f",), F64, F64, 64, Tile(6, 4), BROADCAST),
     Microkernel(("avx", "fma"), F32, F32, 32, Tile(6, 2), BROADCAST, unrolled_steps=3),

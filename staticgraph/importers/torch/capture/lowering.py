@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -86,7 +87,7 @@ class Lowering:
 
     def value(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         if node.op == "get_attr":
-            return getattr(node.graph.owning_module, node.target)
+            return operator.attrgetter(node.target)(node.graph.owning_module)
         self.recorder.origin = self._names.origin(node)
         return self._call(node, *fx.node.map_arg((node.args, node.kwargs), values.__getitem__))
 
