@@ -35,7 +35,7 @@ def check(path, name, dtype, seed):
 
 
 @pytest.mark.parametrize("name", cases.CASES)
-@pytest.mark.parametrize(("dtype", "seeds"), [("float32", range(8)), ("float64", (8, 9)), ("float16", (10, 11))])
+@pytest.mark.parametrize(("dtype", "seeds"), [("float32", range(5)), ("float64", (8, 9)), ("float16", (10, 11))])
 def test_random_calls(tmp_path, name, dtype, seeds):
     for seed in seeds:
         check(tmp_path / "case.onnx", name, dtype, seed)

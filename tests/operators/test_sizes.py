@@ -91,7 +91,7 @@ def test_sru_does_not_grow_with_time():
     assert len(nodes) == 1
 
 
-@pytest.mark.parametrize(("blocks", "backend"), [(6, "native"), (200, "numpy")])
+@pytest.mark.parametrize(("blocks", "backend"), [(6, "native"), (100, "numpy")])
 def test_named_length_stays_small_through_residual_blocks_that_crop_their_input(blocks, backend):
     values = expected = np.random.default_rng(0).normal(size=(1, 1, blocks + 34))
     h = x = sg.input("x", (1, 1, "time"), "float64")

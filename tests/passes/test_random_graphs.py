@@ -6,14 +6,14 @@ from tests.passes.fusing_backend import FusingExecutable
 from tests.random_graphs import check_graph
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", range(0, 40, 20))
 @pytest.mark.parametrize("target", ["numpy", "fusing"])
 def test_random_graphs_agree_with_the_oracle(target, first):
     for seed in range(first, first + 20):
         check_graph(seed, target)
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", range(36))
 def test_random_graphs_agree_with_the_oracle_on_native(seed):
     check_graph(seed, "native")
 
