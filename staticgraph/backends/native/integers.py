@@ -28,7 +28,7 @@ from staticgraph.backends.native.convolution.geometry import Problem, Sweep
 from staticgraph.backends.native.cpu import Machine, ceil_div
 from staticgraph.backends.native.microkernels import I8
 from staticgraph.ir.dtypes import FLOAT32, INT8, INT32, UINT8, Array, extremes
-from staticgraph.ir.extents import varies
+from staticgraph.ir.extents import typical, varies
 from staticgraph.ir.graph import Graph, evaluate
 from staticgraph.ir.tensor import Kind, Spec, Tensor
 from staticgraph.ops.broadcast import Broadcast, Sum, broadcast, full
@@ -99,7 +99,7 @@ def _matmul(node: Tensor, place: int, machine: Machine) -> _Layer:
     depth, columns = (math.prod(w.dims[op.b.index(x)] for x in role) for role in (depth_labels, column_labels))
     rows = math.prod(node.dims[op.out.index(label)] for label in row_labels)
     order = [op.b.index(label) for label in column_labels + depth_labels]
-    units = () if machine.cpu.portable else (1, machine.tile_rows)
+    units = () if machine.cpu.portable else (1, min(typical(rows), machine.tile_rows))
     return _Layer(
         Problem((Sweep(1, 1), Sweep(rows, rows)), 1, depth, columns, machine, units=units),
         lambda x: reshape(transpose(x, order), (1, columns, depth, 1)),
