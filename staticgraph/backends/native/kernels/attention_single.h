@@ -2,7 +2,11 @@
  * the width for the products and along the keys for the softmax. Rows of k and v must be whole, adjacent vectors. */
 #include "attention.h"
 
-/* Turns the terms of a block of keys into the query's scores. It returns 0 if all are hidden. */
+#define LINE_VALUES (SG_LINE_BYTES / (sg_int)sizeof(real))
+#define KEYS_AHEAD 8
+
+/* Turns the terms of a block of keys into the query's scores. It returns 0 if all are hidden. The weights of a model
+ * have pushed its keys and values out of the cache, so it prefetches both. */
 SG_INLINE int single_scores(sweep *w) {
     const sg_attention *const p = w->p;
     if (w->visible) {
@@ -15,6 +19,9 @@ SG_INLINE int single_scores(sweep *w) {
     for (sg_int key = 0; key < WHOLE_VECTORS(w->keys); key++) {
         const int is_excluded = key >= w->keys || (w->bias && w->spare[key] == EXCLUDED);
         const int is_seen = !is_excluded && (!w->visible || w->visible[key] != 0);
+        for (sg_int c = 0; is_seen && !w->loaded_v && c < p->value_width; c += LINE_VALUES)
+            SG_PREFETCH(w->v.data + (w->key + key) * w->v.down + c);
+        for (sg_int c = 0; is_seen && c < p->width; c += LINE_VALUES) SG_PREFETCH(k.data + (key + KEYS_AHEAD) * k.down + c);
         vec sum = {0};
         for (sg_int c = 0; is_seen && c < p->width; c += LANES) sum += AT(k.data + key * k.down + c) * AT(w->q + c);
         w->scores[key] = is_excluded || !(is_seen || w->bias) ? EXCLUDED : sum_of_lanes(sum) + (w->bias ? w->spare[key] : 0);
