@@ -48,7 +48,9 @@ def narrow_values(step: Sequence[Group], graph: StepGraph, places: Places, targe
     if not target.rounds:
         return set()
     whole = {places[x].base for x in (*graph.outputs, *in_state(graph))}
-    operands = _only_multiplied(step, places) if target.multiplies_pairs else set()
+    # Under int8, the size of a batch must not decide how its examples are rounded.
+    in_pairs = target.multiplies_pairs and target.lowest_precision == "bfloat16"
+    operands = _only_multiplied(step, places) if in_pairs else set()
     writers: dict[Tensor, Group] = {}
     beside_products: set[Tensor] = set()
     read: dict[bool, set[Tensor]] = {False: set(), True: set()}  # By whether it is the backward pass that reads.

@@ -19,7 +19,7 @@ from staticgraph.ops.convolution import ConvolutionPass
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import State
 from staticgraph.ops.loop import Body, Loop, Port, Role, role_of
-from staticgraph.ops.precision import LOSS_GRADIENT, int8_weight, is_product, may_round, output_axes
+from staticgraph.ops.precision import FIRST_LAYER, LOSS_GRADIENT, int8_weight, is_product, may_round, output_axes
 from staticgraph.ops.quantized import Quantized, as_quantized, quantize
 from staticgraph.ops.shaping import Ints, Transpose
 from staticgraph.passes.rewrites.invariants import invariant_nodes
@@ -62,7 +62,8 @@ def _first_layers(weights: Sequence[Tensor]) -> set[Tensor]:
     """They stay in float32. Later layers amplify their errors, in a published resnet50 to the size of its signal."""
     counts = [weight.count for weight in weights]
     most = FIRST_SHARE * sum(counts)
-    return {weight for weight, so_far in zip(weights, itertools.accumulate(counts), strict=True) if so_far <= most}
+    first = (weight for weight, so_far in zip(weights, itertools.accumulate(counts), strict=True) if so_far <= most)
+    return {weight for weight in first if as_quantized(weight) is None}
 
 
 def _is_worth_it(x: Tensor, axes: Ints) -> bool:
@@ -84,7 +85,9 @@ def quantize_weights(
     filters = {node.inputs[1] for node in graph.nodes if isinstance(node.op, ConvolutionPass)}
 
     def build(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
-        node = moved(old, inputs)
+        is_first = is_product(old) and any(_untransposed(x, ())[0] in first for x in old.inputs)
+        with inheriting(old.origin._replace(composite=FIRST_LAYER) if is_first else old.origin):
+            node = moved(old, inputs)
         return store(old, quantize(node, chosen[old], old in filters)).dequantized() if old in chosen else node
 
     return graph.rebuild(build) if chosen else graph

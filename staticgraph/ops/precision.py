@@ -25,7 +25,8 @@ EXACT = frozenset(
     "fft ifft rfft irfft stft det slogdet inv cholesky solve solve_triangular decorrelated_batch_normalization "
     "spatial_transformer_grid roi_average_pooling_2d roi_average_align_2d roi_max_align_2d".split()
 )
-LOSS_GRADIENT = "the loss's gradient"  # In place of a composite's name, for a product that must not quantize that.
+# In place of a composite's name: for a product that must not quantize that, and for one that must not round at all.
+LOSS_GRADIENT, FIRST_LAYER = "the loss's gradient", "a first layer"
 
 
 def in_full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -68,7 +69,7 @@ def int8_weight(product: Tensor) -> int | None:
 
 
 def may_round(node: Tensor) -> bool:
-    return node.dtype == FLOAT32 and node.origin.composite not in EXACT
+    return node.dtype == FLOAT32 and node.origin.composite not in EXACT and node.origin.composite != FIRST_LAYER
 
 
 def may_quantize(node: Tensor) -> bool:

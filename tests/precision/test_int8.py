@@ -68,12 +68,12 @@ def test_the_errors_of_a_filters_taps_cancel_on_a_smooth_image(backend):
     assert steps.std() < 1.5 * (16 / 12) ** 0.5  # One rounding for each channel, and not 25.
 
 
-def test_small_first_layers_are_not_quantized():
+def test_small_first_layers_stay_in_float32():
     sg.seed(0)
-    x, model = sg.input("x", (4, 32)), nn.Sequential(nn.Linear(32), nn.Linear(512), nn.Linear(512))
+    x, model = sg.input("x", (4, 32)), nn.Sequential(nn.Linear(32), nn.Linear(32), nn.Linear(512), nn.Linear(512))
     small = sg.compile([x], model(x), backend="native", precision="int8").quantized()
-    assert [name for name in small.state if name.endswith("int8")] == ["1.W.int8", "2.W.int8"]
-    assert [precision == "int8" for precision in precisions(small)] == [False, True, True]
+    assert [name for name in small.state if name.endswith("int8")] == ["1.W.int8", "2.W.int8", "3.W.int8"]
+    assert precisions(small) == ["float32", "int8", "int8", "int8"]
 
 
 def test_a_head_trains_on_a_frozen_body_and_gradients_pass_through_it(backend):

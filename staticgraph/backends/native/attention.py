@@ -143,9 +143,10 @@ def _trimmed(x: Tensor) -> Ints:
 
 def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     """Equal nodes are merged afterwards, so one forward and one backward kernel serve all the gradients."""
-    q, k, v = _heads(node)
+    q, _, v = _heads(node)
     is_large = min(typical_shape((*q.dims[-2:], *v.dims[-2:]))) >= LEAST_PAIRED_SIDE
-    in_pairs = is_large and machine.for_product(node, (q, k, v)) is not None
+    # Operands of bfloat16 are no reason by themselves, since it would round its softmax too.
+    in_pairs = is_large and machine.precision != "float32" and machine.for_product(node) is not None
     if isinstance(node.op, Attention):
         return Result(0)(_forward(node.op, in_pairs, *node.inputs))
     op, (gy, *operands) = cast(AttentionGradient, node.op), node.inputs

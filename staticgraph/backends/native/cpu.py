@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -163,9 +163,9 @@ class Machine:
         has_row = self.operand == F32 and find_microkernel(self.cpu.features, BF16.c_type) is not None
         return replace(self, operand=BF16, winograd=False) if has_row else None
 
-    def for_product(self, node: Tensor, operands: Sequence[Tensor] = ()) -> Machine | None:
-        """``in_pairs``, if the product may use it. Its ``operands`` are by default all its inputs."""
-        is_allowed = all(map(is_rounded, operands or node.inputs)) or (self.precision != "float32" and may_round(node))
+    def for_product(self, node: Tensor) -> Machine | None:
+        """``in_pairs``, if the product may use it."""
+        is_allowed = all(map(is_rounded, node.inputs)) or (self.precision != "float32" and may_round(node))
         return self.in_pairs if is_allowed else None
 
     @property
