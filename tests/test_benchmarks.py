@@ -9,7 +9,7 @@ import pytest
 from examples.benchmarks.__main__ import BENCHMARKS, main
 from examples.benchmarks.harness import ROOT, take_turns
 
-NOT_IN_THE_TEST_EXTRA = ("torch", "torchvision", "timm", "transformers")
+NOT_IN_THE_TEST_EXTRA = ("torch", "torch_geometric", "torchvision", "timm", "transformers")
 
 
 @pytest.fixture
