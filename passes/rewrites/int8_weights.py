@@ -54,6 +54,11 @@ def _weights(graph: Graph, still: Callable[[Tensor], bool]) -> Iterator[tuple[Te
                 yield table, (0,)
 
 
+def _moved_as(composite: str, node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+    with inheriting(node.origin._replace(composite=composite)):
+        return moved(node, inputs)
+
+
 def _is_fixed(x: Tensor) -> bool:
     return not varies(*x.shape) and not any(isinstance(size, Size) for size in x.shape)
 
@@ -86,8 +91,7 @@ def quantize_weights(
 
     def build(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
         is_first = is_product(old) and any(_untransposed(x, ())[0] in first for x in old.inputs)
-        with inheriting(old.origin._replace(composite=FIRST_LAYER) if is_first else old.origin):
-            node = moved(old, inputs)
+        node = _moved_as(FIRST_LAYER, old, inputs) if is_first else moved(old, inputs)
         return store(old, quantize(node, chosen[old], old in filters)).dequantized() if old in chosen else node
 
     return graph.rebuild(build) if chosen else graph
@@ -104,8 +108,7 @@ def spare_loss_gradients(graph: StepGraph) -> StepGraph:
     first = {node for node in products if later.isdisjoint(node.inputs) and int8_weight(node) is not None}
 
     def build(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
-        with inheriting(old.origin._replace(composite=LOSS_GRADIENT) if old in first else old.origin):
-            return moved(old, inputs)
+        return _moved_as(LOSS_GRADIENT, old, inputs) if old in first else moved(old, inputs)
 
     return graph.rebuild(build) if first else graph
 

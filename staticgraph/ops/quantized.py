@@ -67,9 +67,10 @@ def as_quantized(x: Tensor) -> Quantized | None:
 def _rounded_filters(w: Tensor) -> Tensor:
     """Each tap passes its error on to the next. Neighbouring pixels are alike, so the errors then cancel."""
     taps = reshape(w, (*w.dims[:2], math.prod(w.dims[2:])))
-    rest = taps - apply("rint", taps)
+    nearest = apply("rint", taps)
+    rest = taps - nearest
     so_far = Accumulate("add", 2)(rest)
-    whole = apply("rint", taps) + (apply("rint", so_far) - apply("rint", so_far - rest))
+    whole = nearest + (apply("rint", so_far) - apply("rint", so_far - rest))
     return reshape(apply("minimum", apply("maximum", whole, -127), 127), w.shape)
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,7 +20,6 @@ from staticgraph.backends.native.blocks import Tile, largest_read, load_part, ne
 from staticgraph.backends.native.contract import Heads, Part, Parts
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.image import Launch
-from staticgraph.backends.native.microkernels import BF16
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import BFLOAT16
@@ -191,7 +190,7 @@ class AttentionKernel:
         *self.batch, queries, width = node.inputs[1].dims
         keys, value_width = node.inputs[3].dims[-2:]
         self.extents = Extents(math.prod(self.batch), queries, keys, width, value_width)
-        self.machine = replace(machine, operand=BF16) if self.op.in_pairs else machine
+        self.machine = cast(Machine, machine.in_pairs) if self.op.in_pairs else machine
         self.design = choose(Extents(*typical_shape(self.extents)), self.backward, machine)
 
     @property

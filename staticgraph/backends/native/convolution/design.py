@@ -229,14 +229,12 @@ def candidates(problem: Problem) -> Iterator[tuple[Design, Box]]:
         for parts in sorted({1, threads, 2 * threads} if few else {1}):
             yield block, ceil_div(blocks, ceil_div(blocks, parts))
 
-    widths = (
-        (64, 256, 96) if machine.is_integer and threads > 1 else (64, 256)
-    )  # The last shares out 192 and 576 evenly.
+    # A product of few rows divides only its columns, and blocks of 96 share out more widths evenly.
+    widths = (64, 256, 96) if machine.is_integer and threads > 1 else (64, 256)
     for box in shrinking_boxes(problem, ones):
         is_depthwise = machine.is_integer and problem.in_channels == 1 and group_blocks(problem)  # Else it is padded.
-        for block, parts in (
-            () if is_depthwise else dict.fromkeys(x for most in widths for x in column_splits(box, most))
-        ):
+        splits = dict.fromkeys(split for most in widths for split in column_splits(box, most))
+        for block, parts in () if is_depthwise else splits:
             yield Design(box.positions, ones, block, parts), box
         for groups in group_blocks(problem):
             yield Design(box.positions, ones, outputs, lanewise=True, group_block=groups), box

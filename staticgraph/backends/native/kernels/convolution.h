@@ -12,10 +12,10 @@
  *     Winograd   Each tile of pixels is transformed into points, and is a row in one product for each point. The results
  *                are transformed back, and guard.h mends those that the transforms have spoilt.
  *
- * For a microkernel of bfloat16, a direct convolution pairs neighbouring channels, and an odd one with zero. Its tables then count pairs.
- * For one of integers they count words, each run of channels with a scale is a tap, and panels are always whole. The next
- * arguments are then the least value of the input, and for words of bytes the sums of the weights of each tap. A matmul of
- * integers is a convolution with one tap. */
+ * For a microkernel of bfloat16, a direct convolution pairs neighbouring channels, and an odd one with zero. Its tables
+ * then count pairs. For one of integers they count words, each run of channels with a scale is a tap, and panels are always
+ * whole. The next arguments are then the least value of the input, and for words of bytes the sums of the weights of each
+ * tap. A matmul of integers is a convolution with one tap. */
 #include "guard.h"
 #include "quantize.h"
 
