@@ -242,24 +242,22 @@ SG_LOCAL void start_queries(sweep *w, sg_int block) {
     for (sg_int r = 0; r < w->p->width; r++) scale_all(w->q + r * QUERIES, w->queries, *(const real *)w->kernel->parts.entry.args[0]);
 }
 
-/* Fills the spare tile with a term as [query][key], up to a whole vector with `filler`. */
-SG_LOCAL void load_term(const sweep *w, const sg_part *part, real filler) {
-    const sg_block block = {w->spare, 0, QUERIES, w->head * w->p->queries + w->query, 1, 0, w->queries, 1, w->key, w->keys, 0};
+/* Fills a tile with a term as [query][key], up to a whole vector with `filler`. */
+SG_LOCAL void load_term(const sweep *w, const sg_part *part, real *tile, real filler) {
+    const sg_block block = {tile, 0, QUERIES, w->head * w->p->queries + w->query, 1, 0, w->queries, 1, w->key, w->keys, 0};
     sg_run_block(part, &block);
     for (sg_int c = w->keys; c < WHOLE_VECTORS(w->keys); c++)
-        for (sg_int r = 0; r < w->queries; r++) w->spare[r * QUERIES + c] = filler;
+        for (sg_int r = 0; r < w->queries; r++) tile[r * QUERIES + c] = filler;
 }
 
-SG_INLINE sg_int count_visible(const sweep *w) {
+SG_INLINE sg_int count_visible(const sweep *w, const real *tile) {
     vec counts = {0};
-    for (const real *line = w->spare; line < w->spare + w->queries * QUERIES; line += QUERIES) {
+    for (const real *line = tile; line < tile + w->queries * QUERIES; line += QUERIES) {
         vec own = AT(line);
         for (sg_int c = LANES; c < w->keys; c += LANES) own += AT(line + c);
         counts += own;
     }
-    real count = 0;
-    for (sg_int i = 0; i < LANES; i++) count += LANE(counts, i);
-    return (sg_int)count;
+    return (sg_int)sum_of_lanes(counts);
 }
 
 /* Whether the bias in the spare tile puts every score `gap` below its query's largest. */
@@ -281,22 +279,29 @@ SG_LOCAL int load_terms(sweep *w) {
     const sg_attention *const p = w->p;
     sg_int seen = w->queries * w->keys;
     if (w->visible) {
-        load_term(w, &p->visible, 0);
-        seen = count_visible(w);
+        load_term(w, &p->visible, w->spare, 0);
+        seen = count_visible(w, w->spare);
     }
     if (!seen && !w->bias) return 0;
     w->hides = seen < w->queries * w->keys;
     if (w->hides) transpose_term(w, w->visible);
     if (w->bias) {
-        load_term(w, &p->bias, EXCLUDED);
+        load_term(w, &p->bias, w->spare, EXCLUDED);
         if (is_fully_masked(w, seen ? (real)1e30 : 1000)) return 0; /* A product that counts could make up for a lot. */
         transpose_term(w, w->bias);
     }
     if (w->factor) {
-        load_term(w, &p->factor, 0);
+        load_term(w, &p->factor, w->spare, 0);
         transpose_term(w, w->factor);
     }
     return 1;
+}
+
+SG_INLINE void mask_scores(const sweep *w, sg_int at) {
+    vec s = AT(w->scores + at);
+    if (w->hides) s = CHOOSE(AT(w->visible + at) != 0, s, repeated(w->bias ? 0 : EXCLUDED));
+    if (w->bias) s = CHOOSE(AT(w->bias + at) == EXCLUDED, repeated(EXCLUDED), s + AT(w->bias + at));
+    AT(w->scores + at) = s;
 }
 
 /* Goes on to the next block of keys that matters, and computes its masked scores. */
@@ -310,12 +315,7 @@ SG_LOCAL int next_scores(sweep *w) {
     } while (!load_terms(w));
     w->block_k = tile_keys(w);
     multiply_matrices(by_queries(w->scores), w->block_k, by_queries(w->q), w->keys, p->width, w->queries, 0);
-    for (sg_int at = 0; at < w->keys * QUERIES && (w->hides || w->bias); at += QUERIES) EACH_QUERY(w, c) {
-        vec s = AT(w->scores + at + c);
-        if (w->hides) s = CHOOSE(AT(w->visible + at + c) != 0, s, repeated(w->bias ? 0 : EXCLUDED));
-        if (w->bias) s = CHOOSE(AT(w->bias + at + c) == EXCLUDED, repeated(EXCLUDED), s + AT(w->bias + at + c));
-        AT(w->scores + at + c) = s;
-    }
+    for (sg_int at = 0; at < w->keys * QUERIES && (w->hides || w->bias); at += QUERIES) EACH_QUERY(w, c) mask_scores(w, at + c);
     if (p->causal && w->key + w->keys > w->query + 1) {
         vec lane;
         for (sg_int i = 0; i < LANES; i++) LANE(lane, i) = i;

@@ -58,11 +58,18 @@ SG_INLINE int any_lane(words mask) {
     return any != 0;
 }
 
-/* Four sums at a time, since each addition waits for the last. */
+/* By halves, since each addition waits for the last. */
 SG_INLINE real sum_of_lanes(vec x) {
-    real sums[4] = {0};
-    UNROLLED for (int i = 0; i < LANES; i++) sums[i % 4] = i < 4 ? LANE(x, i) : sums[i % 4] + LANE(x, i);
-    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+#ifndef SG_PORTABLE
+    if (LANES >= 4) {
+        const union { vec whole; quad quads[(LANES + 3) / 4]; } parts = {x};
+        quad sums = parts.quads[0];
+        UNROLLED for (int i = 1; i < LANES / 4; i++) sums += parts.quads[i];
+        sums += SHUFFLE(sums, sums, 2, 3, 0, 1);
+        return sums[0] + sums[1];
+    }
+#endif
+    return LANES == 1 ? LANE(x, 0) : LANE(x, 0) + LANE(x, LANES - 1);
 }
 
 /* Stores that miss the nearest cache wait for each other, which prefetches do not. */
