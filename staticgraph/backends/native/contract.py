@@ -438,10 +438,10 @@ class WinogradConvolution(Record):
 
 
 class Quantizing(Record):
-    channels: int  # Of a pixel. Without scales, they fill whole words.
-    run: int  # Channels that share a scale. It is 0 if they come as whole numbers.
-    staged_pixels: int
-    staged_at: int
+    run: int  # Channels that share a scale. It is 0 if they come as bytes.
+    least_byte: int = 0
+    staged_pixels: int = 0
+    staged_at: int = 0
 
 
 class Convolution(Record):

@@ -56,7 +56,7 @@ class IntegerEinsum(Einsum, Planned):
     shape: Ints
 
     def infer(self, a: Tensor, *weights: Tensor) -> Spec:
-        return Spec(self.shape, a.dtype)
+        return Spec(self.shape, FLOAT32)
 
     def reference(self, *operands: Array) -> Array:
         raise NotImplementedError(self.name)
@@ -240,7 +240,9 @@ def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
         else layer.through(full((1,) * x.ndim, 1, FLOAT32) if given.scale is None else given.scale)
     )
     if given is not None and after is not None and step is not None and _is_whole(given):
-        x, after, problem = given._replace(scale=None).dequantized(), after * step, layer.problem
+        after, problem = after * step, layer.problem
+        is_lanewise = choose(problem.usual, True).lanewise
+        x = given._replace(scale=None).dequantized() if is_lanewise else given.values
         least = extremes(given.values.dtype)[0] - (
             full((), 0, FLOAT32) if given.zero is None else reshape(given.zero, ())
         )

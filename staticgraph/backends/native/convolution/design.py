@@ -31,7 +31,7 @@ GATHER_CYCLES = 0.6  # For each weight.
 INTERLEAVE_CYCLES = 0.4  # For each element of a box of lanewise groups with several channels.
 LISTING_CYCLES = 100  # For each lanewise product of integers.
 PAIR_CYCLES = 1  # To round a vector to bfloat16,
-WHOLE_CYCLES, SCALE_CYCLES = 3, 4  # to whole numbers, and before that to find its scale.
+QUANTIZE_CYCLES = 7  # and to find its scale and round it to bytes.
 MEMORY_BYTES_PER_CYCLE = 4  # For each core.
 CACHE_BYTES_PER_CYCLE = 64
 SHARED_CACHE_BYTES = 8 << 20
@@ -138,10 +138,8 @@ def _direct_cycles(problem: Problem, box: Box, held: Sizes, columns: int) -> flo
     traffic = (held.image * ceil_div(columns, machine.panel) + 2 * held.results) * item
     total = box.phases * machine.product_cycles(box.tiles, columns, ceil_div(depth, box.phases))
     total += spill_cycles(weight_bytes, weight_bytes + held_bytes, machine) + weight_bytes / CACHE_BYTES_PER_CYCLE
-    if machine.is_integer:
-        total += (
-            box.pixels_in * machine.vectors(problem.in_channels) * (WHOLE_CYCLES + SCALE_CYCLES * bool(problem.run))
-        )
+    if problem.run:
+        total += box.pixels_in * machine.vectors(problem.in_channels) * QUANTIZE_CYCLES
     return total + spill_cycles(traffic, held_bytes, machine) + pairing_cycles(held.image, machine)
 
 

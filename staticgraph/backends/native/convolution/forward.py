@@ -46,11 +46,12 @@ from staticgraph.backends.native.microkernels import BF16
 from staticgraph.backends.native.record import Grid
 from staticgraph.backends.native.unit import driver
 from staticgraph.codegen.scalar import value_type
-from staticgraph.ir.dtypes import Array
+from staticgraph.ir.dtypes import FLOAT32, Array, extremes
 from staticgraph.ir.extents import maximum, minimum
 from staticgraph.ir.program import Access, Buffer, Kernel
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.convolution import Convolution, ConvolutionPass, Deconvolution
+from staticgraph.ops.quantized import BYTES
 from staticgraph.ops.shaping import Ints
 
 STAGED_VALUES = 2048
@@ -89,7 +90,7 @@ class PlannedConvolution(Convolution, Planned):
 
     def infer(self, x: Tensor, *weights: Tensor) -> Spec:
         batch, *size = (sweep.size_out for sweep in self.problem.sweeps)
-        return Spec((batch, self.problem.groups * self.problem.out_channels, *size), x.dtype)
+        return Spec((batch, self.problem.groups * self.problem.out_channels, *size), FLOAT32 if x.dtype in BYTES else x.dtype)
 
     def reference(self, *operands: Array) -> Array:
         raise NotImplementedError(self.name)
@@ -239,14 +240,12 @@ class ConvolutionKernel:
         self.out_points_at = own.take(held.points * held.out_point_pitch * item)
         self.filters_at = own.take(held.filters * item)
         self.quantizing = None
-        if problem.machine.is_integer:
-            channels = (
-                problem.in_channels if problem.run or design.lanewise else problem.packed_channels
-            ) * design.group_block
-            staged = max(1, min(STAGED_VALUES, problem.machine.cpu.limits.roomy_bytes // 32) // channels)
-            self.quantizing = contract.Quantizing(
-                channels=channels, run=problem.run, staged_pixels=staged, staged_at=own.take(staged * channels * item)
-            )
+        if problem.run:
+            staged = max(1, min(STAGED_VALUES, problem.machine.cpu.limits.roomy_bytes // 32) // problem.in_channels)
+            staged_at = own.take(staged * problem.in_channels * item)
+            self.quantizing = contract.Quantizing(run=problem.run, staged_pixels=staged, staged_at=staged_at)
+        elif (dtype := self.node.inputs[0].dtype) in BYTES:
+            self.quantizing = contract.Quantizing(run=0, least_byte=extremes(dtype)[0])
         self.scratch_bytes = own.nbytes
 
     def _direct(self) -> contract.DirectConvolution:
@@ -329,7 +328,7 @@ class ConvolutionKernel:
     def _parts(self, literal: bool) -> Parts:
         problem, design = self.op.problem, self.op.design
         x = self.node.inputs[0]
-        real = value_type(x.dtype)
+        word_part = f"sg_u{32 // problem.machine.microkernel.depth_interleave}"
         inputs, outputs = problem.in_channels, problem.out_channels
         in_tile, out_tile = self.op.tile(x, is_result=False), self.op.tile(self.node, is_result=True)
         if design.lanewise:
@@ -345,7 +344,7 @@ class ConvolutionKernel:
                 function=driver("convolution.h", "sg_run_convolution", problem.machine.operand.c_type),
                 args=self._weights,
             ),
-            load=load_part(self.kernel, x, in_tile, real, literal),
+            load=load_part(self.kernel, x, in_tile, word_part if x.dtype in BYTES else value_type(x.dtype), literal),
             store=epilogue.store(),
             totals=epilogue.totals(),
             in_transform=winograd.transform(tuple(m.input for m in _matrices(self.op))) if design.winograd else None,

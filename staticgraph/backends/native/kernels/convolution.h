@@ -120,7 +120,8 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
     const sg_int panel_depth = f->taps * (SG_OPERAND_BYTES == 2 ? WORDS_OF(f->depth) : f->depth);
     const sg_int plane_columns = WHOLE_VECTORS(f->columns);
 #if SG_OPERAND_BYTES == 1
-    const sg_i32 zero = zero_part(*(const real *)k->parts.entry.args[1]);
+    const real least = *(const real *)k->parts.entry.args[1];
+    const sg_i32 zero = zero_part(least);
 #else
     const sg_i32 zero = 0;
 #endif
@@ -136,7 +137,7 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
         locate_box(&p->output, box, &bounds);
         const sg_int rows = rows_in_use(p, &bounds);
 #if SG_OPERAND_BYTES == 1
-        load_quantized(&k->parts.load, p, box, scratch, in_column, in_columns, zero);
+        load_quantized(&k->parts.load, p, box, scratch, in_column, in_columns, least);
 #else
         load_box(&k->parts.load, &p->input, box, image, in_column, in_columns, 1);
 #endif

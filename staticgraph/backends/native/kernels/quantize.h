@@ -1,7 +1,8 @@
 /* quantize.h: fills a box with the words that gemm_integer.h multiplies.
  *
- * The generated load gives a few pixels at a time, as floats. Either they are whole numbers already, the differences of
- * bytes from their zero point, or each run of their channels is scaled to fill a byte, and followed by its scale. */
+ * An input of bytes is loaded straight into the words, and then shifted to the zero point that the microkernel wants.
+ * One of floats is loaded a few pixels at a time. Each run of their channels is scaled to fill a byte, and followed by its
+ * scale. */
 #include "box.h"
 
 #if SG_OPERAND_BYTES == 1
@@ -16,10 +17,10 @@ typedef struct {
     const sg_part *load;
     const sg_quantizing *how;
     real *staged;
-    sg_u32 zero;
+    sg_u32 zero, shift;
 } quantizer;
 
-/* `least` is the least whole number that the load can give. Wider parts are signed, and need no zero point. */
+/* `least` is the least byte, less the zero point. Wider parts are signed, and need no zero point. */
 SG_INLINE sg_i32 zero_part(real least) {
 #if defined(__aarch64__)
     least += 128;
@@ -57,7 +58,7 @@ SG_INLINE void quantize_runs(sg_packed *to, sg_int pitch, const real *from, sg_i
 
 static void quantize_block(const sg_part *part, const sg_block *block) {
     const quantizer *const q = (const quantizer *)part;
-    const sg_int channels = q->how->channels, run = q->how->run, most_rows = q->how->staged_pixels;
+    const sg_int channels = block->columns, run = q->how->run, most_rows = q->how->staged_pixels;
     sg_block some = *block;
     some.tile = q->staged;
     some.pitch = channels;
@@ -68,16 +69,31 @@ static void quantize_block(const sg_part *part, const sg_block *block) {
             some.rows = SG_MIN(most_rows, block->rows - done);
             sg_run_block(q->load, &some);
             sg_packed *const to = (sg_packed *)block->tile + line * block->line_pitch + done * block->pitch;
-            if (run) quantize_runs(to, block->pitch, q->staged, some.rows, channels, run, q->zero);
-            else if (block->pitch * SG_DEPTH_INTERLEAVE == channels) round_run(to, q->staged, some.rows * channels, 1, q->zero);
-            else for (sg_int r = 0; r < some.rows; r++) round_run(to + r * block->pitch, q->staged + r * channels, channels, 1, q->zero);
+            quantize_runs(to, block->pitch, q->staged, some.rows, channels, run, q->zero);
         }
+}
+
+static void copy_block(const sg_part *part, const sg_block *block) {
+    const quantizer *const q = (const quantizer *)part;
+    const word_part shift = (word_part)q->shift;
+    sg_block parts = *block;
+    parts.pitch *= SG_DEPTH_INTERLEAVE;
+    parts.line_pitch *= SG_DEPTH_INTERLEAVE;
+    sg_run_block(q->load, &parts);
+    for (sg_int line = 0; shift && line < parts.lines; line++) {
+        word_part *const start = (word_part *)parts.tile + line * parts.line_pitch;
+        SG_VECTORIZE
+        for (sg_int i = 0; i < parts.rows * parts.pitch; i++) start[i] += shift;
+    }
 }
 
 /* The padding gets the zero point. As a scale, its bytes are some finite number. Lanewise products take floats. */
 SG_LOCAL void load_quantized(const sg_part *load, const sg_convolution *p, sg_int box, char *scratch, sg_int column,
-                             sg_int columns, sg_u32 zero) {
-    const quantizer q = {{.function = (void (*)(void))quantize_block}, load, &p->quantizing, (real *)(scratch + p->quantizing.staged_at), zero};
+                             sg_int columns, real least) {
+    const sg_quantizing *const how = &p->quantizing;
+    const sg_u32 zero = zero_part(least), shift = zero - (how->least_byte - (sg_i32)least);
+    sg_block_function *const fill = how->run ? quantize_block : copy_block;
+    const quantizer q = {{.function = (void (*)(void))fill}, load, how, (real *)(scratch + how->staged_at), zero, shift};
     box_bounds bounds;
     locate_box(&p->input, box, &bounds);
     int is_inside = 1;
