@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol, cast
 
 from staticgraph.codegen.nest import Numbers, braces, offset
 from staticgraph.codegen.scalar import apply, loaded, value_type
-from staticgraph.ir.dtypes import FLOAT32, DType
+from staticgraph.ir.dtypes import FLOAT32, DType, extremes, is_float
 from staticgraph.ir.extents import known, surely_at_most, typical
 from staticgraph.ir.program import Access
 from staticgraph.ir.table import Table
@@ -308,8 +308,11 @@ class _Unpool(_Windows):
 class _MaxPooling(_Windows):
     def code(self, site: Site) -> tuple[list[str], str]:
         declaration, result = site.temporary(self.node.dtype)
-        loops = self.over_window(site, [self.load_x(site), f"{result} = {apply('maximum', FLOAT32, [result, 'x'])};"])
-        return [declaration, *site.each([f"{result} = -SG_INFINITY;"]), *loops], result
+        least, larger = "-SG_INFINITY", apply("maximum", FLOAT32, [result, "x"])
+        if not is_float(self.node.dtype):
+            least, larger = str(extremes(self.node.dtype)[0]), f"{result} > x ? {result} : x"
+        loops = self.over_window(site, [self.load_x(site), f"{result} = {larger};"])
+        return [declaration, *site.each([f"{result} = {least};"]), *loops], result
 
 
 class _PoolChoice(_Windows):

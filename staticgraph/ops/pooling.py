@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from staticgraph.ir.dtypes import INT32, Array
+from staticgraph.ir.dtypes import INT32, Array, extremes
 from staticgraph.ir.tensor import Kind, Op, Spec, Tensor
 from staticgraph.ops.broadcast import broadcast, full, sum_over
 from staticgraph.ops.cast import cast, widen
@@ -38,7 +38,7 @@ class MaxPooling(Pooling):
     of_padding = -np.inf
 
     def reference(self, x: Array) -> Array:
-        taps = self.window.each_tap(self.window.padded(x, -np.inf))
+        taps = self.window.each_tap(self.window.padded(x, extremes(x.dtype)[0]))
         y = next(taps).copy()
         for tap in taps:
             np.maximum(y, tap, out=y)

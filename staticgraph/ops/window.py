@@ -11,6 +11,7 @@ import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.dtypes import Array
+from staticgraph.ir.extents import surely_at_most
 from staticgraph.ir.sizes import Dim, Shape, below, differ
 from staticgraph.ops.shaping import Ints, ints
 
@@ -32,6 +33,12 @@ class Axis(NamedTuple):
     def reach(self) -> int:
         """How many elements, padding included, the windows span together."""
         return (self.out - 1) * self.stride + (self.kernel - 1) * self.dilate + 1
+
+    @property
+    def has_no_empty_window(self) -> bool:
+        """As far as that is plain from the ends."""
+        overhangs = (self.pad, self.reach - self.pad - self.size)
+        return self.dilate == 1 and all(surely_at_most(overhang, self.kernel - 1) for overhang in overhangs)
 
 
 @dataclass(frozen=True)

@@ -124,3 +124,14 @@ def test_quantizing_rounds_to_even_and_saturates(dtype):
     function = sg.compile([x], F.cast(F.clip(F.rint(x) + 3, low, high), dtype), backend="native")
     np.testing.assert_array_equal(function(data), np.clip(np.rint(data) + 3, low, high))
     assert "sg_saturate(v" in function.source(n=5)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize(("scale", "pad", "pools_bytes"), [(0.5, 1, True), (-0.5, 1, False), (0.5, 3, False)])
+def test_pooling_takes_the_largest_byte_where_that_gives_the_largest_value(dtype, scale, pad, pools_bytes):
+    data = draw(np.random.default_rng(0), (2, 19, 9, 12), dtype)
+    x, scales = sg.input("x", data.shape, dtype), np.linspace(1, scale, 19, dtype="f4")[:, None, None]
+    y = F.max_pooling_2d((F.cast(x, "float32") - 3) * scales, 3, 2, pad)
+    ours, oracle = sg.compile([x], y, backend="native"), sg.compile([x], y, backend="numpy", optimize=False)
+    np.testing.assert_array_equal(ours(data), oracle(data))
+    assert (len(ours.plan().kernels) == 1) == pools_bytes

@@ -39,6 +39,7 @@ from staticgraph.ops.einsum import Einsum
 from staticgraph.ops.elementwise import is_function
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import Constant, constant
+from staticgraph.ops.pooling import MaxPooling
 from staticgraph.ops.precision import int8_weight, may_quantize
 from staticgraph.ops.quantized import BYTES, Quantized, as_quantized, run_length, varying_axes
 from staticgraph.ops.shaping import Ints, reshape, transpose
@@ -179,6 +180,17 @@ def saturating(node: Tensor) -> Tensor:
         return node
     whole = full((), 0, INT32) if zero is None else converted(zero, INT32)
     return Saturate(node.dtype)(x.inputs[0], broadcast(whole, x.shape))
+
+
+def pooling_bytes(node: Tensor) -> Tensor:
+    """The largest byte gives the largest value, so the values are never stored."""
+    x = as_quantized(node.inputs[0]) if isinstance(node.op, MaxPooling) else None
+    if x is None or not (varying_axes(x.scale) | varying_axes(x.zero)) <= {0, 1}:
+        return node
+    if x.scale is not None and ((scale := _known(x.scale)) is None or not (scale > 0).all()):
+        return node
+    is_filled = all(axis.has_no_empty_window for axis in cast(MaxPooling, node.op).window.axes)
+    return x._replace(values=node.op(x.values)).dequantized() if is_filled else node
 
 
 def _signed(w: Quantized) -> Quantized:

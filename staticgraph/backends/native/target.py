@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from staticgraph.backends.native.as_reductions import pooling_by_axes, wide_pooling
 from staticgraph.backends.native.cpu import Cpu, Machine
-from staticgraph.backends.native.integers import saturating
+from staticgraph.backends.native.integers import pooling_bytes, saturating
 from staticgraph.backends.native.lowerings import HEAVY, Lowering, builder_of, machine_for, precision_of
 from staticgraph.backends.native.microkernels import F32
 from staticgraph.backends.options import CompileOptions
@@ -69,7 +69,7 @@ class NativeTarget(Target):
         def rewritten(old: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
             nonlocal changed
             node = moved(old, inputs)
-            result = pooling_by_axes(wide_pooling(saturating(node)))
+            result = pooling_bytes(pooling_by_axes(wide_pooling(saturating(node))))
             if node.op.kind in (Kind.HEAVY, Kind.COMPOSITE) and (rewrite := HEAVY[node.op].rewrite) is not None:
                 places = [place for place, x in enumerate(old.inputs) if x in invariant]
                 result = rewrite(node, places, machine_for(node, machine))

@@ -90,7 +90,9 @@ class PlannedConvolution(Convolution, Planned):
 
     def infer(self, x: Tensor, *weights: Tensor) -> Spec:
         batch, *size = (sweep.size_out for sweep in self.problem.sweeps)
-        return Spec((batch, self.problem.groups * self.problem.out_channels, *size), FLOAT32 if x.dtype in BYTES else x.dtype)
+        return Spec(
+            (batch, self.problem.groups * self.problem.out_channels, *size), FLOAT32 if x.dtype in BYTES else x.dtype
+        )
 
     def reference(self, *operands: Array) -> Array:
         raise NotImplementedError(self.name)
@@ -245,7 +247,7 @@ class ConvolutionKernel:
             staged_at = own.take(staged * problem.in_channels * item)
             self.quantizing = contract.Quantizing(run=problem.run, staged_pixels=staged, staged_at=staged_at)
         elif (dtype := self.node.inputs[0].dtype) in BYTES:
-            self.quantizing = contract.Quantizing(run=0, least_byte=extremes(dtype)[0])
+            self.quantizing = contract.Quantizing(run=0, least_byte=int(extremes(dtype)[0]))
         self.scratch_bytes = own.nbytes
 
     def _direct(self) -> contract.DirectConvolution:
