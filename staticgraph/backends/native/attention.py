@@ -230,6 +230,12 @@ class AttentionKernel:
         is_plain = set(self.kernel.results) == {0} and "factor" not in self.op.attention.has
         return lie_well and is_plain and extents.width % lanes == extents.value_width % lanes == 0
 
+    def _differs_among_queries(self, term: Formula | int) -> bool:
+        if isinstance(term, int):
+            stride = self.kernel.reads[self.node.inputs[term]].strides[-2]
+            return varies(stride) or stride != 0
+        return isinstance(term.op, Iota) or any(map(self._differs_among_queries, term.operands))
+
     def _term(self, formula: Formula | int, literal: bool) -> Part:
         def built(part: Formula | int) -> Tensor:
             return self.node.inputs[part] if isinstance(part, int) else part.op(*map(built, part.operands))
@@ -268,6 +274,7 @@ class AttentionKernel:
             return Heads(arg=arg, down=strides[-2], across=strides[-1], stride=stride, is_narrow=is_narrow)
 
         terms = {name: self._term(formula, literal) for name, formula in zip(op.has, self.op.formulas, strict=True)}
+        masks = [formula for name, formula in zip(op.has, self.op.formulas, strict=True) if name != "factor"]
         members: dict[str, Any] = {name: terms.get(name) for name in Terms._fields}
         members |= {name: heads(name) for name in ("q", "k", "v", "y", "kept", "gy", "gq", "gk", "gv", "gbias")}
         blocks = ceil_div(self.extents.queries, self.machine.cpu.limits.attention_block)
@@ -277,6 +284,7 @@ class AttentionKernel:
             extent=[self.batch[axis] for axis in axes],
             **self.extents._asdict(),
             causal=op.causal,
+            masks_keys_only=not any(map(self._differs_among_queries, masks)),
             guard=int(op.guard),
             blocks=blocks,
             splits=self.design.splits,

@@ -329,6 +329,7 @@ class Attention(Record):
     width: int
     value_width: int
     causal: bool
+    masks_keys_only: bool  # Neither `visible` nor `bias` differs among queries, as for padding.
     guard: int
     blocks: int  # Of queries.
     splits: int  # Tasks of the gradient that divide the blocks of one head.

@@ -165,7 +165,8 @@ typedef struct {
     const sg_kernel *kernel;
     const sg_attention *p;
     sg_int head, query, queries, key, keys;
-    int hides; /* Some of the tile is not visible. */
+    int hides;     /* Some of the tile is not visible, */
+    int is_masked; /* or else it has a bias that is not all zeros. */
     real *free; /* In the scratch. */
     real *q, *scores, *largest, *spare, *visible, *bias, *factor;
     real *loaded_k, *loaded_v; /* Null for what is read where it lies. */
@@ -243,56 +244,61 @@ SG_LOCAL void start_queries(sweep *w, sg_int block) {
 }
 
 /* Fills a tile with a term as [query][key], up to a whole vector with `filler`. */
-SG_LOCAL void load_term(const sweep *w, const sg_part *part, real *tile, real filler) {
-    const sg_block block = {tile, 0, QUERIES, w->head * w->p->queries + w->query, 1, 0, w->queries, 1, w->key, w->keys, 0};
+SG_LOCAL void load_term(const sweep *w, const sg_part *part, real *tile, sg_int rows, real filler) {
+    const sg_block block = {tile, 0, QUERIES, w->head * w->p->queries + w->query, 1, 0, rows, 1, w->key, w->keys, 0};
     sg_run_block(part, &block);
     for (sg_int c = w->keys; c < WHOLE_VECTORS(w->keys); c++)
-        for (sg_int r = 0; r < w->queries; r++) tile[r * QUERIES + c] = filler;
+        for (sg_int r = 0; r < rows; r++) tile[r * QUERIES + c] = filler;
 }
 
-SG_INLINE sg_int count_visible(const sweep *w, const real *tile) {
+SG_INLINE sg_int count_nonzero(const real *tile, sg_int rows, sg_int keys) {
     vec counts = {0};
-    for (const real *line = tile; line < tile + w->queries * QUERIES; line += QUERIES) {
-        vec own = AT(line);
-        for (sg_int c = LANES; c < w->keys; c += LANES) own += AT(line + c);
+    for (const real *line = tile; line < tile + rows * QUERIES; line += QUERIES) {
+        vec own = {0};
+        for (sg_int c = 0; c < keys; c += LANES) own += CHOOSE(AT(line + c) != 0, repeated(1), (vec){0});
         counts += own;
     }
     return (sg_int)sum_of_lanes(counts);
 }
 
 /* Whether the bias in the spare tile puts every score `gap` below its query's largest. */
-SG_INLINE int is_fully_masked(const sweep *w, real gap) {
+SG_INLINE int is_fully_masked(const sweep *w, sg_int rows, real gap) {
     for (sg_int r = 0; r < w->queries; r++) {
+        const real *const bias = w->spare + (rows > 1 ? r * QUERIES : 0);
         words above = {0};
-        for (sg_int c = 0; c < w->keys; c += LANES) above |= ~MASK(AT(w->spare + r * QUERIES + c) + gap < w->largest[r]);
+        for (sg_int c = 0; c < w->keys; c += LANES) above |= ~MASK(AT(bias + c) + gap < w->largest[r]);
         if (any_lane(above)) return 0;
     }
     return 1;
 }
 
-SG_INLINE void transpose_term(const sweep *w, real *tile) {
-    copy_matrix(by_queries(tile), transposed(by_queries(w->spare)), w->keys, w->queries);
+/* From the spare tile. A single row serves all queries. */
+SG_INLINE void transpose_term(const sweep *w, real *tile, sg_int rows) {
+    if (rows > 1) copy_matrix(by_queries(tile), transposed(by_queries(w->spare)), w->keys, rows);
+    else for (sg_int key = 0; key < w->keys; key++) EACH_QUERY(w, c) AT(tile + key * QUERIES + c) = repeated(w->spare[key]);
 }
 
 /* Loads the masks, unless they leave every weight of the tile at zero. */
 SG_LOCAL int load_terms(sweep *w) {
     const sg_attention *const p = w->p;
-    sg_int seen = w->queries * w->keys;
+    const sg_int rows = p->masks_keys_only ? 1 : w->queries;
+    sg_int seen = rows * w->keys;
     if (w->visible) {
-        load_term(w, &p->visible, w->spare, 0);
-        seen = count_visible(w, w->spare);
+        load_term(w, &p->visible, w->spare, rows, 0);
+        seen = count_nonzero(w->spare, rows, w->keys);
     }
     if (!seen && !w->bias) return 0;
-    w->hides = seen < w->queries * w->keys;
-    if (w->hides) transpose_term(w, w->visible);
+    w->hides = w->is_masked = seen < rows * w->keys;
+    if (w->hides) transpose_term(w, w->visible, rows);
     if (w->bias) {
-        load_term(w, &p->bias, w->spare, EXCLUDED);
-        if (is_fully_masked(w, seen ? (real)1e30 : 1000)) return 0; /* A product that counts could make up for a lot. */
-        transpose_term(w, w->bias);
+        load_term(w, &p->bias, w->spare, rows, EXCLUDED);
+        if (is_fully_masked(w, rows, seen ? (real)1e30 : 1000)) return 0; /* A product that counts could make up for a lot. */
+        w->is_masked |= rows > 1 || count_nonzero(w->spare, 1, w->keys) > WHOLE_VECTORS(w->keys) - w->keys;
+        if (w->is_masked) transpose_term(w, w->bias, rows);
     }
     if (w->factor) {
-        load_term(w, &p->factor, w->spare, 0);
-        transpose_term(w, w->factor);
+        load_term(w, &p->factor, w->spare, w->queries, 0);
+        transpose_term(w, w->factor, w->queries);
     }
     return 1;
 }
@@ -315,7 +321,7 @@ SG_LOCAL int next_scores(sweep *w) {
     } while (!load_terms(w));
     w->block_k = tile_keys(w);
     multiply_matrices(by_queries(w->scores), w->block_k, by_queries(w->q), w->keys, p->width, w->queries, 0);
-    for (sg_int at = 0; at < w->keys * QUERIES && (w->hides || w->bias); at += QUERIES) EACH_QUERY(w, c) mask_scores(w, at + c);
+    for (sg_int at = 0; at < w->keys * QUERIES && w->is_masked; at += QUERIES) EACH_QUERY(w, c) mask_scores(w, at + c);
     if (p->causal && w->key + w->keys > w->query + 1) {
         vec lane;
         for (sg_int i = 0; i < LANES; i++) LANE(lane, i) = i;

@@ -10,12 +10,12 @@ SG_INLINE sg_int load_single_terms(sweep *w) {
     const sg_attention *const p = w->p;
     sg_int used = w->keys;
     w->hides = w->visible != 0;
-    if (w->visible) load_term(w, &p->visible, w->visible, 0);
+    if (w->visible) load_term(w, &p->visible, w->visible, 1, 0);
     if (w->bias) {
-        load_term(w, &p->bias, w->bias, EXCLUDED);
+        load_term(w, &p->bias, w->bias, 1, EXCLUDED);
         while (used && w->bias[used - 1] == EXCLUDED) used--;
     } else if (w->visible) {
-        if (!count_visible(w, w->visible)) return 0;
+        if (!count_nonzero(w->visible, 1, used)) return 0;
         while (w->visible[used - 1] == 0) used--;
     }
     return used;
