@@ -67,7 +67,7 @@ class _Planner(Planner):
             step = replace(step, graph=quantize_weights(step.graph)) if portable else with_int8_state(step)
         threads = function.threads if processor.has_threads else 1
         options = replace(function.options, threads=threads, memory_limit=limit)
-        cpu = processor.cpu or host_cpu().without(FAST_BFLOAT16, "dotprod")  # The program cannot check for these.
+        cpu = processor.cpu or host_cpu().without(FAST_BFLOAT16, "avxvnni", "dotprod")  # It cannot check for these.
         self.native = (FlashTarget if portable else NativeTarget)(options, cpu)
         frozen = step.frozen if portable else {}
         self.saved = SavedState(step, frozen)

@@ -210,15 +210,22 @@ def test_bfloat16_is_one_instruction_for_each_sum_in_registers(compiler, tmp_pat
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86-64 assembly")
-@pytest.mark.parametrize(("extension", "instruction"), [("avx512vnni", "vpdpbusd"), ("avx512bw", "vpmaddwd")])
-def test_integer_sums_stay_in_registers(extension, instruction, tmp_path):
-    command, cpu = ["gcc", *FLAGS, *GCC_FLAGS, "-mavx512f", "-mfma", f"-m{extension}"], Cpu(("avx512f", extension))
-    function = assembly_of("igemm_i8_f32_6x4", cpu, command, tmp_path, I8.c_type, "convolution.h")
+@pytest.mark.parametrize(
+    ("features", "vectors", "instruction"),
+    [
+        (("avx512f", "avx512vnni"), 4, "vpdpbusd"),
+        (("avx512f", "avx512bw"), 4, "vpmaddwd"),
+        (("avx", "avx2", "avxvnni"), 2, "{vex} vpdpbusd"),
+    ],
+)
+def test_integer_sums_stay_in_registers(features, vectors, instruction, tmp_path):
+    cpu = Cpu((*features, "fma"))
+    command = ["gcc", *FLAGS, *GCC_FLAGS, *(f"-m{name}" for name in cpu.features)]
+    function = assembly_of(f"igemm_i8_f32_6x{vectors}", cpu, command, tmp_path, I8.c_type, "convolution.h")
     subprocess.run([*command, "-c", "matmul.s"], cwd=tmp_path, check=True)
-    (loop,) = (
-        block for block in re.split(r"^\.L\w+:|^\s+j\w+\s.*", function, flags=re.M) if block.count(instruction) == 24
-    )
-    assert not re.findall(r"vmov\w+\s+%zmm", loop)
+    blocks = re.split(r"^\.L\w+:|^\s+j\w+\s.*", function, flags=re.M)
+    (loop,) = (block for block in blocks if block.count(instruction) == 6 * vectors)
+    assert not re.findall(r"vmov\w+\s+%[yz]mm", loop)
 
 
 @pytest.mark.parametrize("compiler", [pytest.param("gcc", marks=pytest.mark.cross), "zig"])

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import checkpoint
 from staticgraph.backends.native import host
-from staticgraph.backends.native.toolchain import find_avx2_toolchain
+from staticgraph.backends.native.toolchain import find_avx2_toolchain, find_toolchain
 from tests import small_workloads
 from tests.runtime.models import batch, bits, run_python, training
 
@@ -200,6 +201,16 @@ def test_a_saved_range_needs_no_compiler_at_any_of_its_sizes(tmp_path, lose_the_
     lose_the_compiler()
     loaded = sg.load(tmp_path / "step.sg", backend="native")
     assert [loaded(*batch(size, size=size)) for size in range(1, 21)] == expected
+
+
+@pytest.mark.skipif(host.SYSTEM != "linux x86_64", reason="reads the processor's flags from Linux")
+def test_avx_vnni_is_used_only_where_it_runs_and_is_saved_beside_plain_avx2(monkeypatch):
+    monkeypatch.setattr(host, "may_have_avx_vnni", lambda: True)
+    monkeypatch.setenv("STATICGRAPH_CFLAGS", "-DASKS_AGAIN")
+    assert ("avxvnni" in find_toolchain().cpu.features) == ("avx_vnni" in Path("/proc/cpuinfo").read_text().split())
+    monkeypatch.setenv("STATICGRAPH_CFLAGS", "-mavxvnni")
+    assert any("processor model" in need for need in find_toolchain().needs)
+    assert "avxvnni" not in find_avx2_toolchain().cpu.features
 
 
 @pytest.mark.skipif(find_avx2_toolchain() is None, reason="the compiler does not build for AVX-512")

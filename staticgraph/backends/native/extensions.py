@@ -17,7 +17,7 @@ class CpuidBits(NamedTuple):
 
 class Extension(NamedTuple):
     macro: str  # That a compiler defines when it may use the extension.
-    # NumPy detects it by this name, so a machine without a compiler can tell. None if it needs no flag and no check.
+    # NumPy detects it by this name, so a machine without a compiler can tell. None if NumPy cannot, or need not.
     detected_as: str | None = None
     cpuid: CpuidBits | None = None  # None if exported C does not use it.
 
@@ -32,6 +32,7 @@ EXTENSIONS = {
     "f16c": Extension("__F16C__", "F16C"),
     "fma": Extension("__FMA__", "FMA3", CpuidBits(basic_features=1 << 12)),
     "avx2": Extension("__AVX2__", "AVX2", CpuidBits(later_features=1 << 5)),
+    "avxvnni": Extension("__AVXVNNI__"),
     "avx512f": Extension("__AVX512F__", "AVX512F", CpuidBits(later_features=1 << 16, saved_registers=0b11100000)),
     "avx512cd": Extension("__AVX512CD__", "AVX512CD"),
     "avx512vl": Extension("__AVX512VL__", "AVX512VL", CpuidBits(later_features=1 << 31)),

@@ -46,7 +46,7 @@ _LINK_FLAGS = (
 
 _CHOOSES_PROCESSOR = ("-march=", "-mcpu=", "-target", "--target")
 _ADDS_NO_OTHER_INSTRUCTIONS = re.compile(r"-m(arch|cpu)=(x86.64(.v[234])?|armv8-a|baseline)$|-m(no-|tune=|prefer-)")
-_SIGNS_OF_A_MODEL = ("__PCLMUL__", "__SSE4A__", "__ARM_FEATURE_CRC32")  # No general level has them.
+_SIGNS_OF_A_MODEL = ("__PCLMUL__", "__SSE4A__", "__AVXVNNI__", "__ARM_FEATURE_CRC32")  # No general level has them.
 
 
 def split_words(text: str, windows: bool = WINDOWS) -> list[str]:
@@ -93,6 +93,11 @@ def has_fast_bfloat16() -> bool:
     """As AMD's Zen 4 and 5 have. On Intel's Cooper Lake, which lacks VBMI, vdpbf16ps gains nothing, and on those with
     FP16 it does half as much as float32."""
     return {"AVX512BF16", "AVX512VBMI"} <= features() and "AVX512FP16" not in features()
+
+
+def may_have_avx_vnni() -> bool:
+    """As Intel's processors without AVX-512 have since 2021. NumPy does not detect it, but they all have GFNI."""
+    return {"AVX2", "GFNI"} <= features() and "AVX512F" not in features()
 
 
 @functools.cache

@@ -139,6 +139,7 @@ MICROKERNELS = [
     # Four bytes in a word, or two widened ones, which cannot saturate.
     Microkernel(("avx512f", "avx512vnni"), I8, F32, 64, Tile(6, 4), INTEGERS, depth_interleave=4),
     Microkernel(("avx512f", "avx512bw"), I8, F32, 64, Tile(6, 4), INTEGERS, depth_interleave=2, costs=TWO_STEPS),
+    Microkernel(("avx2", "fma", "avxvnni"), I8, F32, 32, Tile(6, 2), INTEGERS, depth_interleave=4),
     Microkernel(("avx2", "fma"), I8, F32, 32, Tile(6, 2), INTEGERS, depth_interleave=2, costs=TWO_STEPS),
     Microkernel(("neon", "dotprod"), I8, F32, 16, Tile(6, 4), INTEGERS, depth_interleave=4),
     # Without fused multiply-adds, each product needs a register of its own.

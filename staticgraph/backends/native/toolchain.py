@@ -95,11 +95,17 @@ def _commands(named: str, path: str) -> list[tuple[str, ...]]:
     return zig + found if host.PREFERS_ZIG else found + zig
 
 
+def _macros(call: Sequence[str]) -> dict[str, str]:
+    listing = _run([*call, "-dM", "-E", "-x", "c", os.devnull])
+    return {words[1]: words[-1] for line in listing.splitlines() if len(words := line.split(maxsplit=2)) > 1}
+
+
 def _probe(command: tuple[str, ...], extra: tuple[str, ...]) -> Toolchain:
     is_zig = _is_zig(command)
-    processor = host.processor_flags(command + extra, is_zig)
-    listing = _run([*host.compiler_call(command, is_zig), *processor, *extra, "-dM", "-E", "-x", "c", os.devnull])
-    macros = {words[1]: words[-1] for line in listing.splitlines() if len(words := line.split(maxsplit=2)) > 1}
+    call, processor = host.compiler_call(command, is_zig), host.processor_flags(command + extra, is_zig)
+    if processor and host.may_have_avx_vnni() and "__AVXVNNI__" in _macros([*call, "-march=native"]):
+        processor += ("-mavxvnni",)
+    macros = _macros([*call, *processor, *extra])
     if not macros.keys() & {"__GNUC__", "__clang__"} or not host.is_target_of(macros):
         raise BackendError(f"{command[0]!r} is not GCC or Clang for 64-bit {host.SYSTEM}; {ADVICE}")
     flags = FLAGS + host.FLAGS + processor + (() if "__clang__" in macros else GCC_FLAGS + host.GCC_FLAGS)
@@ -109,7 +115,7 @@ def _probe(command: tuple[str, ...], extra: tuple[str, ...]) -> Toolchain:
         flags += ("-mprefer-vector-width=512",)  # Else compilers split these vectors in two.
     version = macros.get("__VERSION__", "").strip('"')
     label = version if "__clang__" in macros else f"GCC {version}"
-    fingerprint = digest(*command, *flags, *extra, *sorted(listing.splitlines()))
+    fingerprint = digest(*command, *flags, *extra, *map(" ".join, sorted(macros.items())))
     needs = host.needs_of(macros, command + extra)
     return Toolchain(command, flags + extra, label, from_macros(macros), fingerprint, needs)
 
@@ -142,6 +148,7 @@ def find_toolchain(more_flags: str = "") -> Toolchain:
 def find_avx2_toolchain() -> Toolchain | None:
     """The same compiler, if it builds for a newer x86-64 processor without having been told to."""
     usual = find_toolchain()
-    if "avx512f" not in usual.cpu.features or any(flag.startswith(("-march", "-mcpu=n")) for flag in usual.flags):
+    newer = [f"-mno-{name}" for name in ("avx512f", "avxvnni") if name in usual.cpu.features]
+    if not newer or any(flag.startswith(("-march", "-mcpu=n")) for flag in usual.flags):
         return None
-    return find_toolchain("-mno-avx512f -mtune=generic")
+    return find_toolchain(" ".join([*newer, "-mtune=generic"]))

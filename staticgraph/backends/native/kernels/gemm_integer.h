@@ -23,6 +23,8 @@ SG_INLINE ints add_products(ints sum, ints a, ints b) {
     __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
 #elif SG_VECTOR_BYTES == 64 && !defined(SG_INTEGER_MODEL)
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif SG_VECTOR_BYTES == 32 && !defined(SG_INTEGER_MODEL)
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #else /* For the tests, as it is documented. */
     for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * ((ints)((words)b << (24 - shift)) >> 24);
 #endif
