@@ -80,10 +80,11 @@ static void copy_block(const sg_part *part, const sg_block *block) {
     parts.pitch *= SG_DEPTH_INTERLEAVE;
     parts.line_pitch *= SG_DEPTH_INTERLEAVE;
     sg_run_block(q->load, &parts);
+    const sg_int count = parts.rows * parts.pitch;
     for (sg_int line = 0; shift && line < parts.lines; line++) {
         word_part *const start = (word_part *)parts.tile + line * parts.line_pitch;
         SG_VECTORIZE
-        for (sg_int i = 0; i < parts.rows * parts.pitch; i++) start[i] += shift;
+        for (sg_int i = 0; i < count; i++) start[i] += shift;
     }
 }
 
