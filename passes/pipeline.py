@@ -32,6 +32,7 @@ from staticgraph.passes.planning.pause import with_pause
 from staticgraph.passes.planning.rematerialize import rematerialize
 from staticgraph.passes.planning.schedule import schedule
 from staticgraph.passes.rewrites.attention import find_attention
+from staticgraph.passes.rewrites.byte_tables import tabulate_byte_functions
 from staticgraph.passes.rewrites.fold_norm import fold_normalization
 from staticgraph.passes.rewrites.int8_weights import dequantize_in_bodies, quantize_weights, spare_loss_gradients
 from staticgraph.passes.rewrites.invariants import invariant_nodes
@@ -155,6 +156,7 @@ def _rewrites(options: Options, bodies: BodyPlanner) -> list[Rewrite]:
         find_attention,
         functools.partial(expand, keeps=target.keeps),
         simplify,
+        _and_simplify(tabulate_byte_functions),
         *map(_and_simplify, quantize),
         *spare,
         # Simplified again, the gradients of a table and of its weights share one scatter.

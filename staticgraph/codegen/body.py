@@ -19,7 +19,7 @@ from staticgraph.codegen.scalar import (
     stored_type,
     value_type,
 )
-from staticgraph.ir.dtypes import FLOAT16, FLOAT32, HALVES, extremes
+from staticgraph.ir.dtypes import FLOAT16, FLOAT32, HALVES, INT32, extremes
 from staticgraph.ir.extents import varies
 from staticgraph.ir.program import Access, Kernel
 from staticgraph.ir.table import Table
@@ -76,7 +76,9 @@ class Body:
 
     def define(self, node: Tensor, text: str, lines: list[str] | None = None) -> None:
         self.values[node] = name = f"v{next(self._numbering)}"
-        (self.lines if lines is None else lines).append(f"const {value_type(node.dtype)} {name} = {text};")
+        # A byte that goes back to floats would be packed into narrow lanes and out again.
+        kind = value_type(INT32 if isinstance(node.op, Saturate) and node not in self.reads else node.dtype)
+        (self.lines if lines is None else lines).append(f"const {kind} {name} = {text};")
 
     def value(self, node: Tensor) -> str:
         if node not in self.values:

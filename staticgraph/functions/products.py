@@ -73,11 +73,15 @@ def matmul(a: Operand, b: Operand, transa: bool = False, transb: bool = False) -
     b_axes = "k" if b.ndim == 1 else "nk" if transb else "kn"
     stack = common_shape(f"matmul: before the last two axes of {a.shape} and {b.shape}", [a.shape[:-2], b.shape[:-2]])
 
-    def labelled(x: Tensor, axes: str) -> tuple[Tensor, list[object]]:
-        # An operand drops the axes that it would be repeated along, so its gradient sums them in the product.
-        own = [axis for axis, size in enumerate(x.shape[:-2], len(stack) - len(x.shape[:-2])) if size != 1]
+    # An operand drops the axes that it would be repeated along, so its gradient sums them in the product.
+    # a keeps a batch of one, since a reshape after the product would part it from its epilogue.
+    stacked = [axis for axis, size in enumerate(stack) if size != 1 or axis >= len(stack) - len(a.shape[:-2])]
+
+    def labelled(x: Tensor, axes: str, keeps_ones: bool) -> tuple[Tensor, list[object]]:
+        sizes = dict(enumerate(x.shape[:-2], len(stack) - len(x.shape[:-2])))
+        own = [axis for axis, size in sizes.items() if size != 1 or (keeps_ones and stack[axis] == 1)]
         matrix = x.shape[-len(axes) :]
-        squeezed = reshape(widen(x), (*(size for size in x.shape[:-2] if size != 1), *matrix))
+        squeezed = reshape(widen(x), (*(sizes[axis] for axis in own), *matrix))
         return broadcast(squeezed, (*(stack[axis] for axis in own), *matrix), "matmul"), [*own, *axes]
 
     inner = a.shape[a_axes.index("k") - len(a_axes)], b.shape[b_axes.index("k") - len(b_axes)]
@@ -85,9 +89,8 @@ def matmul(a: Operand, b: Operand, transa: bool = False, transb: bool = False) -
         raise ShapeError(
             f"matmul: got {a.shape} and {b.shape}, expected equal inner sizes, not {inner[0]} and {inner[1]}"
         )
-    stacked = [axis for axis, size in enumerate(stack) if size != 1]
     free = (a_axes + b_axes).replace("k", "")
-    y = einsum(*labelled(a, a_axes), *labelled(b, b_axes), [*stacked, *free])
+    y = einsum(*labelled(a, a_axes, True), *labelled(b, b_axes, False), [*stacked, *free])
     return cast(reshape(y, stack + y.shape[len(stacked) :]), a.dtype)
 
 

@@ -55,8 +55,9 @@ class Take(Op):
         return Spec(index.shape + x.shape[1:], x.dtype)
 
     def order(self, node: Tensor) -> Order:
-        """A selection along another axis reads a transposed table, and leaves the axes where they lay."""
-        return Order.LIKE_OPERANDS if node.inputs[1].ndim == 1 and node.ndim > 2 else Order.ROW_MAJOR
+        """A selection along another axis reads a transposed table, and leaves the axes where they lay. From a
+        vector, the result lies as the indices do."""
+        return Order.LIKE_OPERANDS if 1 in (x.ndim for x in node.inputs) and node.ndim > 2 else Order.ROW_MAJOR
 
     def without_empty_operands(self, node: Tensor) -> Tensor:
         return node  # Taking from nothing never runs, since its index check refuses the call.
