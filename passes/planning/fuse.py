@@ -5,9 +5,10 @@ Forwards, each group joins the producer that it waits for longest, or a sibling 
 Where the target allows, that includes a producer whose reductions along a row it needs.
 
 A node is computed early only if storing it takes less memory than storing its inputs, as for GELU's derivative. A group
-joins another only if all else that it reads is shallower, which rules out a cycle. A kernel stops growing at 64 nodes,
-not counting repeated cheap ones. It waits for at most four results of products or convolutions, so the gradients of a
-shared weight are added up as they come. Fusion changes no elementwise arithmetic.
+joins another only if all else that it reads is shallower, or if that is a heavy operator which nothing has read yet.
+Either rules out a cycle. A kernel stops growing at 64 nodes, not counting repeated cheap ones. It waits for at most
+four results of products or convolutions, so the gradients of a shared weight are added up as they come. Fusion changes
+no elementwise arithmetic.
 
 Every backend fuses elementwise chains, producers into a reduction, reductions over the same data, and a weight's whole
 optimizer update. The native backend also fuses work into the loads and the epilogue of a product or a convolution, a
@@ -259,11 +260,12 @@ class _Consumers:
 
 
 class _Producers:
-    """The sweep forwards. A group joins another only if all else that it reads is shallower, so no cycle can form."""
+    """The sweep forwards."""
 
     def __init__(self, home: dict[Tensor, Group], places: Places, target: Target) -> None:
         self.home, self.places, self.target = home, places, target
         self.depth: dict[Group, int] = {}
+        self.read: set[Group] = set()  # By another group.
         self.readers: dict[Tensor | Group, list[Group]] = defaultdict(list)
 
     def why_not_merge(self, group: Group, into: Group) -> str | None:
@@ -286,18 +288,16 @@ class _Producers:
         rows = tuple(axis for axis, size in enumerate(group.shape) if axis not in columns and size != 1)
         return None if sweep in (None, rows) else "an epilogue reduces only over all its rows"
 
-    def producers(self, group: Group) -> tuple[list[Group], int]:
-        """Those whose values it could take from registers, and the depth of the deepest other."""
+    def producers(self, group: Group) -> tuple[list[Group], list[Group]]:
+        """Those whose values it could take from registers, and those that it needs in memory."""
         direct: dict[Group, None] = {}
-        deepest = 0
+        others: list[Group] = []
         for x, pointwise in group.operands():
             if pointwise and x in self.home and x.op.kind is not Kind.REDUCE and x.shape == self.home[x].shape:
                 direct[self.home[x]] = None
-                continue
-            for value in sources(x):
-                if value in self.home:
-                    deepest = max(deepest, self.depth[self.home[value]])
-        return list(direct), deepest
+            else:
+                others += (self.home[value] for value in sources(x) if value in self.home)
+        return list(direct), others
 
     def shared_data(self, group: Group) -> list[Tensor | Group]:
         """What makes another group its sibling."""
@@ -355,20 +355,27 @@ class _Producers:
         producers = [home for value, home in homes if home.row_axis is not None or value.op.kind is Kind.REDUCE]
         return producers + [other for other in siblings if other.row_axis is not None]
 
-    def join(self, group: Group, shared: list[Tensor | Group]) -> Group:
+    def join(self, group: Group, shared: list[Tensor | Group], direct: list[Group], others: list[Group]) -> Group:
         """The group that it has joined, or itself."""
-        direct, deepest = self.producers(group)
         siblings = [other for key in shared for other in self.readers[key][-SIBLINGS_TRIED:] if other.anchor is None]
         if self.target.fuses_rows and group.anchor is None:
             for into in dict.fromkeys(self.row_partners(group, siblings)):
                 if self.join_rows(group, into):
                     return into
-        for into in dict.fromkeys([*direct, *siblings] if group.anchor is None else ()):
-            rest = max([deepest, *(self.depth[other] for other in direct if other is not into)])
-            if rest < self.depth[into] and self.why_not_merge(group, into) is None:
-                self.merge(group, into)
-                return into
-        self.depth[group] = 1 + max([deepest, *(self.depth[other] for other in direct)])
+
+        def depth_beside(into: Group | None) -> int:
+            needed = [*others, *(other for other in direct if other is not into)]
+            return 1 + max(map(self.depth.__getitem__, needed), default=0)
+
+        if group.anchor is None:
+            deep_enough = [into for into in (*direct, *siblings) if depth_beside(into) <= self.depth[into]]
+            can_wait = [into for into in direct if into.anchor is not None and into not in self.read]
+            for into in dict.fromkeys(deep_enough + [into for into in can_wait if into not in others]):
+                if self.why_not_merge(group, into) is None:
+                    self.merge(group, into)
+                    self.depth[into] = max(self.depth[into], depth_beside(into))
+                    return into
+        self.depth[group] = depth_beside(None)
         if self.depth[group] == 1 and group.anchor is None and all(map(widens, group.body)):
             self.depth[group] = 0  # A cast of a bias counts as the bias itself, which any epilogue can read.
         return group
@@ -377,7 +384,9 @@ class _Producers:
         """Merge groups in place, and give the depth of each that remains."""
         for group in groups:
             shared = self.shared_data(group)
-            joined = self.join(group, shared)
+            direct, others = self.producers(group)
+            joined = self.join(group, shared, direct, others)
+            self.read.update(other for other in direct + others if other is not joined)
             for key in shared:
                 self.readers[key].append(joined)
         return self.depth

@@ -135,3 +135,10 @@ def test_pooling_takes_the_largest_byte_where_that_gives_the_largest_value(dtype
     ours, oracle = sg.compile([x], y, backend="native"), sg.compile([x], y, backend="numpy", optimize=False)
     np.testing.assert_array_equal(ours(data), oracle(data))
     assert (len(ours.plan().kernels) == 1) == pools_bytes
+
+
+def test_a_zero_point_of_the_weights_costs_no_second_product():
+    x, weight = sg.input("x", (50, 96), "uint8"), draw(np.random.default_rng(0), (200, 96), "uint8")
+    y = F.linear(F.cast(x, "float32"), F.cast(weight, "float32") - 121)
+    kernels = sg.compile([x], y, backend="native").plan().kernels
+    assert [kernel.shape for kernel in kernels if kernel.precision] == [(50, 1), (50, 200)]

@@ -113,3 +113,10 @@ def test_hoisted_values_survive_another_plan_in_the_same_arena(backend):
     assert function.plan(n=50).kernels[0].phase == "setup"
     for count in (50, 1, 50, 50, 1):
         np.testing.assert_allclose(function(np.ones((count, 4), "float32"))[-1], np.exp([1, 2, 3, 4]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_gated_layer_ends_in_the_epilogue_of_a_product(batch):
+    x = sg.input("x", (batch, 40, 64))
+    kernels = kernels_of([x], F.silu(x @ ones(64, 96)) * (x @ ones(64, 96)), "native")
+    assert len(kernels) == 2 and all("matmul" in kernel.ops for kernel in kernels)

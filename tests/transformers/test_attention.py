@@ -14,6 +14,7 @@ from staticgraph.backends.native import cpu
 from staticgraph.backends.native.toolchain import find_toolchain
 from tests.native.test_processors import PROCESSORS, ZIG
 from tests.onnx_export.runtime import session
+from tests.operators.cases import Case
 from tests.operators.checks import run
 from tests.transformers.formula import check, in_numpy, on, random_case
 
@@ -29,6 +30,15 @@ def test_on_numpy(seed):
 @pytest.mark.parametrize("seed", range(100, 100 + 2 * SEEDS))
 def test_in_blocks(seed, small_blocks):
     check(random_case(seed), on("numpy"))
+
+
+@pytest.mark.parametrize(("queries", "order"), [(1, 0), (70, 1)])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_padding_that_starts_anywhere_in_a_tile(queries, order, is_added):
+    rng, visible = np.random.default_rng(0), np.arange(150) < np.array([150, 128, 67, 1, 0])[:, None, None, None]
+    mask = np.where(visible, 0, -np.inf).astype("f4") if is_added else visible
+    arrays = [rng.standard_normal((5, *shape), "f4") for shape in ((2, queries, 32), (1, 150, 32), (1, 150, 240))]
+    check(Case(attention, in_numpy, [*arrays, mask], {}), on("native"), order)
 
 
 @pytest.mark.parametrize("seed", range(200, 200 + SEEDS))

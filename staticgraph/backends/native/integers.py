@@ -40,7 +40,7 @@ from staticgraph.ops.elementwise import is_function
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.leaves import Constant, constant
 from staticgraph.ops.pooling import MaxPooling
-from staticgraph.ops.precision import int8_weight, may_quantize
+from staticgraph.ops.precision import int8_weight, may_quantize, output_axes
 from staticgraph.ops.quantized import BYTES, Quantized, as_quantized, run_length, varying_axes
 from staticgraph.ops.shaping import Ints, reshape, transpose
 from staticgraph.ops.slicing import pad
@@ -134,6 +134,18 @@ def _convolution(node: Tensor, machine: Machine) -> _Layer:
         lambda x: x if varying_axes(x) <= {0} else None,
         lambda own, design: PlannedConvolution(own, design, backward, op.window, op.groups, direct_flops=flops),
     )
+
+
+def _layer(node: Tensor, place: int, machine: Machine) -> _Layer:
+    return _matmul(node, place, machine) if isinstance(node.op, Einsum) else _convolution(node, machine)
+
+
+def _with_one_output(node: Tensor, place: int) -> Tensor:
+    """The product with weights of ones, which would give all outputs of a group the same sum."""
+    w, operands = node.inputs[place], list(node.inputs)
+    axes = () if isinstance(node.op, ConvolutionPass) and node.op.groups > 1 else output_axes(node, place) or ()
+    operands[place] = full(tuple(1 if axis in axes else size for axis, size in enumerate(w.shape)), 1, FLOAT32)
+    return node.op(*operands)
 
 
 def _known(x: Tensor) -> Array | None:
@@ -238,7 +250,7 @@ def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     if place is None or place not in invariant or varies(*node.inputs[place].shape):
         return node
     in_floats, machine = machine, replace(machine, operand=I8, winograd=False)
-    layer = _matmul(node, place, machine) if isinstance(node.op, Einsum) else _convolution(node, machine)
+    layer = _layer(node, place, machine)
     x, w = node.inputs[1 - place], _signed(cast(Quantized, as_quantized(node.inputs[place])))
     scale = full((1,) * w.values.ndim, 1, FLOAT32) if w.scale is None else w.scale
     after, given = layer.on_result(scale), as_quantized(x)
@@ -269,12 +281,14 @@ def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
     if not _gains(problem, in_floats):
         return node
 
-    def product(weights: Tensor) -> Tensor:
-        design = choose(problem.usual, True)
-        packed, *sums = _packed(layer.as_filters(weights), problem, design)
-        return layer.planned(problem, design)(x, packed, least, *sums)
+    def product(layer: _Layer, weights: Tensor) -> Tensor:
+        own = replace(layer.problem, run=problem.run)
+        design = choose(own.usual, True)
+        packed, *sums = _packed(layer.as_filters(weights), own, design)
+        return layer.planned(own, design)(x, packed, least, *sums)
 
-    y = product(w.values)
+    y = product(layer, w.values)
     if zero is not None:
-        y = y - product(broadcast(full((), 1, INT8), w.values.shape)) * zero
+        thin = _with_one_output(node, place)
+        y = y - product(_layer(thin, place, machine), full(thin.inputs[place].shape, 1, INT8)) * zero
     return y if after is None else y * after
