@@ -16,6 +16,7 @@
 #define TILE (SG_ATTENTION_BLOCK * SG_ATTENTION_BLOCK)
 #define LOWEST ((real)(sizeof(real) == 4 ? -0x1.FFFFFEp127 : -0x1.FFFFFFFFFFFFFp1023))
 #define EXCLUDED (-(real)SG_INFINITY)
+#define SURE_GAP ((real)1e30) /* Of a bias, that no product makes up for. */
 #define AT(pointer) (*(vec *)(pointer))
 #define EACH_QUERY(w, c) for (sg_int c = 0; c < WHOLE_VECTORS((w)->queries); c += LANES)
 
@@ -263,13 +264,21 @@ SG_INLINE sg_int count_nonzero(const real *tile, sg_int rows, sg_int keys) {
 
 /* Whether the bias in the spare tile puts every score `gap` below its query's largest. */
 SG_INLINE int is_fully_masked(const sweep *w, sg_int rows, real gap) {
+    words above = {0};
     for (sg_int r = 0; r < w->queries; r++) {
         const real *const bias = w->spare + (rows > 1 ? r * QUERIES : 0);
-        words above = {0};
         for (sg_int c = 0; c < w->keys; c += LANES) above |= ~MASK(AT(bias + c) + gap < w->largest[r]);
-        if (any_lane(above)) return 0;
+        if (!r && any_lane(above)) return 0;
     }
-    return 1;
+    return !any_lane(above);
+}
+
+/* Leaves the last keys to the next tile if their term in the spare row is at most `hidden`. This tile then tends to need
+ * no mask, and that one to be skipped. */
+SG_INLINE void end_before_padding(sweep *w, real hidden) {
+    sg_int used = w->keys;
+    while (used && w->spare[used - 1] <= hidden) used--;
+    if (used) w->keys = used;
 }
 
 /* From the spare tile. A single row serves all queries. */
@@ -286,13 +295,15 @@ SG_LOCAL int load_terms(sweep *w) {
     if (w->visible) {
         load_term(w, &p->visible, w->spare, rows, 0);
         seen = count_nonzero(w->spare, rows, w->keys);
+        if (seen && rows == 1 && !w->bias) end_before_padding(w, 0);
     }
     if (!seen && !w->bias) return 0;
     w->hides = w->is_masked = seen < rows * w->keys;
     if (w->hides) transpose_term(w, w->visible, rows);
     if (w->bias) {
         load_term(w, &p->bias, w->spare, rows, EXCLUDED);
-        if (is_fully_masked(w, rows, seen ? (real)1e30 : 1000)) return 0; /* A product that counts could make up for a lot. */
+        if (is_fully_masked(w, rows, seen ? SURE_GAP : 1000)) return 0;
+        if (rows == 1) end_before_padding(w, -SURE_GAP);
         w->is_masked |= rows > 1 || count_nonzero(w->spare, 1, w->keys) > WHOLE_VECTORS(w->keys) - w->keys;
         if (w->is_masked) transpose_term(w, w->bias, rows);
     }
