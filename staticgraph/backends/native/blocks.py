@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from staticgraph.backends.native.contract import Part
-from staticgraph.backends.native.cpu import LINE_BYTES, STREAMED_BYTES, STRIP
-from staticgraph.backends.native.loops import RUN_STEPS, as_part, declare_arguments, vector_loop
+from staticgraph.backends.native.cpu import LINE_BYTES, STREAMED_BYTES, STRIP, Machine
+from staticgraph.backends.native.loops import RUN_STEPS, as_part, declare_arguments
+from staticgraph.backends.native.vector_loops import loop_for, vector_loop
 from staticgraph.codegen.body import Body, operand_strides
 from staticgraph.codegen.nest import Numbers, braces, merge_axes, offset, split_index
 from staticgraph.codegen.scalar import Accumulator, value_type
@@ -34,7 +35,8 @@ class Tile:
     """``widths`` are the numbers of columns that the driver asks for; code for a constant one has no remainder loop.
     Without any, the code takes every width.
 
-    With ``interleave`` of J, column ``g * J + j`` lies at ``j * plane + g`` of the tile's row.
+    With ``interleave`` of J, column ``g * J + j`` lies at ``j * plane + g`` of the tile's row. With ``in_lines``,
+    the rows of a block's line differ only on the last of ``row_axes``.
     """
 
     row_axes: Ints
@@ -42,10 +44,15 @@ class Tile:
     widths: Ints
     interleave: int = 1
     plane: int = 0
+    in_lines: bool = False
 
-    @property
-    def walks(self) -> Walks:
-        return (self.row_axes, "row"), (self.column_axes, "(column + i)")
+    def placer(self, shape: Ints, strides: Sequence[Ints], number: Numbers) -> Callable[[Ints], str]:
+        """Where it can, it divides once for each line."""
+        columns = self.column_axes, "(column + i)"
+        if not self.in_lines or len(merge_axes(shape, self.row_axes, strides)) < 2:
+            return placer(shape, [(self.row_axes, "row"), columns], strides, number)
+        start = self.row_axes, "(b.row + line * b.line_step)"
+        return placer(shape, [start, (self.row_axes[-1:], f"(row - {start[1]})"), columns], strides, number)
 
 
 def block_widths(total: int, block: int, scale: int = 1) -> Ints:
@@ -218,7 +225,7 @@ def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: b
     strides = operand_strides(nodes, reads, {}) if nodes else [reads[operand].strides]
     number = Numbers(literal)
     squares = _Squares(operand.dims, tile, strides, map(reads.__getitem__, stored), kind)
-    body = Body(reads, squares.placer(placer(operand.dims, tile.walks, strides, number)), number)
+    body = Body(reads, squares.placer(tile.placer(operand.dims, strides, number)), number)
 
     def is_row_of_halves(x: Tensor) -> bool:
         loops = merge_axes(operand.dims, tile.column_axes, [reads[x].strides])
@@ -250,11 +257,12 @@ def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: b
 class Epilogue:
     """The function that empties a tile of results, and the one that finishes its reductions."""
 
-    def __init__(self, kernel: Kernel, tile: Tile, literal: bool) -> None:
+    def __init__(self, kernel: Kernel, tile: Tile, machine: Machine, literal: bool) -> None:
         assert kernel.anchor is not None
         self.kernel, self.anchor, self.tile, self.literal = kernel, kernel.anchor, tile, literal
         self.reductions = [Accumulator(node) for node in kernel.body if node.op.kind is Kind.REDUCE]
         self.columns = math.prod(kernel.shape[axis] for axis in tile.column_axes)
+        self._loop = loop_for(max(tile.widths, default=self.columns), machine)
         self.reads = {x: read for x, read in kernel.reads.items() if x is not self.anchor}
         self.strides = operand_strides(kernel.body, self.reads, kernel.writes)
         written = () if self.reductions else kernel.writes.values()
@@ -262,7 +270,7 @@ class Epilogue:
 
     def _body(self) -> Body:
         number = Numbers(self.literal)
-        place = placer(self.kernel.shape, self.tile.walks, self.strides, number)
+        place = self.tile.placer(self.kernel.shape, self.strides, number)
         return Body(self.reads, self._squares.placer(place), number)
 
     def _total(self, k: int, memory: str, start: str, columns: str) -> str:
@@ -312,7 +320,7 @@ class Epilogue:
                 *start,
                 *in_squares(width),
                 *shuffle,
-                *vector_loop(width, body.statements()),
+                *self._loop(width, body.statements()),
             ]
             return self._in_runs(row, width, columns) if self.reductions else _every_row(row)
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 
 from staticgraph.backends.native.cpu import STRIP, TASKS_PER_THREAD, Machine, ceil_div, even_block
+from staticgraph.backends.native.vector_loops import STAGED_ELEMENTS
 from staticgraph.codegen.nest import Loop
 from staticgraph.codegen.sweep import Sweep
 from staticgraph.ir.dtypes import FLOAT16
@@ -39,7 +40,7 @@ def is_light(nodes: Sequence[Tensor]) -> bool:
 class LoopPlan(Sweep):
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel)
-        self.kernel, self.most_chunk = kernel, machine.cpu.limits.most_chunk
+        self.kernel, self.machine, self.most_chunk = kernel, machine, machine.cpu.limits.most_chunk
         self.threads = machine.threads_for(
             max(estimated_cycles(kernel.body, machine), typical(math.prod(kernel.shape)) / 4)
         )
@@ -55,6 +56,8 @@ class LoopPlan(Sweep):
         self.defers_checks = is_vectorized and any(node.op.may_refuse for node in kernel.body)
         halves = [self.inner.stride(write.strides) for write in kernel.writes.values() if write.dtype == FLOAT16]
         self.narrows_rows = is_vectorized and set(halves) == {1}
+        is_staged = not self.is_light and typical(self.inner.extent) >= 2 * STAGED_ELEMENTS
+        self.lanes = min(STAGED_ELEMENTS, self.most_chunk) if is_staged else SUMMED_LANES
         self.chunk = self._chunk()
         if not self.swept and not self.gathers:
             self._walk_in_strips(machine.itemsize)
@@ -80,7 +83,7 @@ class LoopPlan(Sweep):
     def _chunk(self) -> int:
         extent = self.inner.extent
         if self.reduces_inner:
-            return SUMMED_LANES if self.free_length or varies(extent) else min(SUMMED_LANES, extent)
+            return self.lanes if self.free_length or varies(extent) else min(self.lanes, extent)
         if self.free_length:
             return self.most_chunk if self.gathers or self.defers_checks or self.narrows_rows else PLAIN_CHUNK
         most = self.most_chunk

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 
 from staticgraph.backends.native.contract import Part, Parts
 from staticgraph.backends.native.image import Launch
-from staticgraph.backends.native.loop_plan import NO_LOOP, SUMMED_LANES, LoopPlan
+from staticgraph.backends.native.loop_plan import NO_LOOP, LoopPlan
 from staticgraph.backends.native.runs import Chunk
 from staticgraph.backends.native.unit import generated
+from staticgraph.backends.native.vector_loops import loop_for, vector_loop
 from staticgraph.codegen.body import Body, checked_at_once
 from staticgraph.codegen.nest import Loop, Numbers, braces, offset, split_index
 from staticgraph.codegen.scalar import Accumulator, value_type
@@ -24,10 +25,6 @@ from staticgraph.ops.shaping import Ints
 
 RUN_STEPS = 256  # float32 is summed this many times at most before it joins a float64 total.
 MOST_UNROLLED_LINES = 6
-
-
-def vector_loop(count: object, lines: Sequence[str]) -> list[str]:
-    return ["SG_VECTORIZE", *braces(f"for (sg_int i = 0; i < {count}; i++)", lines)]
 
 
 def summing_loop(count: object, lines: Sequence[str]) -> list[str]:
@@ -95,7 +92,7 @@ class _Printer:
         if self.fixed_length or plan.free_length:
             self.chunk = self.capacity = known(plan.chunk)
         elif plan.reduces_inner:
-            self.chunk = self.capacity = SUMMED_LANES
+            self.chunk = self.capacity = plan.lanes
         else:
             self.chunk, self.capacity = number(plan.chunk), plan.most_chunk
         self.width = 1 if plan.reduces_inner else self.chunk
@@ -150,14 +147,35 @@ class _Printer:
         self.after += braces("", ["const sg_int i = 0;", f"sg_to_halves(&{self.body.target(access)}, &{wide}, n);"])
         return f"{wide} = {value};"
 
-    def _indices(self, loops: Sequence[Loop], flat: str) -> list[str]:
+    def _named(self, loops: Sequence[Loop], counts: Sequence[str]) -> list[str]:
         lines = []
-        for loop, index in zip(
-            loops, split_index(f"(sg_uint){flat}", self.plan.extents(loops), self.number), strict=True
-        ):
+        for loop, index in zip(loops, counts, strict=True):
             scale = f" * {self.chunk}" if loop is self.plan.inner else ""
             lines.append(f"const sg_int {self.names[loop]} SG_UNUSED = {index}{scale};")
         return lines
+
+    def _indices(self, loops: Sequence[Loop], flat: str) -> list[str]:
+        return self._named(loops, split_index(f"(sg_uint){flat}", self.plan.extents(loops), self.number))
+
+    def _share_of_units(self, lines: Sequence[str]) -> list[str]:
+        """The indices are counted up, since dividing takes longer than a short unit."""
+        kept, extents = self.plan.kept, self.plan.extents(self.plan.kept)
+        counts, carry = [f"count{place}" for place in range(len(kept))], list[str]()
+        for count, extent in zip(counts, extents, strict=True):
+            carry = (
+                braces(f"if (++{count} == {self.number(extent)})", [f"{count} = 0;", *carry])
+                if carry
+                else [f"{count}++;"]
+            )
+        starts = zip(counts, split_index("(sg_uint)unit", extents, self.number), strict=True)
+        return [
+            "sg_int unit = units * share / tasks;",
+            *(f"sg_int {count} = {start};" for count, start in starts),
+            *braces(
+                "for (const sg_int last = units * (share + 1) / tasks; unit < last; unit++)",
+                [*self._named(kept, counts), *carry, *lines],
+            ),
+        ]
 
     def _one_chunk(self, lines: Sequence[str], if_full: Sequence[str] = ()) -> list[str]:
         """``lines``, or ``if_full``, with ``n`` as the length of this chunk: a constant wherever it can be."""
@@ -244,7 +262,7 @@ class _Printer:
         is_summing = plan.is_light and plan.swept[-1:] == [plan.inner]
         after = self.after + self._refusals()
         if_full = self._full_chunks([*before, *summing_loop("n", statements), *after]) if is_summing else []
-        chunk = self._one_chunk([*before, *self.each(statements), *after], if_full)
+        chunk = self._one_chunk([*before, *loop_for(plan.chunk, plan.machine)("n", statements), *after], if_full)
         if plan.reductions:
             return self._reduce(chunk)
         if plan.scan is None:
@@ -255,13 +273,11 @@ class _Printer:
 
     def functions(self) -> list[str]:
         """One that runs a share of the units, and the entry, which hands those out."""
-        unit = [*self._indices(self.plan.kept, "unit"), *self._one_unit()]
+        units = self._share_of_units(self._one_unit())
         combine = self._combine() if self.may_split else []
         arguments = declare_arguments(self.body, "(&k->parts.entry)")
         task = [*arguments, *self.body.preamble(), "const sg_int share = task % tasks, split SG_UNUSED = task / tasks;"]
-        task += braces(
-            "for (sg_int unit = units * share / tasks, last = units * (share + 1) / tasks; unit < last; unit++)", unit
-        )
+        task += units
         entry = [*arguments, "runner->parallel(k, @_task, tasks * splits);", *combine]
         return [
             *braces("static void @_task(const sg_kernel *k, sg_int task, sg_int thread SG_UNUSED)", task),

@@ -419,7 +419,7 @@ class MatmulKernel:
         block = self.machine.panel if few else self.params.column_block
         widths = block_widths(self.params.columns.count, block) if literal else ()
         tile = Tile(_axes(labels, roles.batch + roles.rows), _axes(labels, roles.columns), widths)
-        epilogue = Epilogue(self.kernel, tile, literal)
+        epilogue = Epilogue(self.kernel, tile, self.machine, literal)
         function = driver(
             *(("matmul_few_rows.h", "sg_run_few_rows") if few else ("matmul.h", "sg_run_matmul")),
             self.machine.operand.c_type,

@@ -14,7 +14,8 @@ from staticgraph.backends.native.contract import Parts
 from staticgraph.backends.native.cpu import LINE_BYTES, TASKS_PER_THREAD, Machine, round_up
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.loop_plan import SUMMED_LANES, estimated_cycles, is_light
-from staticgraph.backends.native.loops import as_part, declare_arguments, fold_lanes, summing_loop, vector_loop
+from staticgraph.backends.native.loops import as_part, declare_arguments, fold_lanes, summing_loop
+from staticgraph.backends.native.vector_loops import loop_for, vector_loop
 from staticgraph.codegen.body import Body, operand_strides
 from staticgraph.codegen.gathers import Site, gather
 from staticgraph.codegen.nest import Numbers, braces, memory_order, merge_axes, offset, split_index
@@ -32,6 +33,7 @@ class RowKernel:
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         assert kernel.row_axis is not None
         self.kernel, self.axis, self.length = kernel, kernel.row_axis, kernel.shape[kernel.row_axis]
+        self.last_loop = loop_for(self.length, machine)
         self.rows = math.prod(kernel.shape) // self.length
         self.threads = machine.threads_for(estimated_cycles(kernel.body, machine))
         reductions = [node for node in kernel.body if isinstance(node.op, Reduce)]
@@ -127,7 +129,7 @@ class _Printer:
                     body.store(node, self.kernel.writes[node])
         self.in_loop = False
         if is_last:
-            return braces("", ["const sg_int at = 0;", *vector_loop(self.length, lines)])
+            return braces("", ["const sg_int at = 0;", *self.plan.last_loop(self.length, lines)])
         full = (summing_loop if is_light(nodes) else vector_loop)(SUMMED_LANES, lines)
         whole = braces(f"for (; at + {SUMMED_LANES} <= {self.length}; at += {SUMMED_LANES})", full)
         code = braces("", ["sg_int at = 0;", *whole, *vector_loop(f"{self.length} % {SUMMED_LANES}", lines)])

@@ -24,8 +24,9 @@ from staticgraph.backends.native.blocks import (
 from staticgraph.backends.native.contract import Part, Parts
 from staticgraph.backends.native.cpu import TASKS_PER_THREAD, Machine, Scratch, ceil_div
 from staticgraph.backends.native.image import Launch
-from staticgraph.backends.native.loops import RUN_STEPS, as_part, declare_arguments, vector_loop
+from staticgraph.backends.native.loops import RUN_STEPS, as_part, declare_arguments
 from staticgraph.backends.native.unit import driver
+from staticgraph.backends.native.vector_loops import vector_loop
 from staticgraph.codegen.body import Body, operand_strides
 from staticgraph.codegen.gathers import footprint
 from staticgraph.codegen.nest import Numbers, braces, merge_axes, offset
@@ -58,6 +59,7 @@ class ScatterKernel:
     scratch_bytes = 0
 
     def __init__(self, kernel: Kernel, node: Tensor, machine: Machine) -> None:
+        self.machine = machine
         self.kernel, self.node = kernel, node
         x, index = node.inputs
         self.nodes = loaded_nodes(kernel, x)[0]
@@ -171,7 +173,7 @@ class ScatterKernel:
     def launch(self, literal: bool) -> Launch:
         index = self.node.inputs[1]
         widths = block_widths(self.params.columns, self.params.width) if literal else ()
-        epilogue = Epilogue(self.kernel, Tile((0,), tuple(range(1, self.node.ndim)), widths), literal)
+        epilogue = Epilogue(self.kernel, Tile((0,), tuple(range(1, self.node.ndim)), widths), self.machine, literal)
         parts = Parts(
             entry=Part(function=driver("scatter.h", "sg_run_scatter", value_type(self.node.dtype))),
             load=self._folding(widths, literal),

@@ -135,7 +135,7 @@ def lower(node: Tensor, invariant: Collection[int], machine: Machine) -> Tensor:
 
 
 def pixel_tile(ndim: int, widths: Ints, interleave: int = 1, plane: int = 0) -> Tile:
-    return Tile((0, *range(2, ndim)), (1,), widths, interleave, plane)
+    return Tile((0, *range(2, ndim)), (1,), widths, interleave, plane, in_lines=True)
 
 
 def _matrices(op: Planned) -> list[winograd.Matrices]:
@@ -340,7 +340,7 @@ class ConvolutionKernel:
         else:
             in_tile = replace(in_tile, widths=(inputs,))
             out_tile = replace(out_tile, widths=block_widths(outputs, design.column_block))
-        epilogue = Epilogue(self.kernel, out_tile, literal)
+        epilogue = Epilogue(self.kernel, out_tile, self.machine, literal)
         return Parts(
             entry=Part(
                 function=driver("convolution.h", "sg_run_convolution", problem.machine.operand.c_type),

@@ -126,7 +126,7 @@ class GradientKernel:
     def _parts(self, literal: bool) -> Parts:
         problem, design, node = self.problem, self.design, self.node
         widths = block_widths(problem.in_channels, design.in_block, problem.taps)
-        epilogue = Epilogue(self.kernel, Tile((0,), tuple(range(1, node.ndim)), widths), literal)
+        epilogue = Epilogue(self.kernel, Tile((0,), tuple(range(1, node.ndim)), widths), self.machine, literal)
         parts = Parts(
             entry=Part(function=driver("filter_gradient.h", "sg_run_filter_gradient", problem.machine.operand.c_type)),
             load=self._load(node.inputs[0], problem.in_channels, design.in_block, literal),
