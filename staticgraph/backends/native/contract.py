@@ -405,6 +405,11 @@ class DirectConvolution(Record):
     phase_table: Longs  # For each phase: its first tap, its taps, and its offset in the results.
     depth: int
     most_depth: int
+    borders: int = 0
+    border_table: Longs = ()  # As borders.h names its words.
+    border_a_taps: Longs = ()
+    border_b_taps: Longs = ()
+    sorted_at: int = 0
 
 
 class WinogradGuard(Record):

@@ -16,6 +16,7 @@
  * then count pairs. For one of integers they count words, each run of channels with a scale is a tap, and panels are always
  * whole. The next arguments are then the least value of the input, and for words of bytes the sums of the weights of each
  * tap. A matmul of integers is a convolution with one tap. */
+#include "borders.h"
 #include "guard.h"
 #include "quantize.h"
 
@@ -29,7 +30,7 @@ SG_INLINE sg_int rows_in_use(const sg_convolution *p, const box_bounds *bounds) 
 
 /* One panel, for all phases. */
 SG_LOCAL void direct_products(const sg_kernel *k, const real *image, sg_int filters_at, real *results, sg_int rows,
-                              sg_int columns, sg_i32 zero, prefetch_queue *prefetches) {
+                              sg_int columns, sg_i32 zero, prefetch_queue *prefetches, const sorted_rows *sorted) {
     enum { FIRST_TAP, TAPS, RESULTS_OFFSET, PHASE_WORDS };
     const sg_convolution *const p = k->params;
     const sg_direct_convolution *const d = &p->direct;
@@ -52,7 +53,8 @@ SG_LOCAL void direct_products(const sg_kernel *k, const real *image, sg_int filt
         m.b = (const gemm_weight *)k->parts.entry.args[0] + b_at;
         if (SG_DEPTH_INTERLEAVE == 4) m.weight_sums = (const sg_i32 *)k->parts.entry.args[2] + b_at / (4 * m.summed_steps);
         m.c = results + phase[RESULTS_OFFSET];
-        multiply_in_k_blocks(&m, columns, d->most_depth, p->lanewise);
+        if (HAS_BORDERS && sorted) multiply_sorted(&m, d, sorted, columns);
+        else multiply_in_k_blocks(&m, columns, d->most_depth, p->lanewise);
     }
 }
 
@@ -154,11 +156,13 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
                 for (sg_int g = 0; g < groups; g += LANEWISE_COLUMNS) {
                     const sg_int filters_at = (output * plane_columns + group + g) * panel_depth;
                     const sg_int width = SG_MIN(LANEWISE_COLUMNS, groups - g);
-                    direct_products(k, image + g, filters_at, results + output * p->group_block + g, rows, width, zero, &prefetches);
+                    direct_products(k, image + g, filters_at, results + output * p->group_block + g, rows, width, zero, &prefetches, 0);
                 }
             store_box(&k->parts.store, &p->output, &bounds, results, out_column, out_columns, totals);
             continue;
         }
+        sorted_rows order;
+        const sorted_rows *const sorted = HAS_BORDERS && p->direct.borders && sort_rows(&order, p, box, rows, scratch) ? &order : 0;
         for (sg_int column = part * p->part_columns; column < part_end; column += p->column_block) {
             const sg_int columns = SG_MIN(p->column_block, part_end - column);
             const sg_int products = p->rows * (f->points ? f->points : f->taps) * WORDS_OF(f->depth) * columns;
@@ -169,7 +173,7 @@ static void convolution_task(const sg_kernel *k, sg_int task, sg_int thread) {
             } else {
                 for (sg_int n = 0; n < columns; n += PANEL) {
                     const sg_int filters_at = (group * plane_columns + column + n) * panel_depth;
-                    direct_products(k, image, filters_at, results + n, rows, SG_MIN(PANEL, columns - n), zero, &prefetches);
+                    direct_products(k, image, filters_at, results + n, rows, SG_MIN(PANEL, columns - n), zero, &prefetches, sorted);
                 }
             }
             store_box(&k->parts.store, &p->output, &bounds, results, out_column + column, columns, totals);

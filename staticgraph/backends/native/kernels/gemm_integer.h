@@ -6,7 +6,7 @@
  * one if it has a scale.
  *
  * A byte cannot hold a difference from the zero point. So with bytes, each sum starts from minus the zero point times the
- * sum of its weights. */
+ * sum of its weights. Those are given for each run of `summed_steps`, and a table of b's taps counts such runs. */
 #include "product.h"
 
 #define BYTES_AHEAD 2048 /* A few rows go as fast as b comes from memory. */
@@ -65,12 +65,13 @@ SG_INLINE ints repeated_word(const sg_packed *from) {
     return (ints){0} + word;
 }
 
-/* Of the sums of `count` runs of weights, from that of `tap` on. */
-SG_INLINE void find_starts(ints starts[], const product *p, sg_int tap, sg_int count, const int vectors) {
+/* For the taps from `tap` up to `end`, each of so many `runs`. */
+SG_INLINE void find_starts(ints starts[], const product *p, sg_int tap, sg_int end, sg_int runs, const int vectors) {
     UNROLLED for (int j = 0; j < vectors; j++) starts[j] = (ints){0};
     if (SG_DEPTH_INTERLEAVE != 4) return;
-    for (const sg_i32 *sums = p->weight_sums + tap * PANEL; count; count--, sums += PANEL)
-        UNROLLED for (int j = 0; j < vectors; j++) starts[j] += ((const ints *)sums)[j];
+    for (; tap < end; tap++)
+        for (sg_int first = p->b_taps ? p->b_taps[tap] : tap * runs, run = first; run < first + runs; run++)
+            UNROLLED for (int j = 0; j < vectors; j++) starts[j] += ((const ints *)(p->weight_sums + run * PANEL))[j];
     UNROLLED for (int j = 0; j < vectors; j++) starts[j] *= -p->zero;
 }
 
@@ -87,7 +88,7 @@ SG_INLINE void integer_tile(const product *p, sg_int first, ints starts[], sg_in
     const sg_i8 *b = p->b;
     sg_int tap = 0;
     do { /* At least once: a sum of no taps still clears c. */
-        if (is_scaled) find_starts(starts, p, tap, 1, vectors);
+        if (is_scaled) find_starts(starts, p, tap, tap + 1, 1, vectors);
         ints sums[SG_MOST_TILE_ROWS][SG_PANEL_VECTORS];
         UNROLLED for (int i = 0; i < height; i++)
             UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = SG_DEPTH_INTERLEAVE == 4 ? starts[j] : (ints){0};
@@ -95,6 +96,7 @@ SG_INLINE void integer_tile(const product *p, sg_int first, ints starts[], sg_in
         sg_int at = 0;
         for (const sg_int end = is_scaled ? tap + 1 : taps; tap < end; tap++) {
             at = a_taps ? a_taps[tap] : 0;
+            if (p->b_taps) b = p->b + p->b_taps[tap] * p->summed_steps * b_step;
             const sg_i8 *const stop = b + tap_bytes;
             do {
                 SG_OPAQUE(at); /* Keeps one index for all rows. */
@@ -120,12 +122,12 @@ SG_INLINE void integer_tile(const product *p, sg_int first, ints starts[], sg_in
 
 /* The next panel follows this one in memory. Each tile fetches another line of its steps. */
 SG_INLINE void integer_igemm(const product *p, sg_int first, sg_int end, const int height, const int vectors) {
-    SG_ASSERT(!p->accumulate && !p->b_taps);
+    SG_ASSERT(!p->accumulate);
     const sg_int b_step = PANEL * SG_DEPTH_INTERLEAVE, steps = p->taps * p->depth;
     ints starts[SG_PANEL_VECTORS];
-    find_starts(starts, p, 0, p->is_scaled ? 0 : steps / p->summed_steps, vectors);
+    find_starts(starts, p, 0, p->is_scaled ? 0 : p->taps, p->depth / p->summed_steps, vectors);
     for (; first < end; first += height) {
         const sg_int line = first / SG_TILE_ROWS * SG_LINE_BYTES % b_step;
-        integer_tile(p, first, starts, p->rows <= SG_TILE_ROWS ? BYTES_AHEAD : steps * b_step + line, height, vectors);
+        integer_tile(p, first, starts, p->rows <= SG_TILE_ROWS || p->b_taps ? BYTES_AHEAD : steps * b_step + line, height, vectors);
     }
 }
