@@ -48,7 +48,8 @@ def _cuts(lines: Sequence[str]) -> list[int]:
 
 
 def vector_loop(count: object, lines: Sequence[str]) -> list[str]:
-    return ["SG_VECTORIZE", *braces(f"for (sg_int i = 0; i < {count}; i++)", lines)]
+    is_brief = isinstance(count, int) and count < 4 and len(lines) <= 2  # As a copy of an image's three channels.
+    return ["UNROLLED" if is_brief else "SG_VECTORIZE", *braces(f"for (sg_int i = 0; i < {count}; i++)", lines)]
 
 
 def loop_for(length: int, machine: Machine) -> Callable[[object, Sequence[str]], list[str]]:

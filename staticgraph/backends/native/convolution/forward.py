@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from staticgraph.backends.native import contract
 from staticgraph.backends.native.blocks import Epilogue, Tile, block_widths, load_part, totals_bytes
 from staticgraph.backends.native.contract import Part, Parts
 from staticgraph.backends.native.convolution import winograd
+from staticgraph.backends.native.convolution.borders import border_tables, bordered_axes
 from staticgraph.backends.native.convolution.design import (
     GATHER_CYCLES,
     Design,
@@ -241,7 +242,7 @@ class ConvolutionKernel:
         self.in_points_at = own.take(held.points * held.in_point_pitch * item)
         self.out_points_at = own.take(held.points * held.out_point_pitch * item)
         self.filters_at = own.take(held.filters * item)
-        self.sorted_at = own.take(2 * WORD_BYTES * self.box.tiles if self._bordered_axes else 0)
+        self.sorted_at = own.take(2 * WORD_BYTES * self.box.tiles if bordered_axes(problem) else 0)
         self.quantizing = None
         if problem.run:
             staged = max(1, min(STAGED_VALUES, problem.machine.cpu.limits.roomy_bytes // 32) // problem.in_channels)
@@ -250,35 +251,6 @@ class ConvolutionKernel:
         elif (dtype := self.node.inputs[0].dtype) in BYTES:
             self.quantizing = contract.Quantizing(run=0, least_byte=int(extremes(dtype)[0]))
         self.scratch_bytes = own.nbytes
-
-    @property
-    def _bordered_axes(self) -> list[int]:
-        sweeps = self.op.problem.sweeps
-        if not self.machine.is_integer or self.machine.cpu.portable or any(len(sweep.phases) > 1 for sweep in sweeps):
-            return []
-        return [axis for axis, sweep in enumerate(sweeps) if sweep.taps > 1]
-
-    def _borders(self, ins: Ints, depth: int, merges: bool) -> dict[str, Any]:
-        """For borders.h. In this order, the borders of a square of seven have six positions each."""
-        problem, table, a_taps, b_taps = self.op.problem, list[int](), list[int](), list[int]()
-        numbers = dense_strides([sweep.taps for sweep in problem.sweeps], problem.runs)
-        for is_last, axis in itertools.product((0, 1), self._bordered_axes):
-            kept = [range(sweep.taps) for sweep in problem.sweeps]
-            kept[axis] = kept[axis][:-1] if is_last else kept[axis][1:]
-            merged = len(kept[-1]) if merges else 1
-            kept[-1] = kept[-1][::merged]
-            pixels = [[sweep.phases[0][tap][1] for tap in own] for sweep, own in zip(problem.sweeps, kept, strict=True)]
-            own_taps = tap_offsets([*pixels, range(problem.runs)], [*ins, depth + 1])
-            table += [axis, is_last, len(a_taps), len(own_taps), depth * merged]
-            a_taps += own_taps
-            b_taps += tap_offsets([*kept, range(problem.runs)], [*numbers, 1])
-        return {
-            "borders": 2 * len(self._bordered_axes),
-            "border_table": table,
-            "border_a_taps": a_taps,
-            "border_b_taps": b_taps,
-            "sorted_at": self.sorted_at,
-        }
 
     def _direct(self) -> contract.DirectConvolution:
         problem, box = self.op.problem, self.box
@@ -299,7 +271,7 @@ class ConvolutionKernel:
         last = sweeps[-1]
         # Taps along a row are one run of memory, which matters most where there are few channels.
         merges = len(phases) == 1 and last.reach == last.taps and pitch == depth * self.op.design.group_block
-        borders = self._borders(ins, depth, merges)
+        borders = border_tables(problem, ins, depth, merges)
         if merges:
             taps = [taps[0][:: last.taps]]
             depth *= last.taps
@@ -316,6 +288,7 @@ class ConvolutionKernel:
             phase_table=[word for phase in zip(starts, counts, places, strict=False) for word in phase],
             depth=depth,
             most_depth=most_depth,
+            sorted_at=self.sorted_at,
             **borders,
         )
 

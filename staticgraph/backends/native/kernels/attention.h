@@ -22,17 +22,18 @@
 
 SG_INLINE vec repeated(real x) { return x - (vec){0}; }
 
-/* For x <= 0, or NaN. */
+/* For x <= 0, or NaN. The terms are added as a tree, since a long chain leaves the units idle. */
 SG_INLINE vec exp_nonpositive(vec x) {
     if (sizeof(real) == 8) {
         for (sg_int i = 0; i < LANES; i++) LANE(x, i) = SG_LIBM(exp)(LANE(x, i));
         return x;
     }
+    x = larger(repeated(-88), x);
     const vec shifted = x * (real)1.44269504 + (real)0x1.8000FEp23, whole = shifted - (real)0x1.8000FEp23; /* With 127. */
     const vec r = x - whole * (real)0.693359375 + whole * (real)2.12194440e-4;
-    vec p = r * (real)0.0013751389 + (real)0.0083689272;
-    p = ((p * r + (real)0.041669535) * r + (real)0.16666518) * r + (real)0.49999989;
-    return CHOOSE(x < -87, (vec){0}, ((p * r + 1) * r + 1) * into_exponent(shifted));
+    const vec z = r * r, power = CHOOSE(x < -87, (vec){0}, into_exponent(shifted));
+    const vec high = z * (real)0.0013751389 + (r * (real)0.0083689272 + (real)0.041669535);
+    return (z * (z * high + (r * (real)0.16666518 + (real)0.49999989)) + r) * power + power;
 }
 
 typedef struct {
@@ -353,11 +354,11 @@ SG_LOCAL void fold_scores(const sweep *w, real *totals, real *results) {
         const vec before = AT(w->largest + c);
         vec largest = before, other = before, total = {0};
         for (sg_int at = 0; at < size; at += QUERIES) { /* Two chains, since each step waits for the last. */
-            const vec next = CHOOSE(AT(s + at) > other, AT(s + at), other);
+            const vec next = larger(AT(s + at), other);
             other = largest;
             largest = next;
         }
-        largest = CHOOSE(other > largest, other, largest);
+        largest = larger(other, largest);
         for (sg_int at = 0; at < size; at += QUERIES) {
             const vec weight = exp_nonpositive(AT(s + at) - largest);
             AT(s + at) = weight;

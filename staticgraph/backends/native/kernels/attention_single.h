@@ -63,7 +63,7 @@ static void single_task(const sg_kernel *kernel, sg_int task, sg_int thread) {
             single_scores(&w);
             const real before = largest;
             vec most = repeated(largest), weights = {0};
-            for (sg_int key = 0; key < w.keys; key += LANES) most = CHOOSE(AT(w.scores + key) > most, AT(w.scores + key), most);
+            for (sg_int key = 0; key < w.keys; key += LANES) most = larger(AT(w.scores + key), most);
             for (sg_int i = 0; i < LANES; i++) largest = SG_MAX(LANE(most, i), largest);
             for (sg_int key = 0; key < w.keys; key += LANES) weights += AT(w.scores + key) = exp_nonpositive(AT(w.scores + key) - largest);
             const vec shrink = exp_nonpositive(repeated(before - largest));

@@ -46,6 +46,13 @@ SG_INLINE vec into_exponent(vec x) { return (vec)((words)x << 23); }
 SG_INLINE vec absolute(vec x) { return (vec)((words)x & ~(words)-(vec){0}); }
 #endif
 
+/* b if either is NaN. Compilers make one instruction of this loop, and three of a blend. */
+SG_INLINE vec larger(vec a, vec b) {
+    SG_VECTORIZE
+    for (int i = 0; i < LANES; i++) LANE(a, i) = LANE(a, i) > LANE(b, i) ? LANE(a, i) : LANE(b, i);
+    return a;
+}
+
 SG_INLINE words first_lanes(sg_int count) {
     vec lane;
     for (sg_int i = 0; i < LANES; i++) LANE(lane, i) = i;
