@@ -100,7 +100,7 @@ def _matmul(node: Tensor, place: int, machine: Machine) -> _Layer:
     depth, columns = (math.prod(w.dims[op.b.index(x)] for x in role) for role in (depth_labels, column_labels))
     rows = math.prod(node.dims[op.out.index(label)] for label in row_labels)
     order = [op.b.index(label) for label in column_labels + depth_labels]
-    units = () if machine.cpu.portable else (1, min(typical(rows), machine.tile_rows))
+    units = () if machine.cpu.portable else (1, min(typical(rows), 2))  # Tiles of six and four cover any even number.
     return _Layer(
         Problem((Sweep(1, 1), Sweep(rows, rows)), 1, depth, columns, machine, units=units),
         lambda x: reshape(transpose(x, order), (1, columns, depth, 1)),

@@ -24,7 +24,7 @@ from staticgraph.ir.program import Access
 from staticgraph.ops.shaping import Ints
 
 RUN_STEPS = 256  # float32 is summed this many times at most before it joins a float64 total.
-MOST_UNROLLED_LINES = 6
+MOST_UNROLLED_LINES = 12
 
 
 def summing_loop(count: object, lines: Sequence[str]) -> list[str]:
