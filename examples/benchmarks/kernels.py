@@ -39,7 +39,10 @@ float spin(long steps, float factor) {
 """.replace("CHAINS", str(CHAINS))
 STEPS = {  # With their operations for each lane.
     "float32": ("sums[i] = sums[i] * factor + factor", 2),
-    "bfloat16": ('__asm__("vdpbf16ps %1, %1, %0" : "+v"(sums[i]) : "v"((vec){0} + factor))', 4),
+    "bfloat16": (  # Given the element itself, GCC keeps the sums in memory.
+        '{ vec sum = sums[i]; __asm__("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"((vec){0} + factor)); sums[i] = sum; }',
+        4,
+    ),
 }
 # Of a layer's result, of the gradient of its input, and of the gradient of its weights.
 TRANSPOSITIONS = {"a b'": (False, True), "a b": (False, False), "a' b": (True, False)}

@@ -14,7 +14,7 @@ SG_INLINE void cover_rows(const product *p, const tile_loops loops) {
     const sg_int height = loops.height;
     const sg_int rest = (sg_u32)p->rows % (sg_u32)height;
     const sg_int whole = p->rows - rest;
-    if (loops.single && p->rows <= 2) {
+    if (loops.single && p->rows == 1) {
         loops.single(p, 0, p->rows);
         return;
     }
