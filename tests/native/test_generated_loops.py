@@ -130,3 +130,21 @@ def test_sorting_is_stable_within_and_across_its_first_runs(dtype):
     assert_array_equal(up, np.argsort(values, kind="stable"))
     assert_array_equal(down, np.argsort(-np.nan_to_num(values, nan=9), kind="stable"))
     assert_array_equal(top, down[:, :40])
+
+
+@pytest.mark.parametrize("general", [False, True])
+@pytest.mark.parametrize("length", [64, 257, 700])
+def test_loops_in_stages(length, general):
+    """As a plain loop, before a reduction, in a row's last loop and in an epilogue."""
+
+    def gated(h):
+        inner = (h * h * h * 0.04 + h) * 0.8
+        return (F.tanh(inner) + 1) * h * 0.5 + F.sigmoid(inner * 0.3 - h) * F.erf(h * 0.7 + 0.1)
+
+    x, w = sg.input("x", (9, length)), whole_numbers((length, length)) / 64
+    centred = x - F.mean(x, 1, keepdims=True)
+    outputs = [gated(x), F.max(gated(x + w[0])), F.sum(gated(x * w[1])), gated(centred), gated(x @ w + w[2])]
+    data = whole_numbers(x.shape) / 2
+    expected = sg.compile([x], outputs, backend="numpy", optimize=False)(data)
+    for got, wanted in zip(compiled([x], outputs, general)(data), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)

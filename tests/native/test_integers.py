@@ -14,7 +14,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph.backends.native import cpu, integers, lowerings, microkernels
 from staticgraph.backends.native.backend import host_cpu
-from staticgraph.backends.native.convolution import design
+from staticgraph.backends.native.convolution import borders, design
 from staticgraph.backends.native.microkernels import I8
 from tests.native.test_algorithms import EXAMPLES, seeds, thread_counts
 
@@ -31,6 +31,7 @@ def microkernel(request):
             patch.setenv("STATICGRAPH_CFLAGS", "-DSG_INTEGER_MODEL", prepend=" ")
         patch.setattr(lowerings, "_machine", cpu.Machine)
         patch.setattr(cpu, "PARALLEL_CYCLES", 1)
+        patch.setattr(borders, "SORTING_CYCLES", 0)
         patch.setattr(integers, "choose", design.choose.__wrapped__)
         yield
 
@@ -91,6 +92,23 @@ def test_convolutions_are_exact(group, kernel, stride, a, b, seed, threads):
         return F.convolution_2d(x, w, stride=stride, pad=kernel - 1, groups=group[1])
 
     check_exact(build, [(2, group[0] * group[1], 9, 11), (38, group[0], kernel, kernel)], (a, b), seed, threads)
+
+
+@examples
+@given(st.sampled_from([(40,), (7, 7), (3, 20), (5, 4, 7)]), st.booleans(), byte_types, seeds, thread_counts)
+def test_taps_that_meet_only_padding_add_nothing(pixels, transposed, a, seed, threads):
+    rng = np.random.default_rng(seed)
+    kernel, stride, dilate, pad = (
+        tuple(rng.choice(own, len(pixels)).tolist()) for own in ([2, 3], [1, 1, 2], [1, 1, 2], [0, 1, 1, 2])
+    )
+    pad = tuple(min(own, (taps - 1) * gap) or gap - 1 for own, taps, gap in zip(pad, kernel, dilate))
+
+    def build(x, w):
+        if transposed:
+            return F.deconvolution_nd(x, F.swapaxes(w, 0, 1), pad=tuple(min(own, 1) for own in pad), dilate=dilate)
+        return F.convolution_nd(x, w, stride=stride, pad=pad, dilate=dilate)
+
+    check_exact(build, [(7, 20, *pixels), (70, 20, *kernel)], (a, "int8"), seed, threads)
 
 
 @examples

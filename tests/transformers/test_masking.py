@@ -146,3 +146,20 @@ def test_tokens_that_a_cache_went_back_over_reach_nothing(backend, position):
     cache.position.value = position
     expected = sg.compile([x], block(x), backend="numpy", optimize=False)(tokens)
     assert_allclose(on_host(decode(tokens[:, position:])), expected[:, position:], atol=1e-5)
+
+
+@pytest.mark.parametrize("hidden", [False, -np.inf, np.finfo("f4").min, -1e4])
+def test_padding_at_the_end_of_the_keys(hidden):
+    rng, lengths = np.random.default_rng(0), np.array([1, 17, 63, 64, 65, 100, 139, 140])
+    shapes = {"q": (8, 70, 16), "k": (8, 140, 16), "v": (8, 140, 18), "gy": (8, 70, 18)}
+    *operands, gy = inputs = [sg.input(name, shape) for name, shape in shapes.items()]
+    visible = np.arange(140) < lengths[:, None, None]
+    visible[5, :, 40:64] = False  # A gap, at the end of a tile.
+    mask = visible if hidden is False else np.where(visible, 0, hidden).astype("f4")
+    y = F.scaled_dot_product_attention(*operands, mask, scale=0.25)
+    arrays = [rng.standard_normal(shape, "f4") for shape in shapes.values()]
+    got = sg.compile(inputs, [y, *sg.grad(y, operands, gy)], backend="native")(*arrays)
+    for head in range(8):
+        wanted, sizes = by_queries(*(array[head] for array in arrays), np.repeat(visible[head], 70, 0))
+        for ours, exact, size in zip(got, wanted, sizes, strict=True):
+            assert (abs(ours[head] - exact) <= 1e-5 * size).all()
