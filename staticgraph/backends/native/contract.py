@@ -406,7 +406,7 @@ class DirectConvolution(Record):
     depth: int
     most_depth: int
     borders: int = 0
-    border_table: Longs = ()  # As borders.h names its words.
+    border_table: Longs = ()  # Of the entries that borders.h declares.
     border_a_taps: Longs = ()
     border_b_taps: Longs = ()
     sorted_at: int = 0

@@ -8,7 +8,10 @@
 
 #define HAS_BORDERS (SG_OPERAND_BYTES == 1 && LANES > 1)
 #define MOST_BORDERS (2 * SG_AXES)
-enum { BORDER_AXIS, BORDER_IS_LAST, BORDER_FIRST_TAP, BORDER_TAPS, BORDER_DEPTH, BORDER_WORDS };
+
+typedef struct {
+    sg_int axis, is_last, first_tap, taps, depth;
+} border_entry;
 
 /* The rows of a box: those of each border, and then the rest. */
 typedef struct {
@@ -26,8 +29,8 @@ SG_LOCAL int sort_rows(sorted_rows *sorted, const sg_convolution *p, sg_int box,
     locate_box(&p->input, box, &bounds);
     sg_int count = 0;
     for (sg_int i = 0; i < d->borders; i++) {
-        const sg_int *const border = d->border_table + i * BORDER_WORDS;
-        const sg_int axis = border[BORDER_AXIS], is_last = border[BORDER_IS_LAST], start = count;
+        const border_entry *const border = (const border_entry *)d->border_table + i;
+        const sg_int axis = border->axis, is_last = border->is_last, start = count;
         const int is_padded = is_last ? bounds.high[axis] < p->input.extent[axis] : bounds.low[axis] > 0;
         sg_int inner = 1;
         for (sg_int later = axis + 1; later < p->output.axes; later++) inner *= p->output.extent[later];
@@ -57,11 +60,11 @@ SG_INLINE void multiply_sorted(const product *whole, const sg_direct_convolution
         m.c_rows = sorted->c_rows + start;
         m.rows = (i < d->borders ? sorted->ends[i] : whole->rows) - start;
         if (i < d->borders) {
-            const sg_int *const border = d->border_table + i * BORDER_WORDS;
-            m.a_taps = d->border_a_taps + border[BORDER_FIRST_TAP];
-            m.b_taps = d->border_b_taps + border[BORDER_FIRST_TAP];
-            m.taps = border[BORDER_TAPS];
-            m.depth = border[BORDER_DEPTH];
+            const border_entry *const border = (const border_entry *)d->border_table + i;
+            m.a_taps = d->border_a_taps + border->first_tap;
+            m.b_taps = d->border_b_taps + border->first_tap;
+            m.taps = border->taps;
+            m.depth = border->depth;
         }
         if (m.rows) multiply(&m, columns);
     }
