@@ -29,6 +29,7 @@ from staticgraph.ops.shaping import Ints
 
 GATHER_CYCLES = 0.6  # For each weight.
 INTERLEAVE_CYCLES = 0.4  # For each element of a box of lanewise groups with several channels.
+APART_CYCLES = 8  # For each pixel of which a lanewise box takes only some channels: it reads parts of lines.
 LISTING_CYCLES = 100  # For each lanewise product of integers.
 PAIR_CYCLES = 1  # To round a vector to bfloat16,
 QUANTIZE_CYCLES = 7  # and to find its scale and round it to bytes.
@@ -123,6 +124,8 @@ def _lanewise_cycles(problem: Problem, design: Design, box: Box, held: Sizes) ->
     vectors = machine.vectors(design.group_block) * problem.out_channels
     products = machine.lanewise_cycles(box.tiles, vectors, problem.in_channels * problem.taps, 30 * box.phases)
     products += machine.is_integer * LISTING_CYCLES * vectors
+    if design.group_block < problem.groups and not machine.cpu.portable:
+        products += APART_CYCLES * (box.pixels_in + box.pixels_out)
     # The channels of a group lie apart in the box, so moving them is slower.
     interleaved = held.image if problem.in_channels > 1 else 0
     interleaved += held.results if problem.out_channels > 1 else 0
@@ -210,9 +213,9 @@ def group_blocks(problem: Problem) -> list[int]:
     is_narrow = problem.groups > 1 and problem.out_channels < 2 * lanes and problem.in_channels <= 64
     if not is_narrow or problem.run or not problem.machine.microkernel.lanewise_tiles:
         return []
-    return sorted(
-        {even_block(problem.groups, most, lanes) for most in (4,) * problem.machine.is_integer + (16, 64, 128)}
-    )
+    is_depthwise = problem.in_channels == problem.out_channels == 1
+    limits = (4,) * problem.machine.is_integer + (16, 64, 128) + (240,) * is_depthwise
+    return sorted({even_block(problem.groups, most, lanes) for most in limits})
 
 
 def candidates(problem: Problem) -> Iterator[tuple[Design, Box]]:
