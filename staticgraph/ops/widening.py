@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from staticgraph.ir.dtypes import BOOL
 from staticgraph.ir.tensor import Kind, Tensor
 from staticgraph.ops.broadcast import Broadcast
-from staticgraph.ops.cast import Cast
+from staticgraph.ops.cast import Cast, Saturate
 from staticgraph.ops.shaping import Ints, View
 
 MOST_STEPS = 8  # Of arithmetic, with the cast.
@@ -28,7 +28,7 @@ def widens(node: Tensor) -> bool:
 
 
 def narrows(node: Tensor) -> bool:
-    return isinstance(node.op, Cast) and _is_narrower(node, node.inputs[0])
+    return isinstance(node.op, Cast | Saturate) and _is_narrower(node, node.inputs[0])
 
 
 def _is_repeated(x: Tensor) -> bool:

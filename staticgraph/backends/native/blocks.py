@@ -16,7 +16,7 @@ from typing import Any
 from staticgraph.backends.native.contract import Part
 from staticgraph.backends.native.cpu import LINE_BYTES, STREAMED_BYTES, STRIP, Machine
 from staticgraph.backends.native.loops import RUN_STEPS, as_part, declare_arguments
-from staticgraph.backends.native.vector_loops import loop_for, vector_loop
+from staticgraph.backends.native.vector_loops import Printer, loop_for, vector_loop
 from staticgraph.codegen.body import Body, operand_strides
 from staticgraph.codegen.nest import Numbers, braces, merge_axes, offset, split_index
 from staticgraph.codegen.scalar import Accumulator, value_type
@@ -218,7 +218,9 @@ def needs_load(kernel: Kernel, operand: Tensor) -> bool:
     return operand in kernel.loads or kernel.reads[operand].dtype != operand.dtype
 
 
-def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: bool) -> Part:
+def load_part(
+    kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: bool, loop: Printer = vector_loop
+) -> Part:
     """Fills a tile of C type ``kind`` with an operand of the anchor, computing it if it is fused."""
     nodes, stored = loaded_nodes(kernel, operand)
     reads = kernel.reads
@@ -229,7 +231,7 @@ def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: b
 
     def is_row_of_halves(x: Tensor) -> bool:
         loops = merge_axes(operand.dims, tile.column_axes, [reads[x].strides])
-        return x.dtype == FLOAT16 and [loop.stride(reads[x].strides) for loop in loops] == [1]
+        return x.dtype == FLOAT16 and [own.stride(reads[x].strides) for own in loops] == [1]
 
     # Compilers do not vectorize the processor's own conversion of float16. So a whole row is converted first.
     halves = next(filter(is_row_of_halves, stored), None) if kind == "float" and tile.interleave == 1 else None
@@ -247,7 +249,7 @@ def load_part(kernel: Kernel, operand: Tensor, tile: Tile, kind: str, literal: b
         else:
             start = [*start, *in_squares(width)]
         if tile.interleave == 1:
-            return _every_row([*start, *vector_loop(width, [*body.lines, f"tile[i] = {value};"])])
+            return _every_row([*start, *loop(width, [*body.lines, f"tile[i] = {value};"])])
         fill = vector_loop(width, [*body.lines, f"cells[i] = {value};"])
         return _every_row([*start, f"{kind} cells[{width}];", *fill, *_shuffle(tile, width, True)])
 

@@ -19,7 +19,11 @@ STAGED_ELEMENTS = 256
 LEAST_STAGED = 64  # A shorter loop would mostly start and end.
 LEAST_OPERATIONS = 3  # Of a stage without a call.
 MOST_PASSED = 4  # Values, from the stages before a cut to those after it.
+BYTE_PIECES = (64, 32, 16, 8)
 
+Printer = Callable[[object, Sequence[str]], list[str]]
+
+_BYTES = re.compile(r"\bsg_[iu]8\b")
 _DEFINITION = re.compile(r"const (\w+) (v\d+) = ")
 _VALUE = re.compile(r"\bv\d+\b")
 
@@ -52,15 +56,26 @@ def vector_loop(count: object, lines: Sequence[str]) -> list[str]:
     return ["UNROLLED" if is_brief else "SG_VECTORIZE", *braces(f"for (sg_int i = 0; i < {count}; i++)", lines)]
 
 
-def loop_for(length: int, machine: Machine) -> Callable[[object, Sequence[str]], list[str]]:
+def loop_for(length: int, machine: Machine) -> Printer:
     """What prints the statements of a ``Body`` as a loop over about ``length`` elements."""
-    return vector_loop if machine.cpu.portable or typical(length) < LEAST_STAGED else _in_stages
+    if machine.cpu.portable:
+        return vector_loop
+    return _in_pieces if typical(length) < LEAST_STAGED else _in_stages
+
+
+def _in_pieces(count: object, lines: Sequence[str]) -> list[str]:
+    """A vector takes up to 64 bytes, and compilers vectorize only half a remainder. So 31 could go one by one."""
+    if not isinstance(count, int) or count <= BYTE_PIECES[-1] or not any(map(_BYTES.search, lines)):
+        return vector_loop(count, lines)
+    ends = dict.fromkeys([0, *(count - count % piece for piece in BYTE_PIECES), count])
+    heads = (f"for (sg_int i = {start}; i < {end}; i++)" for start, end in itertools.pairwise(ends))
+    return [line for head in heads for line in ["SG_VECTORIZE", *braces(head, lines)]]
 
 
 def _in_stages(count: object, lines: Sequence[str]) -> list[str]:
     cuts, arrays, loops = _cuts(lines), [], []
     if len(cuts) <= 2:
-        return vector_loop(count, lines)
+        return _in_pieces(count, lines)
     for start, end in itertools.pairwise(cuts):
         own = lines[start:end]
         taken, given = _passed(lines[:start], own), _passed(own, lines[end:])

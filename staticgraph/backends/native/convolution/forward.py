@@ -46,6 +46,7 @@ from staticgraph.backends.native.image import WORD_BYTES, Launch
 from staticgraph.backends.native.microkernels import BF16
 from staticgraph.backends.native.record import Grid
 from staticgraph.backends.native.unit import driver
+from staticgraph.backends.native.vector_loops import loop_for
 from staticgraph.codegen.scalar import value_type
 from staticgraph.ir.dtypes import FLOAT32, Array, extremes
 from staticgraph.ir.extents import maximum, minimum
@@ -337,6 +338,7 @@ class ConvolutionKernel:
         problem, design = self.op.problem, self.op.design
         x = self.node.inputs[0]
         word_part = f"sg_u{32 // problem.machine.microkernel.depth_interleave}"
+        kind = word_part if x.dtype in BYTES else value_type(x.dtype)
         inputs, outputs = problem.in_channels, problem.out_channels
         in_tile, out_tile = self.op.tile(x, is_result=False), self.op.tile(self.node, is_result=True)
         if design.lanewise:
@@ -352,7 +354,7 @@ class ConvolutionKernel:
                 function=driver("convolution.h", "sg_run_convolution", problem.machine.operand.c_type),
                 args=self._weights,
             ),
-            load=load_part(self.kernel, x, in_tile, word_part if x.dtype in BYTES else value_type(x.dtype), literal),
+            load=load_part(self.kernel, x, in_tile, kind, literal, loop_for(max(in_tile.widths), self.machine)),
             store=epilogue.store(),
             totals=epilogue.totals(),
             in_transform=winograd.transform(tuple(m.input for m in _matrices(self.op))) if design.winograd else None,
