@@ -14,8 +14,8 @@ from typing import NamedTuple, Protocol, cast
 
 from staticgraph.codegen.nest import Numbers, braces, offset
 from staticgraph.codegen.scalar import apply, loaded, value_type
-from staticgraph.ir.dtypes import FLOAT32, DType, extremes, is_float
-from staticgraph.ir.extents import known, surely_at_most, typical
+from staticgraph.ir.dtypes import FLOAT32, UINT8, DType, extremes, is_float
+from staticgraph.ir.extents import known, surely_at_most, typical, varies
 from staticgraph.ir.program import Access
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Kind, Tensor
@@ -23,6 +23,7 @@ from staticgraph.ops.extension import Extend
 from staticgraph.ops.indexing import Take
 from staticgraph.ops.patches import Fold
 from staticgraph.ops.pooling import MaxPooling, PoolChoice, Pooling, PoolPick, Unpool
+from staticgraph.ops.quantized import BYTES
 from staticgraph.ops.shaping import Ints, ints
 from staticgraph.ops.slicing import Pad
 from staticgraph.ops.window import Axis
@@ -70,6 +71,9 @@ class Site(Protocol):
     def row(self, index: str, strides: Ints) -> tuple[list[str], str]:
         """Reads an index before the run if it is the same all along. Inside, a compiler would gather each element."""
 
+    def look_up(self, table: Access, index: str) -> tuple[list[str], str] | None:
+        """As ``Gather.code``, if the site has a faster way to read a table of 256 bytes."""
+
 
 class Footprint(NamedTuple):
     pinned: Ints  # The axes whose index the code needs.
@@ -108,8 +112,13 @@ class _Take(Gather):
         return Footprint((), ((0,) * len(index) + table[1:], index + (0,) * (len(table) - 1)))
 
     def code(self, site: Site) -> tuple[list[str], str]:
+        table, index = self.operands
+        is_byte_table = index.dtype == UINT8 and table.dtype in BYTES and not varies(*table.shape, *table.strides)
+        is_byte_table = is_byte_table and (table.shape, table.strides) == ((256,), (1,))
+        if is_byte_table and (code := site.look_up(table, self.read(site, 1))):
+            return code
         lines, row = site.row(f"(sg_i64){self.read(site, 1)}", self.footprint.strides[1])
-        return lines, self.read(site, 0, offset([(row, self.operands[0].strides[0])], site.number))
+        return lines, self.read(site, 0, offset([(row, table.strides[0])], site.number))
 
 
 class _Pad(Gather):

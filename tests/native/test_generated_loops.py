@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import staticgraph as sg
 import staticgraph.functions as F
+from staticgraph.ops.indexing import Take
 
 EXAMPLES = int(os.environ.get("STATICGRAPH_TEST_EXAMPLES", "4"))
 
@@ -130,6 +131,34 @@ def test_sorting_is_stable_within_and_across_its_first_runs(dtype):
     assert_array_equal(up, np.argsort(values, kind="stable"))
     assert_array_equal(down, np.argsort(-np.nan_to_num(values, nan=9), kind="stable"))
     assert_array_equal(top, down[:, :40])
+
+
+@pytest.mark.parametrize("general", [False, True])
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("length", [5, 17, 64, 150, 1100])
+def test_tables_of_bytes(length, dtype, general):
+    rng = np.random.default_rng(length)
+    entries, data = rng.permutation(256).astype(dtype), np.resize(rng.permutation(256).astype("u1"), (60, length))
+    table, x = sg.input("table", (256,), dtype), sg.input("x", data.shape, data.dtype)
+
+    def found(index):
+        return F.cast(Take()(table, index), "float32")
+
+    outputs = [Take()(table, x), found(x[::-1]) * 2, F.sum(found(x[1:]), 0), F.sum(found(x[2:]), 1), found(x[:, ::2])]
+    wide = entries[data].astype("f4")
+    expected = [entries[data], wide[::-1] * 2, wide[1:].sum(0), wide[2:].sum(1), wide[:, ::2]]
+    for got, wanted in zip(compiled([table, x], outputs, general)(entries, data), expected, strict=True):
+        assert_array_equal(got, wanted, strict=True)
+
+
+@pytest.mark.parametrize("width", [9, 24, 59, 127, 144])
+def test_loads_and_epilogues_of_bytes_in_pieces(width):
+    rng = np.random.default_rng(width)
+    data, w = rng.integers(0, 256, (2, width, 5, 6), "u1"), whole_numbers((width, 1, 3, 3))
+    x = sg.input("x", data.shape, data.dtype)
+    sums = F.convolution_2d(F.cast(x, "float32") - 120, w, pad=1, groups=width)
+    y = F.cast(F.clip(F.rint(sums / 8) + 100, 0, 255), "uint8")
+    assert_array_equal(compiled([x], y)(data), sg.compile([x], y, backend="numpy", optimize=False)(data), strict=True)
 
 
 @pytest.mark.parametrize("general", [False, True])

@@ -93,6 +93,9 @@ class _Printer:
     def row(self, index: str, strides: Ints) -> tuple[list[str], str]:
         return [], index
 
+    def look_up(self, table: Access, index: str) -> None:
+        return None
+
     def _indices(self, loops: Sequence[Loop], flat: str) -> list[str]:
         indices = split_index(f"({self.unsigned}){flat}", [loop.extent for loop in loops], self.number)
         return [f"const {self.signed} {self.names[loop]} = {i};" for loop, i in zip(loops, indices, strict=True)]

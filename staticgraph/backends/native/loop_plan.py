@@ -52,10 +52,10 @@ class LoopPlan(Sweep):
         self.reduces_inner = self.inner in self.swept
         # With one loop, its length is always an argument, and one function serves every size.
         self.free_length = len(self.loops) == 1 and self.inner is not NO_LOOP
-        is_vectorized = typical(self.inner.extent) >= LONG and not machine.cpu.portable
-        self.defers_checks = is_vectorized and any(node.op.may_refuse for node in kernel.body)
+        self.is_vectorized = typical(self.inner.extent) >= LONG and not machine.cpu.portable
+        self.defers_checks = self.is_vectorized and any(node.op.may_refuse for node in kernel.body)
         halves = [self.inner.stride(write.strides) for write in kernel.writes.values() if write.dtype == FLOAT16]
-        self.narrows_rows = is_vectorized and set(halves) == {1}
+        self.narrows_rows = self.is_vectorized and set(halves) == {1}
         is_staged = not self.is_light and typical(self.inner.extent) >= 2 * STAGED_ELEMENTS
         self.lanes = min(STAGED_ELEMENTS, self.most_chunk) if is_staged else SUMMED_LANES
         self.chunk = self._chunk()

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from staticgraph.backends.native.contract import Part, Parts
+from staticgraph.backends.native.cpu import LINE_BYTES, round_up
 from staticgraph.backends.native.image import Launch
 from staticgraph.backends.native.loop_plan import NO_LOOP, LoopPlan
 from staticgraph.backends.native.runs import Chunk
@@ -125,6 +126,14 @@ class _Printer:
             return [], index
         self.temporaries += 1
         return [f"const sg_i64 t{self.temporaries} = {index};"], f"t{self.temporaries}"
+
+    def look_up(self, table: Access, index: str) -> tuple[list[str], str] | None:
+        if not self.plan.is_vectorized:
+            return None
+        self.temporaries += 1
+        name = f"t{self.temporaries}"
+        lines = [f"sg_u8 {name}[{round_up(self.capacity, LINE_BYTES)}];", *self.each([f"{name}[i] = {index};"])]
+        return [*lines, f"sg_look_up({name}, {self.body.pointer(table)}, n);"], f"({value_type(table.dtype)}){name}[i]"
 
     def _checked_later(self, index: str, low: str, high: str, number: int) -> str:
         """A check that can report does not vectorize. So the loop only notes that some index is out of range."""

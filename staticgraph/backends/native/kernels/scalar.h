@@ -75,6 +75,36 @@ SG_INLINE void sg_to_halves(sg_u16 *to, const float *from, sg_int count) {
     for (sg_int i = done; i < count; i++) to[i] = sg_to_half(from[i]);
 }
 
+/* Replaces each byte by its entry in a table of 256. It may go on to the end of a line of 64. */
+SG_INLINE void sg_look_up(sg_u8 *bytes, const void *table, sg_int count) {
+#if defined(__AVX2__) && !defined(SG_PORTABLE)
+#ifdef __AVX512BW__
+#define SG_REPEAT_SIXTEEN "vbroadcasti32x4"
+    typedef sg_u8 lanes __attribute__((vector_size(64), aligned(1), may_alias));
+#else
+#define SG_REPEAT_SIXTEEN "vbroadcasti128"
+    typedef sg_u8 lanes __attribute__((vector_size(32), aligned(1), may_alias));
+#endif
+    typedef sg_u8 sixteen __attribute__((vector_size(16), aligned(1), may_alias));
+    for (sg_int done = 0; done < count; done += sizeof(lanes)) {
+        const lanes index = *(lanes *)(bytes + done);
+        lanes found = {0};
+        UNROLLED for (int row = 0; row < 8; row++) {
+            lanes halves[2]; /* A shuffle chooses by the low four bits, and gives zero if the top one is set. */
+            UNROLLED for (int top = 0; top < 2; top++)
+                __asm__(SG_REPEAT_SIXTEEN " %1, %0\n\tvpshufb %2, %0, %0"
+                        : "=&v"(halves[top])
+                        : "m"(((const sixteen *)table)[8 * top + row]), "v"(index ^ (sg_u8)(128 * top)));
+            found |= (halves[0] | halves[1]) & (lanes)((index & 0x70) == (sg_u8)(16 * row));
+        }
+        *(lanes *)(bytes + done) = found;
+    }
+#undef SG_REPEAT_SIXTEEN
+#else
+    for (sg_int i = 0; i < count; i++) bytes[i] = ((const sg_u8 *)table)[bytes[i]];
+#endif
+}
+
 SG_INLINE float sg_round_half(float x) { return sg_from_half(sg_to_half(x)); }
 
 /* Rounds to odd, so that a second rounding to float16 gives what a single one would. */
