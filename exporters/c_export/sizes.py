@@ -9,6 +9,11 @@ from staticgraph.exporters.c_export.printed import Printed
 from staticgraph.exporters.c_export.text import initializer
 
 
+def _integer(value: int) -> str:
+    """C has no literal for the least int64."""
+    return f"{value + 1}-1" if value == -(2**63) else str(value)
+
+
 class SizeTables:
     def __init__(self, plan: Printed) -> None:
         assert plan.formulas is not None
@@ -20,7 +25,7 @@ class SizeTables:
 
     def arrays(self, number: int, moving_place: Callable[[int], int], base_of: Callable[[int], str]) -> list[str]:
         """Each ends with a row that stands for nothing."""
-        formulas = [f"{{{a},{b},'{operation}'}}" for a, b, operation in self.rows]
+        formulas = [f"{{{_integer(a)},{b},'{operation}'}}" for a, b, operation in self.rows]
         patches = [f"{{{moving_place(at)},{slot},{base_of(at)}}}" for at, slot in self.slots.items()]
         grids = list(map(str, grid_table(self.image, moving_place)))
         return [

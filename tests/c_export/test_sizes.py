@@ -91,3 +91,13 @@ def test_a_size_that_is_out_of_bounds_or_that_the_graph_refuses_is_an_error(tmp_
     (tmp_path / "caller.c").write_text(CALLER)
     MACHINES["portable"].compile(tmp_path)
     assert list(map(int, MACHINES["portable"].run(tmp_path, "caller.c").split())) == [-1, -1, 5, -1, 9, -1, 13, -1]
+
+
+def test_a_size_as_an_int64_compiles_without_warnings(tmp_path):
+    x = sg.input("x", ("rows",), "int64")
+    function = sg.compile([x], [x + x.shape[0]], backend="numpy")
+    sg.export_c(function, tmp_path, processor="portable", rows=(1, 900))
+    batches = [[np.arange(rows)] for rows in (3, 500)]
+    got = trace(MACHINES["portable"], tmp_path, batches, [[3], [500]], [[(3,)], [(500,)]])
+    for (y,), (data,) in zip(got.outputs, batches, strict=True):
+        np.testing.assert_array_equal(y, data + len(data))
