@@ -22,7 +22,7 @@ from staticgraph.ops.quantized import BYTES
 from staticgraph.ops.widening import views_first
 from staticgraph.passes.rewrites.simplify import splat
 
-DEAR_COST, LOOKUP_COST = 5, 18  # In cheap operators. Those work on vectors, and a lookup on one byte.
+DEAR_COST, LOOKUP_COST = 5, 18  # In cheap operators.
 PATTERNS = np.arange(256, dtype=UINT8)
 
 

@@ -64,7 +64,7 @@ def loop_for(length: int, machine: Machine) -> Printer:
 
 
 def _in_pieces(count: object, lines: Sequence[str]) -> list[str]:
-    """A vector takes up to 64 bytes, and compilers vectorize only half a remainder. So 31 could go one by one."""
+    """A vector takes up to 64 bytes, and compilers try only half a vector on the rest. So 31 could go one by one."""
     if not isinstance(count, int) or count <= BYTE_PIECES[-1] or not any(map(_BYTES.search, lines)):
         return vector_loop(count, lines)
     ends = dict.fromkeys([0, *(count - count % piece for piece in BYTE_PIECES), count])
