@@ -7,23 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from staticgraph.errors import BackendError
-from staticgraph.ir.dtypes import (
-    BFLOAT16,
-    BOOL,
-    FLOAT16,
-    FLOAT32,
-    HALVES,
-    INT8,
-    INT64,
-    TRAITS,
-    UINT8,
-    DType,
-    is_float,
-    kind_of,
-)
+from staticgraph.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, HALVES, INT64, TRAITS, DType, is_float, kind_of
 from staticgraph.ir.table import Table
 from staticgraph.ir.tensor import Tensor
 from staticgraph.ops.broadcast import Reduction
+from staticgraph.ops.quantized import BYTES
 from staticgraph.ops.recurrence import Accumulate, Recurrence
 
 
@@ -100,7 +88,7 @@ def loaded(dtype: DType, place: str) -> str:
 
 
 def stored(dtype: DType, value: str) -> str:
-    if dtype in (INT8, UINT8):  # The value may be wider.
+    if dtype in BYTES:  # By this cast, the printer of a loop sees that it stores bytes.
         return f"({stored_type(dtype)}){value}"
     return f"sg_to_{HALF_NAMES[dtype]}({value})" if dtype in HALVES else value
 
